@@ -1,0 +1,47 @@
+// What the headers that compile both as C and as CUDA need from either language.
+#pragma once
+
+#ifdef __CUDACC__
+
+#ifdef __CUDACC_RTC__  // NVRTC has no standard headers
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef long int64_t;
+typedef unsigned long uint64_t;
+#else
+#include <stdint.h>
+#endif
+
+#define INLINE static __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }
+INLINE float float_of(uint32_t bits) { return __uint_as_float(bits); }
+
+#else
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL
+INLINE uint32_t bits_of(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return bits;
+}
+INLINE float float_of(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+#endif
+
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))

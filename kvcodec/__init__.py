@@ -1,0 +1,38 @@
+"""Makes a transformer's KV cache small, and brings it back fast. The default is lossy."""
+
+from kvcodec import tkv1
+from kvcodec.cache import KVCache
+from kvcodec.codec import (
+    compress,
+    compress_into,
+    decompress,
+    decompress_into,
+    max_size,
+    plan,
+    verify,
+)
+from kvcodec.describe import Info, info
+from kvcodec.errors import KVCodecError
+from kvcodec.files import load, save
+from kvcodec.planning import Plan
+from kvcodec.rope import Rope
+
+__version__ = "0.1.0"
+__all__ = [
+    "Info",
+    "KVCache",
+    "KVCodecError",
+    "Plan",
+    "Rope",
+    "compress",
+    "compress_into",
+    "decompress",
+    "decompress_into",
+    "info",
+    "load",
+    "max_size",
+    "plan",
+    "save",
+    "tkv1",
+    "verify",
+]

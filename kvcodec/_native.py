@@ -1,0 +1,55 @@
+"""Loads the C code, and gives NumPy the layouts of the structs that it shares with the kernels."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+try:
+    from kvcodec._c import ffi, lib
+except ImportError as error:
+    raise ImportError(
+        "kvcodec's C extension is not built. In a checkout, run `make install` or "
+        "`pip install -e .`; to use a copy installed elsewhere, run from another directory."
+    ) from error
+
+__all__ = ["checked", "ffi", "lib", "pointer", "struct_dtype"]
+
+_SCALARS = {"float": "f4", "double": "f8"} | {
+    f"{sign}int{bits}_t": f"{sign or 'i'}{bits // 8}"
+    for sign in ("", "u")
+    for bits in (8, 16, 32, 64)
+}
+
+
+@cache
+def struct_dtype(name: str) -> np.dtype[Any]:
+    """A C struct as a NumPy record. Pointers become addresses."""
+    fields = ffi.typeof(name).fields
+    return np.dtype(
+        {
+            "names": [label for label, _ in fields],
+            "formats": [_format_of(field.type) for _, field in fields],
+            "offsets": [field.offset for _, field in fields],
+            "itemsize": ffi.sizeof(name),
+        }
+    )
+
+
+def _format_of(ctype: Any) -> Any:
+    if ctype.kind == "struct":
+        return struct_dtype(ctype.cname)
+    if ctype.kind == "array":
+        return (_format_of(ctype.item), ctype.length)
+    return "u8" if ctype.kind == "pointer" else _SCALARS[ctype.cname]
+
+
+def pointer(array: np.ndarray[Any, Any]) -> Any:
+    """A contiguous array as a `void*`. The caller keeps the array alive."""
+    return ffi.cast("void*", ffi.from_buffer(array))
+
+
+def checked(status: int) -> int:
+    if status == lib.NO_MEMORY:
+        raise MemoryError
+    return status

@@ -1,0 +1,111 @@
+"""What a KV cache is."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvcodec.arrays import Array, is_array
+from kvcodec.errors import KVCodecError
+from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
+from kvcodec.rope import Rope
+
+
+@dataclass(init=False, repr=False, eq=False)
+class KVCache:
+    """One array of keys and one of values for each layer.
+
+    An array is `[heads, tokens, dim]`, or has a batch axis in front; NumPy or torch, with any
+    strides; f32, f16, bf16 or fp8. Keys are as the model stores them, rotated. `values` may be
+    None, for all layers or for some. The arrays are not copied.
+
+    `rope`, `start`, `key_scale` and `value_scale` are one value, or a list with one per layer.
+
+    Attributes:
+        start: the position of the first token.
+        key_scale, value_scale: what an fp8 array's numbers are to be multiplied by.
+        metadata: anything that JSON can hold.
+    """
+
+    keys: list[Array]
+    values: list[Array] | None
+    rope: Rope | list[Rope | None] | None
+    start: int | list[int]
+    key_scale: float | list[float | None] | None
+    value_scale: float | list[float | None] | None
+    metadata: dict[str, Any]
+
+    def __init__(
+        self,
+        keys: Iterable[Array],
+        values: Iterable[Array] | None = None,
+        *,
+        rope: Rope | Sequence[Rope | None] | None = None,
+        start: int | Sequence[int] = 0,
+        metadata: Mapping[str, Any] | None = None,
+        key_scale: float | Sequence[float | None] | None = None,
+        value_scale: float | Sequence[float | None] | None = None,
+    ) -> None:
+        self.keys = _layers("keys", keys)
+        self.values = None if values is None else _layers("values", values)
+        given = Attributes.checked(len(self.keys), rope, start, key_scale, value_scale, metadata)
+        self.rope, self.start, self.key_scale, self.value_scale, self.metadata = given
+        self.layout()
+
+    @classmethod
+    def assemble(cls, layout: Layout, make: Callable[[ArrayLayout], Array]) -> "KVCache":
+        """A cache of this layout, whose arrays come from `make`."""
+        keys: list[Array] = [None] * len(layout.keys)
+        values = list(keys)
+        for array in layout.arrays:
+            (keys if array.kind == "keys" else values)[array.layer] = make(array)
+        return cls(keys, None if layout.values is None else values, **layout.attributes._asdict())
+
+    def layout(self, slots: int | None = None) -> Layout:
+        """Everything but the numbers, checked. With a count of `slots`, the arrays are pages."""
+        given = (self.rope, self.start, self.key_scale, self.value_scale, self.metadata)
+        keys = tuple(_form(array, slots) for array in self.keys)
+        values = None
+        if self.values is not None:
+            values = tuple(None if array is None else _form(array, slots) for array in self.values)
+        return Layout(keys, values, Attributes.checked(len(keys), *given))
+
+    def array(self, which: ArrayLayout) -> Array:
+        return (self.keys if which.kind == "keys" else self.values or [])[which.layer]
+
+    @property
+    def tokens(self) -> int:
+        """How many positions the cache spans, from the earliest layer's start to the latest end."""
+        return self.layout().tokens
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout().nbytes
+
+    def __repr__(self) -> str:
+        layout = self.layout()
+        shape, dtype = layout.keys[0]
+        return f"KVCache({len(layout.keys)} layers, {layout.tokens} tokens, {list(shape)} {dtype})"
+
+
+def _layers(name: str, arrays: Any) -> list[Array]:
+    if not isinstance(arrays, Iterable) or isinstance(arrays, str | bytes | Mapping):
+        raise KVCodecError(f"{name} must be a list with one array per layer")
+    if is_array(arrays) and arrays.ndim < 4:
+        raise KVCodecError(f"{name} must be a list with one array per layer; for one, pass [{name}]")
+    return list(arrays)
+
+
+def _form(array: Array, slots: int | None) -> Form:
+    if not is_array(array):
+        raise KVCodecError(
+            f"a layer must be a NumPy array or a torch tensor, not {type(array).__name__}"
+        )
+    shape = tuple(array.shape)
+    if slots is not None:
+        if len(shape) != 4 or not math.prod(shape):
+            raise KVCodecError(
+                f"with slots, arrays are [pages, heads, page_size, dim], not {list(shape)}"
+            )
+        shape = (shape[1], slots, shape[3])
+    return Form.checked(shape, array.dtype)

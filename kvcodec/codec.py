@@ -1,0 +1,220 @@
+"""The public calls: they pick a coder and a device, and put the container around them."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict, Unpack
+
+from kvcodec import container
+from kvcodec.arrays import (
+    Array,
+    as_bytes,
+    device_of,
+    dtype_name,
+    is_array,
+    is_tensor,
+    resolve_device,
+)
+from kvcodec.cache import KVCache
+from kvcodec.errors import KVCodecError, brief
+from kvcodec.planning import Plan
+from kvcodec.rate import Setting, error_for_bits
+from kvcodec.selection import Selection
+from kvcodec.sources import sources_of
+from kvcodec.threads import Progress, thread_count
+from kvcodec.tkv1 import coder as tkv1
+
+_CODERS = {"tkv1": tkv1}
+
+
+class Options(TypedDict, total=False):
+    """See `compress`."""
+
+    codec: str
+    error: float | None
+    bits: float | None
+    max_error: float | None
+    slots: Any
+    lane_ch: int | None
+    threads: int | None
+    progress: Progress | None
+
+
+class Compression:
+    """A cache and its options, checked and ready to be written."""
+
+    def __init__(
+        self,
+        cache: KVCache,
+        *,
+        codec: str = "tkv1",
+        error: float | None = None,
+        bits: float | None = None,
+        max_error: float | None = None,
+        slots: Any = None,
+        lane_ch: int | None = None,
+        threads: int | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._coder = _coder(codec)
+        self._setting = Setting.one_of(error=error, bits=bits, max_error=max_error)
+        layout, self._sources = sources_of(cache, slots)
+        self._header = container.Header(
+            codec, dict([self._setting]), self._coder.PIECE_TOKENS, layout
+        )
+        self._lane_ch, self._threads, self._progress = lane_ch, thread_count(threads), progress
+
+    def max_size(self) -> int:
+        arrays = self._header.layout.arrays
+        most: int = self._header.front_bytes + sum(map(self._coder.most_bytes, arrays))
+        if self._setting.name == "bits" and (values := self._header.layout.size):
+            return min(most, int(self._setting.value * values / 8))
+        return most
+
+    def write(self, out: container.Writable) -> int:
+        setting = self._setting
+        if setting.name == "bits":
+            values = self._header.layout.size
+            setting = Setting("error", error_for_bits(self._size_at, setting.value, values))
+        return container.write(out, self._header, self._pieces(setting))
+
+    def _size_at(self, error: float) -> int:
+        return self._header.front_bytes + sum(map(len, self._pieces(Setting("error", error))))
+
+    def _pieces(self, setting: Setting) -> Iterator[Any]:
+        exact = self._setting.name != "bits"
+        arrays = self._coder.encode(self._sources, setting, exact, self._threads, self._lane_ch)
+        for done, pieces in enumerate(arrays, 1):
+            yield from pieces
+            if self._progress:
+                self._progress(done, len(self._sources))
+
+
+def compress(cache: KVCache, **options: Unpack[Options]) -> bytes:
+    """Compresses a cache, with loss, into the bytes of a .kvc file.
+
+    Give at most one of `error`, `bits` and `max_error`; with none, `error` is 0.07.
+
+    Args:
+        codec: the coder; "tkv1".
+        error: the RMS error of each layer's keys, and of its values, as a share of their spread.
+        bits: the most bits per value, counting every byte.
+        max_error: the largest error of any value, before it is rounded to the output type.
+        slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
+        lane_ch: channels per TKV1 lane. Narrower lanes decode faster on a GPU, and take more room.
+        threads: CPU threads; by default, all.
+        progress: called with how much of a pass is done, and of how much.
+    """
+    out = io.BytesIO()
+    Compression(cache, **options).write(out)
+    return out.getvalue()
+
+
+def compress_into(out: Any, cache: KVCache, **options: Unpack[Options]) -> int:
+    """Like `compress`, into a buffer of at least `max_size` bytes. Returns how many it used."""
+    if is_tensor(out) and device_of(out) != "cpu":
+        import torch
+
+        as_bytes(out[:0] if out.is_contiguous() else out)
+        data = bytearray(compress(cache, **options))
+        container.check_room(out.numel(), len(data))
+        out.view(-1)[: len(data)].copy_(torch.frombuffer(data, dtype=torch.uint8))
+        return len(data)
+    writer = container.BufferWriter(as_bytes(out, writable=True))
+    return Compression(cache, **options).write(writer)
+
+
+def max_size(cache: KVCache, **options: Unpack[Options]) -> int:
+    """The most bytes that `compress` needs for any cache of these shapes, with these options."""
+    return Compression(cache, **options).max_size()
+
+
+def plan(
+    data: Any,
+    *,
+    device: object = None,
+    tokens: tuple[int | None, int | None] | None = None,
+    layers: Sequence[int] | None = None,
+    verify: bool = True,
+    threads: int | None = None,
+) -> Plan:
+    """Parses, checks and uploads compressed bytes, so that decoding them is one launch.
+
+    Args:
+        data: any buffer, or a list of consecutive chunks. It is not needed after this call.
+        device: where to decode; by default the current GPU, or the CPU if there is none.
+        tokens: `(t0, t1)`, counted from the cache's first token. Other tokens are not read.
+        layers: the layers to decode. Others are not read.
+        verify: check the pieces' checksums. Turn it off only for bytes that were checked before.
+    """
+    return _plan(Selection(data, tokens, layers), resolve_device(device), verify, threads)
+
+
+def decompress(
+    data: Any,
+    *,
+    device: object = "cpu",
+    dtype: object = None,
+    tokens: tuple[int | None, int | None] | None = None,
+    layers: Sequence[int] | None = None,
+    verify: bool = True,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> KVCache:
+    """A cache of new torch tensors, of their first types or of `dtype`. See `plan` for the rest."""
+    import torch
+
+    selection = Selection(data, tokens, layers)
+    layout = selection.result(None if dtype is None else dtype_name(dtype))
+    ready = _plan(selection, resolve_device(device), verify, threads)
+    try:
+        cache = KVCache.assemble(
+            layout, lambda a: torch.empty(a.shape, dtype=getattr(torch, a.dtype), device=ready.device)
+        )
+    except RuntimeError:
+        raise KVCodecError(
+            f"{layout.nbytes:,} bytes do not fit on {ready.device}; decode fewer tokens or layers"
+        ) from None
+    ready.run(cache.keys, cache.values, progress=progress)
+    ready.check()
+    return cache
+
+
+def decompress_into(
+    data: Any,
+    keys: Sequence[Array],
+    values: Sequence[Array] | None = None,
+    *,
+    slots: Any = None,
+    tokens: tuple[int | None, int | None] | None = None,
+    layers: Sequence[int] | None = None,
+    verify: bool = True,
+    threads: int | None = None,
+) -> None:
+    """Decodes into the caller's tensors, on their device. See `plan` and `Plan.run`."""
+    first = next(filter(is_array, keys), None) if hasattr(keys, "__iter__") else None
+    if first is None:
+        raise KVCodecError("keys must be a list of tensors, one for each layer")
+    device = device_of(first)
+    ready = plan(data, device=device, tokens=tokens, layers=layers, verify=verify, threads=threads)
+    ready.run(keys, values, slots=slots)
+    ready.check()
+
+
+def verify(data: Any, *, threads: int | None = None, progress: Progress | None = None) -> None:
+    """Checks every checksum, and decodes every stream without keeping the result."""
+    ready = plan(data, device="cpu", threads=threads)
+    ready.run(decode_only=True, progress=progress)
+    ready.check()
+
+
+def _coder(name: object) -> Any:
+    if not isinstance(name, str) or name not in _CODERS:
+        raise KVCodecError(f"codec {brief(name)} is unknown; this kvcodec has {', '.join(_CODERS)}")
+    return _CODERS[name]
+
+
+def _plan(selection: Selection, device: str, verify: bool, threads: int | None) -> Plan:
+    coder, threads = _coder(selection.codec), thread_count(threads)
+    if verify:
+        selection.verify(threads)
+    return Plan(selection, coder.decoder(selection, device, threads), device)

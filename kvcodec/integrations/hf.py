@@ -1,0 +1,89 @@
+"""Converts between `KVCache` and the cache of Hugging Face transformers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvcodec.arrays import as_tensor
+from kvcodec.cache import KVCache
+from kvcodec.errors import KVCodecError
+from kvcodec.layout import ArrayLayout, each_layer
+from kvcodec.rope import Rope
+
+_GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_SHARING = "DummyLayer"  # stands in for a layer that reads another's cache
+
+
+def from_transformers(
+    past: Any, config: Any, *, metadata: Mapping[str, Any] | None = None
+) -> KVCache:
+    """A view of a `DynamicCache` or `StaticCache`, with RoPE and positions filled in."""
+    if not hasattr(past, "layers"):
+        raise KVCodecError(f"expected a transformers Cache, not {type(past).__name__}")
+    keys, values, starts = [], [], []
+    for index, layer in enumerate(_own_layers(past)):
+        kind = type(layer).__name__
+        if kind not in (*_GROWING, "StaticLayer", "StaticSlidingWindowLayer"):
+            raise KVCodecError(f"layer {index} is a {kind}, which is not plain keys and values")
+        if not layer.is_initialized:
+            raise KVCodecError(f"layer {index} of the cache is empty; run the model first")
+        seen = int(layer.get_seq_length())
+        held = min(seen, layer.keys.shape[-2])  # fewer once a window has wrapped
+        keys.append(layer.keys[..., :held, :])
+        values.append(layer.values[..., :held, :])
+        starts.append(seen - held)
+    if not keys:
+        raise KVCodecError("the cache is empty; run the model first")
+    rope = Rope.from_config(config, tokens=starts[0] + keys[0].shape[-2])
+    return KVCache(
+        keys,
+        values,
+        rope=rope[: len(keys)] if isinstance(rope, list) else rope,
+        start=starts if len(set(starts)) > 1 else starts[0],
+        metadata=metadata,
+    )
+
+
+def to_transformers(cache: KVCache, config: Any) -> Any:
+    """A `DynamicCache` that the model can continue from, on the cache's device."""
+    try:
+        from transformers import DynamicCache
+    except ImportError:
+        raise KVCodecError("transformers is missing; install the `transformers` extra") from None
+
+    past, layout = DynamicCache(config=config), cache.layout()
+    layers = _own_layers(past)
+    if len(layers) != len(cache.keys) or len(layout.arrays) != 2 * len(layers):
+        raise KVCodecError(
+            f"the model needs keys and values for {len(layers)} layers, but the cache has "
+            f"{len(layout.arrays)} arrays in {len(cache.keys)} layers"
+        )
+    end = layout.origin + layout.tokens
+    for index, start in enumerate(each_layer(cache.start, len(layers))):
+        layer, pair = layers[index], layout.arrays[2 * index : 2 * index + 2]
+        if type(layer).__name__ not in _GROWING:
+            raise KVCodecError(f"the model's layer {index} does not keep plain keys and values")
+        needed = max(end - layer.sliding_window + 1, 0) if layer.is_sliding else 0
+        if start > needed or start + pair[0].tokens != end:
+            raise KVCodecError(
+                f"layer {index} holds positions {start} to {start + pair[0].tokens}, but to "
+                f"continue the model needs {needed} to {end}"
+            )
+        layer.update(*(_states(cache, array) for array in pair))
+        if layer.is_sliding:  # or the next token would be taken for an earlier position
+            layer.cumulative_length = end
+    return past
+
+
+def _own_layers(past: Any) -> list[Any]:
+    """Layers that share another's cache come last, and some versions leave them out."""
+    layers = list(past.layers)
+    while layers and type(layers[-1]).__name__ == _SHARING:
+        layers.pop()
+    return layers
+
+
+def _states(cache: KVCache, array: ArrayLayout) -> Any:
+    if array.scale is not None:
+        raise KVCodecError("transformers takes no fp8 scales; decompress with the model's dtype")
+    tensor = as_tensor(cache.array(array))
+    return tensor if tensor.ndim == 4 else tensor[None]

@@ -1,0 +1,37 @@
+"""Reads one TKV1 stream, of either layout, with the plain decoder."""
+
+from typing import Any
+
+import numpy as np
+
+from kvcodec._native import checked, lib, pointer
+from kvcodec.arrays import Floats
+from kvcodec.errors import KVCodecError, damaged, token_range
+from kvcodec.threads import in_order, split, thread_count
+from kvcodec.tkv1.stream import parse
+
+
+def decode(
+    stream: Any, t0: int = 0, t1: int | None = None, *, threads: int | None = None
+) -> Floats:
+    """Tokens `[t0, t1)` as f32 `[heads, tokens, hd]`. Only the blocks that hold them are read."""
+    header, data, _, offsets, lengths = parse(stream)
+    s, threads = header.settings, thread_count(threads)
+    t0, t1 = token_range(t0, t1, header.tokens)
+    try:
+        out = np.empty((s.heads, t1 - t0, s.hd), np.float32)
+    except MemoryError:
+        raise KVCodecError(
+            f"{s.heads} × {t1 - t0} × {s.hd} values do not fit in memory; decode a token range"
+        ) from None
+    if t0 == t1:
+        return out
+    given = (s.for_c(header.channels), pointer(data), pointer(offsets), pointer(lengths))
+
+    def run(job: tuple[int, int]) -> None:
+        if checked(lib.tkv1_decode(*given, *job, header.tokens, t0, t1, pointer(out))):
+            raise damaged("a TKV1 substream is inconsistent")
+
+    first, end = (block * s.substreams_per_block for block in (t0 // s.block, s.blocks(t1)))
+    list(in_order(run, split(first, end, out.size, threads), threads))
+    return out

@@ -1,0 +1,94 @@
+"""A stream's settings and channel tables, checked, and as the C code takes them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvcodec._native import ffi, pointer
+from kvcodec.arrays import Bytes, Integers
+from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
+from kvcodec.layout import MAX_CHANNELS
+from kvcodec.tkv1.prior import prior
+
+MAX_TOKENS = 2**32 - 1
+LIMIT = 1 << 24  # of residuals, and of the GPU layout's integers
+
+
+class Channels(NamedTuple):
+    """Each is `[heads * hd]`."""
+
+    mu: Integers
+    rho: Bytes
+    cls: Bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    kind: str
+    heads: int
+    hd: int
+    step: float
+    theta: float = 1e5
+    pre_rope: bool = True
+    sink: int = 4
+    sink_div: int = 16
+    block: int = 128
+    ar: bool = True
+    gpu: bool = False
+    lane_ch: int = 0
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("k", "v"):
+            raise KVCodecError(f"kind must be 'k' or 'v', not {brief(self.kind)}")
+        ranges = {
+            "hd": (2, MAX_CHANNELS),
+            "heads": (1, MAX_CHANNELS),
+            "sink": (0, 2**64 - 1),
+            "sink_div": (1, 2**31 - 1),
+            "block": (1, 2**64 - 1),
+            "lane_ch": (0, MAX_CHANNELS),
+        }
+        for name, (low, high) in ranges.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), low, high))
+        for name in ("step", "theta"):
+            object.__setattr__(self, name, positive_number(name, getattr(self, name)))
+        whole_number("heads * hd", self.heads * self.hd, 1, MAX_CHANNELS)
+        if self.hd % 2:
+            raise KVCodecError(f"the head dimension must be even, not {self.hd}")
+        if self.lane_ch % 2 or self.hd % (self.lane_ch or self.hd):
+            raise KVCodecError(f"lane_ch must be even and divide {self.hd}, not {self.lane_ch}")
+        if self.gpu and self.kind == "k" and self.pre_rope:
+            raise KVCodecError(
+                "the GPU layout takes keys that are already un-rotated; turn pre_rope off"
+            )
+        if self.gpu and self.step / self.sink_div > float(np.finfo(np.float32).max):
+            raise KVCodecError(f"step {self.step:g} is too large: step / sink_div must fit f32")
+
+    @property
+    def width(self) -> int:
+        return self.lane_ch if self.gpu and self.lane_ch else self.hd
+
+    @property
+    def unit(self) -> float:
+        return float(np.float32(self.step / self.sink_div))
+
+    @property
+    def span(self) -> int:
+        """`block`, within what 64-bit arithmetic can hold."""
+        return min(self.block, MAX_TOKENS)
+
+    @property
+    def substreams_per_block(self) -> int:
+        return self.heads * self.hd // self.width if self.gpu else 1
+
+    def blocks(self, tokens: int) -> int:
+        return -(-tokens // self.block)
+
+    def for_c(self, channels: Channels | None = None) -> Any:
+        """A `Tkv1Format*`, which points into `channels`."""
+        rotated = self.kind == "k" and self.pre_rope
+        sizes = (self.heads, self.hd, self.width, self.span, min(self.sink, MAX_TOKENS))
+        rest = (self.sink_div, self.step, self.theta, bool(self.gpu), bool(rotated))
+        tables = [] if channels is None else [pointer(table) for table in (*channels, prior())]
+        return ffi.new("Tkv1Format*", (*sizes, *rest, *tables))

@@ -1,0 +1,159 @@
+"""A stream's bytes: its header, and where its substreams are. Nothing in them is trusted."""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvcodec._native import lib, pointer
+from kvcodec.arrays import Bytes, Integers, as_bytes
+from kvcodec.errors import KVCodecError, damaged
+from kvcodec.tkv1.prior import CLASSES
+from kvcodec.tkv1.settings import LIMIT, MAX_TOKENS, Channels, Settings
+
+MAGIC = b"TKV1"
+_V, _PRE_ROPE, _AR, _GPU, _GROUPS = 1, 2, 4, 8, 16
+_FIXED_BYTES = 5 + 7 * 10 + 16  # the most that can precede the channels
+# A value costs at least -log2(65504 / 65536) bits, and the coder flushes 3 to 4 bytes more.
+_MOST_VALUES_PER_BYTE = 11_400
+
+
+class Header(NamedTuple):
+    settings: Settings
+    tokens: int
+    channels: Channels
+
+    def to_bytes(self) -> bytes:
+        s = self.settings
+        grouped = s.width != s.hd
+        switches = {_V: s.kind == "v", _PRE_ROPE: s.pre_rope, _AR: s.ar, _GPU: s.gpu}
+        flags = sum(flag for flag, on in switches.items() if on) + _GROUPS * grouped
+        counts = [s.sink, s.sink_div, s.block, self.tokens] + [s.width] * grouped
+        fixed = _varints([s.heads, s.hd]) + struct.pack("<dd", s.theta, s.step) + _varints(counts)
+        table = np.empty(12 * s.heads * s.hd, np.uint8)
+        size = lib.tkv1_write_channels(s.for_c(self.channels), bool(s.ar), pointer(table))
+        return MAGIC + bytes([flags]) + fixed + table[:size].tobytes()
+
+
+class Stream(NamedTuple):
+    """A stream, or a run of whole blocks of one."""
+
+    header: Header
+    data: Bytes
+    first_block: int
+    offsets: Integers  # in `data`, of each substream's bytes
+    lengths: Integers
+
+
+def parse(stream: Any) -> Stream:
+    data = as_bytes(stream)
+    header, at = parse_header(data)
+    return find_substreams(header, data, at, range(header.settings.blocks(header.tokens)))
+
+
+def parse_header(data: Bytes) -> tuple[Header, int]:
+    """Also gives the offset at which the header ends."""
+    fields = _Fields(data[:_FIXED_BYTES].tobytes())
+    if not MAGIC.startswith(data[:4].tobytes()):
+        raise KVCodecError("this is not a TKV1 stream: it does not start with TKV1")
+    flags = fields.take(5)[4]
+    if flags >= 2 * _GROUPS or flags & (_GROUPS | _GPU) == _GROUPS:
+        raise damaged(f"the TKV1 flags {flags:#04x} are unknown or contradict each other")
+    heads, hd = fields.varint(), fields.varint()
+    theta, step = struct.unpack("<dd", fields.take(16))
+    sink, sink_div, block, tokens = (fields.varint() for _ in range(4))
+    lane_ch = fields.varint() if flags & _GROUPS else 0
+    try:
+        settings = Settings(
+            kind="v" if flags & _V else "k",
+            heads=heads,
+            hd=hd,
+            step=step,
+            theta=theta,
+            pre_rope=bool(flags & _PRE_ROPE),
+            sink=sink,
+            sink_div=sink_div,
+            block=block,
+            ar=bool(flags & _AR),
+            gpu=bool(flags & _GPU),
+            lane_ch=lane_ch,
+        )
+    except KVCodecError as error:
+        raise damaged(f"the TKV1 header is not valid ({error})") from None
+    if flags & _GROUPS and settings.width == hd:
+        raise damaged("the TKV1 flags promise several groups, but there is one")
+    if tokens > MAX_TOKENS or (settings.gpu and not settings.unit):
+        raise damaged("the TKV1 header's token count or step is out of range")
+    channels, at = _read_channels(settings, data, fields.at)
+    return Header(settings, tokens, channels), at
+
+
+def _read_channels(settings: Settings, data: Bytes, at: int) -> tuple[Channels, int]:
+    count = settings.heads * settings.hd
+    if 2 * count > len(data) - at:
+        raise _cut_short()
+    mu, rho, cls = np.empty(count, np.int64), np.empty(count, np.uint8), np.empty(count, np.uint8)
+    tables = map(pointer, (mu, rho, cls))
+    at = lib.tkv1_read_channels(pointer(data), len(data), at, count, settings.ar, *tables)
+    if at < 0:
+        raise _cut_short()
+    far = settings.gpu and (mu.min() <= -LIMIT or mu.max() >= LIMIT)
+    if far or cls.max() >= CLASSES or rho.max() > 15:
+        raise damaged("a TKV1 channel's mu, class or rho is out of range")
+    return Channels(mu, rho, cls), at
+
+
+def find_substreams(header: Header, data: Bytes, at: int, blocks: range) -> Stream:
+    """`data` from `at` on must be exactly the substreams of `blocks`."""
+    s = header.settings
+    count = len(blocks) * s.substreams_per_block
+    if 5 * count > len(data) - at:
+        raise _cut_short()
+    offsets, lengths = np.empty(count, np.int64), np.empty(count, np.int64)
+    found = (pointer(offsets), pointer(lengths))
+    end = lib.tkv1_find_substreams(pointer(data), len(data), at, count, *found)
+    if end < 0:
+        raise _cut_short()
+    if end < len(data):
+        raise damaged(f"{len(data) - end:,} bytes follow the end of the TKV1 stream")
+    if count:
+        tokens = np.minimum(header.tokens - np.arange(blocks.start, blocks.stop) * s.span, s.span)
+        values = tokens * (s.heads * s.hd // s.substreams_per_block)
+        shortest = lengths.reshape(len(blocks), -1).min(1)
+        if (values > (shortest - 3) * _MOST_VALUES_PER_BYTE).any() or lengths.max() >> 32 and s.gpu:
+            raise damaged("a TKV1 substream's length cannot be that of the values it claims")
+    return Stream(header, data, blocks.start, offsets, lengths)
+
+
+def _cut_short() -> KVCodecError:
+    return damaged("the TKV1 stream is cut short, or its header claims more than is there")
+
+
+def _varints(numbers: list[int]) -> bytes:
+    out = bytearray()
+    for number in numbers:
+        while number >= 128:
+            out.append(number & 127 | 128)
+            number >>= 7
+        out.append(number)
+    return bytes(out)
+
+
+class _Fields:
+    def __init__(self, data: bytes) -> None:
+        self.data, self.at = data, 0
+
+    def take(self, count: int) -> bytes:
+        self.at += count
+        if self.at > len(self.data):
+            raise _cut_short()
+        return self.data[self.at - count : self.at]
+
+    def varint(self) -> int:
+        number = 0
+        for shift in range(0, 70, 7):
+            (byte,) = self.take(1)
+            number |= (byte & 127) << shift
+            if byte < 128:
+                return number
+        raise damaged("a number in the TKV1 header has more than 64 bits")

@@ -1,0 +1,55 @@
+// Everything that Python calls. No function keeps state or touches Python, so all run without the GIL.
+#pragma once
+#include "tkv1_tables.h"
+
+enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
+
+// Copies rows into f32 [heads][tokens][2 * pair_count], each as its pairs' first channels and then
+// their second ones, with RoPE undone. Token 0 is at position `start`.
+int gather_rows(const Place* place, SlotMap slots, const Pair* pairs, int64_t pair_count,
+                int64_t start, int64_t heads, int64_t tokens, float* out);
+
+// The mean and variance of each channel of f32 [heads][tokens][dim], over the tokens that `counted`
+// marks, and every token's squared distance from those means.
+void measure_rows(const float* x, int64_t heads, int64_t tokens, int64_t dim,
+                  const uint8_t* counted, double* mean, double* variance, double* distance);
+
+// A TKV1 stream's settings and channel tables.
+typedef struct {
+  int64_t heads, hd, width, block, sink, sink_div;
+  double step, theta;
+  int gpu, rotated;
+  const int64_t* mu;
+  const uint8_t* rho;
+  const uint8_t* cls;
+  const uint32_t* prior;
+} Tkv1Format;
+
+// In these, `x` is f32 [heads][tokens][hd].
+
+// The sums behind the channel statistics, for heads [h0, h1) over the first `counted` tokens.
+int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
+              int64_t h1, double* mean, double* c0, double* c1);
+void tkv1_classes(const double* variance, int64_t count, double step, uint8_t* cls);
+double tkv1_sum_of_squares(const float* x, int64_t count);
+
+// Writes substreams [s0, s1) of `x`, whose token 0 is at `position`, each behind its length. Sets
+// where each ends in `out`, and `reach` to the largest integer that had to stay below 2^24.
+int tkv1_encode(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
+                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends, int64_t* reach);
+
+// Decodes substreams [s0, s1) of a stream of `tokens` tokens into f32 [heads][t1 - t0][hd].
+int tkv1_decode(const Tkv1Format* format, const uint8_t* data, const int64_t* offsets,
+                const int64_t* lengths, int64_t s0, int64_t s1, int64_t tokens, int64_t t0,
+                int64_t t1, float* out);
+
+// These three give the offset after what they wrote or read, or DAMAGED.
+int64_t tkv1_write_channels(const Tkv1Format* format, int ar, uint8_t* out);
+int64_t tkv1_read_channels(const uint8_t* data, int64_t size, int64_t at, int64_t count, int ar,
+                           int64_t* mu, uint8_t* rho, uint8_t* cls);
+int64_t tkv1_find_substreams(const uint8_t* data, int64_t size, int64_t at, int64_t count,
+                             int64_t* offsets, int64_t* lengths);
+
+// Decodes lanes [first, end) of a batch. `status` gets the faults and the digest.
+int tkv1_decode_lanes(const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
+                      SlotMap slots, int decode_only, uint32_t* status);

@@ -1,0 +1,23 @@
+"""Builds `kvcodec._c` from the C files here and the headers they share with the kernels."""
+
+import re
+from pathlib import Path
+
+from cffi import FFI
+
+# Plain declarations, which cffi reads once the preprocessor lines are gone. Order matters.
+INTERFACE = ["gpu/place.h", "gpu/tkv1_tables.h", "native/api.h"]
+
+builder = FFI()
+for header in INTERFACE:
+    builder.cdef(re.sub(r"(?m)^#.*$", "", Path(header).read_text()))
+builder.set_source(
+    "kvcodec._c",
+    '#include "api.h"',
+    sources=sorted(map(str, Path("native").glob("*.c"))),
+    depends=sorted(str(path) for folder in ("gpu", "native") for path in Path(folder).glob("*.h")),
+    include_dirs=["native", "gpu"],
+    libraries=["m"],
+    # The formats fix the order of floating-point operations, so none may be fused.
+    extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"],
+)
