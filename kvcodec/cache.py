@@ -91,8 +91,10 @@ class KVCache:
 def _layers(name: str, arrays: Any) -> list[Array]:
     if not isinstance(arrays, Iterable) or isinstance(arrays, str | bytes | Mapping):
         raise KVCodecError(f"{name} must be a list with one array per layer")
-    if is_array(arrays) and arrays.ndim < 4:
-        raise KVCodecError(f"{name} must be a list with one array per layer; for one, pass [{name}]")
+    if getattr(arrays, "ndim", 4) < 4:
+        raise KVCodecError(
+            f"{name} must be a list with one array per layer; for one, pass [{name}]"
+        )
     return list(arrays)
 
 

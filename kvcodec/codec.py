@@ -168,7 +168,8 @@ def decompress(
     ready = _plan(selection, resolve_device(device), verify, threads)
     try:
         cache = KVCache.assemble(
-            layout, lambda a: torch.empty(a.shape, dtype=getattr(torch, a.dtype), device=ready.device)
+            layout,
+            lambda a: torch.empty(a.shape, dtype=getattr(torch, a.dtype), device=ready.device),
         )
     except RuntimeError:
         raise KVCodecError(

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from kvcodec.arrays import Bytes, Integers, as_bytes
 from kvcodec.errors import KVCodecError, brief, damaged, positive_number, whole_number
-from kvcodec.layout import MAX_TOKENS, Layout, parse_json
+from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Layout, parse_json
 from kvcodec.threads import in_order, split
 
 MAGIC = b"\x89KVC"
@@ -34,6 +34,11 @@ class Header:
     piece_tokens: int
     layout: Layout
 
+    def __post_init__(self) -> None:
+        # Not a limit of KVCache, whose first axis may be a whole pool of pages.
+        widest = max(array.heads * array.dim for array in self.layout.arrays)
+        whole_number("batch * heads * dim", widest, 1, MAX_CHANNELS)
+
     @cached_property
     def first_pieces(self) -> list[int]:
         """Each array's first piece, and lastly the number of pieces."""
@@ -47,7 +52,9 @@ class Header:
         entries = {"codec": self.codec, "setting": self.setting, "piece_tokens": self.piece_tokens}
         text = json.dumps(entries | {"cache": self.layout.to_json()}, separators=(",", ":"))
         if len(text) > MAX_HEADER_BYTES:
-            raise KVCodecError(f"the header is over {MAX_HEADER_BYTES >> 20} MiB; trim the metadata")
+            raise KVCodecError(
+                f"the header is over {MAX_HEADER_BYTES >> 20} MiB; trim the metadata"
+            )
         return text.encode() + b" " * (-len(text) % ALIGNMENT)
 
     @property
@@ -134,7 +141,9 @@ class Container:
         self.bounds[0] = front_bytes
         self.bounds[1:] = np.minimum(index[::2], len(view))
         self.bounds.cumsum(out=self.bounds)
-        if self.bounds.max() > len(view):  # sizes are at most that, so a sum passes it before it wraps
+        if self.bounds.max() > len(
+            view
+        ):  # sizes are at most that, so a sum passes it before it wraps
             raise damaged(f"it is cut short, at {len(view):,} bytes")
         if self.bounds[-1] < len(view):
             raise damaged(f"{len(view) - self.bounds[-1]:,} bytes follow its end")

@@ -35,7 +35,9 @@ class Decoder(ABC):
         if faults & lib.FAULT_STREAM:
             raise damaged("a coded stream is inconsistent, so its output must not be used")
         if faults & lib.FAULT_SLOT:
-            raise KVCodecError("a slot lies beyond the destination's pages; its row was not written")
+            raise KVCodecError(
+                "a slot lies beyond the destination's pages; its row was not written"
+            )
         if faults & lib.FAULT_OVERFLOW:
             raise KVCodecError(
                 "decoded values are beyond the range of the output type; use bfloat16 or float32"

@@ -13,7 +13,7 @@ from kvcodec.rope import MAX_DIM, Rope, rope_from_json, rope_to_json
 
 MAX_LAYERS = 4096
 MAX_TOKENS = 2**31 - 1
-MAX_CHANNELS = 1 << 22  # batch * heads * dim, in one array
+MAX_CHANNELS = 1 << 22  # batch * heads * dim, in one stored array
 MAX_START = 1 << 48
 MAX_NESTING = 32  # of metadata
 
@@ -32,8 +32,7 @@ class Form(NamedTuple):
         whole_number("an array's token count", shape[-2], 0, MAX_TOKENS)
         whole_number("an array's dim", shape[-1], 1, MAX_DIM)
         for size in shape[:-2]:
-            whole_number("an array's batch size and head count", size, 1, MAX_CHANNELS)
-        whole_number("batch * heads * dim", math.prod(shape[:-2]) * shape[-1], 1, MAX_CHANNELS)
+            whole_number("an array's batch size and head count", size, 1, 2**32 - 1)
         return Form(shape, dtype_name(dtype))
 
 

@@ -53,9 +53,7 @@ class Rope:
             object.__setattr__(self, name, value)
 
     @staticmethod
-    def from_config(
-        config: Any, *, tokens: int | None = None
-    ) -> "Rope | list[Rope | None] | None":
+    def from_config(config: Any, *, tokens: int | None = None) -> "Rope | list[Rope | None] | None":
         """What `KVCache(rope=...)` needs for a transformers config, or a parsed `config.json`.
 
         That is None for a model without RoPE, and a list if the layers differ. `tokens`, the

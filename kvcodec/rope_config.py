@@ -51,7 +51,9 @@ def _rope_of_layer(settings: Settings, layer: int, tokens: int) -> Rope | None:
         return None
     if layer_type == "sliding_attention" and settings.get("rope_local_base_freq"):
         given = {"rope_theta": settings["rope_local_base_freq"]}
-    found = {name: value for name, value in (*settings.items(), *given.items()) if value is not None}
+    found = {
+        name: value for name, value in (*settings.items(), *given.items()) if value is not None
+    }
     theta = found.get("rope_theta") or found.get("rotary_emb_base") or _FIXED_BASE.get(model)
     if theta is None:
         return None

@@ -41,7 +41,8 @@ class Selection:
         self.whole = _joined([container.header.layout for container in self.containers])
         if tokens is not None and not (isinstance(tokens, list | tuple) and len(tokens) == 2):
             raise KVCodecError(f"tokens must be a pair (t0, t1), not {brief(tokens)}")
-        self.t0, self.t1 = token_range(*(tokens or (None, None)), tokens=self.whole.tokens)
+        t0, t1 = tokens or (None, None)
+        self.t0, self.t1 = token_range(t0, t1, self.whole.tokens)
         self.layers = _checked_layers(layers, len(self.whole.keys))
         self.indices = list(range(len(self.whole.arrays)))
         if layers is not None:

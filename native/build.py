@@ -19,5 +19,11 @@ builder.set_source(
     include_dirs=["native", "gpu"],
     libraries=["m"],
     # The formats fix the order of floating-point operations, so none may be fused.
-    extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"],
+    extra_compile_args=[
+        "-O3",
+        "-std=gnu11",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fopenmp-simd",
+    ],
 )

@@ -51,6 +51,7 @@ void measure_rows(const float* x, int64_t heads, int64_t tokens, int64_t dim,
     for (int64_t t = 0; t < tokens; t++) {
       const double weight = (double)counted[t] / count;
       double sum = 0;
+#pragma omp simd reduction(+ : sum)
       for (int64_t c = 0; c < dim; c++) {
         const double deviation = x[t * dim + c] - mean[c];
         variance[c] += weight * deviation * deviation;

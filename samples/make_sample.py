@@ -1,9 +1,9 @@
-"""Writes smollm2-135m.safetensors: the model's bf16 cache for the first 256 tokens of prompt.txt."""
+"""Writes smollm2-135m.safetensors: the model's bf16 cache for prompt.txt's first 256 tokens."""
 
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import kvcodec
 from kvcodec.integrations import hf
@@ -13,8 +13,9 @@ HERE = Path(__file__).parent
 
 model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 ids = AutoTokenizer.from_pretrained(MODEL)((HERE / "prompt.txt").read_text()).input_ids
+past = DynamicCache(config=model.config)
 with torch.no_grad():
-    past = model(torch.tensor([ids[:TOKENS]])).past_key_values
+    model(torch.tensor([ids[:TOKENS]]), **{hf.cache_keyword(model): past})
 cache = hf.from_transformers(past, model.config, metadata={"model": MODEL})
 cache.keys = [keys[0].bfloat16() for keys in cache.keys]
 cache.values = [values[0].bfloat16() for values in cache.values]

@@ -27,7 +27,8 @@ def write_npz(cache: KVCache, file: BinaryIO) -> None:
     dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
     text = json.dumps({"metadata": to_strings(cache), "dtypes": dtypes})
     arrays: dict[str, Any] = {name: _to_numpy(tensor) for name, tensor in tensors.items()}
-    np.savez(file, **arrays | {_DESCRIPTION: np.frombuffer(text.encode(), np.uint8)})
+    arrays[_DESCRIPTION] = np.frombuffer(text.encode(), np.uint8)
+    np.savez(file, **arrays)
 
 
 def read_npz(path: Path) -> KVCache:
@@ -93,7 +94,9 @@ def _read_array(file: IO[bytes], size: int) -> Any:
     """`numpy.load`, but with the header's claim held against `size` before anything is allocated."""
     formats = np.lib.format
     old = formats.read_magic(file) == (1, 0)
-    shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(file)
+    shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(
+        file
+    )
     if dtype.hasobject:
         raise KVCodecError("it holds pickled objects, which are never loaded")
     if math.prod(shape) * dtype.itemsize != size - file.tell():

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -20,11 +21,16 @@ def mapped(path: StrPath) -> Bytes:
         if not stat.S_ISREG(Path(path).stat().st_mode):
             raise KVCodecError(f"cannot read {path}: it is not a regular file")
         with Path(path).open("rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return np.empty(0, np.uint8)
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return map_open_file(file)
     except OSError as error:
         raise KVCodecError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def map_open_file(file: BinaryIO) -> Bytes:
+    file.flush()
+    if not os.fstat(file.fileno()).st_size:
+        return np.empty(0, np.uint8)
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Converts between `KVCache` and the cache of Hugging Face transformers."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,11 @@ def to_transformers(cache: KVCache, config: Any) -> Any:
         if layer.is_sliding:  # or the next token would be taken for an earlier position
             layer.cumulative_length = end
     return past
+
+
+def cache_keyword(model: Any) -> str:
+    """What the model's `forward` calls its cache, which depends on the version of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _own_layers(past: Any) -> list[Any]:

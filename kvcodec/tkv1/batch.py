@@ -139,9 +139,14 @@ def _rows(header: Header, placement: Placement, t0: int, t1: int) -> tuple[Rows,
     tokens = np.arange(base, min(blocks.stop * s.span, header.tokens))
     grid = np.broadcast_arrays(np.arange(s.heads)[:, None], tokens[None])
     rows = np.asarray(placement.row(*grid))
-    if rows.dtype.kind not in "iu" or any(
-        size not in (1, full) for size, full in zip(rows.shape[::-1], grid[0].shape[::-1], strict=False)
-    ) or rows.ndim > 2:
+    if (
+        rows.dtype.kind not in "iu"
+        or any(
+            size not in (1, full)
+            for size, full in zip(rows.shape[::-1], grid[0].shape[::-1], strict=False)
+        )
+        or rows.ndim > 2
+    ):
         raise KVCodecError("a placement's row(head, token) must give an integer for each of them")
     rows = np.broadcast_to(rows.astype(np.int64, copy=False), grid[0].shape)
     wanted = rows[:, t0 - base : t1 - base]

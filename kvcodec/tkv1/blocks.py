@@ -42,7 +42,9 @@ class BlockEncoder(NamedTuple):
 
         def encode(job: tuple[int, int]) -> tuple[Bytes, Integers, int] | None:
             ends, reach = np.empty(job[1] - job[0], np.int64), ffi.new("int64_t*")
-            room = (x.size // count + 16) * len(ends) + 64 * s.heads * s.hd // s.substreams_per_block
+            room = (x.size // count + 16) * len(
+                ends
+            ) + 64 * s.heads * s.hd // s.substreams_per_block
             while True:
                 out = np.empty(room, np.uint8)
                 status = lib.tkv1_encode(*given, *job, pointer(out), room, pointer(ends), reach)

@@ -93,7 +93,7 @@ def _read_channels(settings: Settings, data: Bytes, at: int) -> tuple[Channels, 
     if 2 * count > len(data) - at:
         raise _cut_short()
     mu, rho, cls = np.empty(count, np.int64), np.empty(count, np.uint8), np.empty(count, np.uint8)
-    tables = map(pointer, (mu, rho, cls))
+    tables = (pointer(mu), pointer(rho), pointer(cls))
     at = lib.tkv1_read_channels(pointer(data), len(data), at, count, settings.ar, *tables)
     if at < 0:
         raise _cut_short()
@@ -120,7 +120,8 @@ def find_substreams(header: Header, data: Bytes, at: int, blocks: range) -> Stre
         tokens = np.minimum(header.tokens - np.arange(blocks.start, blocks.stop) * s.span, s.span)
         values = tokens * (s.heads * s.hd // s.substreams_per_block)
         shortest = lengths.reshape(len(blocks), -1).min(1)
-        if (values > (shortest - 3) * _MOST_VALUES_PER_BYTE).any() or lengths.max() >> 32 and s.gpu:
+        too_long = s.gpu and lengths.max() >= 2**32
+        if too_long or (values > (shortest - 3) * _MOST_VALUES_PER_BYTE).any():
             raise damaged("a TKV1 substream's length cannot be that of the values it claims")
     return Stream(header, data, blocks.start, offsets, lengths)
 

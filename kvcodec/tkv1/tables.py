@@ -64,7 +64,7 @@ class Packed(NamedTuple):
 
     @property
     def small_tables(self) -> tuple[Records, ...]:
-        return self[1:9]  # type: ignore[return-value]
+        return self[1:9]
 
     def stream(self) -> Words:
         out, at = np.zeros(self.stream_bytes, np.uint8), 0

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Pinned for development only; `make TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+SAMPLE := samples/smollm2-135m.safetensors
+
+.PHONY: install demo test lint clean
+
+install: $(VENV)/.built
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@ $(VENV)/.built
+
+$(VENV)/.built: $(VENV)/.installed $(wildcard native/*.* gpu/*.h)
+	$(BIN)/python setup.py -q build_ext --inplace
+	touch $@
+
+demo: install
+	mkdir -p demo
+	$(BIN)/kvcodec compress $(SAMPLE) demo/cache.kvc --force
+	$(BIN)/kvcodec info demo/cache.kvc
+	$(BIN)/kvcodec verify demo/cache.kvc
+	$(BIN)/kvcodec decompress demo/cache.kvc demo/cache.safetensors --force
+	$(BIN)/python samples/restore_pages.py demo/cache.kvc $(SAMPLE)
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf $(VENV) build demo dist *.egg-info kvcodec/*.so

@@ -1,0 +1,5 @@
+import sys
+
+from kvcodec.cli import main
+
+sys.exit(main())

@@ -1,0 +1,16 @@
+"""What `kvcodec bench` measures (docs/benchmarks.md). Each result is checked before it is timed."""
+
+from collections.abc import Iterator
+
+from kvcodec.bench import cpu, gpu
+from kvcodec.bench.timing import Result
+from kvcodec.bench.workload import grown
+from kvcodec.cache import KVCache
+
+CPU_LAYERS, CPU_TOKENS = 8, 1024
+
+
+def run(real: KVCache, device: str, layers: int, tokens: int) -> Iterator[Result]:
+    yield from cpu.run(grown(real, min(layers, CPU_LAYERS), min(tokens, CPU_TOKENS), "cpu"))
+    if device != "cpu":
+        yield from gpu.run(grown(real, layers, tokens, device), device)

@@ -1,0 +1,54 @@
+"""Clocks, and the form of a result."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Result(NamedTuple):
+    section: str
+    name: str
+    seconds: float
+    values: int
+    size: int | None = None  # compressed, in bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "gvalues_per_second": self.values / self.seconds / 1e9,
+            "bits_per_value": None if self.size is None else 8 * self.size / self.values,
+        }
+
+    def __str__(self) -> str:
+        rate = self.values / self.seconds / 1e9
+        speed = f"{rate:8.1f} Gvalue/s" if rate >= 3 else f"{1 / rate:8.2f} ns/value"
+        size = "" if self.size is None else f" {8 * self.size / self.values:7.3f} bits/value"
+        return f"{self.name:58} {1e3 * self.seconds:9.3f} ms {speed}{size}"
+
+
+def wall_time(run: Callable[[], object], repeats: int = 5) -> float:
+    """The median of several calls, after one to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def gpu_time(run: Callable[[], object], repeats: int = 9) -> float:
+    """Likewise, between CUDA events on the current stream, each time with a cold L2 cache."""
+    filler = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    times = []
+    for _ in range(repeats + 1):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(3):  # long enough for the host to have queued the work by then
+            filler.zero_()
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(times[1:])

@@ -1,0 +1,45 @@
+"""The bench command."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import kvcodec
+from kvcodec.arrays import resolve_device
+from kvcodec.cli.options import Json
+from kvcodec.cli.terminal import say
+from kvcodec.errors import KVCodecError
+
+_SAMPLE = Path("samples/smollm2-135m.safetensors")
+
+
+def bench(
+    source: Annotated[
+        Path | None,
+        typer.Argument(metavar="[CACHE]", help="A real cache.  [default: a checkout's sample]"),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu leaves the GPU out.  [default: cuda, if there is one]")
+    ] = None,
+    layers: Annotated[int, typer.Option(min=1, help="Of the GPU's cache.")] = 32,
+    tokens: Annotated[int, typer.Option(min=1, help="Of the GPU's cache.")] = 8192,
+    as_json: Json = False,
+) -> None:
+    """Time compression and decompression, on CACHE's values grown to Llama-3-8B's shape."""
+    from kvcodec.bench import run
+
+    samples = (folder / _SAMPLE for folder in (Path(), Path(kvcodec.__file__).parent.parent))
+    source = source or next((path for path in samples if path.is_file()), None)
+    if source is None:
+        raise KVCodecError(f"name a cache file to take values from, such as a checkout's {_SAMPLE}")
+    results, section = [], None
+    for result in run(kvcodec.load(source), resolve_device(device), layers, tokens):
+        results.append(result.to_dict())
+        if not as_json:
+            if result.section != section:
+                say(section := result.section)
+            say(f"  {result}")
+    if as_json:
+        print(json.dumps(results))

@@ -1,0 +1,30 @@
+"""Arguments that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvcodec.atomic import check_writable
+from kvcodec.errors import KVCodecError, brief
+
+Input = Annotated[Path, typer.Argument(metavar="IN", show_default=False)]
+Output = Annotated[Path, typer.Argument(metavar="OUT", show_default=False)]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace OUT if it exists.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: all]")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+
+
+def check_output(source: Path, out: Path, force: bool) -> None:
+    """Before the work starts, not after it."""
+    if out.exists() and source.exists() and out.samefile(source):
+        raise KVCodecError(f"{out} is the input too; write to another file")
+    check_writable(out, force)
+
+
+def parse_range(flag: str, text: str | None) -> tuple[int, int | None]:
+    if not (match := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", ":" if text is None else text)):
+        raise KVCodecError(f"{flag} takes a range such as 0:256 or 256:, not {brief(text)}")
+    return int(match[1] or 0), int(match[2]) if match[2] else None

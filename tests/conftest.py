@@ -1,0 +1,38 @@
+import pytest
+import torch
+from support import CODECS, SAMPLE
+
+import kvcodec
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=CODECS)
+def codec(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """SmolLM2-135M's cache: 30 layers of bf16 [3, 256, 64]."""
+    return kvcodec.load(SAMPLE)
+
+
+@pytest.fixture
+def small(sample):
+    """Three of its layers."""
+    return kvcodec.KVCache(sample.keys[::12], sample.values[::12], rope=sample.rope)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,131 @@
+import json
+import random
+import struct
+
+import pytest
+import torch
+from support import ROOT, arrays, assert_same, pieces_of, real, resealed
+
+import kvcodec
+from kvcodec import KVCache, KVCodecError, Rope, compress, container, decompress
+
+GOLDEN = ROOT / "tests/golden"
+
+
+@pytest.fixture
+def tiny(codec):
+    return compress(KVCache([real(1, 9, 4)], [real(1, 9, 4)], rope=Rope(1e4)), codec=codec)
+
+
+def test_every_truncation_extension_and_flipped_bit_is_refused(tiny):
+    damaged = [tiny[:size] for size in range(len(tiny))] + [tiny + b"\0"]
+    for bit in range(8 * len(tiny)):
+        damaged.append(bytearray(tiny))
+        damaged[-1][bit // 8] ^= 1 << bit % 8
+    for data in damaged:
+        with pytest.raises(KVCodecError):
+            decompress(data)
+
+
+def test_checksums_come_before_any_write(small, codec, device):
+    data = bytearray(compress(small, codec=codec))
+    data[-20] ^= 1
+    out = torch.zeros(2, 3, 3, 256, 64, device=device)
+    with pytest.raises(KVCodecError, match="layer 2's values fails its checksum"):
+        kvcodec.decompress_into(data, *out)
+    assert not out.any()
+
+
+def test_a_range_or_a_layer_reads_only_its_own_pieces(codec, device):
+    data = compress(KVCache([real(1, 2500, 8), real(1, 2500, 8, skip=8)]), codec=codec)
+    stored = container.Container(data)
+    table, span = stored.header.first_pieces[1], stored.header.piece_tokens
+    holed = bytearray(data)
+    for piece in set(range(len(stored.bounds) - 1)) - {table, table + 2}:
+        start, end = stored.bounds[piece : piece + 2]
+        holed[start:end] = b"\xff" * (end - start)
+    wanted = {"layers": [1], "tokens": (span + 5, 2 * span)}
+    assert_same(decompress(holed, device=device, **wanted), decompress(data, **wanted))
+
+
+def with_header(data, change):
+    header, pieces = pieces_of(data)
+    entries = json.loads(header.text)
+    text = (change(entries) or json.dumps(entries)).encode()
+    forged = container.Header(header.codec, header.setting, header.piece_tokens, header.layout)
+    vars(forged)["text"] = text + b" " * (-len(text) % 16)
+    return resealed(forged, pieces)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda h: "[" * 100_000,
+        lambda h: "null",
+        lambda h: h.update(codec="tkv9"),
+        lambda h: h.update(future=1),
+        lambda h: h.update(piece_tokens=0),
+        lambda h: h.update(piece_tokens=100),
+        lambda h: h.update(setting={"error": "x"}),
+        lambda h: h["cache"].update(keys=[0]),
+        lambda h: h["cache"].update(keys=h["cache"]["keys"] + [0] * 5000),
+        lambda h: h["cache"].update(start=-1),
+        lambda h: h["cache"].update(rope={"theta": "x"}),
+        lambda h: h["cache"].update(rope=[[]]),
+        lambda h: h["cache"].update(metadata=[1]),
+        lambda h: h["cache"]["keys"][0].update(dtype="object"),
+        lambda h: h["cache"]["keys"][0].update(shape=[1, 9, [4]]),
+        lambda h: h["cache"]["keys"][0].update(shape=[2**40, 9, 4]),
+        lambda h: h["cache"]["keys"][0].update(shape=[2**10, 9, 2**12]),
+        lambda h: h["cache"]["keys"][0].update(shape=[1, 9, 64]),
+    ],
+)
+def test_false_headers_with_right_checksums(tiny, change):
+    assert_same(decompress(with_header(tiny, lambda h: None)), decompress(tiny))
+    with pytest.raises(KVCodecError):
+        decompress(with_header(tiny, change))
+
+
+def test_a_newer_version_says_so(tiny):
+    with pytest.raises(KVCodecError, match="newer kvcodec"):
+        kvcodec.info(tiny[:4] + struct.pack("<I", 2) + tiny[8:])
+
+
+def test_damaged_pieces_with_right_checksums_stay_in_bounds(small, codec, device):
+    header, pieces = pieces_of(compress(KVCache(small.keys[:1], rope=small.rope), codec=codec))
+    rng, refused = random.Random(0), 0
+    for _ in range(150):
+        changed = [bytearray(piece) for piece in pieces]
+        piece = rng.choice(changed)
+        at = rng.randrange(len(piece)) >> rng.choice([0, 0, 5])
+        piece[at : at + rng.choice([1, 1, 4, 9999])] = rng.randbytes(rng.choice([1, 1, 4]))
+        out = torch.zeros(3, 3, 256, 64, device=device)
+        try:
+            kvcodec.decompress_into(resealed(header, changed), out[1:2])
+        except KVCodecError:
+            refused += 1
+        assert not out[::2].any()
+    assert refused > 100  # a changed mean or step is another sound stream
+
+
+def test_a_fault_is_reported_by_check_once(small, codec, device):
+    header, pieces = pieces_of(compress(small, codec=codec))
+    pieces[1][-40] ^= 1
+    data = resealed(header, pieces)
+    with pytest.raises(KVCodecError, match="inconsistent"):
+        kvcodec.verify(data)
+    ready = kvcodec.plan(data, device=device)
+    ready.run(decode_only=True)
+    with pytest.raises(KVCodecError, match="inconsistent"):
+        ready.check()
+    assert ready.check() == 0
+
+
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.kvc")), ids=lambda path: path.name)
+def test_golden_files_still_open(path, device):
+    """These files are never rewritten: what a release stored must open in every later one."""
+    expected = json.loads(path.with_suffix(".json").read_text())
+    cache = kvcodec.load(path, device=device)
+    assert json.loads(json.dumps(cache.layout().to_json())) == expected["cache"]
+    contents = (array.cpu().view(torch.uint8).numpy().tobytes() for array in arrays(cache))
+    assert [f"{container.checksum(content):016x}" for content in contents] == expected["xxh3"]

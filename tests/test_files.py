@@ -1,0 +1,172 @@
+import io
+import os
+import random
+import signal
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from support import arrays, assert_same, real
+
+import kvcodec
+from kvcodec import KVCache, KVCodecError, Rope, atomic, load, save
+
+
+@pytest.fixture
+def varied():
+    shared = real(2, 9, 8).bfloat16()
+    return KVCache(
+        [shared, real(1, 2, 5, 4).half(), real(2, 9, 8).to(torch.float8_e4m3fn), real(1, 0, 2)],
+        [shared, None, real(2, 9, 6), real(1, 0, 2)],
+        rope=[Rope(1e4), None, Rope(frequencies=[0.5, 0.25]), Rope(1e4)],
+        start=[3, 7, 3, 3],
+        key_scale=[None, None, 0.5, None],
+        metadata={"model": "m", "kvcodec": "mine", "rope_theta": "x", "n": [1], "odd": "\ud800"},
+    )
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+def test_plain_files_keep_everything_and_are_known_by_content(varied, suffix, tmp_path):
+    save(varied, tmp_path / f"cache{suffix}")
+    assert_same(load((tmp_path / f"cache{suffix}").rename(tmp_path / "cache.bin")), varied)
+
+
+def test_npy_is_one_stacked_array(small, varied, tmp_path):
+    save(small, tmp_path / "a.npy")
+    assert np.load(tmp_path / "a.npy").shape == (3, 2, 3, 256, 64)
+    assert all(map(torch.equal, arrays(load(tmp_path / "a.npy")), arrays(small)))
+    with pytest.raises(KVCodecError, match="layers must be alike"):
+        save(varied, tmp_path / "b.npy")
+    assert not (tmp_path / "b.npy").exists()
+
+
+def test_kvc_files_hold_what_compress_gives(small, codec, tmp_path):
+    save(small, tmp_path / "a.kvc", codec=codec, error=0.2)
+    data = kvcodec.compress(small, codec=codec, error=0.2)
+    assert (tmp_path / "a.kvc").read_bytes() == data
+    assert_same(load(tmp_path / "a.kvc", tokens=(3, 9)), kvcodec.decompress(data, tokens=(3, 9)))
+    with pytest.raises(KVCodecError, match="kvc files only"):
+        save(small, tmp_path / "a.npz", error=0.2)
+
+
+def test_files_of_other_writers(tmp_path):
+    tensors = {
+        f"layers.{i}.{k}": real(1, 3, 4, skip=i) for i in range(11) for k in ("keys", "values")
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "a", {"rope_theta": "5e5"})
+    np.savez_compressed(tmp_path / "b.npz", **{name: x.numpy() for name, x in tensors.items()})
+    assert load(tmp_path / "a").rope == Rope(5e5)
+    for name in ("a", "b.npz"):
+        assert all(map(torch.equal, arrays(load(tmp_path / name)), tensors.values()))
+
+
+def npy_bytes(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def npz_bytes(**members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+X = np.ones((1, 2, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"hello, world", "is not a .kvc"),
+        (b"TKV1....", "kvcodec decode"),
+        (b"\xff" * 8 + b"{}", "not a valid safetensors"),
+        (safetensors.torch.save({"weight": torch.ones(1)}), "'weight' is not named"),
+        (safetensors.torch.save({"layers.999999999.keys": torch.ones(1)}), "layers.0.keys is miss"),
+        (npy_bytes(np.array([{}])), "pickled"),
+        (npy_bytes(X)[:-1], "bytes present"),
+        (
+            npy_bytes(X).replace(b"(1, 2, 4), }" + b" " * 12, b"(1, 2, 4" + b"0" * 12 + b"), }"),
+            "bytes",
+        ),
+        (npy_bytes(X[0]), "must be"),
+        (npy_bytes(X.astype(int)), "int64"),
+        (npz_bytes(**{"data.pkl": b""}), "is no array"),
+        (npz_bytes(**{"layers.0.keys.npy": npy_bytes(X)})[:-9], "not a valid npz"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_refused_by_name(content, cause, tmp_path):
+    (tmp_path / "bad").write_bytes(content)
+    with pytest.raises(KVCodecError, match=f"bad.*{cause}"):
+        load(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".npy"])
+def test_mangled_files_raise_nothing_but_refusals(suffix, tmp_path):
+    path, rng, refused = tmp_path / f"a{suffix}", random.Random(0), 0
+    save(KVCache([X], [X], rope=Rope(1e4)), path)
+    content = path.read_bytes()
+    for trial in range(300):
+        mangled = bytearray(content)
+        mangled[rng.randrange(len(content))] = rng.randrange(256)
+        (tmp_path / str(trial)).write_bytes(mangled)
+        try:
+            load(tmp_path / str(trial))
+        except KVCodecError:
+            refused += 1
+    assert refused > 100
+
+
+WRITER = """
+import os, resource, signal, sys
+import kvcodec
+path, fate, named = sys.argv[1:]
+if named == "True":
+    del os.O_TMPFILE
+if fate == "full":
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+import numpy as np
+cache = kvcodec.KVCache([np.random.default_rng(0).random((4, 256, 64), np.float32)] * 3)
+kvcodec.save(cache, path, progress=lambda done, total: os.kill(os.getpid(), signal.SIGKILL))
+"""
+
+
+@pytest.mark.parametrize("fate", ["killed", "full"])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_save_that_dies_leaves_the_old_file_and_no_lasting_litter(fate, named, tmp_path):
+    path = tmp_path / "a.kvc"
+    path.write_bytes(b"old")
+    run = subprocess.run(
+        [sys.executable, "-c", WRITER, path, fate, str(named)], capture_output=True
+    )
+    if fate == "killed":
+        assert run.returncode == -signal.SIGKILL
+    else:
+        assert b"KVCodecError: cannot write" in run.stderr
+    assert path.read_bytes() == b"old"
+    save(KVCache([X]), path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_replacing_keeps_permissions_and_links_and_respects_a_faster_writer(tmp_path):
+    target, link, late = tmp_path / "a.kvc", tmp_path / "link.kvc", tmp_path / "late"
+    target.touch(0o600)
+    link.symlink_to(target)
+    save(KVCache([X]), link)
+    assert (link.is_symlink(), target.stat().st_mode & 0o777, load(target).tokens) == (
+        True,
+        0o600,
+        2,
+    )
+    with pytest.raises(KVCodecError, match="exists"), atomic.atomic_file(late, overwrite=False):
+        late.write_bytes(b"first")
+    assert late.read_bytes() == b"first"
+    os.mkfifo(tmp_path / "pipe.kvc")
+    with pytest.raises(KVCodecError, match="not a regular file"):
+        save(KVCache([X]), tmp_path / "pipe.kvc")

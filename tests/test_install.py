@@ -1,0 +1,50 @@
+"""The package as users get it, run outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, SAMPLE
+
+pytestmark = pytest.mark.install
+
+JOB = """
+import sys
+import kvcodec
+from kvcodec import _cuda, cli
+site, sample = sys.argv[1:]
+assert kvcodec.__file__.startswith(site) and kvcodec._c.__file__.startswith(site)
+assert str(_cuda.source_folder()).startswith(site)
+assert cli.main(["compress", sample, "a.kvc"]) == cli.main(["decompress", "a.kvc", "a.npz"]) == 0
+assert kvcodec.load("a.npz").tokens == 256
+kernels = [path.name for path in _cuda.source_folder().glob("*.cu")]
+assert kernels and all(_cuda.compile_kernels(name, 90, ("PLACES=64",)) for name in kernels)
+"""
+
+
+def call(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_the_main_job_runs_from_an_installed_copy(route, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists() and not name.startswith(("tests/", "samples/")):
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, source / name)
+    if route == "wheel":  # built from the sdist, so that is tested too
+        call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+        (package,) = source.glob("dist/*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Test"]):
+            call("git", *step, cwd=source)
+        package = f"git+file://{source}"
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    call(*pip, "--target", site, package)
+    environment = os.environ | {"PYTHONPATH": str(site), "KVCODEC_CACHE": str(tmp_path / "cache")}
+    call(sys.executable, "-c", JOB, site, SAMPLE, cwd=tmp_path, env=environment)
+    assert "ok" in call(site / "bin/kvcodec", "verify", "a.kvc", cwd=tmp_path, env=environment)
