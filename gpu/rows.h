@@ -31,6 +31,17 @@ INLINE float largest_finite(uint32_t dtype) {
                                 : 448.0f;
 }
 
+// `peak` keeps the largest magnitude's bits, which are highest of all for a NaN.
+INLINE float clamped(float value, float limit, uint32_t* peak) {
+  *peak = MAX(*peak, bits_of(value) & 0x7fffffff);
+  return MIN(MAX(value, -limit), limit);
+}
+
+// Up to a step beyond the limit is the quantiser's overshoot. More is a value that the type lacks.
+INLINE int overflows(float peak, float limit, float step) {
+  return !(peak <= limit + limit / 256 + step);
+}
+
 // Rounds to the nearest even in a smaller format, which must be able to hold the value.
 INLINE uint32_t narrow(float value, int exponent_bits, int mantissa_bits) {
   const uint32_t bias = (1u << (exponent_bits - 1)) - 1, dropped = 23 - mantissa_bits;

@@ -78,10 +78,12 @@ INLINE uint32_t read_magnitude(BitReader* reader, uint32_t* context, uint32_t de
   } else if (level) {
     magnitude = 2 + read_modelled(reader, context + 2 * level * HOT_STRIDE);
   }
-  for (; level > 1; level--) {
-    ensure_bits(reader);
+  ensure_bits(reader);
+  NO_UNROLL for (; UNLIKELY(level > 9); level--) {
     magnitude = 2 * magnitude + read_even(reader);
+    ensure_bits(reader);
   }
+  NO_UNROLL for (; level > 1; level--) magnitude = 2 * magnitude + read_even(reader);
   return magnitude;
 }
 
@@ -90,22 +92,23 @@ INLINE uint32_t read_token(BitReader* reader, uint32_t* hot, uint32_t* state, Co
                            const Tkv1Chan* chans, const Tkv1Hot* where, uint32_t width,
                            int32_t scale) {
   uint32_t faults = 0;
-  for (uint32_t slot = 0; slot < width; slot++) {
-    const int32_t last = (int32_t)state[slot * HOT_STRIDE], mu = chans[slot].mu;
-    const int32_t rho = chans[slot].rho;
-    const uint32_t act = last & 3, depth = where[slot].depth;
-    uint32_t* context = hot + (where[slot].offset + 2 * depth * act) * HOT_STRIDE;
+  Tkv1Hot next = *where;  // loaded a channel ahead, since the first model's address needs it
+  for (const Tkv1Chan* end = chans + width; chans < end; chans++, state += HOT_STRIDE) {
+    const int32_t last = (int32_t)*state, mu = chans->mu, rho = chans->rho;
+    const uint32_t act = last & 3, depth = next.depth;
+    uint32_t* context = hot + (next.offset + 2 * depth * act) * HOT_STRIDE;
+    next = *++where;
     uint32_t magnitude = 0, negative = 0;
     top_up(reader);  // enough for the zero flag, the sign and the first unary bit
     if (!read_to_branch(reader, context)) {
       negative = read_even(reader);
-      magnitude = read_magnitude(reader, context, depth, cold, chans + slot, act);
+      magnitude = read_magnitude(reader, context, depth, cold, chans, act);
     }
     const int32_t residual = (int32_t)((magnitude ^ -negative) + negative);
     const int64_t value = mu + (rho * ((last >> 2) - mu) >> 4) + (int64_t)residual * scale;
     const int sound = (uint64_t)(value + 0xffffff) < 0x1ffffff && magnitude < 1u << TKV1_LEVELS;
     faults |= sound ? 0 : FAULT_STREAM;
-    state[slot * HOT_STRIDE] = sound ? (uint32_t)value << 2 | MIN(magnitude, 2) : 0;
+    *state = sound ? (uint32_t)value << 2 | MIN(magnitude, 2) : 0;
   }
   return faults;
 }
@@ -116,42 +119,34 @@ typedef struct {
   const Pair* pairs;
   uint32_t half, rope;
   float unit, gain;
-  float limit, tolerated;  // values between the two are the quantiser's overshoot, and are clamped
+  float limit;  // of the output type
 } Output;
 
-INLINE float clamped(const Output* out, float value, uint32_t* faults) {
-  if (UNLIKELY(!(fabsf(value) <= out->limit))) {
-    if (!(fabsf(value) <= out->tolerated)) *faults |= FAULT_OVERFLOW;
-    return value < 0 ? -out->limit : out->limit;
-  }
-  return value;
-}
-
 INLINE void expand_pair(const Output* out, uint32_t i, uint64_t position, float* a, float* b,
-                        uint32_t* faults) {
+                        uint32_t* peak) {
   *a = (float)((int32_t)out->state[i * HOT_STRIDE] >> 2) * out->unit;
   *b = (float)((int32_t)out->state[(out->half + i) * HOT_STRIDE] >> 2) * out->unit;
   if (out->rope) {
     const Turn turn = turn_at(out->pairs[i].frequency, position);
     rotate(a, b, turn.cos, turn.sin);
   }
-  *a = clamped(out, *a * out->gain, faults);
-  *b = clamped(out, *b * out->gain, faults);
+  *a = clamped(*a * out->gain, out->limit, peak);
+  *b = clamped(*b * out->gain, out->limit, peak);
 }
 
 // With a null `row`, the values go into the digest instead, so that no work can be optimised away.
 INLINE void write_token(const Output* out, uint64_t position, char* row, const Place* place,
-                        int in_eights, Outcome* outcome) {
+                        int in_eights, uint32_t* peak, uint32_t* digest) {
   if (in_eights) {
     for (uint32_t i = 0; i < out->half; i += 8) {
       float a[8], b[8];
       UNROLL for (int j = 0; j < 8; j++)
-        expand_pair(out, i + j, position, a + j, b + j, &outcome->faults);
+        expand_pair(out, i + j, position, a + j, b + j, peak);
       if (row) {
         store_eight(row, out->pairs[i].first, place->dtype, a);
         store_eight(row, out->pairs[i].second, place->dtype, b);
       } else {
-        UNROLL for (int j = 0; j < 8; j++) outcome->digest += bits_of(a[j]) + bits_of(b[j]);
+        UNROLL for (int j = 0; j < 8; j++) *digest += bits_of(a[j]) + bits_of(b[j]);
       }
     }
     return;
@@ -159,12 +154,12 @@ INLINE void write_token(const Output* out, uint64_t position, char* row, const P
   for (uint32_t i = 0; i < out->half; i++) {
     const Pair pair = out->pairs[i];
     float a, b;
-    expand_pair(out, i, position, &a, &b, &outcome->faults);
+    expand_pair(out, i, position, &a, &b, peak);
     if (row) {
       store_element(row + pair.first * place->channel_stride, place->dtype, a);
       if (pair.second >= 0) store_element(row + pair.second * place->channel_stride, place->dtype, b);
     } else {
-      outcome->digest += bits_of(a) + bits_of(b);
+      *digest += bits_of(a) + bits_of(b);
     }
   }
 }
@@ -211,13 +206,15 @@ INLINE Outcome decode_lane(const Tkv1Tables* tables, uint32_t index, const Place
       if (!row) continue;
     }
     const float limit = largest_finite(decode_only ? FLOAT32 : place->dtype);
-    const float step = lane->unit * (float)lane->sink_div * place->gain;
     const Output out = {state,      tables->pairs + entry->pairs + lane->first_pair,
                         width / 2,  lane->flags & TKV1_ROPE,
                         lane->unit, place->gain,
-                        limit,      limit + limit / 256 + step};
+                        limit};
     const int in_eights = entry->runs && (decode_only || (place->aligned && place->dtype <= BFLOAT16));
-    write_token(&out, entry->start + token, row, place, in_eights, &outcome);
+    uint32_t peak = 0;
+    write_token(&out, entry->start + token, row, place, in_eights, &peak, &outcome.digest);
+    const float step = lane->unit * (float)lane->sink_div * place->gain;
+    if (overflows(float_of(peak), limit, step)) outcome.faults |= FAULT_OVERFLOW;
   }
   if (!ended_soundly(&reader, offset, lane->length)) outcome.faults |= FAULT_STREAM;
   return outcome;

@@ -23,9 +23,14 @@ INLINE void top_up(BitReader* reader) {
   }
 }
 
-// Enough for one decision, which takes at most two bytes.
+// Leaves two bytes, enough for one modelled bit or 8 even ones. This is seldom needed, and as a
+// loop it stays a branch; an `if` becomes ten predicated instructions that every thread pays for.
 INLINE void ensure_bits(BitReader* reader) {
-  if (UNLIKELY(reader->held < 16)) top_up(reader);
+#pragma unroll 1
+  while (UNLIKELY(reader->held < 16)) {
+    top_up(reader);
+    asm volatile("" : "+r"(reader->held));
+  }
 }
 
 INLINE void shift_in(BitReader* reader, uint32_t bits) {
@@ -72,7 +77,7 @@ INLINE uint32_t read_modelled(BitReader* reader, uint32_t* model) {
   const uint32_t counters = *model;
   const uint32_t bit = split_at(reader, (reader->range >> 16) * chance_of_zero(counters));
   *model = adapted(counters, bit);
-  shift_in(reader, (reader->range < 1u << 24) * 8 + (reader->range < 1u << 16) * 8);
+  shift_in(reader, __clz(reader->range) & 24);
   return bit;
 }
 

@@ -34,6 +34,7 @@ typedef struct {
 
 // Where a channel's hot models are. Each of its three contexts has 2 * depth words: `zero` at 0,
 // unary[i] at 2i + 1 and mant[i] at 2i, for i < depth (mant[0] is never used).
+// The table has one spare record at its end.
 typedef struct {
   uint16_t offset, depth;
 } Tkv1Hot;

@@ -53,6 +53,12 @@ def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, np.ndarray) else str(array.device)
 
 
+def finish_queued_work(array: Array) -> None:
+    """Waits for the current stream of the array's GPU, if it is on one."""
+    if device_of(array).startswith("cuda"):
+        sys.modules["torch"].cuda.current_stream(array.device).synchronize()
+
+
 def resolve_device(device: object) -> str:
     """Either "cpu" or "cuda:N". None picks the current GPU if there is one."""
     if device == "cpu":

@@ -37,7 +37,7 @@ def atomic_file(path: StrPath, *, overwrite: bool = True) -> Iterator[BinaryIO]:
         _sweep(target.parent)
         descriptor, named = _create(partial)
         try:
-            with open(descriptor, "w+b") as file:
+            with os.fdopen(descriptor, "w+b") as file:
                 _try_lock(descriptor)
                 with contextlib.suppress(OSError):
                     os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))

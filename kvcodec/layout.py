@@ -27,7 +27,7 @@ class Form(NamedTuple):
     def checked(shape: tuple[int, ...], dtype: object) -> "Form":
         if len(shape) not in (3, 4):
             raise KVCodecError(
-                f"an array is [heads, tokens, dim] or [batch, heads, tokens, dim], not {list(shape)}"
+                f"arrays are [heads, tokens, dim] or [batch, heads, tokens, dim]: {list(shape)}"
             )
         whole_number("an array's token count", shape[-2], 0, MAX_TOKENS)
         whole_number("an array's dim", shape[-1], 1, MAX_DIM)

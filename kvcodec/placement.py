@@ -137,7 +137,8 @@ def pairs_of(rope: Rope | None, dim: int) -> Records:
         ]
     rest = np.arange(2 * turned, 2 * len(pairs))
     rest[rest == dim] = -1
-    pairs["first"][turned:], pairs["second"][turned:] = rest.reshape(2, -1)
+    halves = rest.reshape(-1, 2).T if rope and rope.interleaved else rest.reshape(2, -1)
+    pairs["first"][turned:], pairs["second"][turned:] = halves
     pairs.flags.writeable = False
     return pairs
 

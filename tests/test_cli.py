@@ -16,7 +16,7 @@ from kvcodec.cli import main
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch, small):
-    """Runs a command in a directory with in.safetensors and its a.kvc, and gives what it printed."""
+    """Runs a command in a directory with in.safetensors and its a.kvc, and gives its output."""
     monkeypatch.chdir(tmp_path)
     kvcodec.save(small, "in.safetensors")
     kvcodec.save(small, "a.kvc")

@@ -18,7 +18,7 @@ NOISE = 0.3  # in steps
 
 
 def grown(real: KVCache, layers: int, tokens: int, device: str) -> KVCache:
-    """bf16. Each array repeats one real array's un-rotated channels and tokens, with fresh noise."""
+    """bf16. Each array repeats a real one's un-rotated channels and tokens, with fresh noise."""
     _, sources = sources_of(real, None)
     sources = [source for source in sources if source.layout.tokens >= SINKS + 16]
     if not sources:

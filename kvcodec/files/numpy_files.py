@@ -63,7 +63,7 @@ def _description(array: Any) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def write_npy(cache: KVCache, file: BinaryIO) -> None:
-    """One array `[layers, 2, ...]`, or `[layers, 1, ...]` without values. It holds no attributes."""
+    """One array `[layers, 2, ...]`, or `[layers, 1, ...]` without values. No attributes."""
     layout = cache.layout()
     forms = {(array.shape, array.dtype) for array in layout.arrays}
     kinds = len(layout.arrays) / len(layout.keys)
@@ -91,7 +91,7 @@ def read_npy(path: Path) -> KVCache:
 
 
 def _read_array(file: IO[bytes], size: int) -> Any:
-    """`numpy.load`, but with the header's claim held against `size` before anything is allocated."""
+    """`numpy.load`, but holding the header's claim against `size` before it allocates."""
     formats = np.lib.format
     old = formats.read_magic(file) == (1, 0)
     shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(

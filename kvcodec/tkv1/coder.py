@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kvcodec.arrays import finish_queued_work
 from kvcodec.decoder import Decoder
 from kvcodec.errors import KVCodecError, damaged, whole_number
 from kvcodec.layout import ArrayLayout
@@ -18,7 +19,7 @@ from kvcodec.tkv1.blocks import BlockEncoder
 from kvcodec.tkv1.lanes import lane_decoder
 from kvcodec.tkv1.settings import Settings
 from kvcodec.tkv1.statistics import Statistics
-from kvcodec.tkv1.stream import Header, find_substreams, parse_header
+from kvcodec.tkv1.stream import Header, Stream, find_substreams, parse_header
 from kvcodec.tkv1.tables import MAX_WIDTH, Rows, Tables, Target, blocks_in
 
 BLOCK = 128
@@ -43,6 +44,8 @@ def encode(
     """Each array's pieces. Unless `exact`, a step may be coarser than `setting` asks for."""
     if lane_ch is not None:
         whole_number("lane_ch", lane_ch, 2, MAX_WIDTH)
+    for source in sources:  # other threads have other current streams
+        finish_queued_work(source.array)
     largest = 4 * max(source.layout.size for source in sources)
     together = max(min(threads, len(sources), _WORKING_BYTES // (largest or 1)), 1)
 
@@ -103,12 +106,13 @@ def _step(
 
 def decoder(selection: Selection, device: str, threads: int) -> Decoder:
     tables = Tables()
-    for part in selection.parts():
-        _add(tables, part)
+    # In threads, since finding the substreams is one cache miss after another.
+    for stream, target in in_order(_parse, list(selection.parts()), min(threads, 4)):
+        tables.add(stream, target)
     return lane_decoder(tables.packed(), len(selection.indices), device, threads)
 
 
-def _add(tables: Tables, part: Part) -> None:
+def _parse(part: Part) -> tuple[Stream, Target]:
     array, container = part.array, part.container
     table = container.pieces(part.table_piece, part.table_piece + 1)
     header, size = parse_header(table)
@@ -123,4 +127,4 @@ def _add(tables: Tables, part: Part) -> None:
     pairs = pairs_of(array.rope, array.dim)
     rows = Rows(first, np.ones_like(first))
     rope = array.rope is not None
-    tables.add(stream, Target(part.t0, part.t1, rows, pairs, rope, array.start, part.place))
+    return stream, Target(part.t0, part.t1, rows, pairs, rope, array.start, part.place)

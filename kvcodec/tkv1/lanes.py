@@ -55,7 +55,7 @@ class Schedule(NamedTuple):
 def schedule(packed: Packed, processors: int, shared_per_block: int) -> Schedule:
     """Deals lanes out to warps, and warps to blocks with about `shared_per_block` bytes."""
     hot_words = packed.sides["hot_words"].astype(np.int64)
-    order = np.argsort(-hot_words << 32 | packed.lanes["chan"], kind="stable").astype(np.uint32)
+    order = np.argsort(-hot_words << 32 | packed.lanes["chan"]).astype(np.uint32)
     needs = (32 * hot_words[order[::32]]).tolist()  # in words, largest first
     room = max(shared_per_block // 4, *needs[:1], 0)
     most = min(-(-len(needs) // processors), WARPS_PER_BLOCK)  # a small batch spreads out

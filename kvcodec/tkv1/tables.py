@@ -125,10 +125,11 @@ class Tables:
         sizes["scratch"] += scratch
 
     def packed(self) -> Packed:
+        padded_parts = self._parts | {"hot": [*self._parts["hot"], np.zeros(1, HOT)]}
         # Joined as bytes: NumPy copies records field by field.
         tables = {
             name: np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
-            for name, parts in self._parts.items()
+            for name, parts in padded_parts.items()
         }
         for table in tables.values():
             table.flags.writeable = False  # the decoders trust them
