@@ -16,8 +16,7 @@ typedef struct {
   uint32_t page_size, pages;
   int32_t shift;         // added to a row's number before it is looked up
   float gain;            // multiplies decoded values
-  uint16_t dtype;
-  uint16_t aligned;      // channels are adjacent, and every row starts on a multiple of 16 bytes
+  uint32_t dtype;
 } Place;
 
 // Row n lies in slot data[n] = page * page_size + offset, or nowhere if that is -1.
@@ -29,5 +28,5 @@ typedef struct {
 // Two channels that RoPE turns together. The coders see every row as such pairs.
 typedef struct {
   uint64_t frequency;     // turns per token, in units of 2^-64
-  int32_t first, second;  // channels; `second` is -1 in the last pair of an odd width
+  int32_t first, second;  // channels, or -1 for padding
 } Pair;

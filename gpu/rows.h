@@ -2,6 +2,13 @@
 #pragma once
 #include "place.h"
 
+#define F32_INFINITY 0x7f800000u  // magnitudes from here on are not finite
+
+typedef struct {
+  uint32_t faults;
+  uint32_t digest;  // the sum of the f32 bit patterns that a decode-only run did not store
+} Outcome;
+
 INLINE char* head_address(const Place* place, uint32_t head) {
   return (char*)place->data + head / place->heads * place->outer_stride +
          head % place->heads * place->head_stride;
@@ -56,15 +63,38 @@ INLINE uint32_t narrow(float value, int exponent_bits, int mantissa_bits) {
   return sign | (magnitude - ((127 - bias) << 23) + half) >> dropped;
 }
 
-// The inverse of `narrow`, for codes from `first_special` on too: those all give infinity.
-INLINE float widen(uint32_t code, int exponent_bits, int mantissa_bits, uint32_t first_special) {
+// The inverse of `narrow`, for finite numbers.
+INLINE float widen(uint32_t code, int exponent_bits, int mantissa_bits) {
   const uint32_t bias = (1u << (exponent_bits - 1)) - 1, width = exponent_bits + mantissa_bits;
   const uint32_t magnitude = code & ((1u << width) - 1);
-  const float value = magnitude >= first_special ? float_of(0x7f800000)
-                      : magnitude >> mantissa_bits
+  const float value = magnitude >> mantissa_bits
                           ? float_of((magnitude << (23 - mantissa_bits)) + ((127 - bias) << 23))
                           : (float)magnitude * float_of((128 - bias - mantissa_bits) << 23);
   return float_of(bits_of(value) | code >> width << 31);
+}
+
+// An element's bits are its "code".
+
+INLINE uint32_t code_bits(uint32_t dtype) { return dtype == FLOAT32 ? 32 : dtype <= BFLOAT16 ? 16 : 8; }
+
+INLINE uint32_t mantissa_bits(uint32_t dtype) {
+  return dtype == FLOAT32 ? 23 : dtype == FLOAT16 ? 10 : dtype == BFLOAT16 ? 7 : dtype == FLOAT8_E5M2 ? 2 : 3;
+}
+
+// The first magnitude that is not finite. E4M3 has no infinity, so there it is a NaN.
+INLINE uint32_t infinite_code(uint32_t dtype) {
+  const uint32_t all = (1u << (code_bits(dtype) - 1)) - 1;
+  return dtype == FLOAT8_E4M3FN ? all : all >> mantissa_bits(dtype) << mantissa_bits(dtype);
+}
+
+INLINE float value_of(uint32_t code, uint32_t dtype) {
+  if (dtype == FLOAT32 || dtype == BFLOAT16) return float_of(code << (32 - code_bits(dtype)));
+  const uint32_t sign = code >> (code_bits(dtype) - 1), magnitude = code ^ sign << (code_bits(dtype) - 1);
+  if (UNLIKELY(magnitude >= infinite_code(dtype))) {
+    const int infinite = magnitude == infinite_code(dtype) && dtype != FLOAT8_E4M3FN;
+    return float_of(sign << 31 | (infinite ? 0x7f800000 : 0x7fc00000));
+  }
+  return dtype == FLOAT16 ? widen(code, 5, 10) : dtype == FLOAT8_E5M2 ? widen(code, 5, 2) : widen(code, 4, 3);
 }
 
 // Two values as one word of a 16-bit type, `low` at the lower address.
@@ -82,23 +112,31 @@ INLINE uint32_t pack_halves(float low, float high, uint32_t dtype) {
 #endif
 }
 
-INLINE float load_element(const char* at, uint32_t dtype) {
-  switch (dtype) {
-    case FLOAT32: return *(const float*)at;
-    case BFLOAT16: return float_of((uint32_t)*(const uint16_t*)at << 16);
-    case FLOAT16: return widen(*(const uint16_t*)at, 5, 10, 0x7c00);
-    case FLOAT8_E5M2: return widen(*(const uint8_t*)at, 5, 2, 0x7c);
-    default: return widen(*(const uint8_t*)at, 4, 3, 0x7f);
-  }
+// The value must be within the type's finite range.
+INLINE uint32_t code_of(float value, uint32_t dtype) {
+  return dtype == FLOAT32       ? bits_of(value)
+         : dtype <= BFLOAT16    ? pack_halves(value, 0, dtype) & 0xffff
+         : dtype == FLOAT8_E5M2 ? narrow(value, 5, 2)
+                                : narrow(value, 4, 3);
 }
 
-INLINE void store_element(char* at, uint32_t dtype, float value) {
+INLINE uint32_t load_code(const char* at, uint32_t dtype) {
+  return dtype == FLOAT32 ? *(const uint32_t*)at : dtype <= BFLOAT16 ? *(const uint16_t*)at : *(const uint8_t*)at;
+}
+
+INLINE void store_code(char* at, uint32_t dtype, uint32_t code) {
   if (dtype == FLOAT32)
-    *(float*)at = value;
+    *(uint32_t*)at = code;
   else if (dtype <= BFLOAT16)
-    *(uint16_t*)at = (uint16_t)pack_halves(value, 0, dtype);
+    *(uint16_t*)at = code;
   else
-    *(uint8_t*)at = dtype == FLOAT8_E5M2 ? narrow(value, 5, 2) : narrow(value, 4, 3);
+    *(uint8_t*)at = code;
+}
+
+INLINE float load_element(const char* at, uint32_t dtype) { return value_of(load_code(at, dtype), dtype); }
+
+INLINE void store_element(char* at, uint32_t dtype, float value) {
+  store_code(at, dtype, code_of(value, dtype));
 }
 
 typedef struct __attribute__((aligned(16))) {

@@ -21,11 +21,6 @@
 #endif
 
 typedef struct {
-  uint32_t faults;
-  uint32_t digest;  // the sum of the f32 bit patterns that decode-only lanes did not store
-} Outcome;
-
-typedef struct {
   uint32_t* models;
   const uint32_t* prior;
   uint32_t* started;  // a bit for each context
@@ -210,7 +205,8 @@ INLINE Outcome decode_lane(const Tkv1Tables* tables, uint32_t index, const Place
                         width / 2,  lane->flags & TKV1_ROPE,
                         lane->unit, place->gain,
                         limit};
-    const int in_eights = entry->runs && (decode_only || (place->aligned && place->dtype <= BFLOAT16));
+    const int adjacent = place->dtype <= BFLOAT16 && 8 * place->channel_stride == code_bits(place->dtype);
+    const int in_eights = entry->runs && (decode_only || (adjacent && (uint64_t)row % 16 == 0));
     uint32_t peak = 0;
     write_token(&out, entry->start + token, row, place, in_eights, &peak, &outcome.digest);
     const float step = lane->unit * (float)lane->sink_div * place->gain;

@@ -3,15 +3,15 @@
 import contextlib
 import hashlib
 import os
+import sys
 import threading
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import Bytes, Records
+from kvcodec.arrays import Records
 from kvcodec.atomic import atomic_file
 from kvcodec.errors import KVCodecError
 
@@ -124,33 +124,37 @@ def gpu(device: str) -> Gpu:
     return Gpu(_call(driver.cuDevicePrimaryCtxRetain, handle), 10 * major + minor, *limits)
 
 
-@contextlib.contextmanager
-def _current(device: str) -> Iterator[Any]:
-    driver, _ = _bindings()
-    _call(driver.cuCtxPushCurrent, gpu(device).context)
-    try:
-        yield driver
-    finally:
-        driver.cuCtxPopCurrent()
+class _Current:
+    """Makes a device's context the thread's current one for a while, and gives the driver."""
+
+    def __init__(self, device: str) -> None:
+        self._context, self._driver = gpu(device).context, sys.modules["cuda.bindings.driver"]
+
+    def __enter__(self) -> Any:
+        _call(self._driver.cuCtxPushCurrent, self._context)
+        return self._driver
+
+    def __exit__(self, *_: object) -> None:
+        self._driver.cuCtxPopCurrent()
 
 
 @cache
 def _module(device: str, file: str, defines: tuple[str, ...]) -> Any:
     cubin = compile_kernels(file, gpu(device).architecture, defines)
-    with _current(device) as driver:
+    with _Current(device) as driver:
         return _call(driver.cuModuleLoadData, cubin)
 
 
-def copy_to_device(device: str, address: int, source: Bytes, stream: int) -> None:
-    """Queues a copy. The driver tells pinned memory from pageable, and takes read-only too."""
-    with _current(device) as driver:
-        _call(driver.cuMemcpyHtoDAsync, address, source.ctypes.data, len(source), stream)
+def copy(device: str, target: int, source: int, size: int, stream: int) -> None:
+    """Queues a copy between any two addresses. The driver knows which memory each is in."""
+    with _Current(device) as driver:
+        _call(driver.cuMemcpyAsync, target, source, size, stream)
 
 
 class Kernel:
     def __init__(self, device: str, file: str, name: str, defines: tuple[str, ...]) -> None:
         self.device = device
-        with _loading, _current(device) as driver:
+        with _loading, _Current(device) as driver:
             module = _module(device, file, defines)
             self._function = _call(driver.cuModuleGetFunction, module, name.encode())
             names = driver.CUfunction_attribute
@@ -170,7 +174,7 @@ class Kernel:
         """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
         addresses = np.array([parameter.ctypes.data for parameter in parameters], np.uint64)
         shape = (blocks, 1, 1, threads, 1, 1, shared)
-        with _current(self.device) as driver:
+        with _Current(self.device) as driver:
             _call(driver.cuLaunchKernel, self._function, *shape, stream, addresses.ctypes.data, 0)
 
 

@@ -26,6 +26,7 @@ _ALIASES = {
     "bf16": "bfloat16",
     "fp8": "float8_e4m3fn",
 }
+_PRESENT: set[str] = set()  # GPUs found so far; asking torch again is slow
 
 
 def is_tensor(array: object) -> bool:
@@ -53,16 +54,12 @@ def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, np.ndarray) else str(array.device)
 
 
-def finish_queued_work(array: Array) -> None:
-    """Waits for the current stream of the array's GPU, if it is on one."""
-    if device_of(array).startswith("cuda"):
-        sys.modules["torch"].cuda.current_stream(array.device).synchronize()
-
-
 def resolve_device(device: object) -> str:
     """Either "cpu" or "cuda:N". None picks the current GPU if there is one."""
     if device == "cpu":
         return "cpu"
+    if isinstance(device, str) and device in _PRESENT:
+        return device
     import torch
 
     if device is None:
@@ -77,7 +74,9 @@ def resolve_device(device: object) -> str:
         return "cpu"
     if not torch.cuda.is_available() or (parsed.index or 0) >= torch.cuda.device_count():
         raise KVCodecError(f"torch sees no CUDA device {brief(str(device))}; use device cpu")
-    return f"cuda:{torch.cuda.current_device() if parsed.index is None else parsed.index}"
+    name = f"cuda:{torch.cuda.current_device() if parsed.index is None else parsed.index}"
+    _PRESENT.add(name)
+    return name
 
 
 def as_tensor(array: Array) -> Any:
@@ -92,12 +91,17 @@ def as_tensor(array: Array) -> Any:
     return bits.view(getattr(torch, dtype_name(array.dtype)))
 
 
+def check_byte_tensor(tensor: Any) -> Any:
+    """Gives it flat."""
+    if tensor.dtype != sys.modules["torch"].uint8 or not tensor.is_contiguous():
+        raise KVCodecError("a tensor that holds compressed bytes must be contiguous uint8")
+    return tensor if tensor.ndim == 1 else tensor.view(-1)
+
+
 def as_bytes(data: Any, *, writable: bool = False) -> Bytes:
     """A flat view of any buffer in host memory. A CUDA tensor is copied there."""
     if is_tensor(data):
-        if str(data.dtype) != "torch.uint8" or not data.is_contiguous():
-            raise KVCodecError("a tensor that holds compressed bytes must be contiguous uint8")
-        return data.cpu().numpy().reshape(-1)
+        return check_byte_tensor(data).cpu().numpy()
     try:
         view = np.frombuffer(data, np.uint8)
     except (TypeError, ValueError, BufferError):

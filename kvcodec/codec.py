@@ -7,23 +7,23 @@ from typing import Any, TypedDict, Unpack
 from kvcodec import container
 from kvcodec.arrays import (
     Array,
-    as_bytes,
     device_of,
     dtype_name,
     is_array,
-    is_tensor,
     resolve_device,
 )
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.outputs import BufferOutput, FileOutput, Output
 from kvcodec.planning import Plan
 from kvcodec.rate import Setting, error_for_bits
 from kvcodec.selection import Selection
 from kvcodec.sources import sources_of
 from kvcodec.threads import Progress, thread_count
 from kvcodec.tkv1 import coder as tkv1
+from kvcodec.tkv2 import coder as tkv2
 
-_CODERS = {"tkv1": tkv1}
+_CODERS = {"tkv2": tkv2, "tkv1": tkv1}
 
 
 class Options(TypedDict, total=False):
@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     error: float | None
     bits: float | None
     max_error: float | None
+    lossless: bool
     slots: Any
     lane_ch: int | None
     threads: int | None
@@ -46,20 +47,21 @@ class Compression:
         self,
         cache: KVCache,
         *,
-        codec: str = "tkv1",
+        codec: str = "tkv2",
         error: float | None = None,
         bits: float | None = None,
         max_error: float | None = None,
+        lossless: bool = False,
         slots: Any = None,
         lane_ch: int | None = None,
         threads: int | None = None,
         progress: Progress | None = None,
     ) -> None:
         self._coder = _coder(codec)
-        self._setting = Setting.one_of(error=error, bits=bits, max_error=max_error)
+        self._setting = Setting.one_of(lossless, error=error, bits=bits, max_error=max_error)
         layout, self._sources = sources_of(cache, slots)
         self._header = container.Header(
-            codec, dict([self._setting]), self._coder.PIECE_TOKENS, layout
+            codec, dict([self._setting]), self._coder.piece_tokens(layout), layout
         )
         self._lane_ch, self._threads, self._progress = lane_ch, thread_count(threads), progress
 
@@ -70,57 +72,53 @@ class Compression:
             return min(most, int(self._setting.value * values / 8))
         return most
 
-    def write(self, out: container.Writable) -> int:
-        setting = self._setting
+    def write(self, out: Output) -> int:
+        header, setting = self._header, self._setting
+        encoder = self._coder.Encoder(
+            self._sources, header.piece_tokens, setting, self._threads, self._lane_ch
+        )
+
+        def size_at(error: float) -> int:
+            runs = self._reported(encoder.runs(Setting("error", error)))
+            return header.front_bytes + sum(sum(run.sizes) for run in runs)
+
         if setting.name == "bits":
-            values = self._header.layout.size
-            setting = Setting("error", error_for_bits(self._size_at, setting.value, values))
-        return container.write(out, self._header, self._pieces(setting))
+            setting = Setting("error", error_for_bits(size_at, setting.value, header.layout.size))
+        return container.write(out, header, self._reported(encoder.runs(setting)))
 
-    def _size_at(self, error: float) -> int:
-        return self._header.front_bytes + sum(map(len, self._pieces(Setting("error", error))))
-
-    def _pieces(self, setting: Setting) -> Iterator[Any]:
-        exact = self._setting.name != "bits"
-        arrays = self._coder.encode(self._sources, setting, exact, self._threads, self._lane_ch)
-        for done, pieces in enumerate(arrays, 1):
-            yield from pieces
+    def _reported(self, runs: Iterator[container.Run]) -> Iterator[container.Run]:
+        done = 0
+        for run in runs:
+            yield run
+            done += len(run.sizes)
             if self._progress:
-                self._progress(done, len(self._sources))
+                self._progress(done, self._header.first_pieces[-1])
 
 
 def compress(cache: KVCache, **options: Unpack[Options]) -> bytes:
-    """Compresses a cache, with loss, into the bytes of a .kvc file.
+    """Compresses a cache, by default with loss, into the bytes of a .kvc file.
 
-    Give at most one of `error`, `bits` and `max_error`; with none, `error` is 0.07.
+    Give at most one of `error`, `bits`, `max_error` and `lossless`; with none, `error` is 0.07.
 
     Args:
-        codec: the coder; "tkv1".
+        codec: "tkv2", or "tkv1".
         error: the RMS error of each layer's keys, and of its values, as a share of their spread.
         bits: the most bits per value, counting every byte.
         max_error: the largest error of any value, before it is rounded to the output type.
+        lossless: keep every bit.
         slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
         lane_ch: channels per TKV1 lane. Narrower lanes decode faster on a GPU, and take more room.
         threads: CPU threads; by default, all.
         progress: called with how much of a pass is done, and of how much.
     """
     out = io.BytesIO()
-    Compression(cache, **options).write(out)
+    Compression(cache, **options).write(FileOutput(out))
     return out.getvalue()
 
 
 def compress_into(out: Any, cache: KVCache, **options: Unpack[Options]) -> int:
     """Like `compress`, into a buffer of at least `max_size` bytes. Returns how many it used."""
-    if is_tensor(out) and device_of(out) != "cpu":
-        import torch
-
-        as_bytes(out[:0] if out.is_contiguous() else out)
-        data = bytearray(compress(cache, **options))
-        container.check_room(out.numel(), len(data))
-        out.view(-1)[: len(data)].copy_(torch.frombuffer(data, dtype=torch.uint8))
-        return len(data)
-    writer = container.BufferWriter(as_bytes(out, writable=True))
-    return Compression(cache, **options).write(writer)
+    return Compression(cache, **options).write(BufferOutput(out))
 
 
 def max_size(cache: KVCache, **options: Unpack[Options]) -> int:
@@ -146,7 +144,7 @@ def plan(
         layers: the layers to decode. Others are not read.
         verify: check the pieces' checksums. Turn it off only for bytes that were checked before.
     """
-    return _plan(Selection(data, tokens, layers), resolve_device(device), verify, threads)
+    return _plan(Selection(data, tokens, layers), resolve_device(device), verify, threads, True)
 
 
 def decompress(
@@ -164,8 +162,8 @@ def decompress(
     import torch
 
     selection = Selection(data, tokens, layers)
-    layout = selection.result(None if dtype is None else dtype_name(dtype))
-    ready = _plan(selection, resolve_device(device), verify, threads)
+    layout = selection.extent.result(None if dtype is None else dtype_name(dtype))
+    ready = _plan(selection, resolve_device(device), verify, threads, False)
     try:
         cache = KVCache.assemble(
             layout,
@@ -195,15 +193,15 @@ def decompress_into(
     first = next(filter(is_array, keys), None) if hasattr(keys, "__iter__") else None
     if first is None:
         raise KVCodecError("keys must be a list of tensors, one for each layer")
-    device = device_of(first)
-    ready = plan(data, device=device, tokens=tokens, layers=layers, verify=verify, threads=threads)
+    device = resolve_device(device_of(first))
+    ready = _plan(Selection(data, tokens, layers), device, verify, threads, False)
     ready.run(keys, values, slots=slots)
     ready.check()
 
 
 def verify(data: Any, *, threads: int | None = None, progress: Progress | None = None) -> None:
     """Checks every checksum, and decodes every stream without keeping the result."""
-    ready = plan(data, device="cpu", threads=threads)
+    ready = _plan(Selection(data, None, None), "cpu", True, threads, False)
     ready.run(decode_only=True, progress=progress)
     ready.check()
 
@@ -214,8 +212,11 @@ def _coder(name: object) -> Any:
     return _CODERS[name]
 
 
-def _plan(selection: Selection, device: str, verify: bool, threads: int | None) -> Plan:
-    coder, threads = _coder(selection.codec), thread_count(threads)
-    if verify:
-        selection.verify(threads)
-    return Plan(selection, coder.decoder(selection, device, threads), device)
+def _plan(
+    selection: Selection, device: str, verify: bool, threads: int | None, lasting: bool
+) -> Plan:
+    """Unless `lasting`, it is for one run, and needs the caller's bytes until that is checked."""
+    decoder = _coder(selection.codec).decoder(
+        selection, device, verify, thread_count(threads), lasting
+    )
+    return Plan(selection.extent, decoder, device)

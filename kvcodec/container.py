@@ -5,15 +5,16 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
-from kvcodec.arrays import Bytes, Integers, as_bytes
+from kvcodec.arrays import Bytes, as_bytes, check_byte_tensor, is_tensor
 from kvcodec.errors import KVCodecError, brief, damaged, positive_number, whole_number
 from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Layout, parse_json
-from kvcodec.threads import in_order, split
+from kvcodec.outputs import Output
 
 MAGIC = b"\x89KVC"
 VERSION = 1
@@ -79,7 +80,8 @@ def _parse_header(text: bytes) -> Header:
             **rest,
         } if not rest and len(setting) == 1:
             for name, value in setting.items():
-                positive_number(f"the setting {brief(name)}", value)
+                if (name, value) != ("lossless", True):
+                    positive_number(f"the setting {brief(name)}", value)
             piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_TOKENS)
             return Header(codec, setting, piece_tokens, Layout.from_json(cache))
     raise KVCodecError("its fields are not those of this version; a newer kvcodec may know them")
@@ -88,34 +90,53 @@ def _parse_header(text: bytes) -> Header:
 _parse_small_header = lru_cache(maxsize=512)(_parse_header)
 
 
-class Writable(Protocol):
-    def write(self, data: Any, /) -> int: ...
-    def seek(self, offset: int, /) -> int: ...
+class Run(NamedTuple):
+    """Consecutive pieces."""
+
+    data: Any  # a host buffer, or `DeviceBytes`
+    sizes: list[int]
+    checksums: list[int]
+
+    @staticmethod
+    def of(pieces: Sequence[Any]) -> "Run":
+        return Run(b"".join(pieces), list(map(len, pieces)), list(map(checksum, pieces)))
 
 
-def write(out: Writable, header: Header, pieces: Iterable[Any]) -> int:
+def write(out: Output, header: Header, runs: Iterable[Run]) -> int:
     """Writes the pieces as they come, then what precedes them. Returns the size."""
-    out.seek(header.front_bytes)
-    sizes, checksums = [], []
-    for piece in pieces:
-        out.write(piece)
-        sizes.append(len(piece))
-        checksums.append(checksum(piece))
-    out.seek(0)
-    out.write(header.front(sizes, checksums))
-    return header.front_bytes + sum(sizes)
+    sizes: list[int] = []
+    checksums: list[int] = []
+    size = header.front_bytes
+    try:
+        for run in runs:
+            out.write(size, run.data)
+            size += sum(run.sizes)
+            sizes += run.sizes
+            checksums += run.checksums
+        out.write(0, header.front(sizes, checksums))
+    finally:
+        out.finish()
+    return size
 
 
 class Container:
-    """A .kvc whose header and index have been checked. Pieces are read only when asked for."""
+    """A .kvc whose header and index have been checked. Pieces are read only when asked for.
+
+    Attributes:
+        sizes, checksums: each piece's.
+        frozen: whether the bytes can never change.
+    """
 
     def __init__(self, data: Any) -> None:
-        self.data = view = as_bytes(data)
-        if not MAGIC.startswith(view[:4].tobytes()):
+        self._on_gpu = is_tensor(data) and not data.is_cpu
+        self._data = check_byte_tensor(data) if self._on_gpu else as_bytes(data)
+        self.size, self.frozen = len(self._data), isinstance(data, bytes)
+        prefix = self._read(0, _PREFIX.size).tobytes()
+        if not MAGIC.startswith(prefix[:4]):
             raise KVCodecError("this is not .kvc data: it does not start with the .kvc magic bytes")
-        if len(view) < _PREFIX.size:
-            raise damaged(f"it is cut short, at {len(view)} bytes")
-        _, version, expected, header_bytes, count = _PREFIX.unpack_from(view.data)
+        if len(prefix) < _PREFIX.size:
+            raise damaged(f"it is cut short, at {self.size} bytes")
+        _, version, expected, header_bytes, count = _PREFIX.unpack(prefix)
         if version != VERSION:
             raise KVCodecError(
                 f"this .kvc is of version {version}, and only version {VERSION} is known; "
@@ -123,65 +144,36 @@ class Container:
             )
         index_at = _PREFIX.size + header_bytes
         front_bytes = index_at + _ENTRY_BYTES * count
-        if header_bytes > MAX_HEADER_BYTES or header_bytes % ALIGNMENT or front_bytes > len(view):
+        if header_bytes > MAX_HEADER_BYTES or header_bytes % ALIGNMENT or front_bytes > self.size:
             raise damaged("its header is cut short, or has an impossible size")
-        if checksum(view[_CHECKED_FROM:front_bytes].data) != expected:
+        front = self._read(0, front_bytes)
+        if checksum(front[_CHECKED_FROM:].data) != expected:
             raise damaged("its header fails its checksum")
         parse = _parse_small_header if header_bytes <= _CACHED_HEADER_BYTES else _parse_header
         try:
-            self.header = parse(view[_PREFIX.size : index_at].tobytes())
+            self.header = parse(front[_PREFIX.size : index_at].tobytes())
         except KVCodecError as error:
             raise KVCodecError(f"the .kvc header is not valid: {error}") from None
         if count != self.header.first_pieces[-1]:
             raise damaged("its index does not fit its shapes")
 
-        index = view[index_at:front_bytes].view("<u8")
-        self._checksums = index[1::2].copy()
-        self.bounds: Integers = np.empty(count + 1, np.int64)  # piece i is between i and i + 1
-        self.bounds[0] = front_bytes
-        self.bounds[1:] = np.minimum(index[::2], len(view))
-        self.bounds.cumsum(out=self.bounds)
-        if self.bounds.max() > len(
-            view
-        ):  # sizes are at most that, so a sum passes it before it wraps
-            raise damaged(f"it is cut short, at {len(view):,} bytes")
-        if self.bounds[-1] < len(view):
-            raise damaged(f"{len(view) - self.bounds[-1]:,} bytes follow its end")
+        index = front[index_at:].copy().view(np.uint64)
+        self.bounds = list(accumulate(index[::2].tolist(), initial=front_bytes))
+        if self.bounds[-1] > self.size:
+            raise damaged(f"it is cut short, at {self.size:,} of {self.bounds[-1]:,} bytes")
+        if self.bounds[-1] < self.size:
+            raise damaged(f"{self.size - self.bounds[-1]:,} bytes follow its end")
+        self.sizes, self.checksums = index.view(np.int64)[::2], index[1::2]
 
     def pieces(self, first: int, end: int) -> Bytes:
-        """Pieces `[first, end)`, which lie side by side."""
-        return self.data[self.bounds[first] : self.bounds[end]]
+        """Pieces `[first, end)`, which lie side by side, in host memory."""
+        return self._read(self.bounds[first], self.bounds[end])
 
-    def verify(self, pieces: Sequence[int], threads: int) -> None:
-        def check(job: tuple[int, int]) -> None:
-            for piece in pieces[job[0] : job[1]]:
-                if checksum(self.pieces(piece, piece + 1).data) != self._checksums[piece]:
-                    owner = np.searchsorted(self.header.first_pieces, piece, "right") - 1
-                    name = self.header.layout.arrays[owner].name
-                    raise damaged(f"a piece of {name} fails its checksum")
+    def address(self, piece: int) -> int:
+        """On the host or on a GPU."""
+        return self.bounds[piece] + int(
+            self._data.data_ptr() if self._on_gpu else self._data.ctypes.data
+        )
 
-        work = len(self.data) * len(pieces) // len(self._checksums) >> 8
-        list(in_order(check, split(0, len(pieces), work, threads), threads))
-
-
-class BufferWriter:
-    """`Writable` over a buffer of fixed size."""
-
-    def __init__(self, buffer: Bytes) -> None:
-        self._buffer, self._at = buffer, 0
-
-    def seek(self, offset: int) -> int:
-        self._at = offset
-        return offset
-
-    def write(self, data: Any) -> int:
-        end = self._at + len(data)
-        check_room(len(self._buffer), end)
-        self._buffer[self._at : end] = np.frombuffer(data, np.uint8)
-        self._at = end
-        return len(data)
-
-
-def check_room(room: int, needed: int) -> None:
-    if needed > room:
-        raise KVCodecError(f"the output buffer's {room:,} bytes are too few; see kvcodec.max_size")
+    def _read(self, start: int, end: int) -> Bytes:
+        return self._data[start:end].cpu().numpy() if self._on_gpu else self._data[start:end]

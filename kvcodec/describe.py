@@ -46,7 +46,7 @@ def _plain(value: Any) -> Any:
 def info(data: Any) -> Info:
     """Describes compressed bytes. Checks their header and length, but reads none of the pieces."""
     stored = Container(data)
-    header, layout, size = stored.header, stored.header.layout, len(stored.data)
+    header, layout, size = stored.header, stored.header.layout, stored.size
     return Info(
         version=VERSION,
         codec=header.codec,

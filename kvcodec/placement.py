@@ -21,20 +21,16 @@ from kvcodec.rope import Rope
 PLACE = struct_dtype("Place")
 PAIR = struct_dtype("Pair")
 MAX_SLOTS = 2**32 - 1
-_CODES = {name: code for code, name in enumerate(ITEM_SIZES)}
+DTYPE_CODES = {name: code for code, name in enumerate(ITEM_SIZES)}
 
 PlaceFields = tuple[Any, ...]  # one record of PLACE
-
-
-def nowhere(gain: float = 1.0) -> PlaceFields:
-    """The place of an array that is decoded but not stored."""
-    return (0, 0, 0, 0, 0, 1, 1, 0, 0, gain, 0, 0)
+NOWHERE = (0, 0, 0, 0, 0, 1, 1, 0, 0, 1.0, 0)  # for an array that is decoded but not stored
 
 
 @lru_cache(maxsize=64)
 def _element(dtype: object) -> tuple[int, int]:
     name = dtype_name(dtype)
-    return _CODES[name], ITEM_SIZES[name]
+    return DTYPE_CODES[name], ITEM_SIZES[name]
 
 
 def place_of(
@@ -49,13 +45,12 @@ def place_of(
         address, strides = array.data_ptr(), tuple([stride * item for stride in array.stride()])
     outer = strides[0] if len(shape) == 4 else 0
     head, token, channel = strides[-3:]
-    aligned = channel == item and not (address | outer | head | token) & 15
     pages, page_size = (shape[0], shape[2]) if paged else (0, 1)
     if pages * page_size > MAX_SLOTS:
         raise KVCodecError(f"a paged array may have at most {MAX_SLOTS:,} slots")
     gain = scale if scale and item > 1 else 1.0
     sizes = (shape[-3], page_size, pages)
-    return (address, outer, head, token, channel, *sizes, shift, gain, code, aligned)
+    return (address, outer, head, token, channel, *sizes, shift, gain, code)
 
 
 def check_destination(array: Array, device: str, name: str) -> None:
@@ -141,16 +136,3 @@ def pairs_of(rope: Rope | None, dim: int) -> Records:
     pairs["first"][turned:], pairs["second"][turned:] = halves
     pairs.flags.writeable = False
     return pairs
-
-
-def on_host(array: Array, slots: Slots | None) -> tuple[Array, Slots | None]:
-    """A source that C can read. Of pages on a GPU, only the rows in use are copied."""
-    if isinstance(array, np.ndarray):
-        readable = array.dtype.isnative and array.flags.aligned
-        return array if readable else array.astype(array.dtype.newbyteorder("=")), slots
-    if slots is None or device_of(array) == "cpu":
-        return array.detach().cpu(), slots
-    import torch
-
-    rows, page_size = torch.tensor(slots.array, device=array.device), array.shape[2]
-    return array.detach()[rows // page_size, :, rows % page_size].transpose(0, 1).cpu(), None

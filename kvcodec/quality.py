@@ -3,11 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-from kvcodec.arrays import as_tensor, device_of
+from kvcodec.arrays import as_tensor
 from kvcodec.cache import KVCache
 from kvcodec.codec import decompress
+from kvcodec.describe import info
+from kvcodec.errors import KVCodecError
 from kvcodec.sources import sources_of
-from kvcodec.threads import Progress
+from kvcodec.threads import Progress, thread_count
+from kvcodec.tkv2.coder import spreads
 
 
 class Errors(NamedTuple):
@@ -21,20 +24,27 @@ class Errors(NamedTuple):
 def measure_errors(
     cache: KVCache, data: Any, *, threads: int | None = None, progress: Progress | None = None
 ) -> Errors:
-    layout, sources = sources_of(cache, None)
+    """For lossless bytes there is nothing to measure, so they are compared bit for bit."""
+    import torch
+
+    _, sources = sources_of(cache, None)
+    lossless = "lossless" in info(data).setting
+    scales = [0.0] * len(sources) if lossless else spreads(sources, thread_count(threads))
     shares, largest = [], 0.0
-    for done, source in enumerate(sources, 1):
-        array = source.layout
+    for done, (source, spread) in enumerate(zip(sources, scales, strict=True), 1):
+        array, original = source.layout, as_tensor(source.array)
         if array.kind == "keys":
-            device = device_of(source.array)
-            layer = decompress(data, layers=[array.layer], device=device, threads=threads)
-        if array.size:
-            decoded = layer.array(array._replace(layer=0))
-            difference = decoded.double() - as_tensor(source.array).to(decoded.device).double()
+            layer = decompress(data, layers=[array.layer], device=original.device, threads=threads)
+        decoded = layer.array(array._replace(layer=0)).to(original.device)
+        if lossless:
+            if not torch.equal(*(x.contiguous().view(torch.uint8) for x in (decoded, original))):
+                raise KVCodecError(f"{array.name} did not come back bit for bit; this is a bug")
+        elif array.size:
+            difference = decoded.double() - original.double()
             largest = max(largest, difference.abs().max().item() * (array.scale or 1))
-            if spread := source.spread(source.unrotated()[0]):
+            if spread:
                 shares.append(math.sqrt(difference.square().mean().item()) / spread)
         if progress:
-            progress(done, len(layout.arrays))
+            progress(done, len(sources))
     relative = math.sqrt(sum(share**2 for share in shares) / max(len(shares), 1))
     return Errors(relative, max(shares, default=0.0), largest)

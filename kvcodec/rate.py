@@ -4,40 +4,27 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from kvcodec.arrays import Doubles
 from kvcodec.errors import KVCodecError, positive_number
 
 DEFAULT_ERROR = 0.07
 SINKS = 4  # positions that get a finer step, and no say in the spread
 SINK_DIV = 16
-CHANNEL_CAP = 1.8  # the spread is at most this many times the median channel's
-TOKEN_CAP = 4.0  # a token this many times further out than the median one has no say either
-NOISE = 2.0**-20  # a channel that varies less, relative to the largest mean, is constant
 
 _COARSEST, _FINEST = 1e3, 1e-7
 _CLOSE_ENOUGH = 0.004
 
 
 class Setting(NamedTuple):
-    name: str  # "error", "bits" or "max_error"
+    name: str  # "error", "bits", "max_error" or "lossless"
     value: float
 
     @staticmethod
-    def one_of(**given: float | None) -> "Setting":
+    def one_of(lossless: bool = False, **given: float | None) -> "Setting":
         named = [Setting(n, positive_number(n, v)) for n, v in given.items() if v is not None]
+        named += [Setting("lossless", True)] * bool(lossless)
         if len(named) > 1:
             raise KVCodecError(f"{named[0].name} and {named[1].name} exclude each other; give one")
         return named[0] if named else Setting("error", DEFAULT_ERROR)
-
-
-def capped_spread(mean: Doubles, variance: Doubles) -> float:
-    """The RMS deviation of channels from their means, kept near the median channel's."""
-    varying = variance[variance > (NOISE * np.abs(mean).max()) ** 2]
-    if not len(varying):
-        return 0.0
-    return math.sqrt(min(variance.mean(), CHANNEL_CAP**2 * np.median(varying)))
 
 
 def step_for_error(error: float, spread: float) -> float:

@@ -1,18 +1,24 @@
 """Which layers and tokens of which containers a decode is about, and the cache they make."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from kvcodec.arrays import ITEM_SIZES
-from kvcodec.container import Container
-from kvcodec.errors import KVCodecError, brief, token_range, whole_number
+import numpy as np
+
+from kvcodec.arrays import ITEM_SIZES, Integers, Records
+from kvcodec.container import Container, Header, checksum
+from kvcodec.errors import KVCodecError, brief, damaged, token_range, whole_number
 from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
+from kvcodec.threads import in_order, split
 
 
 class Part(NamedTuple):
-    """Tokens `[t0, t1)` of one array in one container."""
+    """Tokens `[t0, t1)` of one array in one chunk."""
 
-    container: Container
+    chunk: int
     array: ArrayLayout
     t0: int
     t1: int
@@ -22,34 +28,27 @@ class Part(NamedTuple):
     pieces: range  # those that hold the tokens
 
 
-class Selection:
-    """A token range and some layers of consecutive chunks.
+class Extent:
+    """A token range and some layers of consecutive chunks, as far as their headers tell.
+
+    Servers ask for the same shapes again and again, so these are kept, with all derived from them.
 
     Attributes:
         whole: the layout of all the chunks, joined.
         indices: which of its arrays are selected.
     """
 
-    def __init__(self, data: Any, tokens: Any, layers: Any) -> None:
-        chunks = data if isinstance(data, list | tuple) else [data]
-        if not chunks:
-            raise KVCodecError("the list of chunks is empty")
-        self.containers = [Container(chunk) for chunk in chunks]
-        self.codec = self.containers[0].header.codec
-        if any(container.header.codec != self.codec for container in self.containers):
-            raise KVCodecError("the chunks are of different codecs; decode them separately")
-        self.whole = _joined([container.header.layout for container in self.containers])
-        if tokens is not None and not (isinstance(tokens, list | tuple) and len(tokens) == 2):
-            raise KVCodecError(f"tokens must be a pair (t0, t1), not {brief(tokens)}")
-        t0, t1 = tokens or (None, None)
-        self.t0, self.t1 = token_range(t0, t1, self.whole.tokens)
-        self.layers = _checked_layers(layers, len(self.whole.keys))
-        self.indices = list(range(len(self.whole.arrays)))
-        if layers is not None:
-            rank = {layer: i for i, layer in enumerate(self.layers)}
-            owners = [array.layer for array in self.whole.arrays]
-            chosen = (i for i, layer in enumerate(owners) if layer in rank)
-            self.indices = sorted(chosen, key=lambda i: rank[owners[i]])
+    def __init__(
+        self, headers: tuple[Header, ...], t0: int, t1: int, layers: tuple[int, ...]
+    ) -> None:
+        self.headers, self.t0, self.t1, self.layers = headers, t0, t1, layers
+        self.whole = _joined(headers)
+        rank = {layer: i for i, layer in enumerate(layers)}
+        owners = [array.layer for array in self.whole.arrays]
+        chosen = (i for i, layer in enumerate(owners) if layer in rank)
+        self.indices = sorted(chosen, key=lambda i: rank[owners[i]])
+        self.arrays = [self.whole.arrays[index] for index in self.indices]
+        self.first_pieces = [0, *accumulate(header.first_pieces[-1] for header in headers)]
 
     def clip(self, array: ArrayLayout) -> tuple[int, int]:
         """The selected tokens of an array, counted from its own first."""
@@ -57,39 +56,60 @@ class Selection:
         t0 = min(max(self.t0 - row, 0), array.tokens)
         return t0, min(max(self.t1 - row, t0), array.tokens)
 
-    def parts(self) -> Iterator[Part]:
-        for container in self.containers:
-            header = container.header
-            for place, index in enumerate(self.indices):
+    @cached_property
+    def parts(self) -> list[Part]:
+        """In the order in which they are stored."""
+        parts = []
+        for chunk, header in enumerate(self.headers):
+            for index, place in sorted(zip(self.indices, range(len(self.indices)), strict=True)):
                 array = header.layout.arrays[index]
                 t0, t1 = self.clip(array)
                 if t0 < t1:
                     table, span = header.first_pieces[index], header.piece_tokens
                     pieces = range(table + 1 + t0 // span, table + 1 + -(-t1 // span))
                     row = array.start - self.whole.origin
-                    yield Part(container, array, t0, t1, place, row, table, pieces)
+                    parts.append(Part(chunk, array, t0, t1, place, row, table, pieces))
+        return parts
 
-    def verify(self, threads: int) -> None:
-        """Checks the checksums of the pieces that will be read; of all, if all is selected."""
-        everything = (self.t0, self.t1, len(self.layers)) == (
-            0,
-            self.whole.tokens,
-            len(self.whole.keys),
-        )
-        needed: dict[Container, list[int]] = {container: [] for container in self.containers}
-        if everything:
-            needed = {each: list(range(len(each.bounds) - 1)) for each in self.containers}
-        else:
-            for part in self.parts():
-                needed[part.container] += (part.table_piece, *part.pieces)
-        for container, pieces in needed.items():
-            container.verify(pieces, threads)
+    @cached_property
+    def pieces(self) -> Integers:
+        """Those that are needed, counted through all chunks; every one, if all is selected."""
+        if (self.t0, self.t1, len(self.layers)) == (0, self.whole.tokens, len(self.whole.keys)):
+            return np.arange(self.first_pieces[-1])
+        needed = [
+            self.first_pieces[part.chunk] + piece
+            for part in self.parts
+            for piece in (part.table_piece, *part.pieces)
+        ]
+        return np.array(needed, np.int64)
+
+    @cached_property
+    def run_starts(self) -> Integers:
+        """Where in `pieces` a run of neighbours starts, and lastly their number."""
+        breaks = (np.diff(self.pieces, prepend=-2) != 1) | np.isin(self.pieces, self.first_pieces)
+        return np.append(np.flatnonzero(breaks), len(self.pieces))
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """Each run's chunk, and its first and end piece there."""
+        firsts = (self.locate(piece) for piece in self.pieces[self.run_starts[:-1]].tolist())
+        counts = np.diff(self.run_starts).tolist()
+        return [(chunk, first, first + n) for (chunk, first), n in zip(firsts, counts, strict=True)]
+
+    def locate(self, piece: int) -> tuple[int, int]:
+        """The chunk of a piece counted through all of them, and its number there."""
+        chunk = bisect_right(self.first_pieces, piece) - 1
+        return chunk, piece - self.first_pieces[chunk]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.result(None).nbytes
 
     def result(self, dtype: str | None) -> Layout:
         """The layout of the decoded cache. Scales are applied, and so dropped, outside fp8."""
         forms: dict[str, dict[int, Form]] = {"keys": {}, "values": {}}
         starts = {}
-        for array in (self.whole.arrays[index] for index in self.indices):
+        for array in self.arrays:
             t0, t1 = self.clip(array)
             shape = (*array.shape[:-2], t1 - t0, array.dim)
             forms[array.kind][array.layer] = Form(shape, dtype or array.dtype)
@@ -111,28 +131,78 @@ class Selection:
         )
 
 
-def _checked_layers(layers: Any, count: int) -> list[int]:
+_extent = lru_cache(maxsize=64)(Extent)
+
+
+class Selection:
+    """An `Extent`, and the containers that hold it."""
+
+    def __init__(self, data: Any, tokens: Any, layers: Any) -> None:
+        chunks = data if isinstance(data, list | tuple) else [data]
+        if not chunks:
+            raise KVCodecError("the list of chunks is empty")
+        self.containers = [Container(chunk) for chunk in chunks]
+        headers = tuple([stored.header for stored in self.containers])
+        self.codec, whole = headers[0].codec, _joined(headers)
+        if tokens is not None and not (isinstance(tokens, list | tuple) and len(tokens) == 2):
+            raise KVCodecError(f"tokens must be a pair (t0, t1), not {brief(tokens)}")
+        t0, t1 = tokens or (None, None)
+        t0, t1 = token_range(t0, t1, whole.tokens)
+        self.extent = _extent(headers, t0, t1, _checked_layers(layers, len(whole.keys)))
+
+    def sizes(self) -> Integers:
+        """Of the needed pieces."""
+        return np.concatenate([stored.sizes for stored in self.containers])[self.extent.pieces]
+
+    def verify(self, threads: int) -> None:
+        """Checks the checksums of the needed pieces."""
+        pieces = self.extent.pieces.tolist()
+
+        def checksums(job: tuple[int, int]) -> list[int]:
+            found = map(self.extent.locate, pieces[job[0] : job[1]])
+            return [checksum(self.containers[c].pieces(i, i + 1).data) for c, i in found]
+
+        threads = min(threads, 4)  # more only wait for memory and the GIL
+        jobs = split(0, len(pieces), int(self.sizes().sum()) >> 7, threads)
+        found = [value for values in in_order(checksums, jobs, threads) for value in values]
+        self.require_checksums(np.array(found, np.uint64))
+
+    def require_checksums(self, found: Records) -> None:
+        """`found` has one for each needed piece."""
+        expected = np.concatenate([stored.checksums for stored in self.containers])
+        for wrong in self.extent.pieces[found != expected[self.extent.pieces]][:1].tolist():
+            chunk, piece = self.extent.locate(wrong)
+            header = self.extent.headers[chunk]
+            name = header.layout.arrays[bisect_right(header.first_pieces, piece) - 1].name
+            where = f" in chunk {chunk}" * (len(self.containers) > 1)
+            raise damaged(f"a piece of {name}{where} fails its checksum")
+
+
+def _checked_layers(layers: Any, count: int) -> tuple[int, ...]:
     if layers is None:
-        return list(range(count))
+        return tuple(range(count))
     if not isinstance(layers, Iterable):
         raise KVCodecError(f"layers must be a list of layer numbers, not {brief(layers)}")
-    chosen = [whole_number("a layer's number", layer, 0, count - 1) for layer in layers]
+    chosen = tuple(whole_number("a layer's number", layer, 0, count - 1) for layer in layers)
     if not chosen or len(set(chosen)) < len(chosen):
         raise KVCodecError("layers must name at least one layer, and none twice")
     return chosen
 
 
-def _joined(layouts: list[Layout]) -> Layout:
+@lru_cache(maxsize=64)
+def _joined(headers: tuple[Header, ...]) -> Layout:
     """The first layout, lengthened by the others."""
-    first = layouts[0]
-    if len(layouts) == 1:
+    first = headers[0].layout
+    if len(headers) == 1:
         return first
     ends = [array.start for array in first.arrays]
     traits = [_traits(array) for array in first.arrays]
-    for number, layout in enumerate(layouts):
-        if [_traits(array) for array in layout.arrays] != traits:
+    for number, header in enumerate(headers):
+        if header.codec != headers[0].codec:
+            raise KVCodecError("the chunks are of different codecs; decode them separately")
+        if [_traits(array) for array in header.layout.arrays] != traits:
             raise KVCodecError(f"chunk {number} differs from chunk 0 in shape, dtype or scale")
-        for index, array in enumerate(layout.arrays):
+        for index, array in enumerate(header.layout.arrays):
             if array.start != ends[index]:
                 raise KVCodecError(
                     f"the chunks are not consecutive: chunk {number} starts at position "

@@ -1,6 +1,7 @@
 // Everything that Python calls. No function keeps state or touches Python, so all run without the GIL.
 #pragma once
 #include "tkv1_tables.h"
+#include "tkv2_jobs.h"
 
 enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
 
@@ -8,11 +9,6 @@ enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
 // their second ones, with RoPE undone. Token 0 is at position `start`.
 int gather_rows(const Place* place, SlotMap slots, const Pair* pairs, int64_t pair_count,
                 int64_t start, int64_t heads, int64_t tokens, float* out);
-
-// The mean and variance of each channel of f32 [heads][tokens][dim], over the tokens that `counted`
-// marks, and every token's squared distance from those means.
-void measure_rows(const float* x, int64_t heads, int64_t tokens, int64_t dim,
-                  const uint8_t* counted, double* mean, double* variance, double* distance);
 
 // A TKV1 stream's settings and channel tables.
 typedef struct {
@@ -53,3 +49,18 @@ int64_t tkv1_find_substreams(const uint8_t* data, int64_t size, int64_t at, int6
 // Decodes lanes [first, end) of a batch. `status` gets the faults and the digest.
 int tkv1_decode_lanes(const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
                       SlotMap slots, int decode_only, uint32_t* status);
+
+// TKV2's inner loops exist for several instruction sets, which all give the same bytes.
+enum { PATH_PORTABLE, PATH_AVX2, PATH_AVX512 };
+int best_path(void);
+
+// These work on jobs [first, end).
+void tkv2_measure(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end);
+// Writes the jobs' pieces one after another, and sets `sizes`.
+int tkv2_encode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
+                uint8_t* out, int64_t room, int64_t* sizes);
+// `status` gets the faults and the digest.
+void tkv2_decode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
+                 uint32_t* status);
+// Writes the table and the summary of the array whose first job is `job`.
+void tkv2_tabulate(const Tkv2Work* work, const Place* places, int64_t job);

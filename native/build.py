@@ -6,7 +6,7 @@ from pathlib import Path
 from cffi import FFI
 
 # Plain declarations, which cffi reads once the preprocessor lines are gone. Order matters.
-INTERFACE = ["gpu/place.h", "gpu/tkv1_tables.h", "native/api.h"]
+INTERFACE = ["gpu/place.h", "gpu/tkv1_tables.h", "gpu/tkv2_jobs.h", "native/api.h"]
 
 builder = FFI()
 for header in INTERFACE:
@@ -20,10 +20,12 @@ builder.set_source(
     libraries=["m"],
     # The formats fix the order of floating-point operations, so none may be fused.
     extra_compile_args=[
-        "-O3",
+        "-O2",
+        "-g0",
+        "-ftree-vectorize",
         "-std=gnu11",
         "-ffp-contract=off",
         "-fno-math-errno",
-        "-fopenmp-simd",
+        "-fno-strict-aliasing",
     ],
 )

@@ -1,4 +1,4 @@
-// Reads a cache's rows as f32, and measures them.
+// Reads a cache's rows as f32.
 #include <stdlib.h>
 
 #include "api.h"
@@ -36,28 +36,4 @@ int gather_rows(const Place* place, SlotMap slots, const Pair* pairs, int64_t pa
   }
   free(turns);
   return DONE;
-}
-
-void measure_rows(const float* x, int64_t heads, int64_t tokens, int64_t dim,
-                  const uint8_t* counted, double* mean, double* variance, double* distance) {
-  int64_t count = 0;
-  for (int64_t t = 0; t < tokens; t++) count += counted[t], distance[t] = 0;
-  for (int64_t head = 0; head < heads; head++, x += tokens * dim, mean += dim, variance += dim) {
-    for (int64_t c = 0; c < dim; c++) mean[c] = variance[c] = 0;
-    for (int64_t t = 0; t < tokens; t++)
-      if (counted[t])
-        for (int64_t c = 0; c < dim; c++) mean[c] += x[t * dim + c];
-    for (int64_t c = 0; c < dim; c++) mean[c] /= count;
-    for (int64_t t = 0; t < tokens; t++) {
-      const double weight = (double)counted[t] / count;
-      double sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (int64_t c = 0; c < dim; c++) {
-        const double deviation = x[t * dim + c] - mean[c];
-        variance[c] += weight * deviation * deviation;
-        sum += deviation * deviation;
-      }
-      distance[t] += sum;
-    }
-  }
 }

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "samples/smollm2-135m.safetensors"
 VECTORS = ROOT / "tests/vectors"
 INDEX = json.loads((VECTORS / "index.json").read_text())
-CODECS = ["tkv1"]
+CODECS = ["tkv2", "tkv1"]
 
 
 def vector(name):

@@ -83,13 +83,22 @@ def test_bf16_beyond_the_range_of_fp16(codec, device):
     assert rms(back.values[0], spiked) < 0.08
 
 
-def test_a_value_too_far_out_names_a_setting_that_works(codec, device):
+@pytest.mark.parametrize("far", [1e9, 1e20, -3.3e38])
+@pytest.mark.parametrize("options", [{}, {"max_error": 0.1}], ids=str)
+def test_tkv2_carries_a_value_however_far_out(far, options, device):
+    x = real(2, 70, 32)
+    x[1, 30, 3] = far
+    for back in arrays(round_trip(KVCache([x], [x], rope=ROPE), device, **options)):
+        assert (back - x).abs().max() <= 0.1
+
+
+def test_tkv1_names_a_setting_that_carries_it(device):
     x = real(2, 70, 32)
     x[1, 30, 3] = 1e20
     with pytest.raises(KVCodecError, match="layer 0's keys reach") as refusal:
-        compress(KVCache([x.to(device)]), codec=codec)
+        compress(KVCache([x.to(device)]), codec="tkv1")
     error = float(str(refusal.value).split("use error ")[1].split()[0])
-    back = round_trip(KVCache([x]), device, codec=codec, error=error)
+    back = round_trip(KVCache([x]), device, codec="tkv1", error=error)
     assert back.keys[0][1, 30, 3] == pytest.approx(1e20, rel=1e-5)
 
 

@@ -37,7 +37,8 @@ def run(capsys, tmp_path, monkeypatch, small):
 
 def test_the_main_job(run, codec, device):
     summary = run(f"compress in.safetensors b.kvc --codec {codec} --device {device}")
-    assert all(word in summary for word in ("ratio", "bits/value", "lossy: RMS error 7.0%"))
+    assert all(word in summary for word in ("ratio", "bits/value", "lossy"))
+    assert 6.8 < float(summary.split("RMS error ")[1].split("%")[0]) < 7.1
     assert "ok" in run("verify a.kvc b.kvc")
     assert "theta 100000" in run("info b.kvc")
     assert json.loads(run("info b.kvc --json"))["keys"][0]["shape"] == [3, 256, 64]

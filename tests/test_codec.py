@@ -78,7 +78,7 @@ def test_bad_options(small, options):
 @pytest.mark.parametrize("rope", ROPES.values(), ids=ROPES)
 @pytest.mark.parametrize("start", [0, 1_000_000])
 def test_the_right_rope_saves_bits_and_a_wrong_one_is_harmless(rope, start, codec, device):
-    keys = rotated(real(2, 200, 64) + 20, rope, start).to(device)
+    keys = rotated(real(2, 200, 64) + 500, rope, start).to(device)
     sizes = []
     for hint in (rope, None, Rope(frequencies=[0.1] * 99)):
         data = compress(KVCache([keys], rope=hint, start=start), codec=codec, max_error=0.1)

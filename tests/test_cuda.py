@@ -9,7 +9,7 @@ from support import arrays, moved, same_bits
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, _cuda
-from kvcodec.decoder import PLACE_CAPACITIES
+from kvcodec.device import PLACE_CAPACITIES
 
 KERNEL_FILES = sorted(path.name for path in _cuda.source_folder().glob("*.cu"))
 

@@ -10,7 +10,9 @@ from kvcodec.cache import KVCache
 CPU_LAYERS, CPU_TOKENS = 8, 1024
 
 
-def run(real: KVCache, device: str, layers: int, tokens: int) -> Iterator[Result]:
-    yield from cpu.run(grown(real, min(layers, CPU_LAYERS), min(tokens, CPU_TOKENS), "cpu"))
+def run(
+    real: KVCache, device: str, layers: int, tokens: int, codecs: list[str]
+) -> Iterator[Result]:
+    yield from cpu.run(grown(real, min(layers, CPU_LAYERS), min(tokens, CPU_TOKENS), "cpu"), codecs)
     if device != "cpu":
-        yield from gpu.run(grown(real, layers, tokens, device), device)
+        yield from gpu.run(grown(real, layers, tokens, device), device, codecs)

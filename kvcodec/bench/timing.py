@@ -14,6 +14,7 @@ class Result(NamedTuple):
     seconds: float
     values: int
     size: int | None = None  # compressed, in bytes
+    memory: float | None = None  # beyond input and output, as a share of the raw size
 
     def to_dict(self) -> dict[str, Any]:
         return self._asdict() | {
@@ -25,6 +26,7 @@ class Result(NamedTuple):
         rate = self.values / self.seconds / 1e9
         speed = f"{rate:8.1f} Gvalue/s" if rate >= 3 else f"{1 / rate:8.2f} ns/value"
         size = "" if self.size is None else f" {8 * self.size / self.values:7.3f} bits/value"
+        size += "" if self.memory is None else f" {self.memory:7.1%} more memory"
         return f"{self.name:58} {1e3 * self.seconds:9.3f} ms {speed}{size}"
 
 
@@ -36,6 +38,15 @@ def wall_time(run: Callable[[], object], repeats: int = 5) -> float:
         run()
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:])
+
+
+def gpu_memory(run: Callable[[], object]) -> int:
+    """The most bytes that a call holds on the GPU."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def gpu_time(run: Callable[[], object], repeats: int = 9) -> float:

@@ -8,10 +8,11 @@ import torch
 from kvcodec.arrays import as_tensor
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
-from kvcodec.quality import Errors
+from kvcodec.quality import measure_errors
 from kvcodec.rate import DEFAULT_ERROR, SINKS, step_for_error
 from kvcodec.rope import Rope
 from kvcodec.sources import sources_of
+from kvcodec.tkv2.coder import spreads
 
 HEADS, DIM, ROPE = 8, 128, Rope(5e5)  # Llama-3-8B's
 NOISE = 0.3  # in steps
@@ -30,8 +31,8 @@ def grown(real: KVCache, layers: int, tokens: int, device: str) -> KVCache:
     def array(layer: int, kind: str) -> Any:
         alike = [source for source in sources if source.layout.kind == kind] or sources
         source = alike[(2 * layer + 1) * len(alike) // (2 * layers)]
-        x, _ = source.unrotated()
-        noise = NOISE * step_for_error(DEFAULT_ERROR, source.spread(x))
+        x = source.unrotated()
+        noise = NOISE * step_for_error(DEFAULT_ERROR, spreads([source], 1)[0])
         pairs = as_tensor(x).to(device).unflatten(2, (2, -1)).permute(1, 2, 0, 3).flatten(2)
         rows = torch.arange(tokens, device=device)
         rows[SINKS:] = SINKS + (rows[SINKS:] - SINKS) % (len(pairs) - SINKS)
@@ -50,5 +51,7 @@ def require(holds: bool, what: str) -> None:
         raise KVCodecError(f"the benchmark's check failed, so nothing was timed: {what}")
 
 
-def require_default_error(errors: Errors) -> None:
-    require(errors.worst_relative < 1.25 * DEFAULT_ERROR, f"the error is {errors.worst_relative}")
+def require_sound(cache: KVCache, data: Any) -> None:
+    """Of bytes that are lossless or at the default error."""
+    worst = measure_errors(cache, data).worst_relative
+    require(worst < 1.25 * DEFAULT_ERROR, f"the error is {worst}")

@@ -10,7 +10,7 @@ import kvcodec
 from kvcodec.arrays import resolve_device
 from kvcodec.cli.options import Json
 from kvcodec.cli.terminal import say
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, brief
 
 _SAMPLE = Path("samples/smollm2-135m.safetensors")
 
@@ -25,6 +25,7 @@ def bench(
     ] = None,
     layers: Annotated[int, typer.Option(min=1, help="Of the GPU's cache.")] = 32,
     tokens: Annotated[int, typer.Option(min=1, help="Of the GPU's cache.")] = 8192,
+    codec: Annotated[str | None, typer.Option(help="Only tkv2, or only tkv1.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time compression and decompression, on CACHE's values grown to Llama-3-8B's shape."""
@@ -34,8 +35,11 @@ def bench(
     source = source or next((path for path in samples if path.is_file()), None)
     if source is None:
         raise KVCodecError(f"name a cache file to take values from, such as a checkout's {_SAMPLE}")
+    codecs = [name for name in ("tkv2", "tkv1") if codec in (name, None)]
+    if not codecs:
+        raise KVCodecError(f"--codec takes tkv2 or tkv1, not {brief(codec)}")
     results, section = [], None
-    for result in run(kvcodec.load(source), resolve_device(device), layers, tokens):
+    for result in run(kvcodec.load(source), resolve_device(device), layers, tokens, codecs):
         results.append(result.to_dict())
         if not as_json:
             if result.section != section:

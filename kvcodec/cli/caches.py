@@ -25,6 +25,7 @@ from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.codec import Compression
 from kvcodec.errors import KVCodecError
 from kvcodec.files.reading import map_open_file, mapped, naming
+from kvcodec.outputs import FileOutput
 from kvcodec.quality import measure_errors
 from kvcodec.rate import Setting
 
@@ -38,7 +39,8 @@ def compress(
     ] = None,
     bits: Annotated[float | None, typer.Option(help="Bits per value, counting every byte.")] = None,
     max_error: Annotated[float | None, typer.Option(help="Largest error of any value.")] = None,
-    codec: Annotated[str, typer.Option(help="The coder.")] = "tkv1",
+    lossless: Annotated[bool, typer.Option("--lossless", help="Keep every bit.")] = False,
+    codec: Annotated[str, typer.Option(help="tkv2 or tkv1.")] = "tkv2",
     rope_theta: Annotated[
         float | None, typer.Option(help="The model's RoPE base, if IN does not say. Saves bits.")
     ] = None,
@@ -47,8 +49,13 @@ def compress(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Compress a safetensors, npz or npy cache into a .kvc file, with loss."""
-    setting: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error}
+    """Compress a safetensors, npz or npy cache into a .kvc file; by default with loss."""
+    setting: dict[str, Any] = {
+        "error": error,
+        "bits": bits,
+        "max_error": max_error,
+        "lossless": lossless,
+    }
     Setting.one_of(**setting)
     check_output(source, out, force)
     if out.suffix.lower() in (".safetensors", ".npz", ".npy"):
@@ -64,9 +71,10 @@ def compress(
         cache.rope = kvcodec.Rope(rope_theta)
     with atomic_file(out, overwrite=force) as file:
         with progress_bar("compressing") as progress:
-            Compression(cache, codec=codec, threads=threads, progress=progress, **setting).write(
-                file
+            compression = Compression(
+                cache, codec=codec, threads=threads, progress=progress, **setting
             )
+            compression.write(FileOutput(file))
         data = map_open_file(file)
         with progress_bar("checking") as progress:
             errors = measure_errors(cache, data, threads=threads, progress=progress)
@@ -78,6 +86,9 @@ def compress(
         return
     say(f"{source}: {_shapes(described)}")
     say(f"{out}: {_sizes(described)}")
+    if lossless:
+        say("lossless: every bit was decoded again and compared")
+        return
     say(
         f"lossy: RMS error {errors.relative:.1%} of the spread ({errors.worst_relative:.1%} in the "
         f"worst layer), largest error {errors.largest:.3g}"
@@ -124,10 +135,10 @@ def info(source: Input, as_json: Json = False) -> None:
         print(json.dumps(described.to_dict()))
         return
     plain = described.to_dict()
-    setting = ", ".join(f"{name} {value:g}" for name, value in described.setting.items())
+    ((name, value),) = described.setting.items()
     rows = {
         "format": f".kvc version {described.version}, codec {described.codec}",
-        "setting": f"{setting} (lossy)",
+        "setting": name if name == "lossless" else f"{name} {value:g} (lossy)",
         "cache": _shapes(described),
         "size": _sizes(described),
         "start": _distinct(described.start),

@@ -10,6 +10,7 @@ from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
 from kvcodec.files import numpy_files, safetensors_files
 from kvcodec.files.reading import mapped, naming
+from kvcodec.outputs import FileOutput
 
 __all__ = ["file_type", "load", "save", "type_for_suffix"]
 
@@ -75,7 +76,7 @@ def save(
         raise KVCodecError(f"expected a KVCache, not {type(cache).__name__}")
     with atomic_file(path, overwrite=overwrite) as file:
         if kind == "kvc":
-            Compression(cache, **options).write(file)
+            Compression(cache, **options).write(FileOutput(file))
         else:
             _WRITERS[kind](cache, file)
 

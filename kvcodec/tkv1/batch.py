@@ -65,7 +65,6 @@ class Batch:
             start=whole_number("start", placement.start, 0, MAX_START),
             theta=min(placement.rope_theta or 0.0, float(np.finfo(np.float32).max)),
             decode_only=bool(placement.decode_only),
-            rows_aligned=not np.bitwise_or.reduce(np.maximum(wanted, 0), None) & 7,
         )
         self._tables.add(parsed, target)
         self._packed, self._decoders = None, {}
@@ -115,7 +114,6 @@ class Batch:
         # A row's number is its offset, so tokens are as far apart as channels.
         places = np.array([place_of(out[None, None])], PLACE)
         places["token_stride"] = places["channel_stride"]
-        places["aligned"] = (places["channel_stride"] == out.itemsize) & (places["data"] % 16 == 0)
         places["head_stride"] = 0
         key = (device, thread_count(threads))
         if key not in self._decoders:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from kvcodec.arrays import finish_queued_work
+from kvcodec.container import Container, Run
 from kvcodec.decoder import Decoder
 from kvcodec.errors import KVCodecError, damaged, whole_number
-from kvcodec.layout import ArrayLayout
+from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.placement import pairs_of
 from kvcodec.rate import SINK_DIV, Setting, rounded_up, step_for_error, step_for_max_error
 from kvcodec.selection import Part, Selection
@@ -21,11 +20,15 @@ from kvcodec.tkv1.settings import Settings
 from kvcodec.tkv1.statistics import Statistics
 from kvcodec.tkv1.stream import Header, Stream, find_substreams, parse_header
 from kvcodec.tkv1.tables import MAX_WIDTH, Rows, Tables, Target, blocks_in
+from kvcodec.tkv2.coder import spreads
 
 BLOCK = 128
-PIECE_TOKENS = 1024
 LANE_CH = 32
 _WORKING_BYTES = 512 << 20  # of f32 copies, over all the arrays being coded at once
+
+
+def piece_tokens(layout: Layout) -> int:
+    return 8 * BLOCK
 
 
 def most_bytes(array: ArrayLayout) -> int:
@@ -38,21 +41,37 @@ def most_bytes(array: ArrayLayout) -> int:
     return 128 + channels * (6 + 8 * array.tokens + blocks * (3 + 32 * learning))
 
 
-def encode(
-    sources: Sequence[Source], setting: Setting, exact: bool, threads: int, lane_ch: int | None
-) -> Iterator[list[Any]]:
-    """Each array's pieces. Unless `exact`, a step may be coarser than `setting` asks for."""
-    if lane_ch is not None:
-        whole_number("lane_ch", lane_ch, 2, MAX_WIDTH)
-    for source in sources:  # other threads have other current streams
-        finish_queued_work(source.array)
-    largest = 4 * max(source.layout.size for source in sources)
-    together = max(min(threads, len(sources), _WORKING_BYTES // (largest or 1)), 1)
+class Encoder:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        span: int,
+        setting: Setting,
+        threads: int,
+        lane_ch: int | None,
+    ) -> None:
+        if setting.name == "lossless":
+            raise KVCodecError("codec tkv1 has no lossless mode; use tkv2")
+        self._lane_ch = (
+            lane_ch if lane_ch is None else whole_number("lane_ch", lane_ch, 2, MAX_WIDTH)
+        )
+        self._bounded = setting.name != "bits"  # otherwise a step may be coarser than asked for
+        # This also waits for a GPU's queued work, which other threads' streams would not.
+        self._arrays = list(zip(sources, spreads(sources, threads), strict=True))
+        largest = 4 * max(source.layout.size for source in sources)
+        self._together = max(min(threads, len(sources), _WORKING_BYTES // (largest or 1)), 1)
+        self._span, self._threads_each = span, -(-threads // self._together)
 
-    def encode_array(source: Source) -> list[Any]:
-        x, peak = source.unrotated()
+    def runs(self, setting: Setting) -> Iterator[Run]:
+        return in_order(lambda each: self._encode(setting, *each), self._arrays, self._together)
+
+    def _encode(self, setting: Setting, source: Source, spread: float) -> Run:
+        x = source.unrotated()
         heads, tokens, hd = x.shape
-        step, sink_div = _step(source, setting, exact, source.spread(x), peak)
+        peak = float(np.maximum(x.max(initial=0), -x.min(initial=0)))
+        if not math.isfinite(peak):
+            raise KVCodecError(f"{source.layout.name} leave f32's range when un-rotated; use tkv2")
+        step, sink_div = _step(source, setting, self._bounded, spread, peak)
         settings = Settings(
             kind="k" if source.layout.kind == "keys" else "v",
             heads=heads,
@@ -63,16 +82,13 @@ def encode(
             sink_div=sink_div,
             block=BLOCK,
             gpu=True,
-            lane_ch=lane_ch or _lane_width(hd),
+            lane_ch=self._lane_ch or _lane_width(hd),
         )
-        own_threads = -(-threads // together)
-        statistics = Statistics.of(x, tokens, settings, own_threads)
-        coded = BlockEncoder(settings, statistics, own_threads).encode(x)
-        cuts = coded.ends[:-1][:: PIECE_TOKENS // BLOCK]
+        statistics = Statistics.of(x, tokens, settings, self._threads_each)
+        coded = BlockEncoder(settings, statistics, self._threads_each).encode(x)
+        cuts = coded.ends[:-1][:: self._span // BLOCK]
         body = np.split(coded.data, cuts[1:]) if tokens else []
-        return [Header(settings, tokens, coded.channels).to_bytes(), *body]
-
-    return in_order(encode_array, sources, together)
+        return Run.of([Header(settings, tokens, coded.channels).to_bytes(), *body])
 
 
 def _lane_width(hd: int) -> int:
@@ -82,7 +98,7 @@ def _lane_width(hd: int) -> int:
 
 
 def _step(
-    source: Source, setting: Setting, exact: bool, spread: float, peak: float
+    source: Source, setting: Setting, bounded: bool, spread: float, peak: float
 ) -> tuple[float, int]:
     """The step and `sink_div`. Integers have 24 bits, so sinks give up precision to a far peak."""
     layout, scale = source.layout, source.layout.scale or 1.0
@@ -95,25 +111,30 @@ def _step(
         step, least = step_for_error(setting.value, spread), finest / step_for_error(1, spread)
     else:
         return finest, 1
-    if step < finest and exact and peak:
+    if step < finest and bounded and peak:
         raise KVCodecError(
             f"{layout.name} reach {peak * scale:.3g}, too far for TKV1's 24-bit integers at "
-            f"{setting.name} {setting.value:g}; use {setting.name} {rounded_up(least):g} or more"
+            f"{setting.name} {setting.value:g}; use {setting.name} {rounded_up(least):g} or more, or codec tkv2"
         )
     step = min(max(step, finest), finest * 2.0**30, 2.0**127)
     return step, min(int(step / finest), SINK_DIV)
 
 
-def decoder(selection: Selection, device: str, threads: int) -> Decoder:
+def decoder(
+    selection: Selection, device: str, verify: bool, threads: int, lasting: bool
+) -> Decoder:
+    if verify:
+        selection.verify(threads)
     tables = Tables()
+    parse = lambda part: _parse(selection.containers[part.chunk], part)  # noqa: E731
     # In threads, since finding the substreams is one cache miss after another.
-    for stream, target in in_order(_parse, list(selection.parts()), min(threads, 4)):
+    for stream, target in in_order(parse, selection.extent.parts, min(threads, 4)):
         tables.add(stream, target)
-    return lane_decoder(tables.packed(), len(selection.indices), device, threads)
+    return lane_decoder(tables.packed(), len(selection.extent.arrays), device, threads)
 
 
-def _parse(part: Part) -> tuple[Stream, Target]:
-    array, container = part.array, part.container
+def _parse(container: Container, part: Part) -> tuple[Stream, Target]:
+    array = part.array
     table = container.pieces(part.table_piece, part.table_piece + 1)
     header, size = parse_header(table)
     s, span = header.settings, container.header.piece_tokens

@@ -9,7 +9,7 @@ from kvcodec._native import checked, ffi, lib, pointer, struct_dtype
 from kvcodec.arrays import Records, Words
 from kvcodec.decoder import CpuDecoder, CudaDecoder, Decoder
 from kvcodec.placement import Slots, c_slot_map, slot_map
-from kvcodec.threads import Progress, in_order, split
+from kvcodec.threads import Progress, split
 from kvcodec.tkv1.tables import Packed, padded
 
 WARP, LAUNCH = struct_dtype("Tkv1Warp"), struct_dtype("Tkv1Launch")
@@ -40,10 +40,7 @@ class CpuLanes(CpuDecoder):
             checked(lib.tkv1_decode_lanes(self._tables, *job, *target, status))
             return list(status)
 
-        for done, status in enumerate(in_order(decode, self._jobs, self.threads), 1):
-            self.record(*status)
-            if progress:
-                progress(done, len(self._jobs))
+        self.run_jobs(decode, self._jobs, progress)
 
 
 class Schedule(NamedTuple):
@@ -59,33 +56,37 @@ def schedule(packed: Packed, processors: int, shared_per_block: int) -> Schedule
     needs = (32 * hot_words[order[::32]]).tolist()  # in words, largest first
     room = max(shared_per_block // 4, *needs[:1], 0)
     most = min(-(-len(needs) // processors), WARPS_PER_BLOCK)  # a small batch spreads out
-    blocks = []
+    seats: list[int] = []
+    blocks = 0
     large, small = 0, len(needs) - 1
     while large <= small:  # the largest warps that fit, then the smallest in what is left
-        block: list[tuple[int, int, int]] = []
-        used = 0
-        while large <= small and len(block) < most and used + needs[small] <= room:
+        member = used = 0
+        while large <= small and member < most and used + needs[small] <= room:
             if used + needs[large] <= room:
                 warp, large = large, large + 1
             else:
                 warp, small = small, small - 1
-            block.append((32 * warp, min(len(order) - 32 * warp, 32), used))
-            used += needs[warp]
-        blocks.append(block)
-    width = max(map(len, blocks), default=1)
-    warps = np.array([block + [(0, 0, 0)] * (width - len(block)) for block in blocks], WARP)
-    return Schedule(order, warps.reshape(-1, width), 4 * min(room, sum(needs[:width])))
+            seats += (blocks, member, 32 * warp, used)
+            member, used = member + 1, used + needs[warp]
+        blocks += 1
+    block_of, member_of, firsts, offsets = np.array(seats, np.int64).reshape(-1, 4).T
+    warps = np.zeros((blocks, member_of.max(initial=0) + 1), WARP)
+    fields = {"first": firsts, "count": np.minimum(len(order) - firsts, 32), "shared": offsets}
+    for name, values in fields.items():
+        warps[name][block_of, member_of] = values
+    return Schedule(order, warps, 4 * min(room, sum(needs[: warps.shape[1]])))
 
 
 class CudaLanes(CudaDecoder):
     def __init__(self, packed: Packed, places: int, device: str) -> None:
         super().__init__(device, places)
         gpu = _cuda.gpu(device)
-        defines = (f"PLACES={self.capacity}",)
-        self._kernel = _cuda.kernel(device, "tkv1_decode.cu", "tkv1_decode", defines)
+        self._kernel = _cuda.kernel(device, "tkv1_decode.cu", "tkv1_decode", self.defines)
         stream, at = self.allocate(packed.stream_bytes).zero_().data_ptr(), 0
         for segment in packed.segments:
-            _cuda.copy_to_device(device, stream + at, segment, self.enter_stream())
+            _cuda.copy(
+                device, stream + at, segment.ctypes.data, len(segment), self.stream.cuda_stream
+            )
             at += padded(len(segment))
         shared = gpu.shared_per_processor // BLOCKS_PER_PROCESSOR - _RESERVED_BYTES
         order, warps, self._shared = schedule(packed, gpu.processors, shared)

@@ -44,7 +44,6 @@ class Target(NamedTuple):
     place: int = 0
     theta: float = 0.0
     decode_only: bool = False
-    rows_aligned: bool = True  # to eight elements, given that the destination is
 
 
 class Packed(NamedTuple):
@@ -108,7 +107,7 @@ class Tables:
             raise KVCodecError("a batch holds fewer than 2^32 channels; start another")
         lanes, sides, scratch = self._lane_tables(stream, target, classes, hot_words)
         listed = target.rows.listed
-        runs = target.rows_aligned and _in_runs(target.pairs, s.width)
+        runs = _in_runs(target.pairs, s.width)
         entry = (target.start, -1 if listed is None else sizes["rows"], target.t0, target.t1)
         entry_rest = (sizes["pairs"], target.place, runs, 0)
         parts = {"lanes": lanes, "chans": chans, "sides": sides, "hot": hot, "pairs": target.pairs}

@@ -1,0 +1,214 @@
+// Encodes one TKV2 tile. rANS is last in, first out, so this is tkv2_decode.h backwards: the last
+// token first, each step in the reverse order, and the words from the end of the buffer.
+#pragma once
+#include "tkv2_rows.h"
+
+// A symbol's entry is `frequency << 16 | first slot`, at index symbol + 127. Symbols that have no
+// slots have the escape's entry, and so has the last index, which stands for all that are further out.
+#define SYMBOLS 256
+#define ESCAPE_ENTRY 0x10000u
+
+// The writer makes room before every four steps or fewer.
+INLINE void write_bits(WordWriter* writer, Uints* states, const Uints* count, const Uints* bits) {
+  UNROLL for (int k = VECS - 1; k >= 0; k--) {
+    const Mask full = below(splat(0xffffffff) >> count[k], states[k]);
+    states[k] = spill(writer, states[k], full) << count[k] | (bits[k] & ((splat(1) << count[k]) - 1));
+  }
+}
+
+INLINE void write_wide(WordWriter* writer, Uints* states, const Uints* count, const Uints* bits) {
+  Uints low[VECS], high[VECS], upper[VECS], longest = splat(0);
+  EACH_VEC(k) low[k] = least(count[k], splat(16)), high[k] = count[k] - low[k], longest |= high[k];
+  EACH_VEC(k) upper[k] = bits[k] >> 16;
+  if (any_lane(below(splat(0), longest))) write_bits(writer, states, high, upper);
+  write_bits(writer, states, low, bits);
+}
+
+INLINE void write_escapes(WordWriter* writer, Uints* states, const Uints* entries, const Uints* symbols) {
+  Uints count[VECS], zigzag[VECS], length[VECS], found = splat(0);
+  EACH_VEC(k) {
+    count[k] = pick(equal(entries[k], splat(ESCAPE_ENTRY)), splat(ESCAPE_LENGTH_BITS), splat(0));
+    found |= count[k];
+  }
+  if (!any_lane(below(splat(0), found))) return;
+  EACH_VEC(k) {
+    zigzag[k] = symbols[k] << 1 ^ (Uints)((Ints)symbols[k] >> 31);
+    length[k] = pick(equal(count[k], splat(0)), splat(0), bit_length(zigzag[k] | 1));
+  }
+  make_room(writer);
+  write_wide(writer, states, length, zigzag);
+  EACH_VEC(k) length[k] -= 1;
+  write_bits(writer, states, count, length);
+}
+
+INLINE void write_symbols(WordWriter* writer, Uints* states, const Model* model, Family family,
+                          Uints symbols[4][VECS]) {
+  Uints entries[4][VECS], lowest = splat(0xffffffff);
+  EACH_CHANNEL(i) EACH_VEC(k) {
+    entries[i][k] = look_up(family, model->table[i][k], SYMBOLS, least(symbols[i][k] + 127, splat(SYMBOLS - 1)));
+    lowest = least(lowest, entries[i][k]);
+  }
+  if (UNLIKELY(any_lane(equal(lowest, splat(ESCAPE_ENTRY)))))
+    UNROLL_ON_GPU for (int i = 3; i >= 0; i--) write_escapes(writer, states, entries[i], symbols[i]);
+  make_room(writer);
+  UNROLL for (int i = 3; i >= 0; i--) UNROLL for (int k = VECS - 1; k >= 0; k--) {
+    const Uints frequency = entries[i][k] >> 16;
+    const Uints state = spill(writer, states[k], below((frequency << (32 - PRECISION)) - 1, states[k]));
+    states[k] = state + quotient(family, state, frequency) * (TKV2_SLOTS - frequency) + (entries[i][k] & 0xffff);
+  }
+}
+
+// Writes residuals; their low bits go raw in channels that are wider than the tables.
+INLINE void write_residuals(WordWriter* writer, Uints* states, const Model* model, Family family,
+                            Uints residuals[4][VECS]) {
+  if (UNLIKELY(model->most_shift)) {
+    make_room(writer);
+    UNROLL_ON_GPU for (int i = 3; i >= 0; i--) {
+      EACH_VEC(k) residuals[i][k] += half_of(model->shift[i][k]);
+      write_bits(writer, states, model->shift[i], residuals[i]);
+      EACH_VEC(k) residuals[i][k] = (Uints)((Ints)residuals[i][k] >> (Ints)model->shift[i][k]);
+    }
+  }
+  write_symbols(writer, states, model, family, residuals);
+}
+
+// The nearest integers; on the lattice, the nearest with an even sum. That takes rounding the
+// other way the value that is furthest from its integer.
+INLINE void round_lanes(Reals values[4][VECS], int k, Uints lattice, Uints n[4][VECS]) {
+  Uints rest[4], rank[4], worst = splat(0);
+  EACH_CHANNEL(i) {
+    n[i][k] = nearest(values[i][k]);
+    rest[i] = as_uints(values[i][k] - to_reals(n[i][k]));
+    rank[i] = (rest[i] & 0x7ffffffc) | i;
+    worst = most(worst, rank[i]);
+  }
+  worst = pick(equal((n[0][k] ^ n[1][k] ^ n[2][k] ^ n[3][k]) & lattice, splat(0)), splat(0xffffffff), worst);
+  EACH_CHANNEL(i) n[i][k] += pick(equal(rank[i], worst), (Uints)((Ints)rest[i] >> 31) | 1, splat(0));
+}
+
+typedef struct {
+  const Tkv2Work* work;
+  Family family;
+  Tile tile;
+  Model model;
+  Rows rows;
+  Turns turns;
+  WordWriter writer;
+  Uints states[VECS];
+} Encoding;
+
+// Rows must be asked for one after another, from the tile's last one up.
+INLINE const char* next_row(Encoding* e, uint32_t t, int rotated) {
+  if (UNLIKELY(t % GROUP == GROUP - 1 || t == e->tile.tokens - 1)) {
+    uint32_t faults = 0;  // the slots were checked when the rows were measured
+    find_rows(&e->rows, e->work, &e->tile, t / GROUP * GROUP, &faults);
+    expect_rows(&e->rows.couples, e->rows.addresses);
+    if (rotated) find_angles(e->turns.cos, e->turns.sin, e->work, &e->tile, -(e->tile.job->start + e->tile.first + t));
+  }
+  const char* row = e->rows.addresses[t % GROUP];
+  return row ? row : (const char*)e->rows.place->data;  // should a slot have changed since
+}
+
+// Token `t`, un-rotated and in steps from the mean.
+INLINE void next_values(Encoding* e, uint32_t t, int rotated, int coupled, const Reals* per_step,
+                        Reals values[4][VECS]) {
+  load_values(&e->rows, next_row(e, t, rotated), coupled, values);
+  if (rotated) turn_row(&e->turns, values);
+  EACH_CHANNEL(i) EACH_VEC(k) values[i][k] = fused(values[i][k], per_step[k], -as_reals(e->model.mean[i][k]));
+}
+
+INLINE void encode_quantised(Encoding* e, int coupled) {
+  const Model* model = &e->model;
+  const int rotated = e->tile.job->rotated;
+  const uint32_t sinks = MIN(model->sinks, e->tile.tokens);
+  WordWriter writer = e->writer;
+  Uints states[VECS], n[4][VECS], residuals[4][VECS];
+  Reals per_step[VECS], values[4][VECS];
+  EACH_VEC(k) states[k] = e->states[k], per_step[k] = 1.0f / model->step[k];
+  if (rotated) find_angles(e->turns.step_cos, e->turns.step_sin, e->work, &e->tile, 1);
+  if (e->tile.tokens > sinks) {
+    next_values(e, e->tile.tokens - 1, rotated, coupled, per_step, values);
+    EACH_VEC(k) round_lanes(values, k, model->lattice[k], n);
+  }
+  NO_UNROLL for (uint32_t t = e->tile.tokens; t-- > sinks;) {
+    EACH_CHANNEL(i) EACH_VEC(k) residuals[i][k] = n[i][k];
+    if (UNLIKELY(t == sinks)) {
+      EACH_CHANNEL(i) EACH_VEC(k) n[i][k] = splat(0);
+    } else {
+      next_values(e, t - 1, rotated, coupled, per_step, values);
+      EACH_VEC(k) round_lanes(values, k, model->lattice[k], n);
+    }
+    EACH_CHANNEL(i) EACH_VEC(k) residuals[i][k] -= predict(model, i, k, n[i][k]);
+    EACH_VEC(k) residuals[3][k] = (Uints)((Ints)residuals[3][k] >> (Ints)model->lattice[k]);
+    write_residuals(&writer, states, model, e->family, residuals);
+  }
+  NO_UNROLL for (uint32_t t = sinks; t--;) {
+    next_values(e, t, rotated, coupled, per_step, values);
+    make_room(&writer);
+    UNROLL_ON_GPU for (int i = 3; i >= 0; i--) {
+      Uints count[VECS];
+      EACH_VEC(k) count[k] = where_present(model, i, k, SINK_BITS);
+      EACH_VEC(k) n[i][k] = nearest(values[i][k] * (float)(1 << SINK_BITS)) + half_of(count[k]);
+      write_bits(&writer, states, count, n[i]);
+      EACH_VEC(k) residuals[i][k] = (Uints)((Ints)n[i][k] >> SINK_BITS);
+    }
+    write_residuals(&writer, states, model, e->family, residuals);
+  }
+  e->writer = writer;
+  EACH_VEC(k) e->states[k] = states[k];
+}
+
+INLINE void encode_bits(Encoding* e) {
+  const Model* model = &e->model;
+  const uint32_t dtype = e->tile.job->dtype, mantissa = mantissa_bits(dtype), sign = code_bits(dtype) - 1;
+  WordWriter writer = e->writer;
+  Uints states[VECS], codes[4][VECS];
+  EACH_VEC(k) states[k] = e->states[k];
+  NO_UNROLL for (uint32_t t = e->tile.tokens; t--;) {
+    load_codes(&e->rows, next_row(e, t, 0), e->rows.coupled, codes);
+    UNROLL for (int i = 3; i >= 0; i--) {
+      Uints bits[VECS];
+      EACH_VEC(k) {
+        const Uints code = codes[i][k], mean = model->mean[i][k];
+        bits[k] = code >> model->dropped;
+        codes[i][k] = ((mean >> 1) - ((code & ((1u << sign) - 1)) >> mantissa)) << 1 | ((code >> sign ^ mean) & 1);
+      }
+      if (i % 2) make_room(&writer);
+      if (model->most_shift > 16)
+        write_wide(&writer, states, model->shift[i], bits);
+      else
+        write_bits(&writer, states, model->shift[i], bits);
+    }
+    write_symbols(&writer, states, model, e->family, codes);
+  }
+  e->writer = writer;
+  EACH_VEC(k) e->states[k] = states[k];
+}
+
+// Writes the tile at the end of `out`, zeros in front of it up to a multiple of 8 bytes, and gives
+// its size; or 0 if it does not fit. `room` is a multiple of 8, and at least 1024.
+INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* job, uint32_t number,
+                            const Place* place, char** addresses, uint8_t* out, uint32_t room) {
+  Encoding e;
+  e.work = work, e.family = family, e.tile = tile_of(job, number);
+  if (!read_model(&e.model, work, &e.tile)) return 0;
+  open_rows(&e.rows, work, &e.tile, place, addresses);
+  open_writer(&e.writer, (uint16_t*)out, room / 2);
+  EACH_VEC(k) e.states[k] = splat(STATE_FLOOR);
+  if (!e.model.quantised)
+    encode_bits(&e);
+  else if (e.rows.coupled)
+    encode_quantised(&e, 1);
+  else
+    encode_quantised(&e, 0);
+
+  make_room(&e.writer);
+  if (e.writer.overflowed) return 0;
+  const uint32_t first = e.writer.at - 2 * e.tile.lanes;
+  uint16_t* words = (uint16_t*)out + first;
+  EACH_LANE(l) {
+    if (l < e.tile.lanes) words[2 * l] = LANE(e.states, l), words[2 * l + 1] = LANE(e.states, l) >> 16;
+    if (l < first % 4) words[-1 - (int)l] = 0;
+  }
+  return room - 2 * first;
+}

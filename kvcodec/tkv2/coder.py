@@ -1,0 +1,74 @@
+"""TKV2 as `kvcodec.codec` sees a coder."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from kvcodec.arrays import device_of, resolve_device
+from kvcodec.container import Run
+from kvcodec.decoder import Decoder
+from kvcodec.errors import KVCodecError
+from kvcodec.layout import ArrayLayout, Layout
+from kvcodec.rate import DEFAULT_ERROR, Setting
+from kvcodec.selection import Selection
+from kvcodec.sources import Source
+from kvcodec.tkv2.cpu import CpuEncoding, CpuTiles
+from kvcodec.tkv2.cuda_decoding import CudaTiles
+from kvcodec.tkv2.cuda_encoding import CudaEncoding
+from kvcodec.tkv2.encoding import Encoding
+from kvcodec.tkv2.jobs import BLOCK, lanes_of, table_bytes
+
+
+def piece_tokens(layout: Layout) -> int:
+    """Fewer for a wide batch, whose pieces would be too large."""
+    return BLOCK if max(map(lanes_of, layout.arrays)) > 1 << 14 else 4 * BLOCK
+
+
+def most_bytes(array: ArrayLayout) -> int:
+    """A value is at most a symbol, an escape and raw bits, 48 bits in all; rANS adds a little."""
+    lanes, blocks = lanes_of(array), -(-array.tokens // BLOCK)
+    return int(table_bytes(lanes, 4)) + blocks * (5 * lanes + 24) + array.size * 25 // 4
+
+
+class Encoder:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        span: int,
+        setting: Setting,
+        threads: int,
+        lane_ch: int | None,
+    ) -> None:
+        if lane_ch is not None:
+            raise KVCodecError("lane_ch is an option of codec tkv1 only")
+        self._encodings = _measured(sources, span, setting.name == "lossless", threads)
+
+    def runs(self, setting: Setting) -> Iterator[Run]:
+        for encoding in self._encodings:
+            yield from encoding.runs(setting)
+
+
+def spreads(sources: Sequence[Source], threads: int) -> list[float]:
+    """For each array, what `error` is a share of. Every coder goes by this."""
+    setting = Setting("error", DEFAULT_ERROR)
+    encodings = _measured(sources, 4 * BLOCK, False, threads)
+    return [spread for each in encodings for spread in each.summarise(setting)["spread"].tolist()]
+
+
+def _measured(sources: Sequence[Source], span: int, lossless: bool, threads: int) -> list[Encoding]:
+    """Arrays are coded where they are, so a model may be spread over several devices."""
+    return [
+        CpuEncoding([source.on_host() for source in group], span, lossless, threads)
+        if device == "cpu"
+        else CudaEncoding(list(group), span, lossless, resolve_device(device))
+        for device, group in groupby(sources, lambda source: device_of(source.array))
+    ]
+
+
+def decoder(
+    selection: Selection, device: str, verify: bool, threads: int, lasting: bool
+) -> Decoder:
+    if device != "cpu":
+        return CudaTiles(selection, device, verify, threads, lasting)
+    if verify:
+        selection.verify(threads)
+    return CpuTiles(selection, threads, lasting)

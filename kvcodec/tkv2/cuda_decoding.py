@@ -1,0 +1,142 @@
+"""TKV2 decoding on a GPU: uploads, checksums and launches."""
+
+from bisect import bisect_right
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvcodec import _cuda
+from kvcodec.arrays import Records
+from kvcodec.decoder import CudaDecoder
+from kvcodec.device import CHECKSUM_THREADS, copy_stream, on_device
+from kvcodec.placement import Slots, slot_map
+from kvcodec.selection import Selection
+from kvcodec.threads import Progress
+from kvcodec.tkv2 import family
+from kvcodec.tkv2.jobs import LAUNCH
+from kvcodec.tkv2.reading import Reading
+
+_WARP_BYTES = 1024 + 32 * 8  # of shared memory: a ring of words, and row addresses
+_WINDOWS, _BUFFERS = 16, 3
+_LEAST_WINDOW_BYTES = 12 << 20
+
+
+class _Window(NamedTuple):
+    """Jobs, and the bytes that they need."""
+
+    first_job: int
+    end_job: int
+    start: int
+    end: int
+
+
+@cache
+def _family_on(device: str, lossless: bool) -> Any:
+    return on_device(device, family.decoding_table(lossless))
+
+
+class CudaTiles(CudaDecoder):
+    """A lasting plan keeps all its bytes on the GPU, and decodes in one launch.
+
+    Otherwise they pass through a few buffers, so that uploads overlap decoding.
+    """
+
+    def __init__(
+        self, selection: Selection, device: str, verify: bool, threads: int, lasting: bool
+    ) -> None:
+        super().__init__(device, len(selection.extent.indices))
+        self._reading = reading = Reading(selection)
+        self._sources = [
+            selection.containers[chunk].address(first) for chunk, first, _ in reading.runs
+        ]
+        self._run_offsets = reading.offsets[reading.run_starts].tolist()
+        size = self._run_offsets[-1]
+        # Checksums precede all writes, so checking them here means holding everything.
+        whole = lasting or size < 2 * _LEAST_WINDOW_BYTES
+        whole = whole or (verify and 4.1 * size <= selection.extent.nbytes)
+        self._windows = [_Window(0, len(reading.jobs.table), 0, size)] if whole else self._cut(size)
+        if verify and not whole:
+            selection.verify(threads)
+        room = max(window.end - window.start for window in self._windows)
+        self._rooms = [self.allocate(room).data_ptr() for _ in self._windows[:_BUFFERS]]
+        self._arrived: list[Any] = []
+        if whole:
+            self._copy(0, self.enter_stream())
+        else:
+            self._copying = copy_stream(device)
+            self._copying.wait_stream(self.stream)
+            self.lend_to(self._copying)
+            for index in range(len(self._rooms)):
+                self._send(index)
+
+        jobs, pairs = self.upload([reading.job_table(reading.offsets), reading.jobs.pairs])
+        self._launch = np.zeros(1, LAUNCH)
+        work = self._launch["work"]
+        work["jobs"], work["pairs"], work["setting"]["lossless"] = jobs, pairs, reading.lossless
+        work["family"] = _family_on(device, reading.lossless).data_ptr()
+        self._launch["status"] = self.status.data_ptr()
+        self._kernel = _cuda.kernel(device, "tkv2_decode.cu", "tkv2_decode", self.defines)
+        if verify and whole and size:
+            selection.require_checksums(self._checksums())
+        elif lasting:
+            self.wait()  # the caller may now change or free its bytes
+
+    def _cut(self, size: int) -> list[_Window]:
+        """Between arrays, since each job needs its array's table."""
+        starts = self._reading.offsets[self._reading.tables]
+        wanted = np.arange(0, size, max(size // _WINDOWS, _LEAST_WINDOW_BYTES))
+        cuts = sorted({*np.searchsorted(starts, wanted).tolist(), len(starts)})
+        bounds = [*starts[cuts[:-1]].tolist(), size]
+        return list(map(_Window, cuts, cuts[1:], bounds, bounds[1:]))
+
+    def _copy(self, index: int, stream: int) -> None:
+        window, offsets = self._windows[index], self._run_offsets
+        target = self._rooms[index % _BUFFERS] - window.start
+        for run in range(bisect_right(offsets, window.start) - 1, len(self._sources)):
+            start, end = max(offsets[run], window.start), min(offsets[run + 1], window.end)
+            if start >= end:
+                break
+            source = self._sources[run] + start - offsets[run]
+            _cuda.copy(self.device, target + start, source, end - start, stream)
+
+    def _send(self, index: int) -> None:
+        self._copy(index, self._copying.cuda_stream)
+        self._arrived.append(self._copying.record_event())
+
+    def _checksums(self) -> Records:
+        reading = self._reading
+        spans = on_device(self.device, np.stack([reading.offsets[:-1], reading.sizes], 1))
+        arguments = np.array([[self._rooms[0]], [spans.data_ptr()]], np.uint64)
+        kernel = _cuda.kernel(self.device, "checksums.cu", "checksums")
+        kernel.launch(len(reading.sizes), CHECKSUM_THREADS, 0, self.enter_stream(), *arguments)
+        return spans.cpu().numpy().view(np.uint64)[1::2]
+
+    def run(
+        self, places: Records, slots: Slots | None, decode_only: bool, progress: Progress | None
+    ) -> None:
+        stream, gpu = self.enter_stream(), _cuda.gpu(self.device)
+        table_bytes = family.decoding_table(self._reading.lossless).nbytes
+        most_warps = min((gpu.shared_per_block - table_bytes) // _WARP_BYTES, 32)
+        launch, first_tiles = self._launch.copy(), self._reading.jobs.first_tiles
+        work = launch["work"]
+        work["slots"], work["decode_only"] = slot_map(slots), decode_only
+        destinations = list(self.windows(places))
+        for index, (first_job, end_job, start, _) in enumerate(self._windows):
+            first_tile, end_tile = int(first_tiles[first_job]), int(first_tiles[end_job])
+            blocks = min(end_tile - first_tile, gpu.processors)
+            if not blocks:
+                continue
+            # At least a few warps, which load the tables sooner.
+            warps = min(max(-(-(end_tile - first_tile) // blocks), 8), most_warps)
+            work["bytes"] = self._rooms[index % _BUFFERS] - start
+            launch["first_job"], launch["end_job"] = first_job, end_job
+            launch["first_tile"], launch["end_tile"] = first_tile, end_tile
+            if self._arrived:
+                self.stream.wait_event(self._arrived[index])
+            for launch["first_place"], window in destinations:
+                shared = table_bytes + warps * _WARP_BYTES
+                self._kernel.launch(blocks, 32 * warps, shared, stream, launch, window)
+            if index + _BUFFERS < len(self._windows):
+                self._copying.wait_stream(self.stream)
+                self._send(index + _BUFFERS)

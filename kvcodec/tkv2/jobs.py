@@ -1,0 +1,108 @@
+"""The job tables of gpu/tkv2_jobs.h: one job for each piece that is to be read or written."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvcodec._native import lib, struct_dtype
+from kvcodec.arrays import Integers, Records
+from kvcodec.layout import ArrayLayout
+from kvcodec.placement import DTYPE_CODES, PAIR, pairs_of
+from kvcodec.rate import SINKS
+from kvcodec.rope import Rope
+
+JOB, WORK = struct_dtype("Tkv2Job"), struct_dtype("Tkv2Work")
+LAUNCH = struct_dtype("Tkv2Launch")
+BLOCK: int = lib.TKV2_BLOCK
+LANES = 32
+TILE_VALUES = 4 * LANES * BLOCK
+
+
+class Stretch(NamedTuple):
+    """Tokens `[t0, t1)` of an array whose pieces have `span` tokens."""
+
+    array: ArrayLayout
+    t0: int
+    t1: int
+    span: int
+    place: int
+    row: int  # of its token 0
+
+
+class Jobs(NamedTuple):
+    table: Records  # with the offsets and sizes of pieces and tables still to be filled in
+    pairs: Records
+    first_tiles: Integers  # of each job, and lastly the number of tiles
+    stretches: Integers  # which one each job comes from
+    numbers: Integers  # of each job's piece within its array; 0 is the table piece
+
+
+def padded(size: Any) -> Any:
+    return (size + 7) // 8 * 8
+
+
+def lanes_of(array: ArrayLayout) -> int:
+    return array.heads * -(-array.dim // 4)
+
+
+def table_bytes(lanes: Any, mean_bytes: int) -> Any:
+    return padded(8 + 4 * lanes * (mean_bytes + 1))
+
+
+@lru_cache(maxsize=256)
+def lane_pairs(rope: Rope | None, dim: int) -> Records:
+    """Two pairs for each lane of a head, so that a lane's channels make two adjacent couples."""
+    pairs = pairs_of(rope, dim)
+    pairs = np.concatenate([pairs, np.array([(0, -1, -1)] * (len(pairs) % 2), PAIR)])
+    return pairs.reshape(2, -1).T.flatten() if rope and rope.interleaved else pairs
+
+
+def make_jobs(stretches: Sequence[Stretch], *, with_tables: bool, rotate: bool) -> Jobs:
+    """Unless `rotate`, RoPE decides only which channels share a lane."""
+    pair_tables = [np.empty(0, PAIR)]
+    offsets: dict[tuple[int, int], int] = {}  # by the Rope's identity: hashing a table is slow
+    facts, channels = [], 0
+    for array, t0, t1, span, place, row in stretches:
+        rope = array.rope
+        if (id(rope), array.dim) not in offsets:
+            offsets[id(rope), array.dim] = sum(map(len, pair_tables))
+            pair_tables.append(lane_pairs(rope, array.dim))
+        flags = (rotate and rope is not None, rope is not None and rope.interleaved)
+        sizes = (array.heads, -(-array.dim // 4), array.tokens, array.dim, channels)
+        places = (array.start, place, row, offsets[id(rope), array.dim])
+        facts.append((t0, t1, span, *sizes, *places, DTYPE_CODES[array.dtype], *flags))
+        channels += 4 * lanes_of(array) * with_tables
+    columns = np.array(facts, np.int64).reshape(-1, 15).T
+    t0s, t1s, spans = columns[:3]
+    counts = -(-t1s // spans) - t0s // spans + with_tables
+    owners = np.repeat(np.arange(len(facts)), counts)
+    numbers = (
+        np.arange(len(owners)) + (t0s // spans + 1 - with_tables - counts.cumsum() + counts)[owners]
+    )
+
+    table = np.zeros(len(owners), JOB)
+    t0s, t1s, spans, *rest = columns[:, owners]
+    names = ("heads", "quads", "array_tokens", "dim", "first_channel", "start", "place", "row")
+    for name, column in zip(
+        (*names, "pairs", "dtype", "rotated", "interleaved"), rest, strict=True
+    ):
+        table[name] = column
+    first = np.maximum(numbers - 1, 0) * spans
+    tokens = np.minimum(table["array_tokens"] - first, spans) * (numbers > 0)
+    t0s, t1s = np.maximum(t0s, first), np.minimum(t1s, first + tokens)
+    table["first"], table["tokens"], table["t0"], table["t1"] = first, tokens, t0s, t1s
+    table["sinks"] = np.maximum(SINKS - table["start"], 0)
+    strips = -(-(rest[0] * rest[1]) // LANES)
+    first_tiles = np.concatenate([[0], ((-(-t1s // BLOCK) - t0s // BLOCK) * strips).cumsum()])
+    table["first_tile"] = first_tiles[:-1]
+    return Jobs(table, np.concatenate(pair_tables), first_tiles, owners, numbers)
+
+
+def job_ranges(jobs: Jobs, tile_ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Ranges of whole jobs that cover all of them, cut near the starts of the given tile ranges."""
+    cuts = np.searchsorted(jobs.first_tiles, [first for first, _ in tile_ranges[1:]]).tolist()
+    cuts = sorted({0, *cuts, len(jobs.table)})
+    return list(pairwise(cuts))

@@ -1,0 +1,48 @@
+// TKV2's entry points: they pick an instruction set's loops.
+#include "tkv2_path.h"
+#include "vectors_portable.h"
+
+#define EACH_OF(i, count) for (uint32_t i = 0; i < (count); i++)
+INLINE double team_sum(double x) { return x; }
+INLINE uint32_t team_most(uint32_t x) { return x; }
+#include "tkv2_tabulate.h"
+
+#ifdef __x86_64__
+static const Tkv2Path* const paths[] = {&tkv2_portable, &tkv2_avx2, &tkv2_avx512};
+
+int best_path(void) {
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return PATH_PORTABLE;
+  const int wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                   __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  return wide ? PATH_AVX512 : PATH_AVX2;
+}
+#else
+static const Tkv2Path* const paths[] = {&tkv2_portable};
+
+int best_path(void) { return PATH_PORTABLE; }
+#endif
+
+void tkv2_measure(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end) {
+  for (const Tkv2Job* job = work->jobs + first; job < work->jobs + end; job++)
+    paths[path]->measure(work, job, places + job->place);
+}
+
+void tkv2_tabulate(const Tkv2Work* work, const Place* places, int64_t job) {
+  tabulate(work, work->jobs + job, places[work->jobs[job].place].gain);
+}
+
+int tkv2_encode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
+                uint8_t* out, int64_t room, int64_t* sizes) {
+  for (const Tkv2Job* job = work->jobs + first; job < work->jobs + end; job++) {
+    const int64_t size = paths[path]->encode(work, job, places + job->place, out, room);
+    if (size < 0) return size;
+    *sizes++ = size, out += size, room -= size;
+  }
+  return DONE;
+}
+
+void tkv2_decode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
+                 uint32_t* status) {
+  for (const Tkv2Job* job = work->jobs + first; job < work->jobs + end; job++)
+    paths[path]->decode(work, job, places + job->place, status);
+}

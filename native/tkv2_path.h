@@ -1,0 +1,26 @@
+// One instruction set's TKV2 loops, each for one job.
+#pragma once
+#include <stddef.h>
+#include <stdlib.h>
+
+#include "api.h"
+#include "rope.h"
+#include "rows.h"
+
+typedef struct {
+  void (*measure)(const Tkv2Work* work, const Tkv2Job* job, const Place* place);
+  int64_t (*encode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint8_t* out, int64_t room);
+  void (*decode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status);
+} Tkv2Path;
+
+extern const Tkv2Path tkv2_portable, tkv2_avx2, tkv2_avx512;
+
+// Functions between these may use the instructions, whatever the rest is compiled for.
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif

@@ -1,0 +1,6 @@
+#include "tkv2_path.h"
+
+#define PATH tkv2_portable
+#include "vectors_portable.h"
+
+#include "tkv2_paths.h"

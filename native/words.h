@@ -1,0 +1,70 @@
+// The rest of the CPU's vector layer, on top of an instruction set's operations (see vectors.h).
+#pragma once
+
+// The larger magnitude. A NaN is larger than any number.
+INLINE Reals farthest(Reals peak, Reals x) { return as_reals(most(as_uints(peak), as_uints(x) & 0x7fffffff)); }
+
+INLINE Uints rounded_to_bf16(Reals x) {  // in the upper half
+  const Uints bits = as_uints(within(x, largest_finite(BFLOAT16)));
+  return bits + 0x7fff + (bits >> 16 & 1);
+}
+
+INLINE Uints to_bf16s(Reals low, Reals high) {
+  return rounded_to_bf16(low) >> 16 | (rounded_to_bf16(high) & 0xffff0000);
+}
+
+INLINE Uints look_up(Family family, Uints table, uint32_t size, Uints index) {
+  return gather(family, table * size + index);
+}
+
+// Four steps take or give at most 128 words, and a vector's load or store can reach 16 further.
+#define STEP_WORDS 144
+#define READER_BYTES (6 * STEP_WORDS)
+
+// Near the tile's end, the reader moves to a padded copy in `buffer`.
+typedef struct {
+  const uint16_t *at, *end;
+  uint16_t* buffer;  // null once it has
+  ptrdiff_t needed;  // how many words must be left for the next steps to be safe
+} WordReader;
+
+INLINE void open_reader(WordReader* reader, const uint16_t* words, const uint16_t* end, uint8_t* buffer) {
+  *reader = (WordReader){words, end, (uint16_t*)buffer, STEP_WORDS};
+}
+
+INLINE void top_up(WordReader* reader) {
+  const ptrdiff_t left = reader->end - reader->at;
+  if (!UNLIKELY(left < reader->needed)) return;
+  if (reader->buffer) {
+    memcpy(memset(reader->buffer, 0, READER_BYTES), reader->at, 2 * left);
+    *reader = (WordReader){reader->buffer, reader->buffer + left, 0, 0};
+  } else {
+    reader->at = reader->end + 1;  // it has overrun, and stays so
+  }
+}
+
+// Each state below 2^16 takes the next word, in the order of the lanes.
+INLINE Uints refill(WordReader* reader, Uints state) { return take_words(&reader->at, state); }
+
+// Gives whether exactly all words were taken.
+INLINE int close_reader(WordReader* reader) { return reader->at == reader->end; }
+
+typedef struct {
+  uint16_t* words;
+  size_t at;
+  uint32_t overflowed;
+} WordWriter;
+
+INLINE void open_writer(WordWriter* writer, uint16_t* words, uint32_t room) {
+  *writer = (WordWriter){words, room, 0};
+}
+
+INLINE void make_room(WordWriter* writer) {
+  if (UNLIKELY(writer->at < STEP_WORDS)) writer->at = STEP_WORDS, writer->overflowed = 1;
+}
+
+// Each full state gives up its low word. They go before those written so far, in the order of the lanes.
+INLINE Uints spill(WordWriter* writer, Uints state, Mask full) {
+  writer->at -= give_words(writer->words + writer->at, state, full);
+  return pick(full, state >> 16, state);
+}
