@@ -12,10 +12,10 @@ typedef struct {
   uint64_t data;         // address; 0 when there is nothing to write to
   int64_t outer_stride;  // between pages if there is a slot map, else between sequences
   int64_t head_stride, token_stride, channel_stride;
-  uint32_t heads;        // per sequence
+  uint32_t heads;  // per sequence
   uint32_t page_size, pages;
-  int32_t shift;         // added to a row's number before it is looked up
-  float gain;            // multiplies decoded values
+  int32_t shift;  // added to a row's number before it is looked up
+  float gain;     // multiplies decoded values
   uint32_t dtype;
 } Place;
 

@@ -11,7 +11,8 @@ typedef struct {
 INLINE Turn turn_at(uint64_t frequency, uint64_t position) {
   const uint32_t phase = (uint32_t)(frequency * position >> 32);
   const uint32_t quadrant = (phase + (1u << 29)) >> 30;
-  const float x = (float)(int32_t)(phase - (quadrant << 30)) * 1.4629180792671596e-9f;  // 2 pi / 2^32
+  const float x =
+      (float)(int32_t)(phase - (quadrant << 30)) * 1.4629180792671596e-9f;  // 2 pi / 2^32
   const float xx = x * x;  // |x| <= pi / 4, where these Taylor series are good to 3e-8
   const float s =
       x + x * xx * (-1.0f / 6 + xx * (1.0f / 120 + xx * (-1.0f / 5040 + xx * (1.0f / 362880))));

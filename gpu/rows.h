@@ -1,4 +1,5 @@
-// Finding a row of a Place, and converting its elements. The reference is torch's indexing and `to`.
+// Finding a row of a Place, and converting its elements. The reference is torch's indexing and
+// `to`.
 #pragma once
 #include "place.h"
 
@@ -31,9 +32,9 @@ INLINE char* row_address(const Place* place, SlotMap slots, char* head, int64_t 
 }
 
 INLINE float largest_finite(uint32_t dtype) {
-  return dtype == FLOAT32    ? float_of(0x7f7fffff)
-         : dtype == BFLOAT16 ? float_of(0x7f7f0000)
-         : dtype == FLOAT16  ? 65504.0f
+  return dtype == FLOAT32       ? float_of(0x7f7fffff)
+         : dtype == BFLOAT16    ? float_of(0x7f7f0000)
+         : dtype == FLOAT16     ? 65504.0f
          : dtype == FLOAT8_E5M2 ? 57344.0f
                                 : 448.0f;
 }
@@ -75,10 +76,16 @@ INLINE float widen(uint32_t code, int exponent_bits, int mantissa_bits) {
 
 // An element's bits are its "code".
 
-INLINE uint32_t code_bits(uint32_t dtype) { return dtype == FLOAT32 ? 32 : dtype <= BFLOAT16 ? 16 : 8; }
+INLINE uint32_t code_bits(uint32_t dtype) {
+  return dtype == FLOAT32 ? 32 : dtype <= BFLOAT16 ? 16 : 8;
+}
 
 INLINE uint32_t mantissa_bits(uint32_t dtype) {
-  return dtype == FLOAT32 ? 23 : dtype == FLOAT16 ? 10 : dtype == BFLOAT16 ? 7 : dtype == FLOAT8_E5M2 ? 2 : 3;
+  return dtype == FLOAT32       ? 23
+         : dtype == FLOAT16     ? 10
+         : dtype == BFLOAT16    ? 7
+         : dtype == FLOAT8_E5M2 ? 2
+                                : 3;
 }
 
 // The first magnitude that is not finite. E4M3 has no infinity, so there it is a NaN.
@@ -89,12 +96,15 @@ INLINE uint32_t infinite_code(uint32_t dtype) {
 
 INLINE float value_of(uint32_t code, uint32_t dtype) {
   if (dtype == FLOAT32 || dtype == BFLOAT16) return float_of(code << (32 - code_bits(dtype)));
-  const uint32_t sign = code >> (code_bits(dtype) - 1), magnitude = code ^ sign << (code_bits(dtype) - 1);
+  const uint32_t sign = code >> (code_bits(dtype) - 1),
+                 magnitude = code ^ sign << (code_bits(dtype) - 1);
   if (UNLIKELY(magnitude >= infinite_code(dtype))) {
     const int infinite = magnitude == infinite_code(dtype) && dtype != FLOAT8_E4M3FN;
     return float_of(sign << 31 | (infinite ? 0x7f800000 : 0x7fc00000));
   }
-  return dtype == FLOAT16 ? widen(code, 5, 10) : dtype == FLOAT8_E5M2 ? widen(code, 5, 2) : widen(code, 4, 3);
+  return dtype == FLOAT16       ? widen(code, 5, 10)
+         : dtype == FLOAT8_E5M2 ? widen(code, 5, 2)
+                                : widen(code, 4, 3);
 }
 
 // Two values as one word of a 16-bit type, `low` at the lower address.
@@ -121,7 +131,9 @@ INLINE uint32_t code_of(float value, uint32_t dtype) {
 }
 
 INLINE uint32_t load_code(const char* at, uint32_t dtype) {
-  return dtype == FLOAT32 ? *(const uint32_t*)at : dtype <= BFLOAT16 ? *(const uint16_t*)at : *(const uint8_t*)at;
+  return dtype == FLOAT32    ? *(const uint32_t*)at
+         : dtype <= BFLOAT16 ? *(const uint16_t*)at
+                             : *(const uint8_t*)at;
 }
 
 INLINE void store_code(char* at, uint32_t dtype, uint32_t code) {
@@ -133,7 +145,9 @@ INLINE void store_code(char* at, uint32_t dtype, uint32_t code) {
     *(uint8_t*)at = code;
 }
 
-INLINE float load_element(const char* at, uint32_t dtype) { return value_of(load_code(at, dtype), dtype); }
+INLINE float load_element(const char* at, uint32_t dtype) {
+  return value_of(load_code(at, dtype), dtype);
+}
 
 INLINE void store_element(char* at, uint32_t dtype, float value) {
   store_code(at, dtype, code_of(value, dtype));
@@ -152,8 +166,8 @@ INLINE void store_eight(char* row, int32_t channel, uint32_t dtype, const float*
       ((Vector*)(row + 4 * channel))[half] = vector;
     }
   } else {
-    UNROLL for (int i = 0; i < 4; i++)
-      vector.words[i] = pack_halves(values[2 * i], values[2 * i + 1], dtype);
+    UNROLL for (int i = 0; i < 4; i++) vector.words[i] =
+        pack_halves(values[2 * i], values[2 * i + 1], dtype);
     *(Vector*)(row + 2 * channel) = vector;
   }
 }

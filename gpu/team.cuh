@@ -7,7 +7,8 @@
 template <typename Number, typename Combine>
 INLINE Number team_reduce(Number x, Combine combine) {
   __shared__ Number of_warp[32];
-  for (int distance = 16; distance; distance /= 2) x = combine(x, __shfl_xor_sync(0xffffffff, x, distance));
+  for (int distance = 16; distance; distance /= 2)
+    x = combine(x, __shfl_xor_sync(0xffffffff, x, distance));
   __syncthreads();
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
   __syncthreads();

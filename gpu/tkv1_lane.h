@@ -135,13 +135,12 @@ INLINE void write_token(const Output* out, uint64_t position, char* row, const P
   if (in_eights) {
     for (uint32_t i = 0; i < out->half; i += 8) {
       float a[8], b[8];
-      UNROLL for (int j = 0; j < 8; j++)
-        expand_pair(out, i + j, position, a + j, b + j, peak);
+      UNROLL for (int j = 0; j < 8; j++) expand_pair(out, i + j, position, a + j, b + j, peak);
       if (row) {
         store_eight(row, out->pairs[i].first, place->dtype, a);
         store_eight(row, out->pairs[i].second, place->dtype, b);
       } else {
-        UNROLL for (int j = 0; j < 8; j++) *digest += bits_of(a[j]) + bits_of(b[j]);
+        UNROLL for (int j = 0; j < 8; j++)* digest += bits_of(a[j]) + bits_of(b[j]);
       }
     }
     return;
@@ -152,7 +151,8 @@ INLINE void write_token(const Output* out, uint64_t position, char* row, const P
     expand_pair(out, i, position, &a, &b, peak);
     if (row) {
       store_element(row + pair.first * place->channel_stride, place->dtype, a);
-      if (pair.second >= 0) store_element(row + pair.second * place->channel_stride, place->dtype, b);
+      if (pair.second >= 0)
+        store_element(row + pair.second * place->channel_stride, place->dtype, b);
     } else {
       *digest += bits_of(a) + bits_of(b);
     }
@@ -205,7 +205,8 @@ INLINE Outcome decode_lane(const Tkv1Tables* tables, uint32_t index, const Place
                         width / 2,  lane->flags & TKV1_ROPE,
                         lane->unit, place->gain,
                         limit};
-    const int adjacent = place->dtype <= BFLOAT16 && 8 * place->channel_stride == code_bits(place->dtype);
+    const int adjacent =
+        place->dtype <= BFLOAT16 && 8 * place->channel_stride == code_bits(place->dtype);
     const int in_eights = entry->runs && (decode_only || (adjacent && (uint64_t)row % 16 == 0));
     uint32_t peak = 0;
     write_token(&out, entry->start + token, row, place, in_eights, &peak, &outcome.digest);

@@ -43,7 +43,13 @@ INLINE void shift_in(BitReader* reader, uint32_t bits) {
 // `length` is at least 4.
 INLINE BitReader open_reader(const void* stream, uint64_t offset, uint32_t length) {
   const uint32_t skipped = offset & 3;
-  BitReader reader = {0, 0xffffffff, 0, 0, 0, 0, (uint32_t)(((uint64_t)skipped + length - 1) >> 2),
+  BitReader reader = {0,
+                      0xffffffff,
+                      0,
+                      0,
+                      0,
+                      0,
+                      (uint32_t)(((uint64_t)skipped + length - 1) >> 2),
                       (const uint32_t*)stream + (offset >> 2)};
   reader.next = reader.words[0];
   top_up(&reader);

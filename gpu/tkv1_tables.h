@@ -46,7 +46,7 @@ typedef struct {
   uint32_t t0, t1;      // only these tokens are stored
   uint32_t pairs;       // where its pairs are in `pairs`
   uint32_t place;       // which destination it has
-  uint32_t runs;        // each lane's pairs come in eights, adjacent and starting on a multiple of 8
+  uint32_t runs;  // each lane's pairs come in eights, adjacent and starting on a multiple of 8
   uint32_t unused;
 } Tkv1Entry;
 

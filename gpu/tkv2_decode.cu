@@ -18,8 +18,9 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     const Tkv2Job* job = job_of(launch, tile);
     const uint32_t place = job->place - launch.first_place;
     if (place >= PLACES) continue;  // another launch has this destination
-    const Outcome outcome = decode_tile(&launch.work, {shared, nullptr}, job, tile - job->first_tile,
-                                        places.at + place, addresses, rings + warp * READER_BYTES);
+    const Outcome outcome =
+        decode_tile(&launch.work, {shared, nullptr}, job, tile - job->first_tile, places.at + place,
+                    addresses, rings + warp * READER_BYTES);
     if (outcome.faults) atomicOr(launch.status, outcome.faults);
     if (launch.work.decode_only) {
       const uint32_t digest = total(outcome.digest);

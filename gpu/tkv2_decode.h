@@ -37,19 +37,22 @@ INLINE void read_escapes(WordReader* reader, Uints* states, const Uints* slots, 
   read_bits(reader, states, count, bits);
   EACH_VEC(k) count[k] = bits[k] + (count[k] & 1);
   read_wide(reader, states, count, bits);
-  EACH_VEC(k) symbols[k] = pick(equal(count[k], splat(0)), symbols[k], bits[k] >> 1 ^ -(bits[k] & 1));
+  EACH_VEC(k)
+    symbols[k] = pick(equal(count[k], splat(0)), symbols[k], bits[k] >> 1 ^ -(bits[k] & 1));
 }
 
 INLINE void read_symbols(WordReader* reader, Uints* states, const Model* model, Family family,
                          Uints symbols[4][VECS]) {
   Uints slots[4][VECS], lowest = splat(0);
   top_up(reader);
-  EACH_CHANNEL(i) EACH_VEC(k) {
-    const Uints slot = look_up(family, model->table[i][k], TKV2_SLOTS, states[k] & (TKV2_SLOTS - 1));
-    states[k] = refill(reader, (slot & 0xfff) * (states[k] >> PRECISION) + (slot << 8 >> 20));
-    slots[i][k] = slot, symbols[i][k] = (Uints)((Ints)slot >> 24);
-    lowest = i || k ? least_signed(lowest, slot) : slot;
-  }
+  EACH_CHANNEL(i)
+    EACH_VEC(k) {
+      const Uints slot =
+          look_up(family, model->table[i][k], TKV2_SLOTS, states[k] & (TKV2_SLOTS - 1));
+      states[k] = refill(reader, (slot & 0xfff) * (states[k] >> PRECISION) + (slot << 8 >> 20));
+      slots[i][k] = slot, symbols[i][k] = (Uints)((Ints)slot >> 24);
+      lowest = i || k ? least_signed(lowest, slot) : slot;
+    }
   if (UNLIKELY(any_lane(equal(lowest, splat(ESCAPE_SLOT)))))
     EACH_CHANNEL_SELDOM(i) read_escapes(reader, states, slots[i], symbols[i]);
 }
@@ -59,8 +62,8 @@ typedef struct {
 } Scale;
 
 // One token's values, before RoPE. `above` has the integers of the last row that was no sink.
-INLINE void read_values(WordReader* reader, Uints* states, const Model* model, Family family, int sink,
-                        const Scale* scale, Uints above[4][VECS], Reals values[4][VECS]) {
+INLINE void read_values(WordReader* reader, Uints* states, const Model* model, Family family,
+                        int sink, const Scale* scale, Uints above[4][VECS], Reals values[4][VECS]) {
   Uints n[4][VECS], bits[VECS];
   read_symbols(reader, states, model, family, n);
   if (UNLIKELY(model->most_shift)) {
@@ -78,7 +81,8 @@ INLINE void read_values(WordReader* reader, Uints* states, const Model* model, F
       read_bits(reader, states, count, bits);
       EACH_VEC(k) {
         const Uints fine = (n[i][k] << SINK_BITS) + bits[k] - half_of(count[k]);
-        values[i][k] = fused(to_reals(fine) * (1.0f / (1 << SINK_BITS)), scale->step[k], scale->base[i][k]);
+        values[i][k] =
+            fused(to_reals(fine) * (1.0f / (1 << SINK_BITS)), scale->step[k], scale->base[i][k]);
       }
     }
     return;
@@ -87,7 +91,8 @@ INLINE void read_values(WordReader* reader, Uints* states, const Model* model, F
     UNROLL for (int i = 0; i < 3; i++) above[i][k] = predict(model, i, k, above[i][k]) + n[i][k];
     // On the lattice a lane's integers have an even sum, which gives the last one's lowest bit.
     const Uints last = predict(model, 3, k, above[3][k]), lattice = model->lattice[k];
-    above[3][k] = last + (n[3][k] << lattice) + ((above[0][k] ^ above[1][k] ^ above[2][k] ^ last) & lattice);
+    above[3][k] =
+        last + (n[3][k] << lattice) + ((above[0][k] ^ above[1][k] ^ above[2][k] ^ last) & lattice);
     EACH_CHANNEL(i) values[i][k] = fused(to_reals(above[i][k]), scale->step[k], scale->base[i][k]);
   }
 }
@@ -117,7 +122,8 @@ INLINE uint32_t converted(uint32_t code, uint32_t from, const Place* to, uint32_
   const float value = value_of(code, from), limit = largest_finite(to->dtype);
   const uint32_t magnitude = bits_of(value) & 0x7fffffff, sign = code_bits(to->dtype) - 1;
   if (magnitude >= F32_INFINITY)
-    return bits_of(value) >> 31 << sign | (magnitude > F32_INFINITY ? (1u << sign) - 1 : infinite_code(to->dtype));
+    return bits_of(value) >> 31 << sign |
+           (magnitude > F32_INFINITY ? (1u << sign) - 1 : infinite_code(to->dtype));
   if (overflows(fabsf(value * to->gain), limit, 0)) *faults |= FAULT_OVERFLOW;
   return code_of(MIN(MAX(value * to->gain, -limit), limit), to->dtype);
 }
@@ -134,7 +140,7 @@ typedef struct {
   uint32_t faults;
 } Decoding;
 
-INLINE void decode_quantised(Decoding* d, int coupled) {
+INLINE void decode_quantised(int coupled, Decoding* d) {
   const Tkv2Job* job = d->tile.job;
   const int rotated = job->rotated, decode_only = d->work->decode_only;
   const float gain = d->rows.place->gain;
@@ -144,27 +150,33 @@ INLINE void decode_quantised(Decoding* d, int coupled) {
   Scale scale;
   Reals peak = splat_real(0);
   EACH_VEC(k) states[k] = d->states[k], scale.step[k] = d->model.step[k] * gain;
-  EACH_CHANNEL(i) EACH_VEC(k) above[i][k] = splat(0), scale.base[i][k] = as_reals(d->model.mean[i][k]) * scale.step[k];
+  EACH_CHANNEL(i)
+    EACH_VEC(k)
+      above[i][k] = splat(0), scale.base[i][k] = as_reals(d->model.mean[i][k]) * scale.step[k];
   if (rotated) find_angles(turns.step_cos, turns.step_sin, d->work, &d->tile, 1);
   // Tokens outside the range are decoded too: only its end shows that a tile is sound.
   for (uint32_t group = 0; group < d->tile.tokens; group += GROUP) {
     find_rows(&d->rows, d->work, &d->tile, group, &d->faults);
-    if (rotated) find_angles(turns.cos, turns.sin, d->work, &d->tile, job->start + d->tile.first + group);
+    if (rotated)
+      find_angles(turns.cos, turns.sin, d->work, &d->tile, job->start + d->tile.first + group);
     NO_UNROLL for (uint32_t t = group, end = MIN(group + GROUP, d->tile.tokens); t < end; t++) {
       Reals values[4][VECS];
       read_values(&reader, states, &d->model, d->family, t < d->model.sinks, &scale, above, values);
       if (rotated) turn_row(&turns, values);
       char* row = d->rows.addresses[t - group];
       if (row) {
-        EACH_CHANNEL(i) EACH_VEC(k) peak = farthest(peak, values[i][k]);
+        EACH_CHANNEL(i)
+          EACH_VEC(k) peak = farthest(peak, values[i][k]);
         store_values(&d->rows, row, coupled, values);
       } else if (decode_only) {
-        EACH_CHANNEL(i) EACH_VEC(k) d->digest[k] += as_uints(values[i][k]);
+        EACH_CHANNEL(i)
+          EACH_VEC(k) d->digest[k] += as_uints(values[i][k]);
       }
     }
   }
   const float widest = ((const Tkv2Table*)(d->work->bytes + job->table))->step * gain;
-  if (overflows(float_of(highest(as_uints(peak))), largest_finite(d->rows.place->dtype), 2 * widest))
+  if (overflows(float_of(highest(as_uints(peak))), largest_finite(d->rows.place->dtype),
+                2 * widest))
     d->faults |= FAULT_OVERFLOW;
   d->reader = reader;
   EACH_VEC(k) d->states[k] = states[k];
@@ -180,12 +192,18 @@ INLINE void decode_bits(Decoding* d) {
     Uints codes[4][VECS];
     read_codes(&reader, states, &d->model, d->family, dtype, codes);
     char* row = d->rows.addresses[t % GROUP];
-    if (d->rows.place->dtype != dtype && (row || d->work->decode_only))
-      EACH_CHANNEL_SELDOM(i) EACH_LANE(l) LANE(codes[i], l) = converted(LANE(codes[i], l), dtype, d->rows.place, &d->faults);
+    if (dtype == BFLOAT16 && d->rows.place->dtype == FLOAT32)
+      EACH_CHANNEL(i)
+        EACH_VEC(k) codes[i][k] <<= 16;
+    else if (d->rows.place->dtype != dtype && (row || d->work->decode_only))
+      EACH_CHANNEL_SELDOM(i)
+        EACH_LANE(l)
+          LANE(codes[i], l) = converted(LANE(codes[i], l), dtype, d->rows.place, &d->faults);
     if (row) {
       store_codes(&d->rows, row, d->rows.coupled, codes);
     } else if (d->work->decode_only) {
-      EACH_CHANNEL(i) EACH_VEC(k) d->digest[k] += codes[i][k];
+      EACH_CHANNEL(i)
+        EACH_VEC(k) d->digest[k] += codes[i][k];
     }
   }
   d->reader = reader;
@@ -202,26 +220,29 @@ INLINE Outcome decode_tile(const Tkv2Work* work, Family family, const Tkv2Job* j
   const uint8_t* piece = work->bytes + job->piece;
   const uint32_t* directory = (const uint32_t*)piece;
   const uint32_t index = d.tile.index, last = blocks_of(job->tokens) * strips_of(job) - 1;
-  const uint32_t begin = directory[index], end = index < last ? directory[index + 1] & ~7u : job->piece_bytes;
+  const uint32_t begin = directory[index],
+                 end = index < last ? directory[index + 1] & ~7u : job->piece_bytes;
   if (begin & 1 || end > job->piece_bytes || begin > end || end - begin < 4 * d.tile.lanes ||
       !read_model(&d.model, work, &d.tile))
     return outcome;
 
   const uint16_t* words = (const uint16_t*)(piece + begin);
-  EACH_LANE(l) LANE(d.states, l) = l < d.tile.lanes ? words[2 * l] | (uint32_t)words[2 * l + 1] << 16 : STATE_FLOOR;
+  EACH_LANE(l)
+    LANE(d.states, l) =
+        l < d.tile.lanes ? words[2 * l] | (uint32_t)words[2 * l + 1] << 16 : STATE_FLOOR;
   open_reader(&d.reader, words + 2 * d.tile.lanes, (const uint16_t*)(piece + end), buffer);
-  open_rows(&d.rows, work, &d.tile, place, addresses);
-  if (!d.model.quantised)
+  open_rows(&d.rows, work, &d.tile, place, addresses, 0);
+  if (d.model.quantised) {
+    WITH_COUPLING(d.rows, d.rows.coupled || work->decode_only, decode_quantised, &d);
+  } else {
     decode_bits(&d);
-  else if (d.rows.coupled || work->decode_only)
-    decode_quantised(&d, 1);
-  else
-    decode_quantised(&d, 0);
+  }
 
   Uints astray = splat(0);
   EACH_VEC(k) astray |= d.states[k] ^ STATE_FLOOR;
   const int sound = close_reader(&d.reader) & !highest(astray);
   outcome.faults = d.faults | (sound ? 0 : FAULT_STREAM);
-  EACH_LANE(l) if (l < d.tile.lanes) outcome.digest += LANE(d.digest, l);
+  EACH_LANE(l)
+    if (l < d.tile.lanes) outcome.digest += LANE(d.digest, l);
   return outcome;
 }

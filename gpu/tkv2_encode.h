@@ -4,7 +4,8 @@
 #include "tkv2_rows.h"
 
 // A symbol's entry is `frequency << 16 | first slot`, at index symbol + 127. Symbols that have no
-// slots have the escape's entry, and so has the last index, which stands for all that are further out.
+// slots have the escape's entry, and so has the last index, which stands for all that are further
+// out.
 #define SYMBOLS 256
 #define ESCAPE_ENTRY 0x10000u
 
@@ -12,7 +13,8 @@
 INLINE void write_bits(WordWriter* writer, Uints* states, const Uints* count, const Uints* bits) {
   UNROLL for (int k = VECS - 1; k >= 0; k--) {
     const Mask full = below(splat(0xffffffff) >> count[k], states[k]);
-    states[k] = spill(writer, states[k], full) << count[k] | (bits[k] & ((splat(1) << count[k]) - 1));
+    states[k] =
+        spill(writer, states[k], full) << count[k] | (bits[k] & ((splat(1) << count[k]) - 1));
   }
 }
 
@@ -24,7 +26,8 @@ INLINE void write_wide(WordWriter* writer, Uints* states, const Uints* count, co
   write_bits(writer, states, low, bits);
 }
 
-INLINE void write_escapes(WordWriter* writer, Uints* states, const Uints* entries, const Uints* symbols) {
+INLINE void write_escapes(WordWriter* writer, Uints* states, const Uints* entries,
+                          const Uints* symbols) {
   Uints count[VECS], zigzag[VECS], length[VECS], found = splat(0);
   EACH_VEC(k) {
     count[k] = pick(equal(entries[k], splat(ESCAPE_ENTRY)), splat(ESCAPE_LENGTH_BITS), splat(0));
@@ -44,17 +47,22 @@ INLINE void write_escapes(WordWriter* writer, Uints* states, const Uints* entrie
 INLINE void write_symbols(WordWriter* writer, Uints* states, const Model* model, Family family,
                           Uints symbols[4][VECS]) {
   Uints entries[4][VECS], lowest = splat(0xffffffff);
-  EACH_CHANNEL(i) EACH_VEC(k) {
-    entries[i][k] = look_up(family, model->table[i][k], SYMBOLS, least(symbols[i][k] + 127, splat(SYMBOLS - 1)));
-    lowest = least(lowest, entries[i][k]);
-  }
+  EACH_CHANNEL(i)
+    EACH_VEC(k) {
+      entries[i][k] = look_up(family, model->table[i][k], SYMBOLS,
+                              least(symbols[i][k] + 127, splat(SYMBOLS - 1)));
+      lowest = least(lowest, entries[i][k]);
+    }
   if (UNLIKELY(any_lane(equal(lowest, splat(ESCAPE_ENTRY)))))
-    UNROLL_ON_GPU for (int i = 3; i >= 0; i--) write_escapes(writer, states, entries[i], symbols[i]);
+    UNROLL_ON_GPU for (int i = 3; i >= 0; i--)
+        write_escapes(writer, states, entries[i], symbols[i]);
   make_room(writer);
   UNROLL for (int i = 3; i >= 0; i--) UNROLL for (int k = VECS - 1; k >= 0; k--) {
     const Uints frequency = entries[i][k] >> 16;
-    const Uints state = spill(writer, states[k], below((frequency << (32 - PRECISION)) - 1, states[k]));
-    states[k] = state + quotient(family, state, frequency) * (TKV2_SLOTS - frequency) + (entries[i][k] & 0xffff);
+    const Uints state =
+        spill(writer, states[k], below((frequency << (32 - PRECISION)) - 1, states[k]));
+    states[k] = state + quotient(family, state, frequency) * (TKV2_SLOTS - frequency) +
+                (entries[i][k] & 0xffff);
   }
 }
 
@@ -75,15 +83,15 @@ INLINE void write_residuals(WordWriter* writer, Uints* states, const Model* mode
 // The nearest integers; on the lattice, the nearest with an even sum. That takes rounding the
 // other way the value that is furthest from its integer.
 INLINE void round_lanes(Reals values[4][VECS], int k, Uints lattice, Uints n[4][VECS]) {
-  Uints rest[4], rank[4], worst = splat(0);
+  Uints rank[4], worst = splat(0);  // the rest's magnitude, then the channel, then the rest's sign
   EACH_CHANNEL(i) {
     n[i][k] = nearest(values[i][k]);
-    rest[i] = as_uints(values[i][k] - to_reals(n[i][k]));
-    rank[i] = (rest[i] & 0x7ffffffc) | i;
+    const Uints rest = as_uints(values[i][k] - to_reals(n[i][k]));
+    rank[i] = ((rest << 1 | rest >> 31) & ~6u) + 2 * i;
     worst = most(worst, rank[i]);
   }
-  worst = pick(equal((n[0][k] ^ n[1][k] ^ n[2][k] ^ n[3][k]) & lattice, splat(0)), splat(0xffffffff), worst);
-  EACH_CHANNEL(i) n[i][k] += pick(equal(rank[i], worst), (Uints)((Ints)rest[i] >> 31) | 1, splat(0));
+  const Uints nudge = ((n[0][k] ^ n[1][k] ^ n[2][k] ^ n[3][k]) & lattice) * (1 - 2 * (worst & 1));
+  EACH_CHANNEL(i) n[i][k] = pick(equal(rank[i], worst), n[i][k] + nudge, n[i][k]);
 }
 
 typedef struct {
@@ -97,27 +105,27 @@ typedef struct {
   Uints states[VECS];
 } Encoding;
 
-// Rows must be asked for one after another, from the tile's last one up.
-INLINE const char* next_row(Encoding* e, uint32_t t, int rotated) {
-  if (UNLIKELY(t % GROUP == GROUP - 1 || t == e->tile.tokens - 1)) {
-    uint32_t faults = 0;  // the slots were checked when the rows were measured
-    find_rows(&e->rows, e->work, &e->tile, t / GROUP * GROUP, &faults);
-    expect_rows(&e->rows.couples, e->rows.addresses);
-    if (rotated) find_angles(e->turns.cos, e->turns.sin, e->work, &e->tile, -(e->tile.job->start + e->tile.first + t));
-  }
-  const char* row = e->rows.addresses[t % GROUP];
-  return row ? row : (const char*)e->rows.place->data;  // should a slot have changed since
+// Rows are read one after another, from the tile's last one up.
+INLINE void reach_row(Encoding* e, uint32_t t, int rotated, int coupled) {
+  if (!UNLIKELY(t % GROUP == GROUP - 1 || t == e->tile.tokens - 1)) return;
+  uint32_t faults = 0;  // the slots were checked when the rows were measured
+  find_source_rows(&e->rows, e->work, &e->tile, t / GROUP * GROUP, t % GROUP, -1, coupled, &faults);
+  if (rotated)
+    find_angles(e->turns.cos, e->turns.sin, e->work, &e->tile,
+                -(e->tile.job->start + e->tile.first + t));
 }
 
 // Token `t`, un-rotated and in steps from the mean.
 INLINE void next_values(Encoding* e, uint32_t t, int rotated, int coupled, const Reals* per_step,
                         Reals values[4][VECS]) {
-  load_values(&e->rows, next_row(e, t, rotated), coupled, values);
+  reach_row(e, t, rotated, coupled);
+  load_values(&e->rows, t % GROUP, -1, coupled, values);
   if (rotated) turn_row(&e->turns, values);
-  EACH_CHANNEL(i) EACH_VEC(k) values[i][k] = fused(values[i][k], per_step[k], -as_reals(e->model.mean[i][k]));
+  EACH_CHANNEL(i)
+    EACH_VEC(k) values[i][k] = fused(values[i][k], per_step[k], -as_reals(e->model.mean[i][k]));
 }
 
-INLINE void encode_quantised(Encoding* e, int coupled) {
+INLINE void encode_quantised(int coupled, Encoding* e) {
   const Model* model = &e->model;
   const int rotated = e->tile.job->rotated;
   const uint32_t sinks = MIN(model->sinks, e->tile.tokens);
@@ -131,14 +139,17 @@ INLINE void encode_quantised(Encoding* e, int coupled) {
     EACH_VEC(k) round_lanes(values, k, model->lattice[k], n);
   }
   NO_UNROLL for (uint32_t t = e->tile.tokens; t-- > sinks;) {
-    EACH_CHANNEL(i) EACH_VEC(k) residuals[i][k] = n[i][k];
+    EACH_CHANNEL(i)
+      EACH_VEC(k) residuals[i][k] = n[i][k];
     if (UNLIKELY(t == sinks)) {
-      EACH_CHANNEL(i) EACH_VEC(k) n[i][k] = splat(0);
+      EACH_CHANNEL(i)
+        EACH_VEC(k) n[i][k] = splat(0);
     } else {
       next_values(e, t - 1, rotated, coupled, per_step, values);
       EACH_VEC(k) round_lanes(values, k, model->lattice[k], n);
     }
-    EACH_CHANNEL(i) EACH_VEC(k) residuals[i][k] -= predict(model, i, k, n[i][k]);
+    EACH_CHANNEL(i)
+      EACH_VEC(k) residuals[i][k] -= predict(model, i, k, n[i][k]);
     EACH_VEC(k) residuals[3][k] = (Uints)((Ints)residuals[3][k] >> (Ints)model->lattice[k]);
     write_residuals(&writer, states, model, e->family, residuals);
   }
@@ -160,18 +171,21 @@ INLINE void encode_quantised(Encoding* e, int coupled) {
 
 INLINE void encode_bits(Encoding* e) {
   const Model* model = &e->model;
-  const uint32_t dtype = e->tile.job->dtype, mantissa = mantissa_bits(dtype), sign = code_bits(dtype) - 1;
+  const uint32_t dtype = e->tile.job->dtype, mantissa = mantissa_bits(dtype),
+                 sign = code_bits(dtype) - 1;
   WordWriter writer = e->writer;
   Uints states[VECS], codes[4][VECS];
   EACH_VEC(k) states[k] = e->states[k];
   NO_UNROLL for (uint32_t t = e->tile.tokens; t--;) {
-    load_codes(&e->rows, next_row(e, t, 0), e->rows.coupled, codes);
+    reach_row(e, t, 0, e->rows.coupled);
+    load_codes(&e->rows, t % GROUP, -1, e->rows.coupled, codes);
     UNROLL for (int i = 3; i >= 0; i--) {
       Uints bits[VECS];
       EACH_VEC(k) {
         const Uints code = codes[i][k], mean = model->mean[i][k];
         bits[k] = code >> model->dropped;
-        codes[i][k] = ((mean >> 1) - ((code & ((1u << sign) - 1)) >> mantissa)) << 1 | ((code >> sign ^ mean) & 1);
+        codes[i][k] = ((mean >> 1) - ((code & ((1u << sign) - 1)) >> mantissa)) << 1 |
+                      ((code >> sign ^ mean) & 1);
       }
       if (i % 2) make_room(&writer);
       if (model->most_shift > 16)
@@ -187,27 +201,28 @@ INLINE void encode_bits(Encoding* e) {
 
 // Writes the tile at the end of `out`, zeros in front of it up to a multiple of 8 bytes, and gives
 // its size; or 0 if it does not fit. `room` is a multiple of 8, and at least 1024.
-INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* job, uint32_t number,
-                            const Place* place, char** addresses, uint8_t* out, uint32_t room) {
+INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* job,
+                            uint32_t number, const Place* place, char** addresses, void* queue,
+                            uint8_t* out, uint32_t room) {
   Encoding e;
   e.work = work, e.family = family, e.tile = tile_of(job, number);
   if (!read_model(&e.model, work, &e.tile)) return 0;
-  open_rows(&e.rows, work, &e.tile, place, addresses);
+  open_rows(&e.rows, work, &e.tile, place, addresses, queue);
   open_writer(&e.writer, (uint16_t*)out, room / 2);
   EACH_VEC(k) e.states[k] = splat(STATE_FLOOR);
-  if (!e.model.quantised)
+  if (e.model.quantised) {
+    WITH_COUPLING(e.rows, e.rows.coupled, encode_quantised, &e);
+  } else {
     encode_bits(&e);
-  else if (e.rows.coupled)
-    encode_quantised(&e, 1);
-  else
-    encode_quantised(&e, 0);
+  }
 
   make_room(&e.writer);
   if (e.writer.overflowed) return 0;
   const uint32_t first = e.writer.at - 2 * e.tile.lanes;
   uint16_t* words = (uint16_t*)out + first;
   EACH_LANE(l) {
-    if (l < e.tile.lanes) words[2 * l] = LANE(e.states, l), words[2 * l + 1] = LANE(e.states, l) >> 16;
+    if (l < e.tile.lanes)
+      words[2 * l] = LANE(e.states, l), words[2 * l + 1] = LANE(e.states, l) >> 16;
     if (l < first % 4) words[-1 - (int)l] = 0;
   }
   return room - 2 * first;

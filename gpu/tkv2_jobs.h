@@ -1,16 +1,17 @@
-// What a TKV2 coder is given to do (docs/tkv2.md). Declarations only: Python takes its layouts from here.
+// What a TKV2 coder is given to do (docs/tkv2.md). Declarations only: Python takes its layouts from
+// here.
 #pragma once
 #include "place.h"
 
 enum {
   TKV2_BLOCK = 256,  // tokens in a tile
   TKV2_SLOTS = 1024,
-  TKV2_TABLES = 20,     // in a family; one more follows them, for channels that do not exist
-  TKV2_CLASSES = 68,    // those beyond the tables add 1 to 16 raw bits
-  TKV2_PLAIN = 0,       // a table's mode: rounded integers,
-  TKV2_LATTICE = 1,     // the same with wide lanes on the D4 lattice,
-  TKV2_VERBATIM = 2,    // the elements' bits, inside a lossy stream,
-  TKV2_LOSSLESS = 3     // and the same with the lossless family
+  TKV2_TABLES = 20,   // in a family; one more follows them, for channels that do not exist
+  TKV2_CLASSES = 68,  // those beyond the tables add 1 to 16 raw bits
+  TKV2_PLAIN = 0,     // a table's mode: rounded integers,
+  TKV2_LATTICE = 1,   // the same with wide lanes on the D4 lattice,
+  TKV2_VERBATIM = 2,  // the elements' bits, inside a lossy stream,
+  TKV2_LOSSLESS = 3   // and the same with the lossless family
 };
 
 // The start of an array's table piece. Means and model bytes follow, four to a lane.
@@ -28,8 +29,8 @@ typedef struct {
   uint32_t piece_bytes, table_bytes;
   uint32_t first, tokens;  // that the piece holds
   uint32_t t0, t1;
-  uint32_t first_tile;  // how many tiles the jobs before it have
-  int32_t row;          // the number of token 0's row
+  uint32_t first_tile;    // how many tiles the jobs before it have
+  int32_t row;            // the number of token 0's row
   uint32_t heads, quads;  // a head has a lane for each quad of channels
   uint32_t pairs;         // where its 2 * quads pairs are in `pairs`
   uint32_t place;

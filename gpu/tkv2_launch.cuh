@@ -9,7 +9,7 @@
 INLINE uint32_t warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 // Neighbouring tiles go to different blocks, so that a small launch still uses every processor.
-#define EACH_TILE(tile, launch)                                                               \
+#define EACH_TILE(tile, launch)                                                      \
   for (uint32_t tile = launch.first_tile + warp_in_block() * gridDim.x + blockIdx.x; \
        tile < launch.end_tile; tile += gridDim.x * (blockDim.x / 32))
 
@@ -28,7 +28,8 @@ INLINE const Tkv2Job* job_of(const Tkv2Launch& launch, uint32_t tile) {
 // `words` is a multiple of 4.
 INLINE void copy_to_shared(uint32_t* shared, const uint32_t* source, uint32_t words) {
   for (uint32_t i = threadIdx.x; i < words / 4; i += blockDim.x)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared + 4 * i)), "l"(source + 4 * i));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared + 4 * i)),
+                 "l"(source + 4 * i));
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }

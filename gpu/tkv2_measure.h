@@ -11,6 +11,7 @@
 
 typedef struct {
   char* addresses[GROUP];
+  uint64_t queue[QUEUE_BYTES / 8];
   uint32_t jumps[TKV2_BLOCK];  // the f32 bits of a row's largest change from the last counted one
   uint8_t counted[TKV2_BLOCK];
 } MeasureSpace;
@@ -24,66 +25,77 @@ typedef struct {
 } Measuring;
 
 // Sums are taken about the first counted row, since a channel's mean can dwarf its deviation.
-INLINE void add_up(Measuring* m, int coupled, float scale, Tkv2Moments* out) {
+INLINE void add_up(int coupled, Measuring* m, float scale, Tkv2Moments* out) {
   const Tkv2Job* job = m->tile.job;
   const int rotated = job->rotated;
   Turns turns;
-  Reals base[4][VECS], last[4][VECS], sum[4][VECS], squares[4][VECS], changes[4][VECS], peak = splat_real(0);
+  Reals base[4][VECS], last[4][VECS], sum[4][VECS], squares[4][VECS], changes[4][VECS],
+      peak = splat_real(0);
   Uints used_bits = splat(0);
   uint32_t rows = 0;
-  EACH_CHANNEL(i) EACH_VEC(k) base[i][k] = last[i][k] = sum[i][k] = squares[i][k] = changes[i][k] = splat_real(0);
+  EACH_CHANNEL(i)
+    EACH_VEC(k) base[i][k] = last[i][k] = sum[i][k] = squares[i][k] = changes[i][k] = splat_real(0);
   if (rotated) find_angles(turns.step_cos, turns.step_sin, m->work, &m->tile, -(uint64_t)1);
   for (uint32_t group = 0; group < m->tile.tokens; group += GROUP) {
-    find_rows(&m->rows, m->work, &m->tile, group, &m->faults);
-    expect_rows(&m->rows.couples, m->rows.addresses);
-    if (rotated) find_angles(turns.cos, turns.sin, m->work, &m->tile, -(job->start + m->tile.first + group));
+    find_source_rows(&m->rows, m->work, &m->tile, group, 0, 1, coupled, &m->faults);
+    if (rotated)
+      find_angles(turns.cos, turns.sin, m->work, &m->tile, -(job->start + m->tile.first + group));
     NO_UNROLL for (uint32_t t = group, end = MIN(group + GROUP, m->tile.tokens); t < end; t++) {
-      const char* row = m->rows.addresses[t - group];
-      if (UNLIKELY(!row)) m->faults |= FAULT_SLOT, row = (const char*)m->rows.place->data;
       Reals values[4][VECS], jump = splat_real(0);
-      load_values(&m->rows, row, coupled, values);
-      EACH_CHANNEL(i) EACH_VEC(k) peak = farthest(peak, values[i][k]);
-      if (!coupled) EACH_CHANNEL(i) EACH_VEC(k) used_bits |= as_uints(values[i][k]);
+      load_values(&m->rows, t - group, 1, coupled, values);
+      EACH_CHANNEL(i)
+        EACH_VEC(k) peak = farthest(peak, values[i][k]);
+      if (!coupled)
+        EACH_CHANNEL(i)
+          EACH_VEC(k) used_bits |= as_uints(values[i][k]);
       if (rotated) turn_row(&turns, values);
       if (!m->space->counted[t]) continue;
-      if (UNLIKELY(!rows++)) EACH_CHANNEL(i) EACH_VEC(k) base[i][k] = values[i][k] * -scale;
-      EACH_CHANNEL(i) EACH_VEC(k) {
-        const Reals deviation = fused(values[i][k], splat_real(scale), base[i][k]), change = deviation - last[i][k];
-        last[i][k] = deviation;
-        sum[i][k] += deviation;
-        squares[i][k] = fused(deviation, deviation, squares[i][k]);
-        changes[i][k] = fused(change, change, changes[i][k]);
-        jump = farthest(jump, change);
-      }
-      const uint32_t largest = highest(as_uints(jump));
-      ONE_LANE m->space->jumps[t] = largest;
+      if (UNLIKELY(!rows++))
+        EACH_CHANNEL(i)
+          EACH_VEC(k) base[i][k] = values[i][k] * -scale;
+      EACH_CHANNEL(i)
+        EACH_VEC(k) {
+          const Reals deviation = fused(values[i][k], splat_real(scale), base[i][k]),
+                      change = deviation - last[i][k];
+          last[i][k] = deviation;
+          sum[i][k] += deviation;
+          squares[i][k] = fused(deviation, deviation, squares[i][k]);
+          changes[i][k] = fused(change, change, changes[i][k]);
+          jump = farthest(jump, change);
+        }
+      m->space->jumps[t] = highest(as_uints(jump));  // the same from every lane
     }
   }
   const uint32_t peak_bits = highest(as_uints(peak)), all_bits = union_of(used_bits);
-  EACH_CHANNEL_SELDOM(i) EACH_LANE(l) {
-    const float mean = LANE(sum[i], l) / (float)MAX(rows, 1);
-    out->mean[i][l] = (mean - LANE(base[i], l)) / scale;
-    out->squares[i][l] = LANE(squares[i], l) - mean * LANE(sum[i], l);
-    out->changes[i][l] = LANE(changes[i], l);
-  }
+  EACH_CHANNEL_SELDOM(i)
+    EACH_LANE(l) {
+      const float mean = LANE(sum[i], l) / (float)MAX(rows, 1);
+      out->mean[i][l] = (mean - LANE(base[i], l)) / scale;
+      out->squares[i][l] = LANE(squares[i], l) - mean * LANE(sum[i], l);
+      out->changes[i][l] = LANE(changes[i], l);
+    }
   ONE_LANE out->scale = scale, out->rows = rows, out->peak = peak_bits, out->used_bits = all_bits;
   sync_lanes();
 }
 
-// Stops counting the rows on both sides of the largest jumps, if those are few. Gives whether it did.
+// Stops counting the rows on both sides of the largest jumps, if those are few. Gives whether it
+// did.
 INLINE int drop_outliers(MeasureSpace* space, uint32_t tokens, uint32_t rows) {
   Uints largest[VECS], far[VECS];
   EACH_LANE(l) {
     uint32_t own = 0;
-    for (uint32_t t = l; t < tokens; t += LANES) own = MAX(own, space->counted[t] ? space->jumps[t] : 0);
+    for (uint32_t t = l; t < tokens; t += LANES)
+      own = MAX(own, space->counted[t] ? space->jumps[t] : 0);
     LANE(largest, l) = own;
   }
   EACH_VEC(k) largest[0] = most(largest[0], largest[k]);
   const uint32_t top = highest(largest[0]);
-  const uint32_t bound = top >= F32_INFINITY ? F32_INFINITY - 1 : bits_of(float_of(top) / OUTLIER_FACTOR);
+  const uint32_t bound =
+      top >= F32_INFINITY ? F32_INFINITY - 1 : bits_of(float_of(top) / OUTLIER_FACTOR);
   EACH_LANE(l) {
     uint32_t own = 0;
-    for (uint32_t t = l; t < tokens; t += LANES) own += space->counted[t] && space->jumps[t] > bound;
+    for (uint32_t t = l; t < tokens; t += LANES)
+      own += space->counted[t] && space->jumps[t] > bound;
     LANE(far, l) = own;
   }
   UNROLL for (int k = 1; k < VECS; k++) far[0] += far[k];
@@ -100,21 +112,19 @@ INLINE int drop_outliers(MeasureSpace* space, uint32_t tokens, uint32_t rows) {
 }
 
 // Gives the faults.
-INLINE uint32_t measure_tile(const Tkv2Work* work, const Tkv2Job* job, uint32_t number, const Place* place,
-                             MeasureSpace* space) {
+INLINE uint32_t measure_tile(const Tkv2Work* work, const Tkv2Job* job, uint32_t number,
+                             const Place* place, MeasureSpace* space) {
   Measuring m;
   m.work = work, m.tile = tile_of(job, number), m.space = space, m.faults = 0;
   Tkv2Moments* out = work->moments + job->first_tile + number;
-  open_rows(&m.rows, work, &m.tile, place, space->addresses);
+  open_rows(&m.rows, work, &m.tile, place, space->addresses, space->queue);
   const uint32_t sinks = job->array_tokens > job->sinks && !m.tile.first ? job->sinks : 0;
   sync_lanes();
-  EACH_LANE(l) for (uint32_t t = l; t < TKV2_BLOCK; t += LANES) space->counted[t] = t >= sinks;
+  EACH_LANE(l)
+    for (uint32_t t = l; t < TKV2_BLOCK; t += LANES) space->counted[t] = t >= sinks;
   float scale = 1;
   NO_UNROLL for (int round = 0;; round++) {
-    if (m.rows.coupled)
-      add_up(&m, 1, scale, out);
-    else
-      add_up(&m, 0, scale, out);
+    WITH_COUPLING(m.rows, m.rows.coupled, add_up, &m, scale, out);
     // Squares of very large or very small values leave f32's range, so those are scaled first.
     const uint32_t peak = out->peak, exponent = MIN(MAX(peak >> 23, 1), 253);
     if (scale == 1 && peak && peak < F32_INFINITY && (exponent < 127 - 30 || exponent > 127 + 50))

@@ -14,7 +14,8 @@ INLINE int exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) {
 }
 
 // With a single row there is no deviation, and its size has to do instead.
-INLINE Tkv2Channel combine(const Tkv2Moments* tile, uint32_t blocks, uint32_t strips, uint32_t i, uint32_t l) {
+INLINE Tkv2Channel combine(const Tkv2Moments* tile, uint32_t blocks, uint32_t strips, uint32_t i,
+                           uint32_t l) {
   double rows = 0, steps = 0, mean = 0, squares = 0, changes = 0;
   for (uint32_t block = 0; block < blocks; block++, tile += strips) {
     if (!tile->rows) continue;
@@ -27,7 +28,8 @@ INLINE Tkv2Channel combine(const Tkv2Moments* tile, uint32_t blocks, uint32_t st
   }
   Tkv2Channel channel = {0, (float)fabs(mean), 0};
   if (rows > 1) channel.mean = (float)mean, channel.deviation = (float)sqrt(squares / rows);
-  if (squares > 0 && steps > 0) channel.correlation = (float)(1 - changes / steps / (2 * squares / rows));
+  if (squares > 0 && steps > 0)
+    channel.correlation = (float)(1 - changes / steps / (2 * squares / rows));
   return channel;
 }
 
@@ -56,7 +58,8 @@ INLINE float spread_of(const Tkv2Channel* channels, uint32_t count, uint32_t rea
 }
 
 // The step, or 0 if f32's own rounding would break the bound and the array must be kept verbatim.
-INLINE float step_of(const Tkv2Setting* setting, const Tkv2Job* job, float gain, float spread, float peak) {
+INLINE float step_of(const Tkv2Setting* setting, const Tkv2Job* job, float gain, float spread,
+                     float peak) {
   if (!peak) return 1;
   double step = setting->step_per_spread * spread;
   if (setting->max_error) {
@@ -76,20 +79,24 @@ typedef struct {
   uint32_t cls, rho;  // the code
 } Choice;
 
-INLINE Choice choose_quantised(const Tkv2Work* work, Tkv2Channel channel, float step, const Tkv2Table* head) {
+INLINE Choice choose_quantised(const Tkv2Work* work, Tkv2Channel channel, float step,
+                               const Tkv2Table* head) {
   const uint32_t offset = head->class_offset;
   const float parts = (float)(1 << (head->means >> 4));
   Choice choice = {(int32_t)rintf(channel.mean / step * parts), 0, 0};
   const float deviation = channel.deviation / step, variance = deviation * deviation;
   // Rounding adds noise, which no prediction removes. A channel that stays inside one bin has none.
   const float off_centre = channel.mean / step - (float)choice.mean / parts;
-  const float reach = variance + off_centre * off_centre, noise = MIN(1.0f / 12, 4 * variance * reach);
+  const float reach = variance + off_centre * off_centre,
+              noise = MIN(1.0f / 12, 4 * variance * reach);
   const float total = variance < 0.06f ? MIN(variance * reach * 24, 0.25f) : variance + noise;
   const float covariance = MIN(variance, total) * MIN(channel.correlation, 1.0f);
-  while (choice.rho < 7 && 32 * covariance > total * (float)(rho_of(choice.rho) + rho_of(choice.rho + 1)))
+  while (choice.rho < 7 &&
+         32 * covariance > total * (float)(rho_of(choice.rho) + rho_of(choice.rho + 1)))
     choice.rho++;
   const float a = (float)rho_of(choice.rho) / 16;
-  const float residual = total * (1 + a * a) - 2 * a * covariance + (choice.rho ? MIN(total / 4, 1.0f / 12) : 0);
+  const float residual =
+      total * (1 + a * a) - 2 * a * covariance + (choice.rho ? MIN(total / 4, 1.0f / 12) : 0);
   while (choice.cls < TKV2_CLASSES - 1 && residual > work->class_bounds[choice.cls]) choice.cls++;
   if (choice.cls) choice.cls = MIN(MAX(choice.cls, offset + 1), offset + 31);
   return choice;
@@ -104,11 +111,12 @@ INLINE Choice choose_bits(Tkv2Channel channel, uint32_t dtype, int lossless) {
   if (rms >= F32_INFINITY) choice.mean = 0, choice.rho = 0;
   if (!lossless) return choice;
   const float octave = float_of((rms & 0x7fffff) | 0x3f800000);
-  const uint32_t ratio = (mean > 0.3f * deviation) + (mean > 0.8f * deviation) + (mean > 1.4f * deviation) +
-                         (mean > 2.4f * deviation) + (mean > 4.5f * deviation);
+  const uint32_t ratio = (mean > 0.3f * deviation) + (mean > 0.8f * deviation) +
+                         (mean > 1.4f * deviation) + (mean > 2.4f * deviation) +
+                         (mean > 4.5f * deviation);
   choice.cls = rms >= F32_INFINITY || (deviation && choice.mean == -bias) ? TKV2_TABLES - 1
-               : !deviation                                             ? 0
-                                                                        : 1 + 3 * ratio + (octave > 1.26f) + (octave > 1.587f);
+               : !deviation ? 0
+                            : 1 + 3 * ratio + (octave > 1.26f) + (octave > 1.587f);
   return choice;
 }
 
@@ -131,25 +139,30 @@ INLINE void choose_lane(const Tkv2Work* work, const Tkv2Job* job, const Tkv2Tabl
 }
 
 // Chooses the form of the means, and the offset of the classes.
-INLINE void fit_fields(const Tkv2Work* work, const Tkv2Channel* channels, uint32_t count, Tkv2Table* head) {
+INLINE void fit_fields(const Tkv2Work* work, const Tkv2Channel* channels, uint32_t count,
+                       Tkv2Table* head) {
   const float step = head->step * (head->mode == TKV2_LATTICE ? LATTICE_SCALE : 1);
   uint32_t mean = 0, deviation = 0;
   EACH_OF(c, count) {
     mean = MAX(mean, bits_of(fabsf(channels[c].mean)));
     deviation = MAX(deviation, bits_of(channels[c].deviation));
   }
-  const float reach = float_of(team_most(mean)) / step, widest = float_of(team_most(deviation)) / step;
+  const float reach = float_of(team_most(mean)) / step,
+              widest = float_of(team_most(deviation)) / step;
   const uint32_t bytes = reach < 127 ? 1 : reach < 32767 ? 2 : 4;
   uint32_t fraction = 0;
-  while (fraction < 4 && reach * (float)(2 << fraction) < (float)((1u << (8 * bytes - 1)) - 1)) fraction++;
+  while (fraction < 4 && reach * (float)(2 << fraction) < (float)((1u << (8 * bytes - 1)) - 1))
+    fraction++;
   head->means = bytes | fraction << 4;
-  while (head->class_offset + 32 < TKV2_CLASSES && widest * widest > work->class_bounds[head->class_offset + 31])
+  while (head->class_offset + 32 < TKV2_CLASSES &&
+         widest * widest > work->class_bounds[head->class_offset + 31])
     head->class_offset++;
 }
 
 // `job` is the array's first, and its table has room for means of four bytes.
 INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
-  const uint32_t lanes = job->heads * job->quads, strips = strips_of(job), blocks = blocks_of(job->array_tokens);
+  const uint32_t lanes = job->heads * job->quads, strips = strips_of(job),
+                 blocks = blocks_of(job->array_tokens);
   const Tkv2Moments* moments = work->moments + job->first_tile;
   Tkv2Channel* channels = work->channels + job->first_channel;
   uint32_t peak = 0, zeros = 23;
@@ -157,17 +170,20 @@ INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
     peak = MAX(peak, moments[tile].peak);
     while (moments[tile].used_bits & ((1u << zeros) - 1)) zeros--;
   }
-  EACH_OF(c, 4 * lanes) channels[c] = combine(moments + c / 4 / LANES, blocks, strips, c % 4, c / 4 % LANES);
+  EACH_OF(c, 4 * lanes)
+    channels[c] = combine(moments + c / 4 / LANES, blocks, strips, c % 4, c / 4 % LANES);
   peak = team_most(peak), zeros = 23 - team_most(23 - zeros);
   const float spread = spread_of(channels, 4 * lanes, job->heads * job->dim);
 
   const Tkv2Setting* setting = &work->setting;
-  Tkv2Table head = {setting->lossless ? 0 : step_of(setting, job, gain, spread, float_of(peak)), 0, 0, 1, 0};
+  Tkv2Table head = {setting->lossless ? 0 : step_of(setting, job, gain, spread, float_of(peak)), 0,
+                    0, 1, 0};
   if (head.step) {
     head.mode = setting->max_error || !spread ? TKV2_PLAIN : TKV2_LATTICE, head.extra = job->sinks;
     fit_fields(work, channels, 4 * lanes, &head);
   } else {
-    head.mode = setting->lossless ? TKV2_LOSSLESS : TKV2_VERBATIM, head.extra = job->dtype == FLOAT32 ? zeros : 0;
+    head.mode = setting->lossless ? TKV2_LOSSLESS : TKV2_VERBATIM,
+    head.extra = job->dtype == FLOAT32 ? zeros : 0;
   }
   const uint32_t width = head.means & 15;
   const Tkv2Summary summary = {spread, float_of(peak), table_bytes_of(lanes, width)};

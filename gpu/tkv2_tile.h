@@ -1,10 +1,10 @@
 // A TKV2 tile: its extent, and its lanes' models.
 //
 // The tkv2_*.h files are written once for the GPU and for every CPU path, against the vector layer
-// that is included before them (warp.cuh, or native/vectors_*.h). A tile has 32 lanes. A `Uints x[VECS]`
-// has a number for each: on the GPU that is one register of each thread in a warp, and on the CPU
-// VECS vectors. All lanes always take the same branches, except inside EACH_LANE.
-// The plain twin is tests/tkv2_reference.py.
+// that is included before them (warp.cuh, or native/vectors_*.h). A tile has 32 lanes. A `Uints
+// x[VECS]` has a number for each: on the GPU that is one register of each thread in a warp, and on
+// the CPU VECS vectors. All lanes always take the same branches, except inside EACH_LANE. The plain
+// twin is tests/tkv2_reference.py.
 #pragma once
 #include "rows.h"
 #include "tkv2_jobs.h"
@@ -28,7 +28,9 @@ typedef struct {
   uint32_t first_lane, lanes;
 } Tile;
 
-INLINE uint32_t strips_of(const Tkv2Job* job) { return (job->heads * job->quads + LANES - 1) / LANES; }
+INLINE uint32_t strips_of(const Tkv2Job* job) {
+  return (job->heads * job->quads + LANES - 1) / LANES;
+}
 INLINE uint32_t blocks_of(uint32_t tokens) { return (tokens + TKV2_BLOCK - 1) / TKV2_BLOCK; }
 INLINE uint32_t skipped_blocks(const Tkv2Job* job) { return (job->t0 - job->first) / TKV2_BLOCK; }
 INLINE uint32_t padded(uint32_t bytes) { return (bytes + 7) & ~7u; }
@@ -40,8 +42,12 @@ INLINE uint32_t tiles_of(const Tkv2Job* job) {
 INLINE Tile tile_of(const Tkv2Job* job, uint32_t number) {
   const uint32_t strips = strips_of(job), index = skipped_blocks(job) * strips + number;
   const uint32_t before = index / strips * TKV2_BLOCK, first_lane = index % strips * LANES;
-  const Tile tile = {job, index, job->first + before, MIN(job->tokens - before, TKV2_BLOCK),
-                     first_lane, MIN(job->heads * job->quads - first_lane, LANES)};
+  const Tile tile = {job,
+                     index,
+                     job->first + before,
+                     MIN(job->tokens - before, TKV2_BLOCK),
+                     first_lane,
+                     MIN(job->heads * job->quads - first_lane, LANES)};
   return tile;
 }
 
@@ -82,8 +88,9 @@ INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile) {
   const uint32_t lanes = job->heads * job->quads, width = head.means & 15;
   const uint32_t mantissa = mantissa_bits(job->dtype);
   const int quantised = model->quantised = head.mode <= TKV2_LATTICE;
-  if ((width != 1 && width != 2 && width != 4) || job->table_bytes != table_bytes_of(lanes, width) ||
-      head.mode > TKV2_LOSSLESS || (head.mode == TKV2_LOSSLESS) != work->setting.lossless ||
+  if ((width != 1 && width != 2 && width != 4) ||
+      job->table_bytes != table_bytes_of(lanes, width) || head.mode > TKV2_LOSSLESS ||
+      (head.mode == TKV2_LOSSLESS) != work->setting.lossless ||
       head.class_offset + 31 >= TKV2_CLASSES ||
       (quantised ? bits_of(head.step) - 1 >= F32_INFINITY - 1 : head.extra > mantissa))
     return 0;
@@ -98,13 +105,16 @@ INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile) {
     uint32_t classes[4], narrowest = TKV2_CLASSES, present = 0;
     EACH_CHANNEL_SELDOM(i) {
       const uint32_t c = 4 * lane + i, code = bytes[c] & 31;
-      const int32_t mean = width == 1 ? ((const int8_t*)means)[c]
-                           : width == 2 ? ((const int16_t*)means)[c] : ((const int32_t*)means)[c];
+      const int32_t mean = width == 1   ? ((const int8_t*)means)[c]
+                           : width == 2 ? ((const int16_t*)means)[c]
+                                        : ((const int32_t*)means)[c];
       const uint32_t here = l < tile->lanes && channel_of(pairs_of(work, job, lane), i) >= 0;
       present |= here << i;
       classes[i] = here && code ? head.class_offset + code : 0;
       narrowest = MIN(narrowest, classes[i]);
-      LANE(model->mean[i], l) = !here ? 0 : quantised ? bits_of((float)mean * fraction) : 2 * (mean + bias) + (bytes[c] >> 5 & 1);
+      LANE(model->mean[i], l) = !here       ? 0
+                                : quantised ? bits_of((float)mean * fraction)
+                                            : 2 * (mean + bias) + (bytes[c] >> 5 & 1);
       LANE(model->rho[i], l) = rho_of(bytes[c] >> 5);
     }
     const uint32_t lattice = head.mode == TKV2_LATTICE && narrowest >= LATTICE_CLASS;
@@ -119,7 +129,8 @@ INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile) {
     }
   }
   Uints most_shift = splat(0);
-  EACH_CHANNEL(i) EACH_VEC(k) most_shift = most(most_shift, model->shift[i][k]);
+  EACH_CHANNEL(i)
+    EACH_VEC(k) most_shift = most(most_shift, model->shift[i][k]);
   model->most_shift = highest(most_shift);
   return 1;
 }

@@ -61,7 +61,9 @@ INLINE Uints to_f16s(Reals low, Reals high) {
   return word;
 }
 
-INLINE uint32_t shared_address(const void* pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
+INLINE uint32_t shared_address(const void* pointer) {
+  return (uint32_t)__cvta_generic_to_shared(pointer);
+}
 
 INLINE uint32_t lanes_before() {
   uint32_t mask;
@@ -69,33 +71,54 @@ INLINE uint32_t lanes_before() {
   return mask;
 }
 
-// In shared memory. An encoder's is followed by floor(2^32 / f) for each frequency f.
+// In shared memory. An encoder's is followed by ceil(2^42 / f) for each frequency f.
 typedef struct {
   const uint32_t* entries;
-  const uint32_t* reciprocals;
+  const uint2* reciprocals;
 } Family;
 
 INLINE Uints look_up(Family family, Uints table, uint32_t size, Uints index) {
   return family.entries[table * size + index];
 }
 
+// Exact: the reciprocal is under 1 too large, which adds under x / 2^42 <= 1 / divisor.
 INLINE Uints quotient(Family family, Uints x, Uints divisor) {
-  const uint32_t guess = __umulhi(x, family.reciprocals[divisor]);  // right, or one too small
-  return guess + (x - guess * divisor >= divisor);
+  const uint2 reciprocal = family.reciprocals[divisor];
+  return (uint32_t)(((uint64_t)x * reciprocal.y + __umulhi(x, reciprocal.x)) >> 10);
 }
+
+// A source's rows wait in shared memory, so that several loads are under way without registers.
+#define ROWS_AHEAD 3
+#define QUEUE_BYTES (4 * 32 * 8)
 
 typedef struct {
   int64_t first, second;
+  uint32_t queue;  // this lane's two words in the first of four rows
   bool present;
 } Couples;
 
-INLINE void open_couples(Couples* couples, const int64_t* first, const int64_t* second, uint32_t lanes) {
-  *couples = {*first, *second, FIRST_OWN_LANE < lanes};
+INLINE void open_couples(Couples* couples, const int64_t* first, const int64_t* second,
+                         uint32_t lanes, void* queue) {
+  *couples = {*first, *second, queue ? shared_address(queue) + 8 * FIRST_OWN_LANE : 0,
+              FIRST_OWN_LANE < lanes};
+  if (queue)
+    UNROLL for (int row = 0; row < 4; row++)((uint64_t*)queue)[32 * row + FIRST_OWN_LANE] = 0;
 }
 
-INLINE void load_couples(const Couples* couples, const char* row, Uints words[2][VECS]) {
-  words[0][0] = couples->present ? __ldg((const uint32_t*)(row + couples->first)) : 0;
-  words[1][0] = couples->present ? __ldg((const uint32_t*)(row + couples->second)) : 0;
+INLINE void queue_couples(const Couples* couples, char* const* addresses, uint32_t row,
+                          int wanted) {
+  if (wanted && couples->present)
+    asm volatile(
+        "cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + 4], [%2], 4;" ::
+            "r"(couples->queue + row % 4 * 256),
+        "l"(addresses[row] + couples->first), "l"(addresses[row] + couples->second));
+  asm volatile("cp.async.commit_group;");
+}
+
+INLINE void load_couples(const Couples* couples, char* const*, uint32_t row, Uints words[2][VECS]) {
+  asm volatile("cp.async.wait_group %3; ld.shared.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words[0][0]), "=r"(words[1][0])
+               : "r"(couples->queue + row % 4 * 256), "n"(ROWS_AHEAD));
 }
 
 INLINE void store_couples(const Couples* couples, char* row, Uints words[2][VECS]) {
@@ -104,32 +127,25 @@ INLINE void store_couples(const Couples* couples, char* row, Uints words[2][VECS
   asm volatile("st.global.u32 [%0], %1;" ::"l"(row + couples->second), "r"(words[1][0]));
 }
 
-// Each lane asks for one row's lines, as lanes 0 and 16 will read them.
-INLINE void expect_rows(const Couples* couples, char* const* addresses) {
-  const char* row = addresses[FIRST_OWN_LANE];
-  UNROLL for (int i = 0; i < 4; i++) {
-    const int64_t at = __shfl_sync(ALL_LANES, i & 1 ? couples->second : couples->first, i / 2 * 16);
-    if (row && at >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
-  }
-}
-
 // Words reach a ring in shared memory a chunk at a time, well before they are needed. Four steps
 // take at most one chunk. Beyond the tile's end the ring fills with zeros, and nothing is read.
 #define CHUNK_BYTES 256
 #define READER_BYTES (4 * CHUNK_BYTES)
 
 typedef struct {
-  const char* source;    // the word stream, from a multiple of 8 bytes before it
-  uint32_t ring;         // its address in shared memory
-  uint32_t at, end;      // in bytes from `source`
-  uint32_t next_chunk;   // when `at` gets here, its last chunk can be replaced
+  const char* source;   // the word stream, from a multiple of 8 bytes before it
+  uint32_t ring;        // its address in shared memory
+  uint32_t at, end;     // in bytes from `source`
+  uint32_t next_chunk;  // when `at` gets here, its last chunk can be replaced
 } WordReader;
 
 INLINE void fetch_chunk(const WordReader* reader, uint32_t offset) {
   offset += 8 * FIRST_OWN_LANE;
   const bool inside = offset < reader->end;
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2; cp.async.commit_group;" ::"r"(reader->ring + offset % READER_BYTES),
-               "l"(reader->source + (inside ? offset : 0) - 8 * (reader->end == 0)), "r"(inside ? 8 : 0)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2; cp.async.commit_group;" ::"r"(
+                   reader->ring + offset % READER_BYTES),
+               "l"(reader->source + (inside ? offset : 0) - 8 * (reader->end == 0)),
+               "r"(inside ? 8 : 0)
                : "memory");
 }
 
@@ -139,7 +155,8 @@ INLINE void await_chunks() {  // all but the two newest
 }
 
 // `end` is on a multiple of 8 bytes.
-INLINE void open_reader(WordReader* reader, const uint16_t* words, const uint16_t* end, uint8_t* buffer) {
+INLINE void open_reader(WordReader* reader, const uint16_t* words, const uint16_t* end,
+                        uint8_t* buffer) {
   const char* source = (const char*)((uint64_t)words & ~(uint64_t)7);
   *reader = {source, shared_address(buffer), (uint32_t)((const char*)words - source),
              (uint32_t)((const char*)end - source), CHUNK_BYTES};
@@ -177,7 +194,9 @@ typedef struct {
   uint32_t at, overflowed;
 } WordWriter;
 
-INLINE void open_writer(WordWriter* writer, uint16_t* words, uint32_t room) { *writer = {words, room, 0}; }
+INLINE void open_writer(WordWriter* writer, uint16_t* words, uint32_t room) {
+  *writer = {words, room, 0};
+}
 
 INLINE void make_room(WordWriter* writer) {
   if (UNLIKELY(writer->at < 128)) writer->at = 128, writer->overflowed = 1;
@@ -187,8 +206,10 @@ INLINE Uints spill(WordWriter* writer, Uints state, Mask full) {
   const uint32_t givers = __ballot_sync(ALL_LANES, full);
   writer->at -= __popc(givers);
   uint16_t* own = writer->words + (writer->at + __popc(givers & lanes_before()));
-  asm volatile("{ .reg .pred full; setp.ne.u32 full, %2, 0; @full st.global.u16 [%1], %0; @full shr.u32 %0, %0, 16; }"
-               : "+r"(state)
-               : "l"(own), "r"((uint32_t)full));
+  asm volatile(
+      "{ .reg .pred full; setp.ne.u32 full, %2, 0; @full st.global.u16 [%1], %0; @full shr.u32 %0, "
+      "%0, 16; }"
+      : "+r"(state)
+      : "l"(own), "r"((uint32_t)full));
   return state;
 }

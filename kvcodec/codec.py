@@ -73,6 +73,10 @@ class Compression:
         return most
 
     def write(self, out: Output) -> int:
+        return container.write(out, self._header, self.runs())
+
+    def runs(self) -> Iterator[container.Run]:
+        """The pieces, on the device that coded them."""
         header, setting = self._header, self._setting
         encoder = self._coder.Encoder(
             self._sources, header.piece_tokens, setting, self._threads, self._lane_ch
@@ -84,7 +88,7 @@ class Compression:
 
         if setting.name == "bits":
             setting = Setting("error", error_for_bits(size_at, setting.value, header.layout.size))
-        return container.write(out, header, self._reported(encoder.runs(setting)))
+        return self._reported(encoder.runs(setting))
 
     def _reported(self, runs: Iterator[container.Run]) -> Iterator[container.Run]:
         done = 0

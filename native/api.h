@@ -1,4 +1,5 @@
-// Everything that Python calls. No function keeps state or touches Python, so all run without the GIL.
+// Everything that Python calls. No function keeps state or touches Python, so all run without the
+// GIL.
 #pragma once
 #include "tkv1_tables.h"
 #include "tkv2_jobs.h"

@@ -22,7 +22,8 @@ INLINE void flush(BitWriter* writer) {
   *before = sum;
   // The whole number is below 2^32 * 256^shifts, so a carry never runs off the front.
   if (UNLIKELY(sum > 255))
-    while (!++*--before) {}
+    while (!++*--before) {
+    }
   const uint32_t bytes = __builtin_bswap32(writer->low >> writer->pending);
   memcpy(writer->out, &bytes, 4);
   writer->out += writer->pending / 8;

@@ -70,7 +70,8 @@ INLINE uint32_t finish_bit(BitReader* reader, uint32_t* model, uint32_t bit) {
 }
 
 INLINE uint32_t read_modelled(BitReader* reader, uint32_t* model) {
-  return finish_bit(reader, model, split_at(reader, (reader->range >> 16) * chance_of_zero(*model)));
+  return finish_bit(reader, model,
+                    split_at(reader, (reader->range >> 16) * chance_of_zero(*model)));
 }
 
 // For a bit that the caller branches on anyway: branching first lets the processor run ahead.

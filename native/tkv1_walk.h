@@ -61,8 +61,15 @@ static inline void start_substream(Walk* walk, const Tkv1Format* format, int64_t
       unused += TKV1_CLASS_WORDS;
     }
     // With the base as its last value, a channel's first prediction is the base.
-    walk->slots[i] = (Slot){of_class[cls],  j, j / hd * array_tokens * hd + j % hd, format->mu[j],
-                            format->rho[j], 0, format->mu[j], format->mu[j] * format->step, 0};
+    walk->slots[i] = (Slot){of_class[cls],
+                            j,
+                            j / hd * array_tokens * hd + j % hd,
+                            format->mu[j],
+                            format->rho[j],
+                            0,
+                            format->mu[j],
+                            format->mu[j] * format->step,
+                            0};
   }
 }
 

@@ -6,7 +6,8 @@
 
 // For each mask of eight lanes, byte shuffles that deal words out to the lanes in it, and that
 // collect those lanes' words at the end of a register.
-static uint8_t deal[256][32] __attribute__((aligned(32))), collect[256][16] __attribute__((aligned(16)));
+static uint8_t deal[256][32] __attribute__((aligned(32))),
+    collect[256][16] __attribute__((aligned(16)));
 
 __attribute__((constructor)) static void make_shuffles(void) {
   memset(deal, 0x80, sizeof deal);
@@ -34,7 +35,9 @@ INLINE Uints most(Uints a, Uints b) { return (Uints)_mm256_max_epu32(RAW(a), RAW
 INLINE Uints least_signed(Uints a, Uints b) { return (Uints)_mm256_min_epi32(RAW(a), RAW(b)); }
 INLINE Mask below(Uints a, Uints b) { return (Uints)(a < b); }
 INLINE Mask equal(Uints a, Uints b) { return (Uints)(a == b); }
-INLINE Uints pick(Mask mask, Uints a, Uints b) { return (Uints)_mm256_blendv_ps((__m256)b, (__m256)a, (__m256)mask); }
+INLINE Uints pick(Mask mask, Uints a, Uints b) {
+  return (Uints)_mm256_blendv_ps((__m256)b, (__m256)a, (__m256)mask);
+}
 INLINE int any_lane(Mask mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE Uints nearest(Reals x) { return (Uints)_mm256_cvtps_epi32(x); }
 INLINE Reals fused(Reals a, Reals b, Reals c) { return _mm256_fmadd_ps(a, b, c); }
@@ -44,13 +47,15 @@ INLINE Reals within(Reals x, float limit) {
 }
 
 INLINE __m128i low_words(Uints x) {
-  return _mm_packus_epi32(_mm256_castsi256_si128(RAW(x & 0xffff)), _mm256_extracti128_si256(RAW(x & 0xffff), 1));
+  return _mm_packus_epi32(_mm256_castsi256_si128(RAW(x & 0xffff)),
+                          _mm256_extracti128_si256(RAW(x & 0xffff), 1));
 }
 
 INLINE Reals from_f16(Uints codes) { return _mm256_cvtph_ps(low_words(codes)); }
 
 INLINE Uints to_f16(Reals x) {
-  return (Uints)_mm256_cvtepu16_epi32(_mm256_cvtps_ph(within(x, largest_finite(FLOAT16)), _MM_FROUND_TO_NEAREST_INT));
+  return (Uints)_mm256_cvtepu16_epi32(
+      _mm256_cvtps_ph(within(x, largest_finite(FLOAT16)), _MM_FROUND_TO_NEAREST_INT));
 }
 
 INLINE Uints to_f16s(Reals low, Reals high) { return to_f16(low) | to_f16(high) << 16; }
@@ -69,7 +74,8 @@ INLINE Uints take_words(const uint16_t** at, Uints state) {
 
 INLINE size_t give_words(uint16_t* end, Uints state, Mask full) {
   const int mask = any_lane(full);
-  _mm_storeu_si128((__m128i*)(end - 8), _mm_shuffle_epi8(low_words(state), *(const __m128i*)collect[mask]));
+  _mm_storeu_si128((__m128i*)(end - 8),
+                   _mm_shuffle_epi8(low_words(state), *(const __m128i*)collect[mask]));
   return _mm_popcnt_u32(mask);
 }
 

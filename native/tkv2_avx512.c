@@ -17,7 +17,9 @@ INLINE Uints most(Uints a, Uints b) { return (Uints)_mm512_max_epu32(RAW(a), RAW
 INLINE Uints least_signed(Uints a, Uints b) { return (Uints)_mm512_min_epi32(RAW(a), RAW(b)); }
 INLINE Mask below(Uints a, Uints b) { return _mm512_cmplt_epu32_mask(RAW(a), RAW(b)); }
 INLINE Mask equal(Uints a, Uints b) { return _mm512_cmpeq_epu32_mask(RAW(a), RAW(b)); }
-INLINE Uints pick(Mask mask, Uints a, Uints b) { return (Uints)_mm512_mask_blend_epi32(mask, RAW(b), RAW(a)); }
+INLINE Uints pick(Mask mask, Uints a, Uints b) {
+  return (Uints)_mm512_mask_blend_epi32(mask, RAW(b), RAW(a));
+}
 INLINE int any_lane(Mask mask) { return mask; }
 INLINE Uints nearest(Reals x) { return (Uints)_mm512_cvtps_epi32(x); }
 INLINE Reals fused(Reals a, Reals b, Reals c) { return _mm512_fmadd_ps(a, b, c); }
@@ -28,7 +30,8 @@ INLINE Reals within(Reals x, float limit) {
 }
 
 INLINE Uints to_f16(Reals x) {
-  return (Uints)_mm512_cvtepu16_epi32(_mm512_cvtps_ph(within(x, largest_finite(FLOAT16)), _MM_FROUND_TO_NEAREST_INT));
+  return (Uints)_mm512_cvtepu16_epi32(
+      _mm512_cvtps_ph(within(x, largest_finite(FLOAT16)), _MM_FROUND_TO_NEAREST_INT));
 }
 
 INLINE Uints to_f16s(Reals low, Reals high) { return to_f16(low) | to_f16(high) << 16; }

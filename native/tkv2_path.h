@@ -9,7 +9,8 @@
 
 typedef struct {
   void (*measure)(const Tkv2Work* work, const Tkv2Job* job, const Place* place);
-  int64_t (*encode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint8_t* out, int64_t room);
+  int64_t (*encode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint8_t* out,
+                    int64_t room);
   void (*decode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status);
 } Tkv2Path;
 
@@ -18,7 +19,8 @@ extern const Tkv2Path tkv2_portable, tkv2_avx2, tkv2_avx512;
 // Functions between these may use the instructions, whatever the rest is compiled for.
 #define PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define BEGIN_TARGET(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))

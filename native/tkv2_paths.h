@@ -11,7 +11,8 @@
 
 static void measure(const Tkv2Work* work, const Tkv2Job* job, const Place* place) {
   MeasureSpace space;
-  for (uint32_t tile = 0; tile < tiles_of(job); tile++) measure_tile(work, job, tile, place, &space);
+  for (uint32_t tile = 0; tile < tiles_of(job); tile++)
+    measure_tile(work, job, tile, place, &space);
 }
 
 static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* place, uint8_t* out,
@@ -27,7 +28,8 @@ static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* p
   memset(out, 0, size);
   char* addresses[GROUP];
   for (uint32_t tile = 0; tile < tiles; tile++) {
-    const uint32_t used = encode_tile(work, work->family, &job, tile, place, addresses, scratch, MOST_TILE_BYTES);
+    const uint32_t used =
+        encode_tile(work, work->family, &job, tile, place, addresses, 0, scratch, MOST_TILE_BYTES);
     if (!used || size + padded(used) > room) return free(scratch), used ? NO_ROOM : DAMAGED;
     memcpy(out + size, scratch + MOST_TILE_BYTES - padded(used), padded(used));
     size += padded(used);
@@ -41,7 +43,8 @@ static void decode(const Tkv2Work* work, const Tkv2Job* job, const Place* place,
   char* addresses[GROUP];
   uint16_t buffer[READER_BYTES / 2];
   for (uint32_t tile = 0; tile < tiles_of(job); tile++) {
-    const Outcome outcome = decode_tile(work, work->family, job, tile, place, addresses, (uint8_t*)buffer);
+    const Outcome outcome =
+        decode_tile(work, work->family, job, tile, place, addresses, (uint8_t*)buffer);
     status[0] |= outcome.faults;
     status[1] += outcome.digest;
   }

@@ -56,7 +56,8 @@ typedef const uint32_t* Family;
 INLINE Uints quotient(Family family, Uints x, Uints divisor) {
   (void)family;
   const Reals estimate = (to_reals(x >> 1) * 2 + to_reals(x & 1)) / to_reals(divisor);
-  const Ints guess = __builtin_convertvector(estimate, Ints), rest = (Ints)(x - (Uints)guess * divisor);
+  const Ints guess = __builtin_convertvector(estimate, Ints),
+             rest = (Ints)(x - (Uints)guess * divisor);
   return (Uints)(guess + (rest >> 31) - (rest >= (Ints)divisor));
 }
 
@@ -67,7 +68,9 @@ typedef struct {
   uint32_t runs;  // a bit for each vector whose lanes' words lie side by side
 } Couples;
 
-INLINE void open_couples(Couples* couples, const int64_t* first, const int64_t* second, uint32_t lanes) {
+INLINE void open_couples(Couples* couples, const int64_t* first, const int64_t* second,
+                         uint32_t lanes, void* queue) {
+  (void)queue;
   memcpy(couples->at[0], first, sizeof couples->at[0]);
   memcpy(couples->at[1], second, sizeof couples->at[1]);
   couples->lanes = lanes, couples->runs = (1u << lanes / WIDTH) - 1;
@@ -76,12 +79,25 @@ INLINE void open_couples(Couples* couples, const int64_t* first, const int64_t* 
       couples->runs &= ~(1u << l / WIDTH);
 }
 
-INLINE void load_couples(const Couples* couples, const char* row, Uints words[2][VECS]) {
+// Each row of a source is queued ROWS_AHEAD rows before it is loaded. Here that is just a hint.
+#define ROWS_AHEAD 8
+#define QUEUE_BYTES 8
+
+INLINE void queue_couples(const Couples* couples, char* const* addresses, uint32_t row,
+                          int wanted) {
+  for (uint32_t l = 0; wanted && l < couples->lanes; l += 16)
+    for (int w = 0; w < 2; w++) __builtin_prefetch(addresses[row] + couples->at[w][l]);
+}
+
+INLINE void load_couples(const Couples* couples, char* const* addresses, uint32_t own,
+                         Uints words[2][VECS]) {
+  const char* row = addresses[own];
   UNROLL for (int k = 0; k < VECS; k++) UNROLL for (int w = 0; w < 2; w++) {
     const int64_t* at = couples->at[w] + k * WIDTH;
     if (UNLIKELY(!(couples->runs >> k & 1))) {
       uint32_t apart[WIDTH] = {0};
-      for (uint32_t i = 0; i < WIDTH && k * WIDTH + i < couples->lanes; i++) memcpy(apart + i, row + at[i], 4);
+      for (uint32_t i = 0; i < WIDTH && k * WIDTH + i < couples->lanes; i++)
+        memcpy(apart + i, row + at[i], 4);
       memcpy(&words[w][k], apart, sizeof apart);
     } else {
       memcpy(&words[w][k], row + *at, sizeof(Uints));
@@ -94,16 +110,10 @@ INLINE void store_couples(const Couples* couples, char* row, Uints words[2][VECS
     const int64_t* at = couples->at[w] + k * WIDTH;
     const Uints vector = words[w][k];
     if (UNLIKELY(!(couples->runs >> k & 1))) {
-      for (uint32_t i = 0; i < WIDTH && k * WIDTH + i < couples->lanes; i++) *(uint32_t*)(row + at[i]) = vector[i];
+      for (uint32_t i = 0; i < WIDTH && k * WIDTH + i < couples->lanes; i++)
+        *(uint32_t*)(row + at[i]) = vector[i];
     } else {
       memcpy(row + *at, &vector, sizeof vector);
     }
   }
-}
-
-// A hint that a group's rows will soon be read.
-INLINE void expect_rows(const Couples* couples, char* const* addresses) {
-  for (int t = 0; t < 32; t++)
-    for (uint32_t l = 0; l < couples->lanes && addresses[t]; l += 16)
-      for (int w = 0; w < 2; w++) __builtin_prefetch((const void*)((uintptr_t)addresses[t] + couples->at[w][l]));
 }

@@ -2,7 +2,9 @@
 #pragma once
 
 // The larger magnitude. A NaN is larger than any number.
-INLINE Reals farthest(Reals peak, Reals x) { return as_reals(most(as_uints(peak), as_uints(x) & 0x7fffffff)); }
+INLINE Reals farthest(Reals peak, Reals x) {
+  return as_reals(most(as_uints(peak), as_uints(x) & 0x7fffffff));
+}
 
 INLINE Uints rounded_to_bf16(Reals x) {  // in the upper half
   const Uints bits = as_uints(within(x, largest_finite(BFLOAT16)));
@@ -28,7 +30,8 @@ typedef struct {
   ptrdiff_t needed;  // how many words must be left for the next steps to be safe
 } WordReader;
 
-INLINE void open_reader(WordReader* reader, const uint16_t* words, const uint16_t* end, uint8_t* buffer) {
+INLINE void open_reader(WordReader* reader, const uint16_t* words, const uint16_t* end,
+                        uint8_t* buffer) {
   *reader = (WordReader){words, end, (uint16_t*)buffer, STEP_WORDS};
 }
 
@@ -63,7 +66,8 @@ INLINE void make_room(WordWriter* writer) {
   if (UNLIKELY(writer->at < STEP_WORDS)) writer->at = STEP_WORDS, writer->overflowed = 1;
 }
 
-// Each full state gives up its low word. They go before those written so far, in the order of the lanes.
+// Each full state gives up its low word. They go before those written so far, in the order of the
+// lanes.
 INLINE Uints spill(WordWriter* writer, Uints state, Mask full) {
   writer->at -= give_words(writer->words + writer->at, state, full);
   return pick(full, state >> 16, state);

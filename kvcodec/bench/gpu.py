@@ -10,7 +10,6 @@ from kvcodec.bench.timing import Result, gpu_memory, gpu_time, wall_time
 from kvcodec.bench.workload import require, require_sound
 from kvcodec.cache import KVCache
 from kvcodec.codec import Compression, compress, compress_into, decompress, decompress_into, plan
-from kvcodec.outputs import BufferOutput
 from kvcodec.tkv1.coder import LANE_CH
 
 LANE_WIDTHS = (128, 64, 32, 16, 8)
@@ -84,8 +83,11 @@ class _Bench:
         data = pinned[: compress_into(pinned, self.cache, **options)]
         require_sound(self.cache, data)
         yield from self.decoding(f"{name} decode into bf16 pages", data)
-        encode = partial(Compression(self.cache, **options).write, BufferOutput(pinned.cuda()))
-        yield self.result("  encode, with statistics, compaction and checksums", gpu_time(encode))
+        compression = Compression(self.cache, **options)
+        seconds = gpu_time(lambda: sum(sum(run.sizes) for run in compression.runs()))
+        yield self.result("  encode, with statistics, compaction and checksums", seconds)
+        save = partial(compress_into, pinned.cuda(), self.cache, **options)
+        yield self.whole_call("  compress_into GPU memory", save)
         save = partial(compress_into, pinned, self.cache, **options)
         yield self.whole_call("  compress_into pinned memory", save)
         for verify in (False, True):

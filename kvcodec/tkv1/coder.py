@@ -128,7 +128,7 @@ def decoder(
     tables = Tables()
     parse = lambda part: _parse(selection.containers[part.chunk], part)  # noqa: E731
     # In threads, since finding the substreams is one cache miss after another.
-    for stream, target in in_order(parse, selection.extent.parts, min(threads, 4)):
+    for stream, target in list(in_order(parse, selection.extent.parts, min(threads, 4))):
         tables.add(stream, target)
     return lane_decoder(tables.packed(), len(selection.extent.arrays), device, threads)
 

@@ -76,7 +76,7 @@ class Encoding(ABC):
         """Bytes that a tile is unlikely to exceed."""
         arrays = [source.layout for source in self.sources]
         if setting.name == "error":
-            bits = min(max(math.log2(1.2 / setting.value), 0) + 3, 32)
+            bits = min(max(math.log2(1.2 / setting.value), 0) + 2.2, 32)
         else:
             bits = (
                 8

@@ -78,14 +78,14 @@ def decoding_table(lossless: bool) -> Words:
 
 @cache
 def encoding_table(lossless: bool) -> Words:
-    """`[table][symbol + 127]`, as in gpu/tkv2_encode.h; then floor(2^32 / f) for each frequency."""
+    """`[table][symbol + 127]`, as in gpu/tkv2_encode.h; then ceil(2^42 / f) for each frequency."""
     entries = np.full((TABLES + 1, 256), 1 << 16)
     for row, counts in zip(entries, frequencies(lossless), strict=False):
         sizes = np.array(list(counts.values()))
         row[np.array(list(counts)) + 127] = sizes << 16 | 1 + sizes.cumsum() - sizes
     entries[TABLES, 127] = SLOTS << 16
-    reciprocals = np.minimum(2**32 // np.maximum(np.arange(SLOTS + 4), 1), 2**32 - 1)
-    return np.concatenate([entries.reshape(-1), reciprocals]).astype(np.uint32)
+    reciprocals = -(-(2**42) // np.maximum(np.arange(SLOTS + 2), 1))
+    return np.concatenate([entries.reshape(-1).astype(np.uint32), reciprocals.view(np.uint32)])
 
 
 @cache
