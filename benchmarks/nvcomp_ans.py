@@ -54,7 +54,10 @@ def residuals(x):
 def nvcomp(symbols):
     chunks, total, stream = len(symbols), symbols.numel(), torch.cuda.current_stream().cuda_stream
     room = -(-size_from("CompressGetMaxOutputChunkSize", CHUNK) // 16) * 16
-    needs = (size_from(f"{way}GetTempSize", chunks, CHUNK, after=(total, stream)) for way in ("Compress", "Decompress"))
+    needs = (
+        size_from(f"{way}GetTempSize", chunks, CHUNK, after=(total, stream))
+        for way in ("Compress", "Decompress")
+    )
     temp = symbols.new_empty(max(*needs, 1))
     packed, back = symbols.new_empty(chunks, room), torch.zeros_like(symbols)
     full, sizes, got = torch.full((3, chunks), CHUNK, device="cuda")
@@ -62,8 +65,12 @@ def nvcomp(symbols):
     common = (temp, len(temp))
     last = (Options(), statuses, stream)
     sources, middles, targets = map(addresses, (symbols, packed, back))
-    encode = partial(call, "CompressAsync", sources, full, CHUNK, chunks, *common, middles, sizes, *last)
-    decode = partial(call, "DecompressAsync", middles, sizes, full, got, chunks, *common, targets, *last)
+    encode = partial(
+        call, "CompressAsync", sources, full, CHUNK, chunks, *common, middles, sizes, *last
+    )
+    decode = partial(
+        call, "DecompressAsync", middles, sizes, full, got, chunks, *common, targets, *last
+    )
     encode()
     decode()
     assert torch.equal(back, symbols)

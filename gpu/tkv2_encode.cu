@@ -27,7 +27,7 @@ KERNEL(tkv2_measure, 32 * WARPS, 4) {
 }
 
 // A block to a job, of which those for tables have work.
-KERNEL(tkv2_tabulate, 512) {
+KERNEL(tkv2_tabulate, 1024) {
   const Tkv2Job* job = launch.work.jobs + launch.first_job + blockIdx.x;
   const uint32_t place = job->place - launch.first_place;
   if (!job->tokens && place < PLACES) tabulate(&launch.work, job, places.at[place].gain);

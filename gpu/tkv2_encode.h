@@ -80,6 +80,11 @@ INLINE void write_residuals(WordWriter* writer, Uints* states, const Model* mode
   write_symbols(writer, states, model, family, residuals);
 }
 
+// The same as -predict(), in the form that makes one instruction of the shift and an addition.
+INLINE Uints minus_prediction(const Model* model, int i, int k, Uints above) {
+  return (Uints)((Ints)(-model->rho[i][k] * above + 7) >> 4);
+}
+
 // The nearest integers; on the lattice, the nearest with an even sum. That takes rounding the
 // other way the value that is furthest from its integer.
 INLINE void round_lanes(Reals values[4][VECS], int k, Uints lattice, Uints n[4][VECS]) {
@@ -149,7 +154,7 @@ INLINE void encode_quantised(int coupled, Encoding* e) {
       EACH_VEC(k) round_lanes(values, k, model->lattice[k], n);
     }
     EACH_CHANNEL(i)
-      EACH_VEC(k) residuals[i][k] -= predict(model, i, k, n[i][k]);
+      EACH_VEC(k) residuals[i][k] += minus_prediction(model, i, k, n[i][k]);
     EACH_VEC(k) residuals[3][k] = (Uints)((Ints)residuals[3][k] >> (Ints)model->lattice[k]);
     write_residuals(&writer, states, model, e->family, residuals);
   }
@@ -208,7 +213,7 @@ INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* 
   e.work = work, e.family = family, e.tile = tile_of(job, number);
   if (!read_model(&e.model, work, &e.tile)) return 0;
   open_rows(&e.rows, work, &e.tile, place, addresses, queue);
-  open_writer(&e.writer, (uint16_t*)out, room / 2);
+  open_writer(&e.writer, out, room);
   EACH_VEC(k) e.states[k] = splat(STATE_FLOOR);
   if (e.model.quantised) {
     WITH_COUPLING(e.rows, e.rows.coupled, encode_quantised, &e);
@@ -218,7 +223,7 @@ INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* 
 
   make_room(&e.writer);
   if (e.writer.overflowed) return 0;
-  const uint32_t first = e.writer.at - 2 * e.tile.lanes;
+  const uint32_t first = e.writer.at / 2 - 2 * e.tile.lanes;
   uint16_t* words = (uint16_t*)out + first;
   EACH_LANE(l) {
     if (l < e.tile.lanes)

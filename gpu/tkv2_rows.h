@@ -67,7 +67,7 @@ INLINE void find_rows(Rows* rows, const Tkv2Work* work, const Tile* tile, uint32
   sync_lanes();
   EACH_LANE(l) {
     const uint32_t token = tile->first + t + l;
-    const int wanted = token >= job->t0 && token < job->t1 && rows->place->data;
+    const int wanted = token >= job->t0 && token < job->t1 && !work->decode_only;
     rows->addresses[l] = wanted ? row_address(rows->place, work->slots, (char*)rows->place->data,
                                               (int64_t)job->row + token, faults)
                                 : 0;

@@ -18,11 +18,14 @@ INLINE Tkv2Channel combine(const Tkv2Moments* tile, uint32_t blocks, uint32_t st
                            uint32_t l) {
   double rows = 0, steps = 0, mean = 0, squares = 0, changes = 0;
   for (uint32_t block = 0; block < blocks; block++, tile += strips) {
+    // All loads come before the branch, so that they overlap.
+    const float own_mean = tile->mean[i][l], own_squares = tile->squares[i][l];
+    const float own_changes = tile->changes[i][l], scale = tile->scale;
     if (!tile->rows) continue;
-    const double unscale = 1 / ((double)tile->scale * tile->scale), gap = tile->mean[i][l] - mean;
+    const double unscale = (double)(1 / scale) * (1 / scale), gap = own_mean - mean;
     const double share = tile->rows / (rows + tile->rows);
-    squares += MAX(tile->squares[i][l], 0) * unscale + gap * gap * rows * share;
-    changes += tile->changes[i][l] * unscale;
+    squares += MAX(own_squares, 0) * unscale + gap * gap * rows * share;
+    changes += own_changes * unscale;
     mean += gap * share;
     rows += tile->rows, steps += tile->rows - 1;
   }

@@ -84,7 +84,7 @@ INLINE Uints look_up(Family family, Uints table, uint32_t size, Uints index) {
 // Exact: the reciprocal is under 1 too large, which adds under x / 2^42 <= 1 / divisor.
 INLINE Uints quotient(Family family, Uints x, Uints divisor) {
   const uint2 reciprocal = family.reciprocals[divisor];
-  return (uint32_t)(((uint64_t)x * reciprocal.y + __umulhi(x, reciprocal.x)) >> 10);
+  return (x * reciprocal.y + __umulhi(x, reciprocal.x)) >> 10;
 }
 
 // A source's rows wait in shared memory, so that several loads are under way without registers.
@@ -190,22 +190,22 @@ INLINE int close_reader(WordReader* reader) {
 }
 
 typedef struct {
-  uint16_t* words;
-  uint32_t at, overflowed;
+  uint8_t* out;
+  uint32_t at, overflowed;  // `at` in bytes
 } WordWriter;
 
-INLINE void open_writer(WordWriter* writer, uint16_t* words, uint32_t room) {
-  *writer = {words, room, 0};
+INLINE void open_writer(WordWriter* writer, uint8_t* out, uint32_t room) {
+  *writer = {out, room, 0};
 }
 
 INLINE void make_room(WordWriter* writer) {
-  if (UNLIKELY(writer->at < 128)) writer->at = 128, writer->overflowed = 1;
+  if (UNLIKELY(writer->at < 256)) writer->at = 256, writer->overflowed = 1;
 }
 
 INLINE Uints spill(WordWriter* writer, Uints state, Mask full) {
   const uint32_t givers = __ballot_sync(ALL_LANES, full);
-  writer->at -= __popc(givers);
-  uint16_t* own = writer->words + (writer->at + __popc(givers & lanes_before()));
+  writer->at -= 2 * __popc(givers);
+  uint8_t* own = writer->out + (writer->at + 2 * __popc(givers & lanes_before()));
   asm volatile(
       "{ .reg .pred full; setp.ne.u32 full, %2, 0; @full st.global.u16 [%1], %0; @full shr.u32 %0, "
       "%0, 16; }"

@@ -9,6 +9,10 @@
 // A value is at most a symbol, an escape of 37 bits, 23 raw bits and a sink's 4.
 #define MOST_TILE_BYTES (10 * 4 * LANES * TKV2_BLOCK)
 
+#ifdef ONLY_DECODERS  // for the fuzzer, whose sanitizers make the rest slow to compile
+#define measure 0
+#define encode 0
+#else
 static void measure(const Tkv2Work* work, const Tkv2Job* job, const Place* place) {
   MeasureSpace space;
   for (uint32_t tile = 0; tile < tiles_of(job); tile++)
@@ -38,6 +42,7 @@ static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* p
   free(scratch);
   return size;
 }
+#endif
 
 static void decode(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status) {
   char* addresses[GROUP];

@@ -53,22 +53,22 @@ INLINE Uints refill(WordReader* reader, Uints state) { return take_words(&reader
 INLINE int close_reader(WordReader* reader) { return reader->at == reader->end; }
 
 typedef struct {
-  uint16_t* words;
-  size_t at;
+  uint8_t* out;
+  size_t at;  // in bytes
   uint32_t overflowed;
 } WordWriter;
 
-INLINE void open_writer(WordWriter* writer, uint16_t* words, uint32_t room) {
-  *writer = (WordWriter){words, room, 0};
+INLINE void open_writer(WordWriter* writer, uint8_t* out, uint32_t room) {
+  *writer = (WordWriter){out, room, 0};
 }
 
 INLINE void make_room(WordWriter* writer) {
-  if (UNLIKELY(writer->at < STEP_WORDS)) writer->at = STEP_WORDS, writer->overflowed = 1;
+  if (UNLIKELY(writer->at < 2 * STEP_WORDS)) writer->at = 2 * STEP_WORDS, writer->overflowed = 1;
 }
 
 // Each full state gives up its low word. They go before those written so far, in the order of the
 // lanes.
 INLINE Uints spill(WordWriter* writer, Uints state, Mask full) {
-  writer->at -= give_words(writer->words + writer->at, state, full);
+  writer->at -= 2 * give_words((uint16_t*)(writer->out + writer->at), state, full);
   return pick(full, state >> 16, state);
 }

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kvcodec
-from kvcodec.cli import benchmark, caches, streams
+from kvcodec.cli import benchmark, caches, evaluate, streams
 from kvcodec.cli.terminal import printable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -21,6 +21,7 @@ for command in (
     streams.decode,
 ):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 
 _UsageError = typer.BadParameter.__mro__[1]  # typer does not export it
 

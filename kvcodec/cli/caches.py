@@ -12,6 +12,7 @@ from kvcodec import files
 from kvcodec.arrays import as_tensor, resolve_device
 from kvcodec.atomic import atomic_file
 from kvcodec.cli.options import (
+    Codec,
     Device,
     Force,
     Input,
@@ -40,7 +41,7 @@ def compress(
     bits: Annotated[float | None, typer.Option(help="Bits per value, counting every byte.")] = None,
     max_error: Annotated[float | None, typer.Option(help="Largest error of any value.")] = None,
     lossless: Annotated[bool, typer.Option("--lossless", help="Keep every bit.")] = False,
-    codec: Annotated[str, typer.Option(help="tkv2 or tkv1.")] = "tkv2",
+    codec: Codec = "tkv2",
     rope_theta: Annotated[
         float | None, typer.Option(help="The model's RoPE base, if IN does not say. Saves bits.")
     ] = None,

@@ -11,10 +11,18 @@ from kvcodec.errors import KVCodecError, brief
 
 Input = Annotated[Path, typer.Argument(metavar="IN", show_default=False)]
 Output = Annotated[Path, typer.Argument(metavar="OUT", show_default=False)]
-Force = Annotated[bool, typer.Option("--force", "-f", help="Replace OUT if it exists.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: all]")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+Codec = Annotated[str, typer.Option(help="tkv2 or tkv1.")]
+ModelName = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
+Texts = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE", help="A text file; repeatable.  [default: texts made on the spot]"
+    ),
+]
 
 
 def check_output(source: Path, out: Path, force: bool) -> None:

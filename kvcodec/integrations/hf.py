@@ -46,12 +46,7 @@ def from_transformers(
 
 def to_transformers(cache: KVCache, config: Any) -> Any:
     """A `DynamicCache` that the model can continue from, on the cache's device."""
-    try:
-        from transformers import DynamicCache
-    except ImportError:
-        raise KVCodecError("transformers is missing; install the `transformers` extra") from None
-
-    past, layout = DynamicCache(config=config), cache.layout()
+    past, layout = import_transformers().DynamicCache(config=config), cache.layout()
     layers = _own_layers(past)
     if len(layers) != len(cache.keys) or len(layout.arrays) != 2 * len(layers):
         raise KVCodecError(
@@ -73,6 +68,14 @@ def to_transformers(cache: KVCache, config: Any) -> Any:
         if layer.is_sliding:  # or the next token would be taken for an earlier position
             layer.cumulative_length = end
     return past
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise KVCodecError("transformers is missing; install the `transformers` extra") from None
+    return transformers
 
 
 def cache_keyword(model: Any) -> str:

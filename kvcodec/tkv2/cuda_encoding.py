@@ -22,7 +22,7 @@ from kvcodec.tkv2.jobs import LAUNCH, TILE_VALUES, job_ranges
 
 _STAGES = ("measure", "tabulate", "encode", "pack")
 _THREADS, _BLOCKS_PER_PROCESSOR = 256, 4  # as in the kernels' launch bounds
-_TABULATE_THREADS = 512
+_TABULATE_THREADS = 1024
 _WORKING_SHARE = 0.21  # of the raw size, for coded tiles and for the pieces made of them
 _LEAST_WORKING_BYTES = 32 << 20
 

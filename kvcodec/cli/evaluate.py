@@ -1,0 +1,75 @@
+"""The eval command."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvcodec.arrays import resolve_device
+from kvcodec.atomic import atomic_file, check_writable
+from kvcodec.cli.options import Codec, Device, Force, Json, ModelName, Texts
+from kvcodec.cli.terminal import progress_bar, say
+from kvcodec.errors import KVCodecError
+from kvcodec.rate import DEFAULT_ERROR, Setting
+
+_ERRORS = [DEFAULT_ERROR / 2, DEFAULT_ERROR, DEFAULT_ERROR * 2]
+
+
+def evaluate(
+    model: ModelName,
+    text: Texts = None,
+    error: Annotated[list[float] | None, typer.Option(help="A setting to try; repeatable.")] = None,
+    bits: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
+    max_error: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
+    codec: Codec = "tkv2",
+    context: Annotated[int, typer.Option(min=1, help="Tokens whose cache is compressed.")] = 1024,
+    continuation: Annotated[int, typer.Option(min=1, help="Tokens predicted after them.")] = 256,
+    windows: Annotated[int, typer.Option(min=1, help="The most windows to measure.")] = 8,
+    device: Device = "cpu",
+    plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Show what settings cost on a model, beside fp8, q8, q4 and q4_0."""
+    from kvcodec.evaluation import plot as plotting
+    from kvcodec.evaluation import texts, yardstick
+    from kvcodec.evaluation.baselines import BASELINES
+    from kvcodec.evaluation.model import Model
+
+    given: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error}
+    if not any(given.values()):
+        given["error"] = _ERRORS
+    settings = [Setting.one_of(**{name: v}) for name, values in given.items() for v in values or []]
+    methods = {name: yardstick.fixed_width(name) for name in BASELINES}
+    for name, value in settings:
+        methods[f"{codec} {name} {value:g}"] = yardstick.compressed(codec=codec, **{name: value})
+    if plot:
+        if (kind := plot.suffix.lower()[1:]) not in plotting.FORMATS:
+            raise KVCodecError(f"the name {plot} must end in .png, .svg or .pdf")
+        check_writable(plot, force)
+        plotting.new_figure()
+    own = [texts.read_text(path) for path in text or []]
+
+    with progress_bar("evaluating") as progress:
+        loaded, tokens = Model.load(model, resolve_device(device)), context + continuation
+        if tokens > loaded.longest:
+            raise KVCodecError(f"{model} has {loaded.longest} positions; lower --context to fit")
+        found = yardstick.windows_of(
+            loaded, own or texts.own_texts(loaded, context, tokens), tokens, windows
+        )
+        scores = yardstick.evaluate(loaded, found, context, methods, progress)
+    if plot:
+        with atomic_file(plot, overwrite=force) as file:
+            plotting.draw(
+                {codec: scores[len(BASELINES) :]}, scores[: len(BASELINES)], model, file, kind
+            )
+    if as_json:
+        rows = [score._asdict() | {"ratio": score.ratio} for score in scores]
+        sizes = {"windows": len(found), "context": context, "continuation": continuation}
+        print(json.dumps({"model": model, **sizes, "results": rows}))
+        return
+    say(f"{model}: {len(found)} windows of {context} + {continuation} tokens, against a bf16 cache")
+    say(f"{'method':24} {'bits/value':>10} {'ratio':>7} {'KL':>9} {'top-1':>7}")
+    for s in scores:
+        say(f"{s.method:24} {s.bits_per_value:10.2f} {s.ratio:6.1f}x {s.kl:9.5f} {s.top1:7.1%}")

@@ -1,0 +1,1 @@
+"""What a setting costs on a model: `kvcodec eval` (docs/settings.md). Needs transformers."""
