@@ -195,7 +195,8 @@ typedef struct {
 } WordWriter;
 
 INLINE void open_writer(WordWriter* writer, uint8_t* out, uint32_t room) {
-  *writer = {out, room, 0};
+  // The shuffle keeps the compiler from working the address out anew for every word.
+  *writer = {(uint8_t*)__shfl_sync(ALL_LANES, (uint64_t)out, 0), room, 0};
 }
 
 INLINE void make_room(WordWriter* writer) {

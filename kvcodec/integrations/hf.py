@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from kvcodec.arrays import as_tensor
+from kvcodec.arrays import as_tensor, is_tensor
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, each_layer
@@ -94,5 +94,6 @@ def _own_layers(past: Any) -> list[Any]:
 def _states(cache: KVCache, array: ArrayLayout) -> Any:
     if array.scale is not None:
         raise KVCodecError("transformers takes no fp8 scales; decompress with the model's dtype")
-    tensor = as_tensor(cache.array(array))
+    tensor = cache.array(array)
+    tensor = tensor if is_tensor(tensor) else as_tensor(tensor)  # calibration needs its gradient
     return tensor if tensor.ndim == 4 else tensor[None]
