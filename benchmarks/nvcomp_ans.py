@@ -16,7 +16,7 @@ import torch
 import kvcodec
 from kvcodec.bench.timing import Result, gpu_time
 from kvcodec.bench.workload import grown, require_sound
-from kvcodec.codec import Compression
+from kvcodec.compression import Compression
 
 SAMPLE = Path(__file__).parent.parent / "samples/smollm2-135m.safetensors"
 CHUNK = 1 << 16
@@ -84,7 +84,7 @@ def tkv2(cache):
     compression = Compression(cache)
 
     def encode():
-        return sum(sum(run.sizes) for run in compression.runs())
+        return sum(sum(run.sizes) for run in compression.coding()[1])
 
     return encode, partial(ready.run, out.keys, out.values), len(data)
 

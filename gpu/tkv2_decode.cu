@@ -21,10 +21,6 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     const Outcome outcome =
         decode_tile(&launch.work, {shared, nullptr}, job, tile - job->first_tile, places.at + place,
                     addresses, rings + warp * READER_BYTES);
-    if (outcome.faults) atomicOr(launch.status, outcome.faults);
-    if (launch.work.decode_only) {
-      const uint32_t digest = total(outcome.digest);
-      ONE_LANE atomicAdd(launch.status + 1, digest);
-    }
+    report(launch, outcome);
   }
 }

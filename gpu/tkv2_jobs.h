@@ -46,6 +46,8 @@ typedef struct {
   float changes[4][32];  // of differences between one counted row and the next, likewise
   float scale;
   uint32_t rows;
+  float usual_jump;    // the median of a row's largest change, among the rows that are no repeats
+  uint32_t moving;     // how many those are
   uint32_t peak;       // the bits of the largest magnitude in any row
   uint32_t used_bits;  // the OR of all f32 patterns
 } Tkv2Moments;
@@ -79,6 +81,17 @@ typedef struct {
   Tkv2Channel* channels;
   Tkv2Summary* summaries;  // for each place
 } Tkv2Work;
+
+// A profile's products, as [sequences][t1 - t0][row_stride]: f16 on the GPU, and f32 on the CPU.
+// A job's `first_channel` is its array's first column among the features of all layers.
+typedef struct {
+  const void* rows;
+  const float* mean;        // [features]
+  const float* first_rows;  // [sequences][features]; they stand in for position 0
+  const float* steps;       // [t1 - t0]
+  int64_t row_stride, first_column;
+  uint32_t sequences, features;
+} ProfileRows;
 
 // A GPU launch, for jobs [first_job, end_job), which have tiles [first_tile, end_tile).
 typedef struct {

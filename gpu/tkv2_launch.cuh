@@ -33,3 +33,11 @@ INLINE void copy_to_shared(uint32_t* shared, const uint32_t* source, uint32_t wo
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }
+
+INLINE void report(const Tkv2Launch& launch, Outcome outcome) {
+  if (outcome.faults) atomicOr(launch.status, outcome.faults);
+  if (launch.work.decode_only) {
+    const uint32_t digest = total(outcome.digest);
+    ONE_LANE atomicAdd(launch.status + 1, digest);
+  }
+}

@@ -78,28 +78,47 @@ INLINE void add_up(int coupled, Measuring* m, float scale, Tkv2Moments* out) {
   sync_lanes();
 }
 
+#define JUMPS_EACH (TKV2_BLOCK / LANES)
+
+INLINE uint32_t count_jumps(Uints jumps[JUMPS_EACH][VECS], uint32_t above) {
+  Uints count = splat(0);
+  UNROLL_ON_GPU for (int j = 0; j < JUMPS_EACH; j++) EACH_VEC(k) count +=
+      pick(below(splat(above), jumps[j][k]), splat(1), splat(0));
+  return total(count);
+}
+
+// A repeat, such as padding, differs from the row before it by bf16's rounding at most.
+INLINE void find_usual_jump(Uints jumps[JUMPS_EACH][VECS], Tkv2Moments* out) {
+  Uints means[VECS];
+  EACH_LANE(l) {
+    LANE(means, l) = 0;
+    EACH_CHANNEL_SELDOM(i) LANE(means, l) = MAX(LANE(means, l), bits_of(fabsf(out->mean[i][l])));
+  }
+  EACH_VEC(k) means[0] = most(means[0], means[k]);
+  const uint32_t moving =
+      count_jumps(jumps, bits_of(float_of(highest(means[0])) * 0x1p-7f * out->scale));
+  uint32_t median = 0;  // positive floats are ordered like their bits
+  NO_UNROLL for (uint32_t bit = 1u << 30; bit >= 1u << 20;
+                 bit >>= 1) if (2 * count_jumps(jumps, median | bit) > moving) median |= bit;
+  ONE_LANE out->usual_jump = float_of(median) / out->scale, out->moving = moving;
+}
+
 // Stops counting the rows on both sides of the largest jumps, if those are few. Gives whether it
 // did.
-INLINE int drop_outliers(MeasureSpace* space, uint32_t tokens, uint32_t rows) {
-  Uints largest[VECS], far[VECS];
-  EACH_LANE(l) {
-    uint32_t own = 0;
-    for (uint32_t t = l; t < tokens; t += LANES)
-      own = MAX(own, space->counted[t] ? space->jumps[t] : 0);
-    LANE(largest, l) = own;
+INLINE int drop_outliers(MeasureSpace* space, uint32_t tokens, Tkv2Moments* out) {
+  Uints jumps[JUMPS_EACH][VECS], largest = splat(0);
+  UNROLL_ON_GPU for (int j = 0; j < JUMPS_EACH; j++) {
+    EACH_LANE(l) {
+      const uint32_t t = j * LANES + l;
+      LANE(jumps[j], l) = t < tokens && space->counted[t] ? space->jumps[t] : 0;
+    }
+    EACH_VEC(k) largest = most(largest, jumps[j][k]);
   }
-  EACH_VEC(k) largest[0] = most(largest[0], largest[k]);
-  const uint32_t top = highest(largest[0]);
+  find_usual_jump(jumps, out);
+  const uint32_t top = highest(largest), rows = out->rows;
   const uint32_t bound =
       top >= F32_INFINITY ? F32_INFINITY - 1 : bits_of(float_of(top) / OUTLIER_FACTOR);
-  EACH_LANE(l) {
-    uint32_t own = 0;
-    for (uint32_t t = l; t < tokens; t += LANES)
-      own += space->counted[t] && space->jumps[t] > bound;
-    LANE(far, l) = own;
-  }
-  UNROLL for (int k = 1; k < VECS; k++) far[0] += far[k];
-  const uint32_t count = total(far[0]);
+  const uint32_t count = count_jumps(jumps, bound);
   if (!count || count > MAX(rows / OUTLIER_SHARE, 2) || rows < 2 * count + 3) return 0;
   sync_lanes();
   ONE_LANE for (uint32_t t = 0, before = 0; t < tokens; t++) {
@@ -118,7 +137,10 @@ INLINE uint32_t measure_tile(const Tkv2Work* work, const Tkv2Job* job, uint32_t 
   m.work = work, m.tile = tile_of(job, number), m.space = space, m.faults = 0;
   Tkv2Moments* out = work->moments + job->first_tile + number;
   open_rows(&m.rows, work, &m.tile, place, space->addresses, space->queue);
-  const uint32_t sinks = job->array_tokens > job->sinks && !m.tile.first ? job->sinks : 0;
+  // If there are only sinks, they count after all; but not the first, unless it is alone.
+  const uint32_t sinks = m.tile.first                     ? 0
+                         : job->array_tokens > job->sinks ? job->sinks
+                                                          : job->array_tokens > 1;
   sync_lanes();
   EACH_LANE(l)
     for (uint32_t t = l; t < TKV2_BLOCK; t += LANES) space->counted[t] = t >= sinks;
@@ -129,7 +151,7 @@ INLINE uint32_t measure_tile(const Tkv2Work* work, const Tkv2Job* job, uint32_t 
     const uint32_t peak = out->peak, exponent = MIN(MAX(peak >> 23, 1), 253);
     if (scale == 1 && peak && peak < F32_INFINITY && (exponent < 127 - 30 || exponent > 127 + 50))
       scale = float_of((exponent < 127 ? 254 - exponent : 254 + 50 - exponent) << 23);
-    else if (round >= OUTLIER_ROUNDS || !drop_outliers(space, m.tile.tokens, out->rows))
+    else if (!drop_outliers(space, m.tile.tokens, out) || round >= OUTLIER_ROUNDS)
       return m.faults;
   }
 }

@@ -6,6 +6,7 @@
 #include "tkv2_tile.h"
 
 #define CHANNEL_CAP 1.8  // the spread is at most this many times the median channel's deviation
+#define TOKEN_CAP 2.0f   // nor much more than the usual token's
 #define NOISE 0x1p-20f   // a channel that varies less, relative to the largest mean, is constant
 #define VERBATIM_CLASS 13
 
@@ -58,6 +59,19 @@ INLINE float spread_of(const Tkv2Channel* channels, uint32_t count, uint32_t rea
   for (uint32_t bit = 1u << 30; bit >= 1u << 8; bit >>= 1)
     if (2 * count_above(channels, count, float_of(median | bit)) >= varying) median |= bit;
   return (float)(CHANNEL_CAP * float_of(median));
+}
+
+// Large tokens that the tiles did not drop, such as a run of padding, must not widen the spread
+// either. Among normal values, the usual row's largest change is near 3.6 deviations.
+INLINE float within_usual_jumps(float spread, const Tkv2Moments* moments, uint32_t tiles) {
+  double logarithms = 0, rows = 0;  // a float's bits are nearly its logarithm
+  EACH_OF(tile, tiles) {
+    logarithms += (double)(bits_of(moments[tile].usual_jump) >> 16) * moments[tile].moving;
+    rows += moments[tile].moving;
+  }
+  logarithms = team_sum(logarithms), rows = team_sum(rows);
+  const float usual = rows ? float_of((uint32_t)(logarithms / rows) << 16) / 3.6f : spread;
+  return spread > TOKEN_CAP * usual ? usual : spread;
 }
 
 // The step, or 0 if f32's own rounding would break the bound and the array must be kept verbatim.
@@ -176,7 +190,8 @@ INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
   EACH_OF(c, 4 * lanes)
     channels[c] = combine(moments + c / 4 / LANES, blocks, strips, c % 4, c / 4 % LANES);
   peak = team_most(peak), zeros = 23 - team_most(23 - zeros);
-  const float spread = spread_of(channels, 4 * lanes, job->heads * job->dim);
+  const float spread = within_usual_jumps(spread_of(channels, 4 * lanes, job->heads * job->dim),
+                                          moments, blocks * strips);
 
   const Tkv2Setting* setting = &work->setting;
   Tkv2Table head = {setting->lossless ? 0 : step_of(setting, job, gain, spread, float_of(peak)), 0,

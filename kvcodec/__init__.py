@@ -1,5 +1,7 @@
 """Makes a transformer's KV cache small, and brings it back fast. The default is lossy."""
 
+from typing import TYPE_CHECKING, Any
+
 from kvcodec import tkv1
 from kvcodec.cache import KVCache
 from kvcodec.codec import (
@@ -17,13 +19,18 @@ from kvcodec.files import load, save
 from kvcodec.planning import Plan
 from kvcodec.rope import Rope
 
+if TYPE_CHECKING:
+    from kvcodec.profile import Profile, calibrate
+
 __version__ = "0.1.0"
 __all__ = [
     "Info",
     "KVCache",
     "KVCodecError",
     "Plan",
+    "Profile",
     "Rope",
+    "calibrate",
     "compress",
     "compress_into",
     "decompress",
@@ -36,3 +43,11 @@ __all__ = [
     "tkv1",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("Profile", "calibrate"):  # only on demand, since they import torch
+        from kvcodec import profile
+
+        return getattr(profile, name)
+    raise AttributeError(f"module 'kvcodec' has no attribute {name!r}")

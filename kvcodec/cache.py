@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcodec.arrays import Array, is_array
 from kvcodec.errors import KVCodecError
-from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
+from kvcodec.layout import ArrayLayout, Attributes, Form, Layout, each_layer
 from kvcodec.rope import Rope
 
 
@@ -68,7 +68,12 @@ class KVCache:
         values = None
         if self.values is not None:
             values = tuple(None if array is None else _form(array, slots) for array in self.values)
-        return Layout(keys, values, Attributes.checked(len(keys), *given))
+        attributes = Attributes.checked(len(keys), *given)
+        if slots is not None and len(set(each_layer(attributes.start, 1))) > 1:
+            raise KVCodecError(
+                "with slots, all layers must have the same start; compress the others apart"
+            )
+        return Layout(keys, values, attributes)
 
     def array(self, which: ArrayLayout) -> Array:
         return (self.keys if which.kind == "keys" else self.values or [])[which.layer]

@@ -1,6 +1,7 @@
 """The .kvc bytes: prefix, header, index and checksummed pieces (docs/container.md)."""
 
 import json
+import re
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from kvcodec.arrays import Bytes, as_bytes, check_byte_tensor, is_tensor
 from kvcodec.errors import KVCodecError, brief, damaged, positive_number, whole_number
-from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Layout, parse_json
+from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Attributes, Form, Layout, parse_json
 from kvcodec.outputs import Output
+from kvcodec.rope import MAX_DIM
 
 MAGIC = b"\x89KVC"
 VERSION = 1
+COEFFICIENTS = "coefficients"  # as a codec: TKV2, on what a profile made of a cache
 MAX_HEADER_BYTES = 16 << 20
 ALIGNMENT = 16  # of the first piece
 _PREFIX = struct.Struct("<4sIQQQ")  # magic, version, checksum, header bytes, pieces
@@ -26,14 +29,38 @@ _ENTRY_BYTES = 16  # size, checksum
 _CACHED_HEADER_BYTES = 1 << 14
 
 
+class Transform(NamedTuple):
+    """How a profile was applied."""
+
+    profile: str  # its hash
+    step: float
+    axes: tuple[int, ...]  # how many coefficients each layer has
+
+    @staticmethod
+    def from_json(entries: Any, layout: Layout) -> "Transform":
+        match entries:
+            case {"profile": str(profile), "step": step, "axes": list(axes), **rest}:
+                if (
+                    not rest
+                    and re.fullmatch("[0-9a-f]{32}", profile)
+                    and len(axes) == len(layout.keys)
+                ):
+                    counts = (whole_number("a count of axes", n, 1, MAX_DIM) for n in axes)
+                    return Transform(
+                        profile, min(positive_number("the step", step), 1e30), tuple(counts)
+                    )
+        raise KVCodecError(f"{brief(entries)} does not describe the use of a profile")
+
+
 @dataclass(frozen=True, eq=False)
 class Header:
-    """Each array has a piece with its tables, then one for every `piece_tokens` tokens."""
+    """Each coded array has a piece with its tables, then one for every `piece_tokens` tokens."""
 
     codec: str
     setting: dict[str, Any]
     piece_tokens: int
     layout: Layout
+    transform: Transform | None = None
 
     def __post_init__(self) -> None:
         # Not a limit of KVCache, whose first axis may be a whole pool of pages.
@@ -41,16 +68,44 @@ class Header:
         whole_number("batch * heads * dim", widest, 1, MAX_CHANNELS)
 
     @cached_property
+    def coded(self) -> "Header":
+        """What the coder sees. With a profile, each layer is one array of coefficients."""
+        if self.transform is None:
+            return self
+        array = self.layout.arrays[0]
+        forms = (
+            Form((array.heads // array.shape[-3], array.tokens, n), "float16")
+            for n in self.transform.axes
+        )
+        layout = Layout(tuple(forms), None, Attributes(None, array.start, None, None, {}))
+        return Header(COEFFICIENTS, {}, self.piece_tokens, layout)
+
+    @property
+    def has_first_position(self) -> bool:
+        """Whether a last piece holds position 0, which a profile leaves alone."""
+        return self.transform is not None and not self.layout.origin and self.layout.tokens > 0
+
+    @property
+    def piece_count(self) -> int:
+        return self.first_pieces[-1] + self.has_first_position
+
+    @cached_property
     def first_pieces(self) -> list[int]:
-        """Each array's first piece, and lastly the number of pieces."""
+        """Each coded array's first piece, and lastly the end of those."""
         firsts = [0]
-        for array in self.layout.arrays:
+        for array in self.coded.layout.arrays:
             firsts.append(firsts[-1] + 1 + -(-array.tokens // self.piece_tokens))
         return firsts
 
     @cached_property
     def text(self) -> bytes:
-        entries = {"codec": self.codec, "setting": self.setting, "piece_tokens": self.piece_tokens}
+        entries: dict[str, Any] = {
+            "codec": self.codec,
+            "setting": self.setting,
+            "piece_tokens": self.piece_tokens,
+        }
+        if self.transform:
+            entries["transform"] = self.transform._asdict()
         text = json.dumps(entries | {"cache": self.layout.to_json()}, separators=(",", ":"))
         if len(text) > MAX_HEADER_BYTES:
             raise KVCodecError(
@@ -61,7 +116,7 @@ class Header:
     @property
     def front_bytes(self) -> int:
         """The size of all that precedes the pieces."""
-        return _PREFIX.size + len(self.text) + _ENTRY_BYTES * self.first_pieces[-1]
+        return _PREFIX.size + len(self.text) + _ENTRY_BYTES * self.piece_count
 
     def front(self, sizes: Sequence[int], checksums: Sequence[int]) -> bytes:
         index = np.array([sizes, checksums], "<u8").T.tobytes()
@@ -78,12 +133,16 @@ def _parse_header(text: bytes) -> Header:
             "piece_tokens": piece_tokens,
             "cache": cache,
             **rest,
-        } if not rest and len(setting) == 1:
+        } if rest.keys() <= {"transform"} and len(setting) == 1:
             for name, value in setting.items():
                 if (name, value) != ("lossless", True):
                     positive_number(f"the setting {brief(name)}", value)
             piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_TOKENS)
-            return Header(codec, setting, piece_tokens, Layout.from_json(cache))
+            layout = Layout.from_json(cache)
+            transform = Transform.from_json(rest["transform"], layout) if rest else None
+            if transform and codec != "tkv2":
+                raise KVCodecError("a profile goes with codec tkv2 only")
+            return Header(codec, setting, piece_tokens, layout, transform)
     raise KVCodecError("its fields are not those of this version; a newer kvcodec may know them")
 
 
@@ -154,7 +213,7 @@ class Container:
             self.header = parse(front[_PREFIX.size : index_at].tobytes())
         except KVCodecError as error:
             raise KVCodecError(f"the .kvc header is not valid: {error}") from None
-        if count != self.header.first_pieces[-1]:
+        if count != self.header.piece_count:
             raise damaged("its index does not fit its shapes")
 
         index = front[index_at:].copy().view(np.uint64)

@@ -22,12 +22,12 @@ class Decoder(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def _take_status(self) -> list[int]:
+    def take_status(self) -> list[int]:
         """Waits, then gives and clears the faults and the digest."""
 
     def check(self) -> int:
         """Raises if a run since the last check failed. Returns the decode-only digest."""
-        faults, digest = self._take_status()
+        faults, digest = self.take_status()
         if faults & lib.FAULT_STREAM:
             raise damaged("a coded stream is inconsistent, so its output must not be used")
         if faults & lib.FAULT_SLOT:
@@ -46,22 +46,25 @@ class CpuDecoder(Decoder):
         self.threads = threads
         self._status = [0, 0]
 
+    def record(self, faults: int, digest: int) -> None:
+        self._status = [self._status[0] | faults, self._status[1] + digest]
+
     def run_jobs(
         self, decode: Callable[[Job], list[int]], jobs: Sequence[Job], progress: Progress | None
     ) -> None:
         """`decode` gives a job's faults and digest."""
-        for done, (faults, digest) in enumerate(in_order(decode, jobs, self.threads), 1):
-            self._status = [self._status[0] | faults, self._status[1] + digest]
+        for done, status in enumerate(in_order(decode, jobs, self.threads), 1):
+            self.record(*status)
             if progress:
                 progress(done, len(jobs))
 
-    def _take_status(self) -> list[int]:
+    def take_status(self) -> list[int]:
         status, self._status = self._status, [0, 0]
         return status
 
 
 class CudaDecoder(DeviceWork, Decoder):
-    def _take_status(self) -> list[int]:
+    def take_status(self) -> list[int]:
         self.wait()
         status: list[int] = self.status.tolist()
         if any(status):

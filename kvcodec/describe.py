@@ -16,6 +16,7 @@ class Info:
     version: int
     codec: str
     setting: dict[str, Any]
+    profile: str | None  # the hash of the one that is needed
     layers: int
     tokens: int
     keys: list[Form]
@@ -51,6 +52,7 @@ def info(data: Any) -> Info:
         version=VERSION,
         codec=header.codec,
         setting=dict(header.setting),
+        profile=header.transform.profile if header.transform else None,
         layers=len(layout.keys),
         tokens=layout.tokens,
         keys=list(layout.keys),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvcodec.arrays import Records
+from kvcodec.errors import KVCodecError
 from kvcodec.placement import PLACE
 
 # How many arrays a launch can carry. The first is cheap to pass; the second takes nearly all of
@@ -43,7 +44,7 @@ class Fetched(NamedTuple):
 class DeviceWork:
     """The memory of one encode or decode, of `places` arrays."""
 
-    status: Any  # two words, made by the first `upload`: faults, and the decode-only digest
+    status: Any  # two words, made by the last `upload`: faults, and the decode-only digest
 
     def __init__(self, device: str, places: int) -> None:
         self._torch = sys.modules["torch"]
@@ -56,7 +57,14 @@ class DeviceWork:
         self._buffers: list[Any] = []
 
     def temporary(self, size: int) -> Any:
-        return self._torch.empty(-(-size // 4) or 1, dtype=self._torch.int32, device=self._index)
+        try:
+            return self._torch.empty(
+                -(-size // 4) or 1, dtype=self._torch.int32, device=self._index
+            )
+        except self._torch.OutOfMemoryError:
+            raise KVCodecError(
+                f"{self.device} has no room for {size:,} more bytes; take fewer tokens"
+            ) from None
 
     def allocate(self, size: int) -> Any:
         self._buffers.append(self.temporary(size))

@@ -224,7 +224,7 @@ def _copy_json(value: Any, depth: int) -> Any:
 
 def _form_from(entry: Any) -> Form:
     match entry:
-        case {"shape": list(shape), "dtype": str(dtype), **rest} if not rest and len(shape) <= 4:
+        case {"shape": [*shape], "dtype": str(dtype), **rest} if not rest and len(shape) <= 4:
             if all(type(size) is int for size in shape):
                 return Form.checked(tuple(shape), dtype)
     raise KVCodecError(f"{brief(entry)} does not describe an array")

@@ -41,6 +41,8 @@ def place_of(
     shape = array.shape
     if isinstance(array, np.ndarray):
         address, strides = array.ctypes.data, array.strides
+    elif array.is_neg() or array.is_sparse:
+        raise KVCodecError("a tensor is sparse, or a negated view; pass a plain copy of it")
     else:
         address, strides = array.data_ptr(), tuple([stride * item for stride in array.stride()])
     outer = strides[0] if len(shape) == 4 else 0

@@ -39,7 +39,8 @@ class Plan:
         the selected ones go to their own rows. The same goes for the length of `slots`.
 
         On a GPU this queues work on the current stream. It neither allocates nor waits, provided
-        that `slots` is already there, so it can be captured in a CUDA graph.
+        that `slots` is already there, so it can be captured in a CUDA graph. Keep the plan and
+        the slots for as long as the graph.
         With `decode_only`, all the work is done but nothing is stored, and no tensors are needed.
         """
         if decode_only:

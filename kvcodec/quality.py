@@ -22,7 +22,12 @@ class Errors(NamedTuple):
 
 
 def measure_errors(
-    cache: KVCache, data: Any, *, threads: int | None = None, progress: Progress | None = None
+    cache: KVCache,
+    data: Any,
+    *,
+    profile: Any = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> Errors:
     """For lossless bytes there is nothing to measure, so they are compared bit for bit."""
     import torch
@@ -34,8 +39,13 @@ def measure_errors(
     for done, (source, spread) in enumerate(zip(sources, scales, strict=True), 1):
         array, original = source.layout, as_tensor(source.array)
         if array.kind == "keys":
-            layer = decompress(data, layers=[array.layer], device=original.device, threads=threads)
-        decoded = layer.array(array._replace(layer=0)).to(original.device)
+            # With a profile each layer needs all before it, so they are decoded together.
+            if profile is None or done == 1:
+                layers = None if profile else [array.layer]
+                back = decompress(
+                    data, layers=layers, profile=profile, device=original.device, threads=threads
+                )
+        decoded = back.array(array if profile else array._replace(layer=0)).to(original.device)
         if lossless:
             if not torch.equal(*(x.contiguous().view(torch.uint8) for x in (decoded, original))):
                 raise KVCodecError(f"{array.name} did not come back bit for bit; this is a bug")

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from kvcodec.errors import KVCodecError, positive_number
 
 DEFAULT_ERROR = 0.07
+DEFAULT_KL = 0.004  # with a profile; about fp8's
 SINKS = 4  # positions that get a finer step, and no say in the spread
 SINK_DIV = 16
 
-_COARSEST, _FINEST = 1e3, 1e-7
 _CLOSE_ENOUGH = 0.004
 
 
 class Setting(NamedTuple):
-    name: str  # "error", "bits", "max_error" or "lossless"
+    name: str  # "error", "bits", "max_error", "kl" or "lossless"
     value: float
 
     @staticmethod
@@ -43,14 +43,38 @@ def rounded_up(number: float) -> float:
     return float(f"{(math.floor(number / unit) + 1) * unit:.4g}")
 
 
-def error_for_bits(size_at: Callable[[float], int], bits: float, values: int) -> float:
-    """About the finest `error` at which `size_at` is within `bits` per value."""
+class Scale(NamedTuple):
+    """A knob that makes coding coarser, with rough figures to start a search from."""
+
+    finest: float
+    coarsest: float
+    usual: float
+    usual_bits: float
+    bits_per_doubling: float
+
+
+ERRORS = Scale(1e-7, 1e3, DEFAULT_ERROR, 3.9, 1)
+STEPS = Scale(2**-10, 2**10, 1, 1.1, 0.6)  # of a profile
+
+
+class TooFine(KVCodecError):
+    def __init__(self) -> None:
+        super().__init__(
+            "this setting is too fine for the profile, or the cache too unlike its model's"
+        )
+
+
+def finest_within(
+    size_at: Callable[[float], float], bits: float, values: int, scale: Scale
+) -> float:
+    """About the finest value of a knob at which `size_at` is within `bits` per value."""
     if not values:
-        raise KVCodecError("a cache of zero tokens has no bits per value; use error instead")
+        raise KVCodecError("a cache of zero tokens has no bits per value; use another setting")
     budget = bits * values / 8
-    fits, too_big = math.inf, -math.inf  # bounds on log2(error)
-    low, high = math.log2(_FINEST), math.log2(_COARSEST)
-    guess, last, slope = math.log2(DEFAULT_ERROR) + 3.9 - bits, None, 1.0
+    fits, too_big = math.inf, -math.inf  # bounds on its log2
+    low, high = math.log2(scale.finest), math.log2(scale.coarsest)
+    last, slope = None, scale.bits_per_doubling
+    guess = math.log2(scale.usual) + (scale.usual_bits - bits) / slope
     for attempt in range(40):
         guess = min(max(guess, low), high)
         size = size_at(2**guess)
@@ -59,6 +83,8 @@ def error_for_bits(size_at: Callable[[float], int], bits: float, values: int) ->
             if size >= budget * (1 - _CLOSE_ENOUGH) or guess == low:
                 break
         elif guess == high:
+            if math.isinf(size):
+                raise TooFine
             raise KVCodecError(
                 f"{bits:g} bits per value cannot be met: with its tables, this cache needs at "
                 f"least {rounded_up(8 * size / values):g}"
@@ -67,8 +93,7 @@ def error_for_bits(size_at: Callable[[float], int], bits: float, values: int) ->
             too_big = guess
         if fits - too_big < 1e-3:
             break
-        # Doubling the error saves about a bit per value, and less at low rates.
-        rate = 8 * size / values
+        rate = min(8 * size / values, bits + 8)
         if last is not None:
             slope = min(max((last[1] - rate) / (guess - last[0]), 1e-3), 1.5)
         last = guess, rate

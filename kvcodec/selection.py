@@ -1,5 +1,6 @@
 """Which layers and tokens of which containers a decode is about, and the cache they make."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
@@ -8,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import ITEM_SIZES, Integers, Records
-from kvcodec.container import Container, Header, checksum
+from kvcodec.arrays import ITEM_SIZES, Bytes, Integers, Records
+from kvcodec.container import COEFFICIENTS, Container, Header, checksum
 from kvcodec.errors import KVCodecError, brief, damaged, token_range, whole_number
 from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
 from kvcodec.threads import in_order, split
@@ -150,9 +151,28 @@ class Selection:
         t0, t1 = token_range(t0, t1, whole.tokens)
         self.extent = _extent(headers, t0, t1, _checked_layers(layers, len(whole.keys)))
 
+    def coefficients(self, layers: int) -> "Selection":
+        """The same tokens of the first `layers` layers, as the coder under a profile sees them."""
+        coded, extent = copy.copy(self), self.extent
+        headers = tuple([header.coded for header in extent.headers])
+        coded.extent = _extent(headers, extent.t0, extent.t1, tuple(range(layers)))
+        return coded
+
+    def first_position(self, verify: bool) -> Bytes | None:
+        """The piece in which a profile keeps position 0, if that is selected."""
+        for stored in self.containers if not self.extent.t0 else ():
+            if stored.header.has_first_position:
+                piece = stored.pieces(-2, -1)
+                if verify and checksum(piece.data) != stored.checksums[-1]:
+                    raise damaged("the piece with its first position fails its checksum")
+                return piece
+        return None
+
     def sizes(self) -> Integers:
         """Of the needed pieces."""
-        return np.concatenate([stored.sizes for stored in self.containers])[self.extent.pieces]
+        return np.concatenate(
+            [stored.sizes[: stored.header.first_pieces[-1]] for stored in self.containers]
+        )[self.extent.pieces]
 
     def verify(self, threads: int) -> None:
         """Checks the checksums of the needed pieces."""
@@ -169,7 +189,9 @@ class Selection:
 
     def require_checksums(self, found: Records) -> None:
         """`found` has one for each needed piece."""
-        expected = np.concatenate([stored.checksums for stored in self.containers])
+        expected = np.concatenate(
+            [stored.checksums[: stored.header.first_pieces[-1]] for stored in self.containers]
+        )
         for wrong in self.extent.pieces[found != expected[self.extent.pieces]][:1].tolist():
             chunk, piece = self.extent.locate(wrong)
             header = self.extent.headers[chunk]
@@ -198,9 +220,10 @@ def _joined(headers: tuple[Header, ...]) -> Layout:
     ends = [array.start for array in first.arrays]
     traits = [_traits(array) for array in first.arrays]
     for number, header in enumerate(headers):
-        if header.codec != headers[0].codec:
-            raise KVCodecError("the chunks are of different codecs; decode them separately")
-        if [_traits(array) for array in header.layout.arrays] != traits:
+        if _method(header) != _method(headers[0]):
+            raise KVCodecError("the chunks differ in codec or profile; decode them separately")
+        alike = [_traits(array) for array in header.layout.arrays] == traits
+        if not alike and header.codec != COEFFICIENTS:  # each chunk keeps the axes that it needs
             raise KVCodecError(f"chunk {number} differs from chunk 0 in shape, dtype or scale")
         for index, array in enumerate(header.layout.arrays):
             if array.start != ends[index]:
@@ -215,6 +238,10 @@ def _joined(headers: tuple[Header, ...]) -> Layout:
         forms[array.kind][array.layer] = Form(shape, array.dtype)
     values = None if first.values is None else tuple(forms["values"])
     return Layout(tuple(forms["keys"]), values, first.attributes)
+
+
+def _method(header: Header) -> tuple[str, str | None]:
+    return header.codec, header.transform.profile if header.transform else None
 
 
 def _traits(array: ArrayLayout) -> tuple[Any, ...]:

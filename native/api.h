@@ -65,3 +65,6 @@ void tkv2_decode(int path, const Tkv2Work* work, const Place* places, int64_t fi
                  uint32_t* status);
 // Writes the table and the summary of the array whose first job is `job`.
 void tkv2_tabulate(const Tkv2Work* work, const Place* places, int64_t job);
+// Stores the rows of a profile's products.
+void profile_rows(int path, const Tkv2Work* work, const ProfileRows* from, const Place* places,
+                  int64_t first, int64_t end, uint32_t* status);

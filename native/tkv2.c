@@ -46,3 +46,9 @@ void tkv2_decode(int path, const Tkv2Work* work, const Place* places, int64_t fi
   for (const Tkv2Job* job = work->jobs + first; job < work->jobs + end; job++)
     paths[path]->decode(work, job, places + job->place, status);
 }
+
+void profile_rows(int path, const Tkv2Work* work, const ProfileRows* from, const Place* places,
+                  int64_t first, int64_t end, uint32_t* status) {
+  for (const Tkv2Job* job = work->jobs + first; job < work->jobs + end; job++)
+    paths[path]->rebuild(work, from, job, places + job->place, status);
+}

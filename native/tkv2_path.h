@@ -12,6 +12,8 @@ typedef struct {
   int64_t (*encode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint8_t* out,
                     int64_t room);
   void (*decode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status);
+  void (*rebuild)(const Tkv2Work* work, const ProfileRows* from, const Tkv2Job* job,
+                  const Place* place, uint32_t* status);
 } Tkv2Path;
 
 extern const Tkv2Path tkv2_portable, tkv2_avx2, tkv2_avx512;

@@ -2,6 +2,7 @@
 #pragma once
 #include "words.h"
 
+#include "profile_rows.h"
 #include "tkv2_decode.h"
 #include "tkv2_encode.h"
 #include "tkv2_measure.h"
@@ -12,6 +13,7 @@
 #ifdef ONLY_DECODERS  // for the fuzzer, whose sanitizers make the rest slow to compile
 #define measure 0
 #define encode 0
+#define rebuild 0
 #else
 static void measure(const Tkv2Work* work, const Tkv2Job* job, const Place* place) {
   MeasureSpace space;
@@ -42,6 +44,17 @@ static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* p
   free(scratch);
   return size;
 }
+
+static void rebuild(const Tkv2Work* work, const ProfileRows* from, const Tkv2Job* job,
+                    const Place* place, uint32_t* status) {
+  char* addresses[GROUP];
+  for (uint32_t tile = 0; tile < tiles_of(job); tile++)
+    for (uint32_t t = 0; t < TKV2_BLOCK; t += GROUP) {
+      const Outcome outcome = rebuild_rows(work, from, job, tile, t, place, addresses);
+      status[0] |= outcome.faults;
+      status[1] += outcome.digest;
+    }
+}
 #endif
 
 static void decode(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status) {
@@ -55,4 +68,4 @@ static void decode(const Tkv2Work* work, const Tkv2Job* job, const Place* place,
   }
 }
 
-const Tkv2Path PATH = {measure, encode, decode};
+const Tkv2Path PATH = {measure, encode, decode, rebuild};

@@ -39,6 +39,39 @@ def test_a_huge_token_does_not_coarsen_the_others(start, token, codec, device):
     assert errors[1] <= 1.05 * errors[0]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "huge", "start"),
+    [
+        (257, [256], 0),
+        (5, [2], 256),
+        (4, [0], 0),
+        (256, range(24), 0),
+        (1024, range(10, 250, 20), 0),
+    ],
+    ids=[
+        "in a short last tile",
+        "in a short chunk",
+        "among sinks",
+        "as padding",
+        "many in one tile",
+    ],
+)
+def test_huge_tokens_anywhere_do_not_coarsen_the_others(tokens, huge, start, codec, device):
+    x = real(4, tokens, 64)
+    x[:, huge] = 100 * real(4, 1, 64, skip=500)
+    others = [token for token in range(tokens) if token not in huge]
+    back = round_trip(KVCache([x], start=start), device, codec=codec).keys[0]
+    assert rms(x[:, others], back[:, others]) < (0.1 if tokens > 4 else 0.01)
+
+
+def test_a_buffer_that_is_mostly_zeros_is_small(codec, device):
+    x = torch.zeros(3, 1024, 64, dtype=torch.bfloat16)
+    x[:, :16] = real(3, 16, 64)
+    data = compress(KVCache([x.to(device)]), codec=codec)
+    assert len(data) < x.nbytes / 10
+    assert rms(decompress(data).keys[0][:, :16], x[:, :16]) < 0.08
+
+
 @pytest.mark.parametrize("constant", [0.0, 3.25, -1e-30, 1e30])
 def test_constant_layers_come_back_exactly(constant, codec, device):
     x = torch.full((2, 140, 32), constant, dtype=torch.bfloat16)

@@ -212,6 +212,8 @@ def nested(depth):
         (lambda x: KVCache([x], key_scale=2.0), "only fp8"),
         (lambda x: KVCache([x], metadata={1: 2}), "string keys"),
         (lambda x: KVCache([x], metadata=nested(33)), "nest"),
+        (lambda x: compress(KVCache([torch.complex(x, x).conj().imag])), "negated view"),
+        (lambda x: compress(KVCache([x[None]] * 2, start=[0, 1]), slots=[0]), "same start"),
         (lambda x: compress([x]), "expected a KVCache"),
         (lambda x: decompress(compress(KVCache([x])), device="cuda:99"), "cuda:99"),
     ],

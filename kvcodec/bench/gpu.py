@@ -9,7 +9,8 @@ import torch
 from kvcodec.bench.timing import Result, gpu_memory, gpu_time, wall_time
 from kvcodec.bench.workload import require, require_sound
 from kvcodec.cache import KVCache
-from kvcodec.codec import Compression, compress, compress_into, decompress, decompress_into, plan
+from kvcodec.codec import compress, compress_into, decompress, decompress_into, plan
+from kvcodec.compression import Compression
 from kvcodec.tkv1.coder import LANE_CH
 
 LANE_WIDTHS = (128, 64, 32, 16, 8)
@@ -84,7 +85,7 @@ class _Bench:
         require_sound(self.cache, data)
         yield from self.decoding(f"{name} decode into bf16 pages", data)
         compression = Compression(self.cache, **options)
-        seconds = gpu_time(lambda: sum(sum(run.sizes) for run in compression.runs()))
+        seconds = gpu_time(lambda: sum(sum(run.sizes) for run in compression.coding()[1]))
         yield self.result("  encode, with statistics, compaction and checksums", seconds)
         save = partial(compress_into, pinned.cuda(), self.cache, **options)
         yield self.whole_call("  compress_into GPU memory", save)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kvcodec
-from kvcodec.cli import benchmark, caches, evaluate, streams
+from kvcodec.cli import benchmark, caches, evaluate, profiles, streams
 from kvcodec.cli.terminal import printable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -16,6 +16,7 @@ for command in (
     caches.decompress,
     caches.info,
     caches.verify,
+    profiles.calibrate,
     benchmark.bench,
     streams.encode,
     streams.decode,
@@ -54,6 +55,8 @@ def main(arguments: list[str] | None = None) -> int:
     except MemoryError:
         return _fail("out of memory", 1)
     except Exception as error:
+        if type(error).__name__ == "OutOfMemoryError":  # torch's
+            return _fail("out of GPU memory; try --device cpu", 1)
         if not isinstance(error, _UsageError):
             raise
         return _fail(f"{error.format_message()} (see --help)", 2)  # type: ignore[attr-defined]

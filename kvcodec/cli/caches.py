@@ -18,12 +18,14 @@ from kvcodec.cli.options import (
     Input,
     Json,
     Output,
+    ProfileFile,
     Threads,
     check_output,
+    load_profile,
     parse_range,
 )
 from kvcodec.cli.terminal import byte_size, progress_bar, say
-from kvcodec.codec import Compression
+from kvcodec.compression import Compression
 from kvcodec.errors import KVCodecError
 from kvcodec.files.reading import map_open_file, mapped, naming
 from kvcodec.outputs import FileOutput
@@ -40,6 +42,10 @@ def compress(
     ] = None,
     bits: Annotated[float | None, typer.Option(help="Bits per value, counting every byte.")] = None,
     max_error: Annotated[float | None, typer.Option(help="Largest error of any value.")] = None,
+    kl: Annotated[
+        float | None, typer.Option(help="With a profile: the KL divergence.  [default: 0.004]")
+    ] = None,
+    profile: ProfileFile = None,
     lossless: Annotated[bool, typer.Option("--lossless", help="Keep every bit.")] = False,
     codec: Codec = "tkv2",
     rope_theta: Annotated[
@@ -55,6 +61,7 @@ def compress(
         "error": error,
         "bits": bits,
         "max_error": max_error,
+        "kl": kl,
         "lossless": lossless,
     }
     Setting.one_of(**setting)
@@ -63,7 +70,7 @@ def compress(
         raise KVCodecError(f"{out} would not be what its name says; end it in .kvc")
     if files.file_type(source) == "kvc":
         raise KVCodecError(f"{source} is compressed already; `kvcodec decompress` expands it")
-    device = resolve_device(device)
+    device, setting["profile"] = resolve_device(device), load_profile(profile)
     loaded = kvcodec.load(source)
     cache = kvcodec.KVCache.assemble(
         loaded.layout(), lambda a: as_tensor(loaded.array(a)).to(device)
@@ -78,7 +85,9 @@ def compress(
             compression.write(FileOutput(file))
         data = map_open_file(file)
         with progress_bar("checking") as progress:
-            errors = measure_errors(cache, data, threads=threads, progress=progress)
+            errors = measure_errors(
+                cache, data, profile=setting["profile"], threads=threads, progress=progress
+            )
         described = kvcodec.info(data)
     if as_json:
         sizes = {name: getattr(described, name) for name in ("size", "raw_size", "ratio")}
@@ -94,7 +103,11 @@ def compress(
         f"lossy: RMS error {errors.relative:.1%} of the spread ({errors.worst_relative:.1%} in the "
         f"worst layer), largest error {errors.largest:.3g}"
     )
-    if cache.rope is None:
+    if profile:
+        say(
+            "a profile puts the error where the model does not feel it; `kvcodec eval` measures that"
+        )
+    elif cache.rope is None:
         say("no RoPE is known for these keys; if the model has it, --rope-theta saves bits")
 
 
@@ -105,6 +118,7 @@ def decompress(
     dtype: Annotated[
         str | None, typer.Option(help="f32, f16, bf16 or fp8.  [default: as compressed]")
     ] = None,
+    profile: ProfileFile = None,
     device: Device = "cpu",
     threads: Threads = None,
     force: Force = False,
@@ -114,10 +128,16 @@ def decompress(
     check_output(source, out, force)
     if out.suffix.lower() not in (".safetensors", ".npz", ".npy"):
         raise KVCodecError(f"the name {out} must end in .safetensors, .npz or .npy")
-    data = mapped(source)
+    data, loaded = mapped(source), load_profile(profile)
     with naming(source), progress_bar("decompressing") as progress:
         cache = kvcodec.decompress(
-            data, device=device, dtype=dtype, tokens=wanted, threads=threads, progress=progress
+            data,
+            device=device,
+            dtype=dtype,
+            tokens=wanted,
+            profile=loaded,
+            threads=threads,
+            progress=progress,
         )
     kvcodec.save(cache, out, overwrite=force)
     say(
@@ -140,6 +160,7 @@ def info(source: Input, as_json: Json = False) -> None:
     rows = {
         "format": f".kvc version {described.version}, codec {described.codec}",
         "setting": name if name == "lossless" else f"{name} {value:g} (lossy)",
+        "profile": described.profile or "none",
         "cache": _shapes(described),
         "size": _sizes(described),
         "start": _distinct(described.start),

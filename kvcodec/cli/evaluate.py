@@ -8,12 +8,22 @@ import typer
 
 from kvcodec.arrays import resolve_device
 from kvcodec.atomic import atomic_file, check_writable
-from kvcodec.cli.options import Codec, Device, Force, Json, ModelName, Texts
+from kvcodec.cli.options import (
+    Codec,
+    Device,
+    Force,
+    Json,
+    ModelName,
+    ProfileFile,
+    Texts,
+    load_profile,
+)
 from kvcodec.cli.terminal import progress_bar, say
 from kvcodec.errors import KVCodecError
-from kvcodec.rate import DEFAULT_ERROR, Setting
+from kvcodec.rate import DEFAULT_ERROR, DEFAULT_KL, Setting
 
 _ERRORS = [DEFAULT_ERROR / 2, DEFAULT_ERROR, DEFAULT_ERROR * 2]
+_DIVERGENCES = [DEFAULT_KL / 4, DEFAULT_KL, DEFAULT_KL * 4]
 
 
 def evaluate(
@@ -22,6 +32,8 @@ def evaluate(
     error: Annotated[list[float] | None, typer.Option(help="A setting to try; repeatable.")] = None,
     bits: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
     max_error: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
+    kl: Annotated[list[float] | None, typer.Option(help="Likewise, with a profile.")] = None,
+    profile: ProfileFile = None,
     codec: Codec = "tkv2",
     context: Annotated[int, typer.Option(min=1, help="Tokens whose cache is compressed.")] = 1024,
     continuation: Annotated[int, typer.Option(min=1, help="Tokens predicted after them.")] = 256,
@@ -37,13 +49,17 @@ def evaluate(
     from kvcodec.evaluation.baselines import BASELINES
     from kvcodec.evaluation.model import Model
 
-    given: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error}
+    given: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
     if not any(given.values()):
-        given["error"] = _ERRORS
+        given |= {"kl": _DIVERGENCES} if profile else {"error": _ERRORS}
     settings = [Setting.one_of(**{name: v}) for name, values in given.items() for v in values or []]
     methods = {name: yardstick.fixed_width(name) for name in BASELINES}
+    common, label = (
+        {"codec": codec, "profile": load_profile(profile)},
+        "profile" if profile else codec,
+    )
     for name, value in settings:
-        methods[f"{codec} {name} {value:g}"] = yardstick.compressed(codec=codec, **{name: value})
+        methods[f"{label} {name} {value:g}"] = yardstick.compressed(**common | {name: value})
     if plot:
         if (kind := plot.suffix.lower()[1:]) not in plotting.FORMATS:
             raise KVCodecError(f"the name {plot} must end in .png, .svg or .pdf")
@@ -62,7 +78,7 @@ def evaluate(
     if plot:
         with atomic_file(plot, overwrite=force) as file:
             plotting.draw(
-                {codec: scores[len(BASELINES) :]}, scores[: len(BASELINES)], model, file, kind
+                {label: scores[len(BASELINES) :]}, scores[: len(BASELINES)], model, file, kind
             )
     if as_json:
         rows = [score._asdict() | {"ratio": score.ratio} for score in scores]

@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import kvcodec
 from kvcodec.atomic import check_writable
 from kvcodec.errors import KVCodecError, brief
 
@@ -16,6 +17,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: all]")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 Codec = Annotated[str, typer.Option(help="tkv2 or tkv1.")]
+ProfileFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The model's, from `calibrate`.")
+]
 ModelName = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
 Texts = Annotated[
     list[Path] | None,
@@ -30,6 +34,10 @@ def check_output(source: Path, out: Path, force: bool) -> None:
     if out.exists() and source.exists() and out.samefile(source):
         raise KVCodecError(f"{out} is the input too; write to another file")
     check_writable(out, force)
+
+
+def load_profile(path: Path | None) -> Any:
+    return None if path is None else kvcodec.Profile.load(path)
 
 
 def parse_range(flag: str, text: str | None) -> tuple[int, int | None]:

@@ -15,6 +15,25 @@ _OPENINGS = [
     "In this report we describe how the committee reached its",
     "There are three things that every beginner should know about",
 ]
+_VARIED_OPENINGS = [
+    "The battle was fought in the spring of 1644, near",
+    "Once upon a time, in a village by the sea,",
+    "import os\nimport sys\n\n\ndef parse_arguments(argv):",
+    "Abstract. We study the effect of temperature on the",
+    "Question: How do vaccines work?\nAnswer: When",
+    "The city council voted on Tuesday to approve a",
+    "To solve the equation 3x + 7 = 22, we first",
+    '"I never said that," he replied, and turned',
+    "#include <stdio.h>\n\nstatic int compare(const void",
+    "The album was released in March 1998 and reached",
+    "Ingredients: 2 cups of flour, 1 teaspoon of",
+    "This agreement is made between the parties named below and",
+    "La historia de la ciudad comienza con",
+    "Year | Country | Population | Area\n1990 |",
+    "Dear team,\n\nThank you for your patience while we",
+    "Photosynthesis is the process by which green plants",
+]
+_PIECES = 4
 _SYLLABLES = ["ka", "lo", "mi", "ren", "tus", "vo", "zed", "pa", "ni", "gor"]
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -53,6 +72,16 @@ def ledger(model: Model, seed: int, context: int, tokens: int) -> str:
     rows = facts(seed, max(int(0.9 * context / per_fact), 2))
     rng, repeats = random.Random(seed), 1 + int(tokens / per_fact / len(rows))
     return "".join(rows + [row for _ in range(repeats) for row in rng.sample(rows, len(rows))])
+
+
+def calibration_texts(model: Model, tokens: int, count: int) -> list[str]:
+    """A window's worth each, sampled from the model. The openings steer it to many kinds of text."""
+    pieces: list[str] = []  # several to a window, since long samples take far longer
+    while (missing := count * _PIECES - len(pieces)) > 0:
+        openings = (_VARIED_OPENINGS * 4)[:missing]
+        pieces += model.sample(openings, tokens * 21 // 20 // _PIECES + 8, seed=1 + len(pieces))
+    random.Random(0).shuffle(pieces)
+    return ["\n\n".join(pieces[first::count]) for first in range(count)]
 
 
 def own_texts(model: Model, context: int, tokens: int) -> list[str]:

@@ -45,7 +45,8 @@ def fixed_width(name: str) -> Method:
 def compressed(**options: Any) -> Method:
     def method(cache: KVCache) -> tuple[KVCache, float]:
         data = compress(cache, **options)
-        return decompress(data, device=cache.keys[0].device), 8 * len(data) / cache.layout().size
+        back = decompress(data, device=cache.keys[0].device, profile=options.get("profile"))
+        return back, 8 * len(data) / cache.layout().size
 
     return method
 

@@ -5,7 +5,8 @@ from typing import Any, Unpack
 
 from kvcodec.atomic import StrPath, atomic_file
 from kvcodec.cache import KVCache
-from kvcodec.codec import Compression, Options, decompress
+from kvcodec.codec import decompress
+from kvcodec.compression import Compression, Options
 from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
 from kvcodec.files import numpy_files, safetensors_files

@@ -48,7 +48,7 @@ class Encoder:
         span: int,
         setting: Setting,
         threads: int,
-        lane_ch: int | None,
+        lane_ch: int | None = None,
     ) -> None:
         if setting.name == "lossless":
             raise KVCodecError("codec tkv1 has no lossless mode; use tkv2")
@@ -71,6 +71,8 @@ class Encoder:
         peak = float(np.maximum(x.max(initial=0), -x.min(initial=0)))
         if not math.isfinite(peak):
             raise KVCodecError(f"{source.layout.name} leave f32's range when un-rotated; use tkv2")
+        if not spread and (x != x[:, :1]).any():  # constant but for a few tokens
+            spread = math.sqrt(np.square(x, dtype=np.float64).mean())
         step, sink_div = _step(source, setting, self._bounded, spread, peak)
         settings = Settings(
             kind="k" if source.layout.kind == "keys" else "v",
@@ -102,7 +104,7 @@ def _step(
 ) -> tuple[float, int]:
     """The step and `sink_div`. Integers have 24 bits, so sinks give up precision to a far peak."""
     layout, scale = source.layout, source.layout.scale or 1.0
-    # A power of two, so that constants come back exactly. Residuals span twice the peak.
+    # A power of two, so that constants of 16 bits come back exactly. Residuals span twice the peak.
     finest = 2.0 ** max(math.frexp(peak * 1.001)[1] - 23, -149)
     if setting.name == "max_error":
         step = step_for_max_error(setting.value / scale, peak, layout.rope is not None)

@@ -6,7 +6,6 @@ from itertools import groupby
 from kvcodec.arrays import device_of, resolve_device
 from kvcodec.container import Run
 from kvcodec.decoder import Decoder
-from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.rate import DEFAULT_ERROR, Setting
 from kvcodec.selection import Selection
@@ -31,20 +30,23 @@ def most_bytes(array: ArrayLayout) -> int:
 
 class Encoder:
     def __init__(
-        self,
-        sources: Sequence[Source],
-        span: int,
-        setting: Setting,
-        threads: int,
-        lane_ch: int | None,
+        self, sources: Sequence[Source], span: int, setting: Setting, threads: int
     ) -> None:
-        if lane_ch is not None:
-            raise KVCodecError("lane_ch is an option of codec tkv1 only")
         self._encodings = _measured(sources, span, setting.name == "lossless", threads)
 
     def runs(self, setting: Setting) -> Iterator[Run]:
         for encoding in self._encodings:
             yield from encoding.runs(setting)
+
+
+def runs_with_tables(
+    sources: Sequence[Source], span: int, tables: Sequence[bytes], threads: int
+) -> Iterator[Run]:
+    """For arrays on one device whose table pieces the caller has made."""
+    device, usual = device_of(sources[0].array), Setting("error", DEFAULT_ERROR)
+    if device == "cpu":
+        return CpuEncoding(sources, span, False, threads, tables).runs(usual)
+    return CudaEncoding(sources, span, False, device, tables).runs(usual)
 
 
 def spreads(sources: Sequence[Source], threads: int) -> list[float]:

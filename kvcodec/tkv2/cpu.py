@@ -38,12 +38,19 @@ def _ranges(jobs: Jobs, threads: int) -> list[tuple[int, int]]:
 
 
 class CpuEncoding(Encoding):
-    def __init__(self, sources: Sequence[Source], span: int, lossless: bool, threads: int) -> None:
-        super().__init__(sources, span, lossless)
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        span: int,
+        lossless: bool,
+        threads: int,
+        tables: Sequence[bytes] = (),
+    ) -> None:
+        super().__init__(sources, span, lossless, tables)
         self._threads, self._path = threads, chosen_path()
         self._ranges = _ranges(self.jobs, threads)
         self._arrays = {name: np.empty(size, np.uint8) for name, size in self.sizes.items()}
-        self._arrays |= {"jobs": self.jobs.table, "pairs": self.jobs.pairs}
+        self._arrays |= self.given | {"jobs": self.jobs.table, "pairs": self.jobs.pairs}
         self._arrays["family"] = family.encoding_table(lossless)
         self._arrays["class_bounds"] = family.class_bounds()  # type: ignore[assignment]
         self._work = np.zeros(1, WORK)
@@ -52,7 +59,8 @@ class CpuEncoding(Encoding):
         self._work["slots"] = slot_map(self.slots)
         self._given = (pointer(self._work), pointer(self.places))
         measuring = lambda jobs: lib.tkv2_measure(self._path, *self._given, *jobs)  # noqa: E731
-        list(in_order(measuring, self._ranges, threads))
+        if not self.given:
+            list(in_order(measuring, self._ranges, threads))
 
     def summarise(self, setting: Setting) -> Records:
         self._work["setting"] = setting_fields(setting)
@@ -61,7 +69,8 @@ class CpuEncoding(Encoding):
         return self.checked(self._arrays["summaries"].view(SUMMARY))
 
     def runs(self, setting: Setting) -> Iterator[Run]:
-        self.summarise(setting)
+        if not self.given:
+            self.summarise(setting)
         yield from in_order(lambda jobs: self._encode(setting, *jobs), self._ranges, self._threads)
 
     def _encode(self, setting: Setting, first: int, end: int) -> Run:
@@ -113,6 +122,11 @@ class CpuTiles(CpuDecoder):
             return list(status)
 
         self.run_jobs(decode, _ranges(self._jobs, self.threads), progress)
+
+    def stages(self, places: Records, slots: Slots | None, decode_only: bool) -> Iterator[int]:
+        """As on a GPU, but in one stage."""
+        self.run(places, slots, decode_only, None)
+        yield len(places)
 
 
 def _own(selection: Selection, chunk: int, first: int, end: int, lasting: bool) -> Bytes:

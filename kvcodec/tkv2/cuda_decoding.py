@@ -1,6 +1,7 @@
 """TKV2 decoding on a GPU: uploads, checksums and launches."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -115,6 +116,10 @@ class CudaTiles(CudaDecoder):
     def run(
         self, places: Records, slots: Slots | None, decode_only: bool, progress: Progress | None
     ) -> None:
+        list(self.stages(places, slots, decode_only))
+
+    def stages(self, places: Records, slots: Slots | None, decode_only: bool) -> Iterator[int]:
+        """Queues a window at a time. After each, tells how many leading arrays are complete."""
         stream, gpu = self.enter_stream(), _cuda.gpu(self.device)
         table_bytes = family.decoding_table(self._reading.lossless).nbytes
         most_warps = min((gpu.shared_per_block - table_bytes) // _WARP_BYTES, 32)
@@ -140,3 +145,4 @@ class CudaTiles(CudaDecoder):
             if index + _BUFFERS < len(self._windows):
                 self._copying.wait_stream(self.stream)
                 self._send(index + _BUFFERS)
+            yield int(self._reading.jobs.table["place"][end_job:].min(initial=len(places)))

@@ -35,8 +35,15 @@ def _constants_on(device: str, lossless: bool) -> tuple[Any, Any]:
 
 
 class CudaEncoding(Encoding):
-    def __init__(self, sources: Sequence[Source], span: int, lossless: bool, device: str) -> None:
-        super().__init__(sources, span, lossless)
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        span: int,
+        lossless: bool,
+        device: str,
+        tables: Sequence[bytes] = (),
+    ) -> None:
+        super().__init__(sources, span, lossless, tables)
         self._gpu = gpu = DeviceWork(device, len(sources))
         self._kernels = {
             stage: _cuda.kernel(device, "tkv2_encode.cu", f"tkv2_{stage}", gpu.defines)
@@ -50,10 +57,12 @@ class CudaEncoding(Encoding):
             t.data_ptr() for t in _constants_on(device, lossless)
         )
         self._buffers = {name: gpu.allocate(size) for name, size in self.sizes.items()}
+        self._buffers |= {name: on_device(device, table) for name, table in self.given.items()}
         for name, buffer in self._buffers.items():
             work[name] = buffer.data_ptr()
         work["slots"], self._launch["status"] = slot_map(self.slots), gpu.status.data_ptr()
-        self._start("measure", 0, len(self.jobs.table))
+        if not self.given:
+            self._start("measure", 0, len(self.jobs.table))
 
     def summarise(self, setting: Setting) -> Records:
         self._tabulate(setting)
@@ -80,7 +89,8 @@ class CudaEncoding(Encoding):
 
     def _tabulate(self, setting: Setting) -> None:
         self._launch["work"]["setting"] = setting_fields(setting)
-        self._start("tabulate", 0, len(self.jobs.table))
+        if not self.given:
+            self._start("tabulate", 0, len(self.jobs.table))
 
     def _summaries(self, status: Any, summaries: Any) -> Records:
         if status.result()[0]:

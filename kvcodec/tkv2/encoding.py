@@ -31,9 +31,11 @@ def setting_fields(setting: Setting) -> tuple[float, float, bool]:
 
 
 class Encoding(ABC):
-    """`sources` are on one device."""
+    """`sources` are on one device. If their `tables` are given, nothing is measured."""
 
-    def __init__(self, sources: Sequence[Source], span: int, lossless: bool) -> None:
+    def __init__(
+        self, sources: Sequence[Source], span: int, lossless: bool, tables: Sequence[bytes]
+    ) -> None:
         self.sources, self.lossless, self.slots = sources, lossless, sources[0].slots
         arrays = [source.layout for source in sources]
         stretches = [Stretch(array, 0, array.tokens, span, i, 0) for i, array in enumerate(arrays)]
@@ -50,6 +52,12 @@ class Encoding(ABC):
             "channels": 4 * int(lanes.sum()) * CHANNEL.itemsize,
             "summaries": len(arrays) * SUMMARY.itemsize,
         }
+        self.given: dict[str, Records] = {}  # some of those buffers' contents
+        if tables:
+            spaced = (table.ljust(room, b"\0") for table, room in zip(tables, rooms, strict=True))
+            self.given["bytes"] = np.frombuffer(b"".join(spaced), np.uint8)
+            self.given["summaries"] = np.array([(0, 0, len(table)) for table in tables], SUMMARY)
+            self.sizes |= {"moments": 0, "channels": 0}
 
     @abstractmethod
     def summarise(self, setting: Setting) -> Records:

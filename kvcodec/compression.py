@@ -1,0 +1,132 @@
+"""One cache on its way into a container: its options, the search for a rate, and its pieces."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from kvcodec import container
+from kvcodec.cache import KVCache
+from kvcodec.coders import checked_profile, coder_named
+from kvcodec.container import Header, Run
+from kvcodec.errors import KVCodecError
+from kvcodec.outputs import Output
+from kvcodec.rate import DEFAULT_KL, ERRORS, STEPS, Setting, TooFine, finest_within
+from kvcodec.sources import sources_of
+from kvcodec.threads import Progress, thread_count
+
+if TYPE_CHECKING:
+    from kvcodec.profile import Profile
+
+Coding = tuple[Header, Iterator[Run]]
+_STEP_DIGITS = 16  # that a header may need for its step, beyond those of 1.0
+
+
+class Options(TypedDict, total=False):
+    """See `compress`."""
+
+    codec: str
+    profile: "Profile | None"
+    error: float | None
+    bits: float | None
+    max_error: float | None
+    kl: float | None
+    lossless: bool
+    slots: Any
+    lane_ch: int | None
+    threads: int | None
+    progress: Progress | None
+
+
+class Compression:
+    def __init__(
+        self,
+        cache: KVCache,
+        *,
+        codec: str = "tkv2",
+        profile: "Profile | None" = None,
+        error: float | None = None,
+        bits: float | None = None,
+        max_error: float | None = None,
+        kl: float | None = None,
+        lossless: bool = False,
+        slots: Any = None,
+        lane_ch: int | None = None,
+        threads: int | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._coder, self._profile = coder_named(codec), checked_profile(profile)
+        given = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
+        if profile is not None and not lossless and all(value is None for value in given.values()):
+            given["kl"] = DEFAULT_KL
+        self._setting = setting = Setting.one_of(lossless, **given)
+        if profile is None and setting.name == "kl":
+            raise KVCodecError("only a profile can serve kl; `kvcodec calibrate` makes one")
+        if profile is not None and (setting.name not in ("kl", "bits") or codec != "tkv2"):
+            raise KVCodecError("a profile goes with codec tkv2, and with kl or bits as the setting")
+        if lane_ch is not None and codec != "tkv1":
+            raise KVCodecError("lane_ch is an option of codec tkv1 only")
+        layout, self._sources = sources_of(cache, slots)
+        self._header = Header(codec, dict([setting]), self._coder.piece_tokens(layout), layout)
+        if profile is not None:
+            from kvcodec.profile.encoding import widest
+
+            self._header = widest(profile, self._header)
+        self._own_options = {} if lane_ch is None else {"lane_ch": lane_ch}
+        self._threads, self._progress = thread_count(threads), progress
+
+    def max_size(self) -> int:
+        header = self._header
+        most: int = header.front_bytes + sum(
+            map(self._coder.most_bytes, header.coded.layout.arrays)
+        )
+        if header.transform:
+            most += 2 * _STEP_DIGITS + 2 * sum(
+                array.heads * array.dim for array in header.layout.arrays
+            )
+        if self._setting.name == "bits" and header.layout.size:
+            return min(most, int(self._setting.value * header.layout.size / 8))
+        return most
+
+    def write(self, out: Output) -> int:
+        return container.write(out, *self.coding())
+
+    def coding(self) -> Coding:
+        """The header, and the pieces on the device that codes them."""
+        code, (name, value) = self._coding_at(), self._setting
+
+        def size_at(coarseness: float) -> float:
+            try:
+                header, runs = code(coarseness)
+            except TooFine:
+                return math.inf
+            return header.front_bytes + sum(sum(run.sizes) for run in self._reported(header, runs))
+
+        if name == "bits":
+            value = finest_within(
+                size_at, value, self._header.layout.size, STEPS if self._profile else ERRORS
+            )
+        elif self._profile:
+            value = min(self._profile.step_for(value), STEPS.coarsest)
+        header, runs = code(value)
+        return header, self._reported(header, runs)
+
+    def _coding_at(self) -> Callable[[float], Coding]:
+        """For a profile's step, or else for the setting's value; `bits` is served by an error."""
+        header, profile, setting = self._header, self._profile, self._setting
+        if profile is not None:
+            from kvcodec.profile.encoding import encode
+
+            return lambda step: encode(profile, header, self._sources, step, self._threads)
+        encoder = self._coder.Encoder(
+            self._sources, header.piece_tokens, setting, self._threads, **self._own_options
+        )
+        name = "error" if setting.name == "bits" else setting.name
+        return lambda value: (header, encoder.runs(Setting(name, value)))
+
+    def _reported(self, header: Header, runs: Iterator[Run]) -> Iterator[Run]:
+        done = 0
+        for run in runs:
+            yield run
+            done += len(run.sizes)
+            if self._progress:
+                self._progress(done, header.piece_count)

@@ -1,0 +1,196 @@
+"""A profile's contents, its file, and the caches that it fits."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from kvcodec.atomic import StrPath, atomic_file
+from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
+from kvcodec.files.reading import mapped, naming
+from kvcodec.layout import MAX_LAYERS, Layout, parse_json
+
+VERSION = 1
+_DESCRIPTION, _HASH = "kvcodec.profile", "kvcodec.hash"
+
+
+class Matrices(NamedTuple):
+    """A layer's rows, less their mean, are `earlier layers' rows @ predict + coefficients @ axes`."""
+
+    predict: Any  # [features of the earlier layers, features]
+    axes: Any  # [features, features]; the axes that vary most come first
+
+
+class Profile:
+    """What `calibrate` learnt about one model's caches.
+
+    Attributes:
+        hash: of the contents. Streams name their profile by it.
+        model: the name that the model had, for people to read.
+        layout: of a cache of no tokens, with the model's RoPE.
+        depth: how many earlier layers predict a layer.
+        columns: where each layer's features start among all layers', and lastly their number.
+    """
+
+    def __init__(self, description: Any, tensors: Mapping[str, Any]) -> None:
+        match description:
+            case {
+                "version": 1,
+                "model": str(model),
+                "preset": str(preset),
+                "cache": cache,
+                "depth": depth,
+                "curve": list(curve),
+                **rest,
+            } if not rest:
+                self.model, self.preset = model, preset
+                self.layout = Layout.from_json(cache)
+                self.depth = whole_number("its depth", depth, 1, MAX_LAYERS)
+                self._curve = _checked_curve(curve)
+            case _:
+                raise KVCodecError(f"its description is not that of a profile of version {VERSION}")
+        widths = [0] * len(self.layout.keys)
+        for array in self.layout.arrays:
+            widths[array.layer] += array.heads * array.dim
+        self.columns = [0, *accumulate(widths)]
+        self._description, self._tensors = json.dumps(description, sort_keys=True), dict(tensors)
+        self._check_tensors()
+        digest = hashlib.sha256(self._description.encode())
+        for name in sorted(tensors):
+            digest.update(tensors[name].contiguous().numpy())
+        self.hash = digest.hexdigest()[:32]
+        self._copies: dict[tuple[str, str], Any] = {}
+
+    def _check_tensors(self) -> None:
+        expected: dict[str, Any] = {"mean": ((self.columns[-1],), torch.float32)}
+        for layer, (first, end) in enumerate(pairwise(self.columns)):
+            earlier = first - self.columns[max(layer - self.depth, 0)]
+            expected[f"layers.{layer}.predict"] = ((earlier, end - first), torch.float16)
+            expected[f"layers.{layer}.axes"] = ((end - first, end - first), torch.float16)
+        if {name: (x.shape, x.dtype) for name, x in self._tensors.items()} != expected:
+            raise KVCodecError("its tensors do not fit its description")
+        if not all(tensor.isfinite().all() for tensor in self._tensors.values()):
+            raise KVCodecError("a profile's numbers must be finite, and within fp16's range")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors.values())
+
+    def __repr__(self) -> str:
+        return f"Profile({self.hash}, {self.model!r}, {self.preset!r}, {self.nbytes / 1e6:.1f} MB)"
+
+    def save(self, path: StrPath, *, overwrite: bool = True) -> None:
+        tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
+        with atomic_file(path, overwrite=overwrite) as file:
+            file.write(save(tensors, {_DESCRIPTION: self._description, _HASH: self.hash}))
+
+    @staticmethod
+    def load(path: StrPath) -> "Profile":
+        mapped(path)  # says why, if it cannot be read
+        with naming(path):
+            try:
+                with safe_open(Path(path), "pt") as file:
+                    strings = file.metadata() or {}
+                    if _DESCRIPTION not in strings:
+                        raise KVCodecError("this is no profile; `kvcodec calibrate` makes one")
+                    tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            except (SafetensorError, OSError, RuntimeError) as error:
+                raise KVCodecError(
+                    f"this is no profile, or a damaged one ({brief(str(error))})"
+                ) from None
+            profile = Profile(parse_json(strings[_DESCRIPTION]), tensors)
+            if profile.hash != strings.get(_HASH):
+                raise KVCodecError("the profile is damaged: its contents do not have its hash")
+        return profile
+
+    def step_for(self, kl: float) -> float:
+        """By calibration's estimate, which goes on as `step²` beyond its ends."""
+        steps, divergences = np.log(self._curve).T
+        within = min(max(math.log(kl), divergences[0]), divergences[-1])
+        return math.exp(np.interp(within, divergences, steps) + (math.log(kl) - within) / 2)
+
+    def require_fits(self, layout: Layout) -> None:
+        def shapes(layout: Layout) -> list[tuple[Any, ...]]:
+            return [(array.name, array.shape[-3], array.dim) for array in layout.arrays]
+
+        ours, theirs = shapes(self.layout), shapes(layout)
+        if ours != theirs:
+            (name, *own), (_, *other) = next(
+                (p for p in zip(ours, theirs, strict=False) if p[0] != p[1]), (ours[0], theirs[0])
+            )
+            raise KVCodecError(
+                f"the profile is for {len(ours)} arrays, with [heads, dim] {own} in {name}, but the "
+                f"cache has {len(theirs)}, with {other}; calibrate one for this model and rank"
+            )
+        if (
+            len(
+                {
+                    (array.start, array.tokens, array.heads // array.shape[-3])
+                    for array in layout.arrays
+                }
+            )
+            > 1
+        ):
+            raise KVCodecError(
+                "a profile needs the same tokens in every layer, which a sliding window that has "
+                "wrapped does not leave; compress without one"
+            )
+
+    # Copies for each device are made when first needed, and kept.
+
+    def mean(self, device: str) -> Any:
+        return self._kept("mean", device, lambda: self._tensors["mean"].to(device))
+
+    def matrices(self, device: str, dtype: Any) -> list[Matrices]:
+        def convert() -> list[Matrices]:
+            return [
+                Matrices(
+                    *(
+                        self._tensors[f"layers.{layer}.{name}"].to(device, dtype)
+                        for name in Matrices._fields
+                    )
+                )
+                for layer in range(len(self.layout.keys))
+            ]
+
+        return self._kept(str(dtype), device, convert)
+
+    def analysis(self, device: str) -> list[Any]:
+        """The inverse of each layer's axes, as they were rounded for the file."""
+
+        def invert() -> list[Any]:
+            found = [
+                torch.linalg.inv_ex(each.axes.double())
+                for each in self.matrices(device, torch.float32)
+            ]
+            if any(singular for _, singular in found):
+                raise KVCodecError("the profile's axes cannot be inverted; calibrate it again")
+            return [inverse.float() for inverse, _ in found]
+
+        return self._kept("analysis", device, invert)
+
+    def _kept(self, name: str, device: str, make: Any) -> Any:
+        if (name, device) not in self._copies:
+            made = make()
+            if device != "cpu":  # ready for any stream
+                torch.cuda.current_stream(device).synchronize()
+            self._copies[name, device] = made
+        return self._copies[name, device]
+
+
+def _checked_curve(curve: list[Any]) -> list[list[float]]:
+    """Pairs of a step and the KL divergence expected of it, both rising."""
+    if not curve or not all(isinstance(point, list) and len(point) == 2 for point in curve):
+        raise KVCodecError("its curve is not a list of pairs")
+    points = [[positive_number("a point of its curve", x) for x in point] for point in curve]
+    if any(a[0] >= b[0] or a[1] >= b[1] for a, b in pairwise(points)):
+        raise KVCodecError("its curve does not rise")
+    return points
