@@ -61,9 +61,7 @@ for curve in curves.values():
     methods |= curve
 scores = {score.method: score for score in yardstick.evaluate(model, windows, CONTEXT, methods)}
 for name, score in scores.items():
-    print(
-        f"{name:30} {score.bits_per_value:6.3f} bits/value  KL {score.kl:.5f}  top-1 {score.top1:.1%}"
-    )
+    print(f"{name:30} {score.bits_per_value:6.3f} bits  KL {score.kl:.5f}  top-1 {score.top1:.1%}")
 
 points = {name: [scores[method] for method in curve] for name, curve in curves.items()}
 for name, curve in points.items():

@@ -37,18 +37,20 @@ def widened(small):
         x = x[0, 4:].cuda() - mean[own]
         parts = [x[(tokens + 37 * copy) % len(x)] for copy in range(copies + 1)]
         # What is left over holds a further copy's leading coefficients, unpredicted.
-        predict, axes = matrices[own]
+        (reduce, expand), rank, axes = matrices[own], matrices[own].rank, matrices[own].axes
         parts[-1] = (parts[-1] @ analysis[own])[:, ::3][:, :rest] * 0.01
         wide_axes = torch.block_diag(*[axes] * copies, 0.02 * torch.eye(rest, device="cuda"))
         ranks = torch.cat([torch.arange(width).repeat(copies), 3 * torch.arange(rest)])
         rotation = torch.linalg.qr(torch.randn(FEATURES, FEATURES, device="cuda")).Q
-        earlier = zip(rotations[-small.depth :], predict.split(width), strict=False)
-        blocks = [
-            before.T @ torch.block_diag(*[block] * copies, block.new_zeros(rest, rest)) @ rotation
-            for before, block in earlier
-        ]
-        tensors[f"layers.{layer}.predict"] = torch.cat([rotation[:0], *blocks]).half().cpu()
-        tensors[f"layers.{layer}.axes"] = (wide_axes[ranks.argsort()] @ rotation).half().cpu()
+        wide_rank = rank * FEATURES // width // 8 * 8
+        mixing = torch.linalg.qr(torch.randn(wide_rank, wide_rank, device="cuda")).Q
+        spare = torch.zeros(rest, wide_rank - copies * rank, device="cuda")
+        earlier = zip(rotations[-small.depth :], reduce.split(width), strict=False)
+        blocks = [before.T @ torch.block_diag(*[part] * copies, spare) for before, part in earlier]
+        predict = mixing.T @ torch.block_diag(*[expand[:rank]] * copies, spare.T)
+        wide_expand = torch.cat([predict, wide_axes[ranks.argsort()]]) @ rotation
+        tensors[f"layers.{layer}.reduce"] = (torch.cat([mixing[:0], *blocks]) @ mixing).half().cpu()
+        tensors[f"layers.{layer}.expand"] = wide_expand.half().cpu()
         rotations.append(rotation)
         layers.append(
             (torch.cat(parts, 1) @ rotation).view(TOKENS, 2, HEADS, DIM).permute(1, 2, 0, 3)
@@ -83,9 +85,7 @@ for path in sys.argv[1:]:
     got = pool.flatten(2, 3)[0, :, slots[1000:1064]].transpose(1, 2).float().cpu()
     gaps = (got - torch.stack(expected.keys)).flatten(1).norm(dim=1) / got.flatten(1).norm(dim=1)
     assert gaps.max() < 0.01 and pool.isfinite().all()
-    print(
-        f"{profile}: GPU and CPU differ by {gaps[0]:.1e} in the first layer, {gaps[-1]:.1e} in the last"
-    )
+    print(profile)
 
     ready, host = kvcodec.plan(data, profile=profile), pool.cpu().pin_memory()
     timings = {

@@ -19,6 +19,7 @@ typedef unsigned long uint64_t;
 #define INLINE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define UNROLL_ON_GPU UNROLL  // where an array must stay in registers, but the code seldom runs
+#define PARTLY_UNROLL _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }
 INLINE float float_of(uint32_t bits) { return __uint_as_float(bits); }
@@ -32,6 +33,7 @@ INLINE float float_of(uint32_t bits) { return __uint_as_float(bits); }
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL
 #define UNROLL_ON_GPU
+#define PARTLY_UNROLL
 #define NO_UNROLL
 INLINE uint32_t bits_of(float value) {
   uint32_t bits;

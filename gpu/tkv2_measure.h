@@ -40,9 +40,10 @@ INLINE void add_up(int coupled, Measuring* m, float scale, Tkv2Moments* out) {
     find_source_rows(&m->rows, m->work, &m->tile, group, 0, 1, coupled, &m->faults);
     if (rotated)
       find_angles(turns.cos, turns.sin, m->work, &m->tile, -(job->start + m->tile.first + group));
-    NO_UNROLL for (uint32_t t = group, end = MIN(group + GROUP, m->tile.tokens); t < end; t++) {
+    PARTLY_UNROLL for (uint32_t own = 0; own < m->rows.count; own++) {
+      const uint32_t t = group + own;
       Reals values[4][VECS], jump = splat_real(0);
-      load_values(&m->rows, t - group, 1, coupled, values);
+      load_values(&m->rows, own, 1, coupled, values);
       EACH_CHANNEL(i)
         EACH_VEC(k) peak = farthest(peak, values[i][k]);
       if (!coupled)

@@ -18,17 +18,14 @@ INLINE int exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) {
 INLINE Tkv2Channel combine(const Tkv2Moments* tile, uint32_t blocks, uint32_t strips, uint32_t i,
                            uint32_t l) {
   double rows = 0, steps = 0, mean = 0, squares = 0, changes = 0;
-  for (uint32_t block = 0; block < blocks; block++, tile += strips) {
-    // All loads come before the branch, so that they overlap.
-    const float own_mean = tile->mean[i][l], own_squares = tile->squares[i][l];
-    const float own_changes = tile->changes[i][l], scale = tile->scale;
-    if (!tile->rows) continue;
-    const double unscale = (double)(1 / scale) * (1 / scale), gap = own_mean - mean;
-    const double share = tile->rows / (rows + tile->rows);
-    squares += MAX(own_squares, 0) * unscale + gap * gap * rows * share;
-    changes += own_changes * unscale;
+  PARTLY_UNROLL for (uint32_t block = 0; block < blocks; block++, tile += strips) {
+    const double unscale = (double)(1 / tile->scale) * (1 / tile->scale),
+                 gap = tile->mean[i][l] - mean;
+    const double share = tile->rows / MAX(rows + tile->rows, 1);
+    squares += MAX(tile->squares[i][l], 0) * unscale + gap * gap * rows * share;
+    changes += tile->changes[i][l] * unscale;
     mean += gap * share;
-    rows += tile->rows, steps += tile->rows - 1;
+    rows += tile->rows, steps += MAX(tile->rows, 1) - 1;
   }
   Tkv2Channel channel = {0, (float)fabs(mean), 0};
   if (rows > 1) channel.mean = (float)mean, channel.deviation = (float)sqrt(squares / rows);

@@ -21,8 +21,8 @@ if TYPE_CHECKING:  # importing it imports torch
 def compress(cache: KVCache, **options: Unpack[Options]) -> bytes:
     """Compresses a cache, by default with loss, into the bytes of a .kvc file.
 
-    Give at most one of `error`, `bits`, `max_error`, `kl` and `lossless`. With none, `error` is 0.07;
-    or with a profile, `kl` is 0.004.
+    Give at most one of `error`, `bits`, `max_error`, `kl` and `lossless`. With none, `error` is
+    0.07; or with a profile, `kl` is 0.004.
 
     Args:
         codec: "tkv2", or "tkv1".

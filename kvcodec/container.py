@@ -10,13 +10,15 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest as checksum
+import xxhash
 
 from kvcodec.arrays import Bytes, as_bytes, check_byte_tensor, is_tensor
 from kvcodec.errors import KVCodecError, brief, damaged, positive_number, whole_number
 from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Attributes, Form, Layout, parse_json
 from kvcodec.outputs import Output
 from kvcodec.rope import MAX_DIM
+
+checksum = xxhash.xxh3_64_intdigest
 
 MAGIC = b"\x89KVC"
 VERSION = 1
@@ -188,7 +190,7 @@ class Container:
 
     def __init__(self, data: Any) -> None:
         self._on_gpu = is_tensor(data) and not data.is_cpu
-        self._data = check_byte_tensor(data) if self._on_gpu else as_bytes(data)
+        self._data: Any = check_byte_tensor(data) if self._on_gpu else as_bytes(data)
         self.size, self.frozen = len(self._data), isinstance(data, bytes)
         prefix = self._read(0, _PREFIX.size).tobytes()
         if not MAGIC.startswith(prefix[:4]):

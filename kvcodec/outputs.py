@@ -59,7 +59,7 @@ class FileOutput:
 class BufferOutput:
     def __init__(self, buffer: Any) -> None:
         self._on_gpu = is_tensor(buffer) and device_of(buffer) != "cpu"
-        self._buffer = (
+        self._buffer: Any = (
             check_byte_tensor(buffer) if self._on_gpu else as_bytes(buffer, writable=True)
         )
         self._streams: set[Any] = set()

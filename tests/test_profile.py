@@ -70,9 +70,10 @@ def reference(data, profile):
         coefficients = decode_array(
             array, header.piece_tokens, pieces[table], pieces[table + 1 : end]
         )
-        predict, axes = (matrix.numpy() for matrix in matrices[layer])
+        reduce, expand = (matrix.numpy() for matrix in matrices[layer])
         earlier = np.concatenate([coefficients[..., :0], *rows[-profile.depth :]], 2)
-        rows.append(earlier @ predict + coefficients[..., : len(axes)] @ axes[: array.dim])
+        inputs = np.concatenate([earlier @ reduce, coefficients], 2)[..., : len(expand)]
+        rows.append(inputs @ expand[: inputs.shape[2]])
     x = np.concatenate(rows, 2) * header.transform.step + profile.mean("cpu").numpy()
     x[:, 0] = first
     for array in profile.layout.arrays:
@@ -305,9 +306,9 @@ def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
         "alike": python_source("shutil.py")[9000:12000],
         "prose": PROSE,
         "digits": " ".join(map(str, numbers)),
-        "greek": "Ο μύλος της παλίρροιας γεμίζει δύο φορές την ημέρα, όταν ανεβαίνει η θάλασσα πίσω από "
-        "το φράγμα. Ο μυλωνάς περιμένει τρεις ώρες, ανοίγει την πόρτα του νερού και αλέθει το σιτάρι "
-        "μέχρι να αδειάσει η λίμνη. Τον χειμώνα οι καταιγίδες σπάνε συχνά τον τοίχο, και το χωριό "
+        "greek": "Ο μύλος της παλίρροιας γεμίζει δύο φορές την ημέρα, όταν ανεβαίνει η θάλασσα. "
+        "Ο μυλωνάς περιμένει τρεις ώρες, ανοίγει την πόρτα του νερού και αλέθει το σιτάρι μέχρι "
+        "να αδειάσει η λίμνη. Τον χειμώνα οι καταιγίδες σπάνε συχνά τον τοίχο, και το χωριό "
         "ολόκληρο κουβαλά πέτρες για να τον ξαναχτίσει πριν από την άνοιξη.",
     }
     methods = {

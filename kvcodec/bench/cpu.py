@@ -31,7 +31,10 @@ def run(cache: KVCache, codecs: list[str]) -> Iterator[Result]:
     expand = lambda: zstandard.ZstdDecompressor().stream_reader(packed).readinto(out_bytes)  # noqa: E731
     expand()
     require(torch.equal(raw, out), "zstd's round trip differs")
-    calls = {"compress": partial(zstandard.compress, raw_bytes, 1), "decompress": expand}
+    calls: dict[str, Any] = {
+        "compress": partial(zstandard.compress, raw_bytes, 1),
+        "decompress": expand,
+    }
     for way, call in calls.items():
         yield result(f"zstd level 1 {way}, 1 thread", wall_time(call), values, len(packed))
 

@@ -104,9 +104,7 @@ def compress(
         f"worst layer), largest error {errors.largest:.3g}"
     )
     if profile:
-        say(
-            "a profile puts the error where the model does not feel it; `kvcodec eval` measures that"
-        )
+        say("a profile puts the error where the model hardly feels it; see `kvcodec eval`")
     elif cache.rope is None:
         say("no RoPE is known for these keys; if the model has it, --rope-theta saves bits")
 

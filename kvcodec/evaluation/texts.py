@@ -75,7 +75,7 @@ def ledger(model: Model, seed: int, context: int, tokens: int) -> str:
 
 
 def calibration_texts(model: Model, tokens: int, count: int) -> list[str]:
-    """A window's worth each, sampled from the model. The openings steer it to many kinds of text."""
+    """A window's worth each, sampled from the model. The openings vary the kind of text."""
     pieces: list[str] = []  # several to a window, since long samples take far longer
     while (missing := count * _PIECES - len(pieces)) > 0:
         openings = (_VARIED_OPENINGS * 4)[:missing]

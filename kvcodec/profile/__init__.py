@@ -1,4 +1,4 @@
-"""Profiles: what calibration learns about a model, as a transform in front of TKV2 (docs/profiles.md)."""
+"""What calibration learns about a model, as a transform in front of TKV2 (docs/profiles.md)."""
 
 from kvcodec.profile.calibration import calibrate
 from kvcodec.profile.profile import Profile

@@ -8,12 +8,12 @@ from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import calibration_texts
 from kvcodec.evaluation.yardstick import windows_of
 from kvcodec.layout import Attributes, Form, Layout
-from kvcodec.profile.fitting import fit
+from kvcodec.profile.fitting import Preset, fit
 from kvcodec.profile.observations import Observations
 from kvcodec.profile.profile import VERSION, Profile
 from kvcodec.threads import Progress
 
-DEPTHS = {"fast": 1, "small": 4}  # how many earlier layers predict a layer
+PRESETS = {"fast": Preset(1, 1 / 4), "small": Preset(4, 2 / 3)}
 WINDOWS = 32
 _WINDOW_TOKENS, _LEAST_WINDOW_TOKENS = 1280, 40  # four fifths of them are the context
 
@@ -49,8 +49,8 @@ def calibrate(
 
 
 def check_options(preset: str, windows: int, shard: tuple[int, int]) -> None:
-    if not isinstance(preset, str) or preset not in DEPTHS:
-        raise KVCodecError(f"preset must be {' or '.join(DEPTHS)}, not {brief(preset)}")
+    if not isinstance(preset, str) or preset not in PRESETS:
+        raise KVCodecError(f"preset must be {' or '.join(PRESETS)}, not {brief(preset)}")
     whole_number("windows", windows, 1, 1 << 20)
     if not (isinstance(shard, list | tuple) and len(shard) == 2):
         raise KVCodecError(f"shard must be a pair (rank, ranks), not {brief(shard)}")
@@ -89,7 +89,7 @@ def profile_from(
 ) -> Profile:
     device = model.model.device
     tensors, curve = fit(
-        seen, DEPTHS[preset], ranks, str(device) if device.type == "cuda" else "cpu", progress
+        seen, PRESETS[preset], ranks, str(device) if device.type == "cuda" else "cpu", progress
     )
 
     def emptied(forms: Any) -> Any:
@@ -99,7 +99,7 @@ def profile_from(
     layout = Layout(emptied(seen.layout.keys), emptied(seen.layout.values), attributes)
     names = {"version": VERSION, "model": str(model.model.config.name_or_path), "preset": preset}
     return Profile(
-        names | {"cache": layout.to_json(), "depth": DEPTHS[preset], "curve": curve}, tensors
+        names | {"cache": layout.to_json(), "depth": PRESETS[preset].depth, "curve": curve}, tensors
     )
 
 

@@ -1,4 +1,4 @@
-"""Decompressing with a profile: TKV2 gives coefficients, and matrix products turn them into rows."""
+"""Decompressing with a profile: TKV2 gives coefficients, and matrix products give rows."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,11 +8,11 @@ import torch
 
 from kvcodec import _cuda
 from kvcodec._native import ffi, lib, pointer, struct_dtype
-from kvcodec.arrays import Records
+from kvcodec.arrays import Records, dtype_name
 from kvcodec.decoder import Decoder
 from kvcodec.device import DeviceWork
 from kvcodec.errors import KVCodecError, damaged
-from kvcodec.placement import PLACE, Slots, place_of, slot_map
+from kvcodec.placement import DTYPE_CODES, NOWHERE, PLACE, Slots, slot_map
 from kvcodec.profile.profile import Profile
 from kvcodec.profile.quantising import AXES_AT_A_TIME
 from kvcodec.selection import Extent, Selection
@@ -34,6 +34,7 @@ class _Outline(NamedTuple):
     axes: list[int]  # the most that any chunk has, for each layer that is needed
     ragged: bool  # whether some chunk has fewer
     steps: Records  # each token's
+    widest: int  # the most features in a layer
 
 
 @lru_cache(maxsize=16)
@@ -65,7 +66,14 @@ def _outline(extent: Extent, profile: Profile) -> _Outline:
         np.array([t.step for t in transforms], np.float32), np.diff(ends, prepend=extent.t0)
     )
     layers = [own[index].layer for index, _ in chosen]
-    return _Outline(jobs, layers, axes.max(0).tolist(), bool((axes != axes[0]).any()), steps)
+    return _Outline(
+        jobs,
+        layers,
+        axes.max(0).tolist(),
+        bool((axes != axes[0]).any()),
+        steps,
+        int(np.diff(profile.columns).max()),
+    )
 
 
 class ProfileDecoder(Decoder):
@@ -83,23 +91,35 @@ class ProfileDecoder(Decoder):
         self._extent = extent = selection.extent
         self._profile, self._device = profile, device
         self._outline = outline = _outline(extent, profile)
-        self._tiles: Any = tkv2.decoder(
+        tiles: Any = tkv2.decoder(
             selection.coefficients(len(outline.axes)), device, verify, threads, lasting
         )
+        self._tiles = tiles
         self._dtype = torch.float32 if device == "cpu" else torch.float16
         self._matrices = profile.matrices(device, self._dtype)
         array, tokens = extent.arrays[0], extent.t1 - extent.t0
         self._sequences = array.heads // array.shape[-3]
         count = self._sequences * tokens
 
-        self._all_coefficients = self._empty(count * sum(outline.axes))
-        parts = self._all_coefficients.split([count * axes for axes in outline.axes])
-        self._coefficients = [
-            part.view(count, axes) for part, axes in zip(parts, outline.axes, strict=True)
-        ]
-        views = (x.view(self._sequences, tokens, x.shape[1]) for x in self._coefficients)
-        self._places = np.array([place_of(view, shift=-extent.t0) for view in views], PLACE)
-        widest = int(np.diff(profile.columns).max())
+        # A layer's inputs are its reduced prediction, and beside that its coefficients.
+        ranks = np.array([matrices.rank for matrices in self._matrices[: len(outline.axes)]])
+        widths, item = ranks + outline.axes, self._dtype.itemsize
+        starts = count * (widths.cumsum() - widths)
+        self._inputs = self._empty(count * int(widths.sum()))
+        self._layouts = list(zip(starts.tolist(), widths.tolist(), strict=True))
+        self._places = np.array([NOWHERE], PLACE).repeat(len(widths))
+        fields = {
+            "data": self._inputs.data_ptr() + item * (starts + ranks),
+            "head_stride": item * tokens * widths,
+            "token_stride": item * widths,
+            "channel_stride": item,
+            "heads": self._sequences,
+            "shift": -extent.t0,
+            "dtype": DTYPE_CODES[dtype_name(self._dtype)],
+        }
+        for name, value in fields.items():
+            self._places[name] = value
+        widest = outline.widest
         self._group = max(
             _GROUP_BYTES // max(count * widest * self._dtype.itemsize, 1), profile.depth
         )
@@ -159,9 +179,9 @@ class ProfileDecoder(Decoder):
         if self._device != "cpu":
             self._tiles.enter_stream()
         if self._outline.ragged:
-            self._all_coefficients.zero_()
+            self._inputs.zero_()
         arrivals, arrived = self._tiles.stages(self._places, None, False), 0
-        columns, depth, layers = self._profile.columns, self._profile.depth, len(self._coefficients)
+        columns, depth, layers = self._profile.columns, self._profile.depth, len(self._layouts)
         origin = 0  # the column that `_rows` starts at
         for first in range(0, layers, self._group):
             kept = columns[max(first - depth, 0)]
@@ -187,12 +207,13 @@ class ProfileDecoder(Decoder):
         list(arrivals)
 
     def _multiply(self, layer: int, origin: int) -> None:
-        (predict, axes), coefficients = self._matrices[layer], self._coefficients[layer]
-        start, used = self._profile.columns[layer] - origin, min(coefficients.shape[1], len(axes))
-        out = self._rows[:, start : start + len(axes)]
-        torch.mm(coefficients[:, :used], axes[:used], out=out)
-        if len(predict):
-            out.addmm_(self._rows[:, start - len(predict) : start], predict)
+        (reduce, expand), (offset, width) = self._matrices[layer], self._layouts[layer]
+        (earlier, rank), (most, features) = reduce.shape, expand.shape
+        start, count = self._profile.columns[layer] - origin, len(self._rows)
+        inputs = self._inputs.as_strided((count, min(width, most)), (width, 1), offset)
+        if rank:
+            torch.mm(self._rows[:, start - earlier : start], reduce, out=inputs[:, :rank])
+        torch.mm(inputs, expand[:width], out=self._rows[:, start : start + features])
 
     def _store(
         self, launch: Records, source: Records, places: Records, first: int, end: int

@@ -41,10 +41,12 @@ def encode(
         x = (x - means[layer]) / step
         if header.has_first_position:  # the model leans on it so hard that it is kept as it is
             x[:, 0] = 0
-        guess = torch.cat([x[..., :0], *earlier], 2) @ matrices[layer].predict
+        own = matrices[layer]
+        reduced = torch.cat([x[..., :0], *earlier], 2) @ own.reduce
+        guess = reduced @ own.expand[: own.rank]
         values, table = quantise((x - guess) @ analysis[layer])
-        held = guess + values[..., : x.shape[2]] @ matrices[layer].axes[: values.shape[2]]
-        if held.numel() and not held.abs().max() < 60_000:
+        held = guess + values[..., : x.shape[2]] @ own.axes[: values.shape[2]]
+        if not all(each.abs().max() < 60_000 for each in (reduced, held) if each.numel()):  # fp16
             raise TooFine
         earlier = [*earlier, held][-profile.depth :]
         exact_in_f16 = not values.numel() or values.abs().max() < 500

@@ -1,6 +1,6 @@
 """From observations to matrices: predict a layer, weigh what is left, and decorrelate that."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,8 +19,13 @@ _CURVE_ROWS = 2048
 _OPTIMISM = 2.0
 
 
+class Preset(NamedTuple):
+    depth: int  # how many earlier layers predict a layer
+    rank: float  # along how many directions, as a share of its features
+
+
 def fit(
-    seen: Observations, depth: int, ranks: int, device: str, progress: Progress | None
+    seen: Observations, preset: Preset, ranks: int, device: str, progress: Progress | None
 ) -> tuple[dict[str, Any], list[list[float]]]:
     """A profile's tensors and its curve. Each layer is predicted from what a decoder would hold."""
     unit = _UNIT / (ranks * sum(rows.shape[1] for rows in seen.rows)) ** 0.5
@@ -29,29 +34,31 @@ def fit(
         * torch.cat([fisher.diagonal(0, 1, 2).flatten() for fisher in seen.fisher]).mean().item()
     )
     tensors: dict[str, Any] = {}
-    means, earlier = [], _Earlier(depth, len(seen.rows[0]), device)
+    means, earlier = [], _Earlier(preset.depth, len(seen.rows[0]), device)
     distortions = torch.zeros(len(_CURVE_STEPS), dtype=torch.float64)
     for layer, rows in enumerate(seen.rows):
         x = rows.to(device, torch.float32)
         means.append(x.mean(0))
         x -= means[-1]
-        predict = earlier.predictor(x).half()
-        rest = x - earlier.rows @ predict.float()
         fishers = [
             f
             for f, array in zip(seen.fisher, seen.layout.arrays, strict=True)
             if array.layer == layer
         ]
         weigh = _weights(fishers, floor).to(device) / unit
-        _, directions = torch.linalg.eigh(weigh.T @ (rest.T @ rest).double() @ weigh)
-        analysis = weigh @ directions.flip(1)
-        axes = analysis.inverse().half()
+        unweigh = weigh.inverse()
+        reduce, kept = earlier.predictor(x, weigh, int(x.shape[1] * preset.rank) // 8 * 8)
+        reduce, predict = reduce.half(), (kept.T @ unweigh).half()
+        rest = x - earlier.rows @ reduce.float() @ predict.float()
+        directions = _principal(weigh.T @ (rest.T @ rest).double() @ weigh)
+        analysis, axes = weigh @ directions, (directions.T @ unweigh).half()
         coefficients = rest @ analysis.float()
         earlier.add(x - (coefficients - rounded(coefficients)) @ axes.float())
         sample = coefficients[:: max(len(x) // _CURVE_ROWS, 1)]
         errors = (sample - rounded(sample / step) * step for step in _CURVE_STEPS)
         distortions += torch.stack([error.square().mean(0).sum() for error in errors]).cpu()
-        tensors |= {f"layers.{layer}.predict": predict.cpu(), f"layers.{layer}.axes": axes.cpu()}
+        tensors[f"layers.{layer}.reduce"] = reduce.cpu()
+        tensors[f"layers.{layer}.expand"] = torch.cat([predict, axes]).cpu()
         if progress:
             progress(layer + 1, len(seen.rows))
     divergences = (_OPTIMISM * ranks * unit**2 / 2 * distortions).tolist()
@@ -59,6 +66,11 @@ def fit(
     for point in zip(_CURVE_STEPS, divergences, strict=True):
         curve += [list(point)] * (point[1] > 1.01 * curve[-1][1])
     return tensors | {"mean": torch.cat(means).cpu()}, curve
+
+
+def _principal(covariance: Any) -> Any:
+    """Its directions as columns, the strongest first."""
+    return torch.linalg.eigh(covariance).eigenvectors.flip(1)
 
 
 def _weights(fishers: list[Any], floor: float) -> Any:
@@ -87,9 +99,11 @@ class _Earlier:
         new = self.rows.T @ rows
         self._gram = torch.cat([torch.cat([kept, new[: len(kept)]], 1), new.T])
 
-    def predictor(self, x: Any) -> Any:
-        """Ridge regression, which also keeps rounding differences from growing through the layers."""
+    def predictor(self, x: Any, weigh: Any, rank: int) -> tuple[Any, Any]:
+        """Predicts `x @ weigh` along the `rank` directions that pay most, and gives those."""
         gram, (count, features) = self._gram.double(), self.rows.shape
-        strength = _RIDGE + (features / count) ** 2  # more where there are few rows to learn from
+        strength = _RIDGE + (features / count) ** 2  # more if there are few rows to learn from
         ridge = strength * gram.diag() + 1e-6 * gram.trace() / max(features, 1) + 1e-12
-        return torch.linalg.solve(gram + ridge.diag(), (self.rows.T @ x).double()).float()
+        full = torch.linalg.solve(gram + ridge.diag(), (self.rows.T @ x).double()) @ weigh
+        directions = _principal(full.T @ gram @ full)[:, : rank if features else 0]
+        return full @ directions, directions

@@ -58,7 +58,7 @@ class Observations:
         self._keep([torch.cat(arrays, 1).cpu() for arrays in layers])
 
     def _gradients(self, model: Model, ids: Any, cache: KVCache) -> KVCache:
-        """Of the log-likelihood of labels that the model draws itself, as the Fisher matrix asks."""
+        """Of the log-likelihood of labels drawn from the model, as the Fisher matrix asks."""
         layout = cache.layout()
         with torch.inference_mode(False), torch.enable_grad():
             leaves = {a[:2]: cache.array(a).float().requires_grad_() for a in layout.arrays}
@@ -74,7 +74,7 @@ class Observations:
         return KVCache.assemble(layout, lambda a: by_array[a[:2]])
 
     def _own_heads(self, cache: KVCache) -> KVCache:
-        """Ranks share heads out in order, and share a head where there are more ranks than heads."""
+        """Ranks share heads out in order, and repeat them if there are more ranks than heads."""
         rank, ranks = self._shard
 
         def own(array: Any) -> Any:

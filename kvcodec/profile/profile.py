@@ -23,10 +23,19 @@ _DESCRIPTION, _HASH = "kvcodec.profile", "kvcodec.hash"
 
 
 class Matrices(NamedTuple):
-    """A layer's rows, less their mean, are `earlier layers' rows @ predict + coefficients @ axes`."""
+    """A layer's rows, less their mean, are `[earlier rows @ reduce, coefficients] @ expand`."""
 
-    predict: Any  # [features of the earlier layers, features]
-    axes: Any  # [features, features]; the axes that vary most come first
+    reduce: Any  # [features of the earlier layers, rank]
+    expand: Any  # [rank + features, features]: the prediction's directions, then the axes
+
+    @property
+    def rank(self) -> int:
+        return int(self.reduce.shape[1])
+
+    @property
+    def axes(self) -> Any:
+        """Those that vary most come first."""
+        return self.expand[self.rank :]
 
 
 class Profile:
@@ -73,8 +82,10 @@ class Profile:
         expected: dict[str, Any] = {"mean": ((self.columns[-1],), torch.float32)}
         for layer, (first, end) in enumerate(pairwise(self.columns)):
             earlier = first - self.columns[max(layer - self.depth, 0)]
-            expected[f"layers.{layer}.predict"] = ((earlier, end - first), torch.float16)
-            expected[f"layers.{layer}.axes"] = ((end - first, end - first), torch.float16)
+            reduce: Any = self._tensors.get(f"layers.{layer}.reduce")
+            rank = min(reduce.shape[1], end - first) if getattr(reduce, "ndim", 0) == 2 else 0
+            expected[f"layers.{layer}.reduce"] = ((earlier, rank), torch.float16)
+            expected[f"layers.{layer}.expand"] = ((rank + end - first, end - first), torch.float16)
         if {name: (x.shape, x.dtype) for name, x in self._tensors.items()} != expected:
             raise KVCodecError("its tensors do not fit its description")
         if not all(tensor.isfinite().all() for tensor in self._tensors.values()):
@@ -127,8 +138,8 @@ class Profile:
                 (p for p in zip(ours, theirs, strict=False) if p[0] != p[1]), (ours[0], theirs[0])
             )
             raise KVCodecError(
-                f"the profile is for {len(ours)} arrays, with [heads, dim] {own} in {name}, but the "
-                f"cache has {len(theirs)}, with {other}; calibrate one for this model and rank"
+                f"the profile is for {len(ours)} arrays, with [heads, dim] {own} in {name}, but "
+                f"the cache has {len(theirs)}, with {other}; calibrate one for this model and rank"
             )
         if (
             len(

@@ -116,7 +116,8 @@ def _step(
     if step < finest and bounded and peak:
         raise KVCodecError(
             f"{layout.name} reach {peak * scale:.3g}, too far for TKV1's 24-bit integers at "
-            f"{setting.name} {setting.value:g}; use {setting.name} {rounded_up(least):g} or more, or codec tkv2"
+            f"{setting.name} {setting.value:g}; use {setting.name} {rounded_up(least):g} or more, "
+            "or codec tkv2"
         )
     step = min(max(step, finest), finest * 2.0**30, 2.0**127)
     return step, min(int(step / finest), SINK_DIV)

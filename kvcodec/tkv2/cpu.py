@@ -49,10 +49,12 @@ class CpuEncoding(Encoding):
         super().__init__(sources, span, lossless, tables)
         self._threads, self._path = threads, chosen_path()
         self._ranges = _ranges(self.jobs, threads)
-        self._arrays = {name: np.empty(size, np.uint8) for name, size in self.sizes.items()}
+        self._arrays: dict[str, Records] = {
+            name: np.empty(size, np.uint8) for name, size in self.sizes.items()
+        }
         self._arrays |= self.given | {"jobs": self.jobs.table, "pairs": self.jobs.pairs}
         self._arrays["family"] = family.encoding_table(lossless)
-        self._arrays["class_bounds"] = family.class_bounds()  # type: ignore[assignment]
+        self._arrays["class_bounds"] = family.class_bounds()
         self._work = np.zeros(1, WORK)
         for name, array in self._arrays.items():
             self._work[name] = array.ctypes.data

@@ -66,21 +66,13 @@ class CudaEncoding(Encoding):
 
     def summarise(self, setting: Setting) -> Records:
         self._tabulate(setting)
-        return self._summaries(
-            self._gpu.fetch(self._gpu.status), self._gpu.fetch(self._buffers["summaries"])
-        )
+        return self._summaries(*self._fetch_summaries())
 
     def runs(self, setting: Setting) -> Iterator[Run]:
         self._tabulate(setting)
-        status, summaries = (
-            self._gpu.fetch(self._gpu.status),
-            self._gpu.fetch(self._buffers["summaries"]),
-        )
         room, done = self.likely_room(setting), 0
         while done < len(self.jobs.table):
             for run in self._batches(done, room):
-                if not done:  # looked at only now, so that the GPU has not been kept waiting
-                    self._summaries(status, summaries)
                 done += len(run.sizes)
                 yield run
             room *= 2
@@ -91,6 +83,9 @@ class CudaEncoding(Encoding):
         self._launch["work"]["setting"] = setting_fields(setting)
         if not self.given:
             self._start("tabulate", 0, len(self.jobs.table))
+
+    def _fetch_summaries(self) -> list[Any]:
+        return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
 
     def _summaries(self, status: Any, summaries: Any) -> Records:
         if status.result()[0]:
@@ -110,11 +105,14 @@ class CudaEncoding(Encoding):
             self._launch[name] = buffer.data_ptr()
         self._launch["room"] = room
         self._start("encode", *batches[0])
+        summaries = self._fetch_summaries()
         for (first, end), following in zip(batches, [*batches[1:], None], strict=True):
             self._start("pack", first, end)
             index = gpu.fetch(buffers["index"][: 4 * (end - first)])
             if following:  # runs while this batch is copied out
                 self._start("encode", *following)
+            if not first:  # looked at only now, so that the GPU has not been kept waiting
+                self._summaries(*summaries)
             piece_sizes, checksums = index.result().view(np.uint64).reshape(-1, 2).T
             if not self.checked_sizes(piece_sizes).all():
                 return

@@ -1,4 +1,4 @@
-"""What encoding some arrays involves on either device: measure them once, then code at any setting."""
+"""What encoding involves on either device: measure the arrays once, then code at any setting."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kvcodec._native import struct_dtype
-from kvcodec.arrays import ITEM_SIZES, Integers, Records
+from kvcodec.arrays import ITEM_SIZES, Records
 from kvcodec.container import Run
 from kvcodec.errors import KVCodecError
 from kvcodec.placement import PLACE, place_of
@@ -69,11 +69,11 @@ class Encoding(ABC):
 
     def checked(self, summaries: Records) -> Records:
         if not self.lossless:
-            for index in np.flatnonzero(~np.isfinite(summaries["peak"])):
+            for index in np.flatnonzero(~np.isfinite(summaries["peak"])).tolist():
                 self.sources[index].refuse_not_finite()
         return summaries
 
-    def checked_sizes(self, sizes: Integers) -> Integers:
+    def checked_sizes(self, sizes: Records) -> Records:
         if sizes.max() > MAX_PIECE_BYTES:
             raise KVCodecError(
                 "a piece of this cache is over 4 GB; compress fewer sequences at once"

@@ -45,7 +45,7 @@ def _float_weights(mean: int, deviation: int) -> dict[int, int]:
 
 
 def _frequencies(weights: dict[int, int]) -> dict[int, int]:
-    """Shares out all slots but the escape's. Symbols that are due under an eighth of one get none."""
+    """Shares out all slots but the escape's. Symbols due under an eighth of one get none."""
     total = sum(weights.values())
     due = {s: w for s, w in sorted(weights.items()) if 8 * SLOTS * w >= total}
     counts = {s: max(SLOTS * w // total - 2, 1) for s, w in due.items()}
@@ -56,7 +56,7 @@ def _frequencies(weights: dict[int, int]) -> dict[int, int]:
 
 @cache
 def frequencies(lossless: bool) -> list[dict[int, int]]:
-    """For each table, each symbol's slots. The escape has slot 0, and the symbols follow in order."""
+    """For each table, each symbol's slots. The escape has slot 0; symbols follow in order."""
     if lossless:
         shapes = [(m * rms, d * rms) for m, d in _MEANS_AND_DEVIATIONS for rms in _RMS]
         weights = [_float_weights(*shape) for shape in shapes] + [dict.fromkeys(range(-32, 32), 1)]
