@@ -17,20 +17,21 @@ INLINE int exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) {
 // With a single row there is no deviation, and its size has to do instead.
 INLINE Tkv2Channel combine(const Tkv2Moments* tile, uint32_t blocks, uint32_t strips, uint32_t i,
                            uint32_t l) {
-  double rows = 0, steps = 0, mean = 0, squares = 0, changes = 0;
+  double rows = 0, mean = 0, squares = 0, changes = 0;
   PARTLY_UNROLL for (uint32_t block = 0; block < blocks; block++, tile += strips) {
     const double unscale = (double)(1 / tile->scale) * (1 / tile->scale),
                  gap = tile->mean[i][l] - mean;
     const double share = tile->rows / MAX(rows + tile->rows, 1);
     squares += MAX(tile->squares[i][l], 0) * unscale + gap * gap * rows * share;
-    changes += tile->changes[i][l] * unscale;
+    // The gap between the means stands in for the jump from one tile to the next.
+    changes += tile->changes[i][l] * unscale + (rows && tile->rows ? gap * gap : 0);
     mean += gap * share;
-    rows += tile->rows, steps += MAX(tile->rows, 1) - 1;
+    rows += tile->rows;
   }
   Tkv2Channel channel = {0, (float)fabs(mean), 0};
   if (rows > 1) channel.mean = (float)mean, channel.deviation = (float)sqrt(squares / rows);
-  if (squares > 0 && steps > 0)
-    channel.correlation = (float)(1 - changes / steps / (2 * squares / rows));
+  if (squares > 0 && rows > 1)
+    channel.correlation = (float)(1 - changes / (rows - 1) / (2 * squares / rows));
   return channel;
 }
 
@@ -59,16 +60,26 @@ INLINE float spread_of(const Tkv2Channel* channels, uint32_t count, uint32_t rea
 }
 
 // Large tokens that the tiles did not drop, such as a run of padding, must not widen the spread
-// either. Among normal values, the usual row's largest change is near 3.6 deviations.
-INLINE float within_usual_jumps(float spread, const Tkv2Moments* moments, uint32_t tiles) {
-  double logarithms = 0, rows = 0;  // a float's bits are nearly its logarithm
+// either. They show as a spread far above what the usual row's jump suggests. A smooth cache has
+// that too, to a degree, but its jumps are all alike.
+INLINE float within_usual_jumps(float spread, const Tkv2Channel* channels, uint32_t count,
+                                uint32_t real_count, const Tkv2Moments* moments, uint32_t tiles) {
+  double logarithms = 0, rows = 0, changes = 0;  // a float's bits are nearly its logarithm
   EACH_OF(tile, tiles) {
     logarithms += (double)(bits_of(moments[tile].usual_jump) >> 16) * moments[tile].moving;
     rows += moments[tile].moving;
   }
-  logarithms = team_sum(logarithms), rows = team_sum(rows);
-  const float usual = rows ? float_of((uint32_t)(logarithms / rows) << 16) / 3.6f : spread;
-  return spread > TOKEN_CAP * usual ? usual : spread;
+  if (!(rows = team_sum(rows))) return spread;
+  // The largest change among n normal channels is near 1.25 + 0.34 log2(n) deviations.
+  const float largest =
+      1.25f + 0.34f * (float)((bits_of((float)MIN(real_count, 4 * LANES)) >> 23) - 127);
+  const float usual = float_of((uint32_t)(team_sum(logarithms) / rows) << 16) / largest;
+  if (!(spread > TOKEN_CAP * usual)) return spread;
+  EACH_OF(c, count)
+    changes +=
+        (double)channels[c].deviation * channels[c].deviation * (1 - channels[c].correlation);
+  const int uneven = sqrt(team_sum(changes) / real_count) > 1.5 * usual;
+  return uneven || spread > 4 * TOKEN_CAP * usual ? usual : spread;
 }
 
 // The step, or 0 if f32's own rounding would break the bound and the array must be kept verbatim.
@@ -187,8 +198,9 @@ INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
   EACH_OF(c, 4 * lanes)
     channels[c] = combine(moments + c / 4 / LANES, blocks, strips, c % 4, c / 4 % LANES);
   peak = team_most(peak), zeros = 23 - team_most(23 - zeros);
-  const float spread = within_usual_jumps(spread_of(channels, 4 * lanes, job->heads * job->dim),
-                                          moments, blocks * strips);
+  const uint32_t real_count = job->heads * job->dim;
+  const float spread = within_usual_jumps(spread_of(channels, 4 * lanes, real_count), channels,
+                                          4 * lanes, real_count, moments, blocks * strips);
 
   const Tkv2Setting* setting = &work->setting;
   Tkv2Table head = {setting->lossless ? 0 : step_of(setting, job, gain, spread, float_of(peak)), 0,

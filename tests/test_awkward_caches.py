@@ -64,6 +64,13 @@ def test_huge_tokens_anywhere_do_not_coarsen_the_others(tokens, huge, start, cod
     assert rms(x[:, others], back[:, others]) < (0.1 if tokens > 4 else 0.01)
 
 
+@pytest.mark.parametrize("dim", [4, 64])
+def test_a_smooth_cache_keeps_its_spread(dim, codec, device):
+    x = real(2, 250, dim).unfold(1, 10, 1).sum(-1)
+    back = round_trip(KVCache([x], start=9), device, codec=codec).keys[0]
+    assert rms(back, x) == pytest.approx(0.07 * x.var(1).mean().sqrt().item(), rel=0.1)
+
+
 def test_a_buffer_that_is_mostly_zeros_is_small(codec, device):
     x = torch.zeros(3, 1024, 64, dtype=torch.bfloat16)
     x[:, :16] = real(3, 16, 64)

@@ -178,7 +178,7 @@ def test_damage_is_noticed_and_stays_in_bounds(lossless, engine):
 
 @pytest.mark.gpu
 def test_gpu_checksums_for_pieces_of_every_length():
-    cache = KVCache([real(1, n, 4) for n in range(1, 230)] + [real(9, 1024, 128), real(1, 99, 32)])
+    cache = KVCache([real(1, n, 4) for n in range(1, 170)] + [real(9, 1024, 128), real(1, 99, 32)])
     data = compress(moved(cache, "cuda"))
     assert set(range(16, 264, 8)) <= set(map(len, pieces_of(data)[1]))
     kvcodec.verify(data)

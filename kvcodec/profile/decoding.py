@@ -23,6 +23,7 @@ from kvcodec.tkv2.jobs import BLOCK, LAUNCH, Jobs, Stretch, make_jobs
 
 ROWS = struct_dtype("ProfileRows")
 _GROUP_BYTES = 256 << 20  # of rows that are made before any is stored
+_WINDOWS = 2  # the second upload hides behind the first one's products
 _WHOLE_ARRAY = 1 << 31  # as a span of tokens
 
 
@@ -92,7 +93,7 @@ class ProfileDecoder(Decoder):
         self._profile, self._device = profile, device
         self._outline = outline = _outline(extent, profile)
         tiles: Any = tkv2.decoder(
-            selection.coefficients(len(outline.axes)), device, verify, threads, lasting
+            selection.coefficients(len(outline.axes)), device, verify, threads, lasting, _WINDOWS
         )
         self._tiles = tiles
         self._dtype = torch.float32 if device == "cpu" else torch.float16

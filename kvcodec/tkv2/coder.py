@@ -67,10 +67,10 @@ def _measured(sources: Sequence[Source], span: int, lossless: bool, threads: int
 
 
 def decoder(
-    selection: Selection, device: str, verify: bool, threads: int, lasting: bool
+    selection: Selection, device: str, verify: bool, threads: int, lasting: bool, windows: int = 16
 ) -> Decoder:
     if device != "cpu":
-        return CudaTiles(selection, device, verify, threads, lasting)
+        return CudaTiles(selection, device, verify, threads, lasting, windows)
     if verify:
         selection.verify(threads)
     return CpuTiles(selection, threads, lasting)

@@ -19,7 +19,7 @@ from kvcodec.tkv2.jobs import LAUNCH
 from kvcodec.tkv2.reading import Reading
 
 _WARP_BYTES = 1024 + 32 * 8  # of shared memory: a ring of words, and row addresses
-_WINDOWS, _BUFFERS = 16, 3
+_BUFFERS = 3
 _LEAST_WINDOW_BYTES = 12 << 20
 
 
@@ -40,11 +40,18 @@ def _family_on(device: str, lossless: bool) -> Any:
 class CudaTiles(CudaDecoder):
     """A lasting plan keeps all its bytes on the GPU, and decodes in one launch.
 
-    Otherwise they pass through a few buffers, so that uploads overlap decoding.
+    Otherwise they pass through a few buffers, in up to `windows` parts, so that uploads overlap
+    decoding.
     """
 
     def __init__(
-        self, selection: Selection, device: str, verify: bool, threads: int, lasting: bool
+        self,
+        selection: Selection,
+        device: str,
+        verify: bool,
+        threads: int,
+        lasting: bool,
+        windows: int,
     ) -> None:
         super().__init__(device, len(selection.extent.indices))
         self._reading = reading = Reading(selection)
@@ -56,7 +63,9 @@ class CudaTiles(CudaDecoder):
         # Checksums precede all writes, so checking them here means holding everything.
         whole = lasting or size < 2 * _LEAST_WINDOW_BYTES
         whole = whole or (verify and 4.1 * size <= selection.extent.nbytes)
-        self._windows = [_Window(0, len(reading.jobs.table), 0, size)] if whole else self._cut(size)
+        self._windows = (
+            [_Window(0, len(reading.jobs.table), 0, size)] if whole else self._cut(size, windows)
+        )
         if verify and not whole:
             selection.verify(threads)
         room = max(window.end - window.start for window in self._windows)
@@ -68,8 +77,7 @@ class CudaTiles(CudaDecoder):
             self._copying = copy_stream(device)
             self._copying.wait_stream(self.stream)
             self.lend_to(self._copying)
-            for index in range(len(self._rooms)):
-                self._send(index)
+            self._send(0)  # the others wait, or the small tables would queue up behind them
 
         jobs, pairs = self.upload([reading.job_table(reading.offsets), reading.jobs.pairs])
         self._launch = np.zeros(1, LAUNCH)
@@ -83,10 +91,10 @@ class CudaTiles(CudaDecoder):
         elif lasting:
             self.wait()  # the caller may now change or free its bytes
 
-    def _cut(self, size: int) -> list[_Window]:
+    def _cut(self, size: int, windows: int) -> list[_Window]:
         """Between arrays, since each job needs its array's table."""
         starts = self._reading.offsets[self._reading.tables]
-        wanted = np.arange(0, size, max(size // _WINDOWS, _LEAST_WINDOW_BYTES))
+        wanted = np.arange(0, size, max(-(-size // windows), _LEAST_WINDOW_BYTES))
         cuts = sorted({*np.searchsorted(starts, wanted).tolist(), len(starts)})
         bounds = [*starts[cuts[:-1]].tolist(), size]
         return list(map(_Window, cuts, cuts[1:], bounds, bounds[1:]))
@@ -126,6 +134,8 @@ class CudaTiles(CudaDecoder):
         launch, first_tiles = self._launch.copy(), self._reading.jobs.first_tiles
         work = launch["work"]
         work["slots"], work["decode_only"] = slot_map(slots), decode_only
+        for index in range(1, len(self._rooms)):
+            self._send(index)
         destinations = list(self.windows(places))
         for index, (first_job, end_job, start, _) in enumerate(self._windows):
             first_tile, end_tile = int(first_tiles[first_job]), int(first_tiles[end_job])
