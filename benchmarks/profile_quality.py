@@ -23,7 +23,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("--profile", nargs="+", type=kvcodec.Profile.load, required=True)
 parser.add_argument("--text", nargs="+", type=Path, required=True)
-parser.add_argument("--kl", nargs="+", type=float, default=[0.002, 0.004, 0.016, 0.04])
+parser.add_argument("--kl", nargs="+", type=float, default=[0.002, 0.004, 0.01, 0.04])
 parser.add_argument("--plot", type=Path)
 arguments = parser.parse_args()
 
@@ -66,7 +66,7 @@ for name, score in scores.items():
 points = {name: [scores[method] for method in curve] for name, curve in curves.items()}
 for name, curve in points.items():
     log_kl, bits = np.array(sorted((np.log(score.kl), score.bits_per_value) for score in curve)).T
-    for baseline in ("fp8", "q4_0"):
+    for baseline in ("fp8", "q4_0") if name != "no profile" else ():
         needed = np.interp(np.log(scores[baseline].kl), log_kl, bits, left=np.nan, right=np.nan)
         print(f"{name}, at {baseline}'s KL: {needed:.3f} bits/value, {16 / needed:.1f}x")
 if arguments.plot:

@@ -51,7 +51,7 @@ def _forms(device: str, outs: list[Array], slots: Slots | None) -> Any:
     if not is_tensor(outs[0]):
         return None
     try:
-        forms = [(out.shape, out.stride(), out.dtype, out.device) for out in outs]
+        forms = [(out.shape, out.stride(), out.dtype, out.get_device()) for out in outs]
     except AttributeError:
         return None
     return device, None if slots is None else len(slots.array), forms

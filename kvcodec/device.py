@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvcodec import _cuda
 from kvcodec.arrays import Records
 from kvcodec.errors import KVCodecError
 from kvcodec.placement import PLACE
@@ -14,6 +15,7 @@ from kvcodec.placement import PLACE
 # How many arrays a launch can carry. The first is cheap to pass; the second takes nearly all of
 # the 32 KB that parameters may have.
 PLACE_CAPACITIES = (64, 496)
+_SMALL_COPY_BYTES = 1 << 16
 CHECKSUM_THREADS = 1024  # as in gpu/xxh3.cuh
 
 
@@ -44,8 +46,6 @@ class Fetched(NamedTuple):
 class DeviceWork:
     """The memory of one encode or decode, of `places` arrays."""
 
-    status: Any  # two words, made by the last `upload`: faults, and the decode-only digest
-
     def __init__(self, device: str, places: int) -> None:
         self._torch = sys.modules["torch"]
         self.device = device
@@ -75,14 +75,30 @@ class DeviceWork:
         offsets = [256]
         for table in tables:
             offsets.append(offsets[-1] + -(-table.nbytes // 256) * 256)
-        staged = self._torch.empty(offsets[-1] // 4, dtype=self._torch.int32, pin_memory=True)
-        view = staged.numpy().view(np.uint8)
+        size = offsets[-1]
+        # The driver takes a small copy over at once. A large one needs pinned memory not to wait.
+        small = size <= _SMALL_COPY_BYTES
+        pinned = (
+            None
+            if small
+            else self._torch.empty(size // 4, dtype=self._torch.int32, pin_memory=True)
+        )
+        view = np.empty(size, np.uint8) if pinned is None else pinned.numpy().view(np.uint8)
         view[:8] = 0
         for table, offset in zip(tables, offsets, strict=False):
             view[offset : offset + table.nbytes] = table.reshape(-1).view(np.uint8)
-        buffer = self.allocate(offsets[-1]).copy_(staged, non_blocking=True)
-        self.status = buffer[:2]
-        return [buffer.data_ptr() + offset for offset in offsets[:-1]]
+        self._tables = self.allocate(size)
+        self.status_address = address = self._tables.data_ptr()
+        if pinned is None:
+            _cuda.copy(self.device, address, view.ctypes.data, size, self.stream.cuda_stream)
+        else:
+            self._tables.copy_(pinned, non_blocking=True)
+        return [address + offset for offset in offsets[:-1]]
+
+    @property
+    def status(self) -> Any:
+        """Two words, made by the last `upload`: faults, and the decode-only digest."""
+        return self._tables[:2]
 
     def fetch(self, words: Any) -> Fetched:
         host = self._torch.empty(len(words), dtype=words.dtype, pin_memory=True)

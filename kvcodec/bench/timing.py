@@ -55,7 +55,7 @@ def gpu_time(run: Callable[[], object], repeats: int = 9) -> float:
     times = []
     for _ in range(repeats + 1):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for _ in range(8):  # long enough for the host to have queued the work by then
+        for _ in range(24):  # long enough for the host to have queued the work by then
             filler.zero_()
         start.record()
         run()

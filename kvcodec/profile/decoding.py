@@ -228,7 +228,7 @@ class ProfileDecoder(Decoder):
         elif first < end:
             tiles = self._outline.jobs.first_tiles
             launch["first_job"], launch["end_job"], launch["first_tile"] = first, end, tiles[first]
-            launch["status"] = self._tiles.status.data_ptr()
+            launch["status"] = self._tiles.status_address
             for launch["first_place"], window in self._gpu.windows(places):
                 blocks, stream = int(tiles[end] - tiles[first]), self._tiles.enter_stream()
                 self._kernel.launch(blocks, BLOCK, 0, stream, launch, source, window)

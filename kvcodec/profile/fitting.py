@@ -15,8 +15,9 @@ _SHRINKAGE = 0.1  # of a head's sensitivities towards their mean: no direction i
 _RIDGE = 2e-3
 _CURVE_STEPS = [2 ** (n / 2) for n in range(-6, 9)]
 _CURVE_ROWS = 2048
-# Divergences measured on text that calibration never saw are about this many times the estimate.
-_OPTIMISM = 2.0
+# The Fisher matrices promise too little divergence, the more so at coarse steps, where errors
+# are shared between tokens and spoil the prediction. These fit what SmolLM2-135M really shows.
+_EXCESS, _COARSE_EXCESS = 2.6, 250
 
 
 class Preset(NamedTuple):
@@ -61,7 +62,8 @@ def fit(
         tensors[f"layers.{layer}.expand"] = torch.cat([predict, axes]).cpu()
         if progress:
             progress(layer + 1, len(seen.rows))
-    divergences = (_OPTIMISM * ranks * unit**2 / 2 * distortions).tolist()
+    promised = ranks * unit**2 / 2 * distortions
+    divergences = (promised * (_EXCESS + _COARSE_EXCESS * promised)).tolist()
     curve = [[_CURVE_STEPS[0], max(divergences[0], 1e-12)]]
     for point in zip(_CURVE_STEPS, divergences, strict=True):
         curve += [list(point)] * (point[1] > 1.01 * curve[-1][1])

@@ -93,7 +93,7 @@ class CudaLanes(CudaDecoder):
         self._blocks, self._threads = len(warps), 32 * warps.shape[1]
         *tables, warps_at, order_at = self.upload([*packed.small_tables, warps, order])
         scratch = self.allocate(4 * packed.scratch_words).data_ptr()
-        self._addresses = ((stream, *tables), warps_at, order_at, scratch, self.status.data_ptr())
+        self._addresses = ((stream, *tables), warps_at, order_at, scratch, self.status_address)
         self.wait()  # the caller may now change or free its bytes
 
     def run(

@@ -54,6 +54,7 @@ class CudaTiles(CudaDecoder):
         windows: int,
     ) -> None:
         super().__init__(device, len(selection.extent.indices))
+        self._lasting = lasting
         self._reading = reading = Reading(selection)
         self._sources = [
             selection.containers[chunk].address(first) for chunk, first, _ in reading.runs
@@ -72,7 +73,7 @@ class CudaTiles(CudaDecoder):
         self._rooms = [self.allocate(room).data_ptr() for _ in self._windows[:_BUFFERS]]
         self._arrived: list[Any] = []
         if whole:
-            self._copy(0, self.enter_stream())
+            self._copy(0, self.stream.cuda_stream)
         else:
             self._copying = copy_stream(device)
             self._copying.wait_stream(self.stream)
@@ -80,11 +81,7 @@ class CudaTiles(CudaDecoder):
             self._send(0)  # the others wait, or the small tables would queue up behind them
 
         jobs, pairs = self.upload([reading.job_table(reading.offsets), reading.jobs.pairs])
-        self._launch = np.zeros(1, LAUNCH)
-        work = self._launch["work"]
-        work["jobs"], work["pairs"], work["setting"]["lossless"] = jobs, pairs, reading.lossless
-        work["family"] = _family_on(device, reading.lossless).data_ptr()
-        self._launch["status"] = self.status.data_ptr()
+        self._addresses = jobs, pairs, _family_on(device, reading.lossless).data_ptr()
         self._kernel = _cuda.kernel(device, "tkv2_decode.cu", "tkv2_decode", self.defines)
         if verify and whole and size:
             selection.require_checksums(self._checksums())
@@ -128,12 +125,21 @@ class CudaTiles(CudaDecoder):
 
     def stages(self, places: Records, slots: Slots | None, decode_only: bool) -> Iterator[int]:
         """Queues a window at a time. After each, tells how many leading arrays are complete."""
-        stream, gpu = self.enter_stream(), _cuda.gpu(self.device)
+        stream = self.enter_stream() if self._lasting else self.stream.cuda_stream
+        gpu = _cuda.gpu(self.device)
         table_bytes = family.decoding_table(self._reading.lossless).nbytes
         most_warps = min((gpu.shared_per_block - table_bytes) // _WARP_BYTES, 32)
-        launch, first_tiles = self._launch.copy(), self._reading.jobs.first_tiles
-        work = launch["work"]
-        work["slots"], work["decode_only"] = slot_map(slots), decode_only
+        first_tiles = self._reading.jobs.first_tiles
+        work = (
+            *self._addresses,
+            slot_map(slots),
+            decode_only,
+            (0, 0, self._reading.lossless),
+            0,
+            0,
+            0,
+            0,
+        )
         for index in range(1, len(self._rooms)):
             self._send(index)
         destinations = list(self.windows(places))
@@ -144,12 +150,12 @@ class CudaTiles(CudaDecoder):
                 continue
             # At least a few warps, which load the tables sooner.
             warps = min(max(-(-(end_tile - first_tile) // blocks), 8), most_warps)
-            work["bytes"] = self._rooms[index % _BUFFERS] - start
-            launch["first_job"], launch["end_job"] = first_job, end_job
-            launch["first_tile"], launch["end_tile"] = first_tile, end_tile
             if self._arrived:
                 self.stream.wait_event(self._arrived[index])
-            for launch["first_place"], window in destinations:
+            for first_place, window in destinations:
+                ranges = (first_job, end_job, first_tile, end_tile, first_place)
+                own = (self._rooms[index % _BUFFERS] - start, *work)
+                launch = np.array([(own, *ranges, 0, self.status_address, 0, 0, 0, 0)], LAUNCH)
                 shared = table_bytes + warps * _WARP_BYTES
                 self._kernel.launch(blocks, 32 * warps, shared, stream, launch, window)
             if index + _BUFFERS < len(self._windows):

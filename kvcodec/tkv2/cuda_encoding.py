@@ -60,7 +60,7 @@ class CudaEncoding(Encoding):
         self._buffers |= {name: on_device(device, table) for name, table in self.given.items()}
         for name, buffer in self._buffers.items():
             work[name] = buffer.data_ptr()
-        work["slots"], self._launch["status"] = slot_map(self.slots), gpu.status.data_ptr()
+        work["slots"], self._launch["status"] = slot_map(self.slots), gpu.status_address
         if not self.given:
             self._start("measure", 0, len(self.jobs.table))
 
