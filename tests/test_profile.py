@@ -312,16 +312,19 @@ def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
         "ολόκληρο κουβαλά πέτρες για να τον ξαναχτίσει πριν από την άνοιξη.",
     }
     methods = {
-        "profile": yardstick.compressed(profile=profile),
-        "q4_0": yardstick.fixed_width("q4_0"),
+        "default": yardstick.compressed(profile=profile),
+        "finer": yardstick.compressed(profile=profile, kl=0.0005),
+        "no profile": yardstick.compressed(bits=2),
     }
     scores = {
         name: yardstick.evaluate(model, yardstick.windows_of(model, [text], 256, 1), 192, methods)
         for name, text in texts.items()
     }
-    for ours, q4_0 in scores.values():
-        assert ours.kl < min(q4_0.kl, 0.02)
-        assert ours.bits_per_value < 3
+    # A collapse would be damage that finer steps do not mend, or worse than having no profile.
+    for default, finer, plain in scores.values():
+        assert default.bits_per_value < plain.bits_per_value
+        assert default.kl < plain.kl / 1.5
+        assert finer.kl < default.kl / 2
     assert scores["greek"][0].bits_per_value > scores["alike"][0].bits_per_value
 
     near = sliced(model.prefill(model.tokens(PROSE)[:, :200]), 4, 200)
