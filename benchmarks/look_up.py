@@ -24,8 +24,8 @@ methods = {
     "fp8": yardstick.fixed_width("fp8"),
     "q4_0": yardstick.fixed_width("q4_0"),
     "no profile": yardstick.compressed(),
-    "profile": yardstick.compressed(profile=profile),
-    "profile, kl 0.028": yardstick.compressed(profile=profile, kl=0.028),
+    "profile, kl 0.0062": yardstick.compressed(profile=profile, kl=0.0062),
+    "profile, kl 0.085": yardstick.compressed(profile=profile, kl=0.085),
 }
 found, bits = dict.fromkeys(methods, 0), dict.fromkeys(methods, 0)
 for seed in range(100, 100 + CONTEXTS):

@@ -328,7 +328,8 @@ def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
     assert scores["greek"][0].bits_per_value > scores["alike"][0].bits_per_value
 
     near = sliced(model.prefill(model.tokens(PROSE)[:, :200]), 4, 200)
-    turned = [near.rope.rotate(x.float().numpy(), start=10**6 - 4) for x in near.keys]
+    plain = [near.rope.rotate(x.float().numpy(), start=4, inverse=True) for x in near.keys]
+    turned = [near.rope.rotate(x, start=10**6) for x in plain]
     far = KVCache([torch.from_numpy(x).bfloat16() for x in turned], near.values, start=10**6)
     data = [compress(cache, profile=profile) for cache in (near, far)]
     backs = [decompress(each, profile=profile) for each in data]
