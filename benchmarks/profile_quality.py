@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/profile_quality.py MODEL --profile FILE... --text FILE... [--plot FILE]
 
-Each profile is tried at settings near fp8's divergence and q4_0's, and its size at exactly those is
-interpolated. The texts must be ones that calibration never saw.
+Each profile is tried at several settings, and its size is interpolated at the divergences that fp8
+and q4_0 have on SmolLM2-135M. The texts must be ones that calibration never saw.
 """
 
 import argparse
@@ -66,9 +66,9 @@ for name, score in scores.items():
 points = {name: [scores[method] for method in curve] for name, curve in curves.items()}
 for name, curve in points.items():
     log_kl, bits = np.array(sorted((np.log(score.kl), score.bits_per_value) for score in curve)).T
-    for baseline in ("fp8", "q4_0") if name != "no profile" else ():
-        needed = np.interp(np.log(scores[baseline].kl), log_kl, bits, left=np.nan, right=np.nan)
-        print(f"{name}, at {baseline}'s KL: {needed:.3f} bits/value, {16 / needed:.1f}x")
+    for kl in (0.0047, 0.028) if name != "no profile" else ():
+        needed = np.interp(np.log(kl), log_kl, bits, left=np.nan, right=np.nan)
+        print(f"{name}, at KL {kl}: {needed:.3f} bits/value, {16 / needed:.1f}x")
 if arguments.plot:
     with arguments.plot.open("wb") as file:
         fixed = [scores[name] for name in BASELINES]

@@ -249,6 +249,19 @@ def test_each_rank_has_a_profile_of_its_own_heads(cache, shard, head, device):
     assert error_for(head) < 0.8 * error_for(1 - head)
 
 
+def test_without_text_the_model_writes_its_own(cache):
+    def tokenizer(text, **_):
+        return by_bytes(text)
+
+    tokenizer.all_special_ids = list(range(128, 256))
+    tokenizer.decode = lambda ids, **_: bytes(ids.tolist()).decode()
+    steps = []
+    own = calibrate(tiny_model(), tokenizer, windows=5, progress=lambda n, of: steps.append(n / of))
+    assert (len(steps), steps[-1], sorted(steps)) == (5 + 7, 1, steps)
+    back = decompress(compress(cache, profile=own, bits=4), profile=own)
+    assert error_between(back, cache) < 0.2
+
+
 def test_calibration_holds_a_bounded_sample(model, monkeypatch):
     monkeypatch.setattr(observations, "KEPT_ROWS", 100)
     seen, snapshots = observations.Observations((0, 1)), []
