@@ -66,8 +66,10 @@ def test_no_input_makes_a_decoder_leave_its_buffers(tmp_path):
     tables = (tkv1.Batch.prior(), decoding_table(False), decoding_table(True))
     (tmp_path / "constants").write_bytes(b"".join(table.tobytes() for table in tables))
     runs = os.environ.get("KVCODEC_FUZZ_RUNS", "8000")
+    # A child inherits this process's peak memory, so limit allocations instead.
+    limits = ["-rss_limit_mb=0", "-malloc_limit_mb=256"]
     result = subprocess.run(
-        ["./fuzzer", "-seed=1", f"-runs={runs}", "-print_coverage=1", "corpus"],
+        ["./fuzzer", "-seed=1", f"-runs={runs}", *limits, "-print_coverage=1", "corpus"],
         cwd=tmp_path,
         env=os.environ | {"KVCODEC_FUZZ_CONSTANTS": "constants", "ASAN_OPTIONS": "detect_leaks=0"},
         capture_output=True,
