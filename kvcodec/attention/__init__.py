@@ -1,0 +1,1 @@
+"""Quantised caches, and attention over them."""

@@ -1,0 +1,1 @@
+"""A store of compressed prompt prefixes, found by their token ids."""
