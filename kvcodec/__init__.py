@@ -18,6 +18,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.files import load, save
 from kvcodec.planning import Plan
 from kvcodec.rope import Rope
+from kvcodec.store import PrefixStore
 
 if TYPE_CHECKING:
     from kvcodec.profile import Profile, calibrate
@@ -28,6 +29,7 @@ __all__ = [
     "KVCache",
     "KVCodecError",
     "Plan",
+    "PrefixStore",
     "Profile",
     "Rope",
     "calibrate",

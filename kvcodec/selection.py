@@ -142,7 +142,7 @@ class Selection:
         chunks = data if isinstance(data, list | tuple) else [data]
         if not chunks:
             raise KVCodecError("the list of chunks is empty")
-        self.containers = [Container(chunk) for chunk in chunks]
+        self.containers = [c if isinstance(c, Container) else Container(c) for c in chunks]
         headers = tuple([stored.header for stored in self.containers])
         self.codec, whole = headers[0].codec, _joined(headers)
         if tokens is not None and not (isinstance(tokens, list | tuple) and len(tokens) == 2):
@@ -245,4 +245,12 @@ def _method(header: Header) -> tuple[str, str | None]:
 
 
 def _traits(array: ArrayLayout) -> tuple[Any, ...]:
-    return array.layer, array.kind, array.shape[:-2], array.dim, array.dtype, array.scale
+    return (
+        array.layer,
+        array.kind,
+        array.heads,
+        array.shape[-3],
+        array.dim,
+        array.dtype,
+        array.scale,
+    )

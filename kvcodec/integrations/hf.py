@@ -39,7 +39,7 @@ def from_transformers(
         keys,
         values,
         rope=rope[: len(keys)] if isinstance(rope, list) else rope,
-        start=starts if len(set(starts)) > 1 else starts[0],
+        start=starts if any(starts) else 0,
         metadata=metadata,
     )
 

@@ -1,0 +1,300 @@
+"""The store as its users see it: token ids in, caches out."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar, Unpack
+
+from kvcodec import codec
+from kvcodec.arrays import Array, device_of, is_array, resolve_device
+from kvcodec.cache import KVCache
+from kvcodec.container import Container
+from kvcodec.errors import KVCodecError, positive_number, token_range, whole_number
+from kvcodec.store.chunks import (
+    Coding,
+    CodingOptions,
+    cut,
+    decode_leading,
+    flat_slots,
+    rows_between,
+)
+from kvcodec.store.entry import Entry
+from kvcodec.store.keys import CHUNK, Chain, label, root
+from kvcodec.store.stack import Stack
+from kvcodec.store.statistics import Statistics
+from kvcodec.store.tier import Use, byte_count
+from kvcodec.store.urls import open_tier
+from kvcodec.store.windows import Wanted, Windows, has_wrapped
+
+Result = TypeVar("Result")
+_log = logging.getLogger("kvcodec.store")
+
+
+class PrefixStore:
+    """Keeps the caches of prompts' prefixes, compressed, and finds them by their token ids.
+
+    Threads may share one. A tier that is damaged, full or down gives misses, never an exception.
+
+    Args:
+        url: `memory://`, `file:///dir` or `redis://host:port`, or a list of them, nearest first.
+        namespace: stands for all that decides a cache's numbers: the weights, type and config.
+        max_bytes: the budget of each memory and disk tier, unless its URL has `?max_bytes=`.
+        chunk_tokens: prefixes are stored and found in whole chunks of this many tokens.
+        shard: which part of the cache this is, such as `(rank, ranks)`.
+        timeout: the seconds to wait for a server, for another writer, or for room in the queue.
+        queue_bytes: how much may be waiting to be written.
+        options: those of `compress`. The default is lossy.
+
+    `namespace`, `shard` and a call's `salt` are text, bytes, numbers, or lists and dicts of those.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        namespace: Any,
+        *,
+        max_bytes: int | str | None = None,
+        chunk_tokens: int = 256,
+        shard: Any = None,
+        timeout: float = 2.0,
+        queue_bytes: int | str = 1 << 30,
+        **options: Unpack[CodingOptions],
+    ) -> None:
+        if namespace is None or (isinstance(namespace, str | bytes) and not namespace):
+            raise KVCodecError("a store needs a namespace, which tells one model from another")
+        self.chunk_tokens = whole_number("chunk_tokens", chunk_tokens, 1, 1 << 20)
+        self._coding = Coding(options)
+        self._root = root(namespace, self.chunk_tokens, self._coding.method)
+        self._shard = label("the shard", shard)
+        budget = None if max_bytes is None else byte_count("max_bytes", max_bytes)
+        timeout = min(positive_number("timeout", timeout), 86400)
+        queue_bytes = byte_count("queue_bytes", queue_bytes)
+        urls = url if isinstance(url, list | tuple) and url else [url]
+        self._stack = Stack([open_tier(u, budget, timeout) for u in urls], timeout, queue_bytes)
+        self._counters = self._stack.counters
+        self._pid, self._closed = os.getpid(), False
+
+    def put(self, token_ids: Any, cache: KVCache, *, salt: Any = None, slots: Any = None) -> int:
+        """Codes the whole chunks that are not stored yet, and has them written in the background.
+
+        The cache holds positions `[cache.start, len(token_ids))`; with `slots`, in pages. If
+        `start` is a list, the layers that start after 0 are sliding windows that have wrapped.
+        The tensors may be reused once this returns. Returns how many tokens were coded.
+        """
+        with self._counters.timing("put"):
+            chain = self._chain(token_ids, salt)
+            slots = None if slots is None else flat_slots(slots)
+            origin = _checked_origin(cache, slots, chain.tokens)
+            if has_wrapped(cache) and slots is None:
+                wanted = self._windows(chain, self._shard).wanted(cache)
+            else:
+                wanted = self._chunks(chain, cache, origin, slots)
+            keys = [key for key, _ in wanted]
+            use, held = Use(keys, device_of(cache.keys[0])), self._stack.holds(keys)
+            self._stack.refresh(use, [k for k, there in zip(keys, held, strict=True) if there], {})
+            coded = 0
+            for (key, make), there in zip(wanted, held, strict=True):
+                if there or make is None:
+                    continue
+                entry = make()
+                if not self._stack.save(key, entry, use):
+                    break
+                _, _, tokens, raw = entry.head
+                self._counters.add(
+                    tokens_stored=tokens, bytes_stored=entry.size, raw_bytes_stored=raw
+                )
+                coded += tokens
+            return coded
+
+    def _chunks(self, chain: Chain, cache: KVCache, origin: int, slots: Any) -> list[Wanted]:
+        span, layers = self.chunk_tokens, range(len(cache.keys))
+
+        def make(key: bytes, t0: int) -> Entry:
+            own = None if slots is None else slots[t0 - origin : t0 - origin + span]
+            chunk = cut(cache, t0, t0 + span, layers, paged=slots is not None)
+            return self._coding.entry(key, chunk, span, own)
+
+        keys = enumerate(chain.keys(CHUNK, self._shard, 0, chain.chunks))
+        return [(k, partial(make, k, i * span) if i * span >= origin else None) for i, k in keys]
+
+    def lookup(
+        self,
+        token_ids: Any,
+        *,
+        salt: Any = None,
+        end: int | None = None,
+        shards: Sequence[Any] | None = None,
+    ) -> int:
+        """How many leading tokens are stored, up to `end`; with `shards`, for every one of those.
+
+        Chunks are not read or checked, so a load may still give fewer.
+        """
+        with self._counters.timing("lookup"):
+            chain = self._chain(token_ids, salt)
+            _, end = token_range(0, end, chain.tokens)
+            if shards is not None and not (isinstance(shards, list | tuple | range) and shards):
+                raise KVCodecError("shards must be a list of at least one shard")
+            labels = [self._shard] if shards is None else [label("a shard", s) for s in shards]
+            each = [chain.keys(CHUNK, shard, 0, self._chunks_to(chain, end)) for shard in labels]
+            keys = [key for chunk in zip(*each, strict=True) for key in chunk]
+            stored = min(self._stack.leading(keys) // len(labels) * self.chunk_tokens, end)
+            first, *others = windows = [self._windows(chain, shard) for shard in labels]
+            for length in first.lengths(stored, end):
+                everywhere = all(length in w.lengths(length - 1, length) for w in others)
+                if everywhere and all(w.is_complete(length) for w in windows):
+                    return length
+            return stored
+
+    def get(
+        self, token_ids: Any, *, salt: Any = None, device: object = "cpu", end: int | None = None
+    ) -> KVCache | None:
+        """The longest stored prefix, of at most `end` tokens, in new tensors."""
+        with self._counters.timing("get"):
+            chain, device = self._chain(token_ids, salt), resolve_device(device)
+            _, end = token_range(0, end, chain.tokens)
+
+            def decode(chunks: list[Container], tokens: tuple[int, int], _: int) -> KVCache:
+                return codec.decompress(
+                    chunks, device=device, tokens=tokens, **self._coding.decoding
+                )
+
+            cache, reached = self._load(chain, 0, end, device, decode)
+            windows = self._windows(chain, self._shard)
+            for length in windows.lengths(reached, end):
+                if restored := windows.restore(length, device):
+                    (cache, found), reached = restored, length
+                    self._stack.served(found, Use([each.key for each in found], device))
+                    break
+            self._count(0, reached, end, chain)
+            return cache
+
+    def get_into(
+        self,
+        token_ids: Any,
+        keys: Sequence[Array],
+        values: Sequence[Array] | None = None,
+        *,
+        slots: Any = None,
+        salt: Any = None,
+        start: int = 0,
+        end: int | None = None,
+    ) -> int:
+        """Restores tokens from `start` on, up to `end`, into the caller's tensors.
+
+        Token `t` goes to row `t`, or to `slots[t]`. Returns how many were restored: the caller
+        must compute those from `start` plus that number on. Wrapped windows come only from `get`.
+        """
+        with self._counters.timing("get"):
+            chain = self._chain(token_ids, salt)
+            start, end = token_range(start, end, chain.tokens)
+            slots = None if slots is None else flat_slots(slots)
+            if not (hasattr(keys, "__len__") and len(keys) and is_array(keys[0])):
+                raise KVCodecError("keys must be a list of tensors, one for each layer")
+
+            def decode(chunks: list[Container], tokens: tuple[int, int], stop: int) -> None:
+                outs: list[Any] = [keys, values]
+                own = None
+                if slots is None:
+                    outs = [rows_between(out, start, stop) for out in outs]
+                elif len(own := slots[start:stop]) < stop - start:
+                    raise KVCodecError(
+                        f"there are {len(slots)} slots, but {stop} tokens are stored; slots count "
+                        "from the first token, and end= takes fewer"
+                    )
+                codec.decompress_into(
+                    chunks, outs[0], outs[1], slots=own, tokens=tokens, **self._coding.decoding
+                )
+
+            _, reached = self._load(chain, start, end, device_of(keys[0]), decode)
+            self._count(start, reached, end, chain)
+            return reached - start
+
+    def _load(
+        self,
+        chain: Chain,
+        start: int,
+        end: int,
+        device: str,
+        decode: Callable[[list[Container], tuple[int, int], int], Result],
+    ) -> tuple[Result | None, int]:
+        """`decode` gets chunks, the range of their tokens to take, and the position of its end."""
+        span, first = self.chunk_tokens, start // self.chunk_tokens
+        keys = chain.keys(CHUNK, self._shard, 0, self._chunks_to(chain, end))
+        found = self._stack.fetch(keys[first:] if start < end else [])
+        for each in found if device != "cpu" else ():
+            each.entry.pin(device)
+
+        def reach() -> int:
+            return max(min((first + len(found)) * span, end), start)
+
+        def run(chunks: list[Container]) -> Result:
+            return decode(chunks, (start - first * span, reach() - first * span), reach())
+
+        result = decode_leading(self._stack, found, range(first * span, end, span), run)
+        if found:
+            self._stack.served(found, Use(keys[: first + len(found)], device))
+        return result, reach()
+
+    def _count(self, start: int, reached: int, end: int, chain: Chain) -> None:
+        hit, short = reached > start, reached < min(chain.chunks * self.chunk_tokens, end)
+        counts = {"tokens_asked": end - start, "tokens_restored": reached - start}
+        self._counters.add(hits=int(hit), misses=int(not hit), missing=int(short), **counts)
+        if short:
+            _log.info("the chunk at token %d of %d is missing or evicted", reached, end)
+
+    def _chunks_to(self, chain: Chain, end: int) -> int:
+        return min(-(-end // self.chunk_tokens), chain.chunks)
+
+    def _windows(self, chain: Chain, shard: bytes) -> Windows:
+        return Windows(self._stack, self._coding, chain, shard)
+
+    def _chain(self, token_ids: Any, salt: Any) -> Chain:
+        if os.getpid() != self._pid:
+            raise KVCodecError(
+                "this store belongs to the parent process; open another in the child"
+            )
+        if self._closed:
+            raise KVCodecError("this store is closed; open another")
+        return Chain(self._root, salt, token_ids, self.chunk_tokens)
+
+    def stats(self) -> Statistics:
+        return self._stack.statistics()
+
+    def flush(self) -> None:
+        """Waits until all that was put so far is written, or has been given up."""
+        if os.getpid() == self._pid:
+            self._stack.flush()
+
+    def close(self) -> None:
+        """Flushes, then frees the memory tier and the connections."""
+        if os.getpid() == self._pid and not self._closed:
+            self._closed = True
+            self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _checked_origin(cache: KVCache, slots: Any, tokens: int) -> int:
+    if not isinstance(cache, KVCache):
+        raise KVCodecError(
+            f"expected a KVCache, not {type(cache).__name__}; "
+            "for a transformers cache, see kvcodec.integrations.hf"
+        )
+    layout = cache.layout(None if slots is None else len(slots))
+    for array in layout.arrays:
+        if array.heads != array.shape[-3]:
+            raise KVCodecError(
+                "a store takes one sequence at a time, but the cache is a batch; "
+                "for pages, pass slots"
+            )
+        if array.start + array.tokens != tokens:
+            raise KVCodecError(
+                f"{array.name} end at position {array.start + array.tokens}, but there are "
+                f"{tokens} token ids; pass the ids from position 0 to the cache's end"
+            )
+    return layout.origin

@@ -1,0 +1,154 @@
+"""Caches whose sliding windows have wrapped, and so can go on from one length only.
+
+The layers without a window are stored by the chunk, as parts. One further entry has the windows,
+and the other layers' rows beyond their last whole chunk. It is lossless, because each turn of a
+conversation stores some of those rows again. A mark tells a look-up in which chunks to try every
+length.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kvcodec import codec
+from kvcodec.cache import KVCache
+from kvcodec.errors import KVCodecError, damaged
+from kvcodec.layout import ArrayLayout, Layout, each_layer
+from kvcodec.store.chunks import Coding, cut, decode_leading
+from kvcodec.store.entry import Entry
+from kvcodec.store.keys import CHUNK, MARK, PART, Chain
+from kvcodec.store.stack import Found, Stack
+
+Wanted = tuple[bytes, Any]  # a key, and a call that makes its entry
+
+
+def has_wrapped(cache: KVCache) -> bool:
+    return isinstance(cache.start, list) and any(cache.start)
+
+
+@dataclass
+class Windows:
+    stack: Stack
+    coding: Coding
+    chain: Chain
+    shard: bytes
+
+    def wanted(self, cache: KVCache) -> list[Wanted]:
+        """The entries that make `cache` a hit. Whole chunks from earlier turns serve as parts."""
+        chain, span = self.chain, self.chain.chunk_tokens
+        starts = each_layer(cache.start, len(cache.keys))
+        full = [layer for layer, start in enumerate(starts) if not start]
+        if full and self.coding.profile:
+            raise KVCodecError(
+                "a profile codes all layers together, but this cache's sliding windows have "
+                "wrapped; use a store without a profile"
+            )
+
+        def part(key: bytes, chunk: int) -> Entry:
+            return self.coding.entry(key, cut(cache, chunk * span, (chunk + 1) * span, full), span)
+
+        keys = self._parts(chain.chunks)[0] if full else []
+        wanted: list[Wanted] = [(key, partial(part, key, i)) for i, key in enumerate(keys)]
+        mark, key = self._last_keys(chain.tokens)
+        window = partial(self._window, key, cache)
+        return [*wanted, (mark, partial(Entry.sealed, mark)), (key, window)]
+
+    def _window(self, key: bytes, cache: KVCache) -> Entry:
+        layout, boundary = cache.layout(), self.chain.chunks * self.chain.chunk_tokens
+        rest = KVCache.assemble(
+            layout, lambda array: cache.array(array)[..., 0 if array.start else boundary :, :]
+        )
+        starts = each_layer(cache.start, len(cache.keys))
+        rest.start = [start or boundary for start in starts]
+        rest.metadata = {"starts": starts, "metadata": cache.metadata}
+        kvc = codec.compress(rest, lossless=True, threads=self.coding.decoding["threads"])
+        return Entry.sealed(key, kvc, self.chain.tokens - boundary, rest.nbytes)
+
+    def _parts(self, chunks: int) -> tuple[list[bytes], int]:
+        """The keys that serve the leading chunks, and how many of those are of whole ones."""
+        whole = self.chain.keys(CHUNK, self.shard, 0, chunks)
+        held = self.stack.leading(whole)
+        return whole[:held] + self.chain.keys(PART, self.shard, held, chunks), held
+
+    def _last_keys(self, length: int) -> list[bytes]:
+        chunk = length // self.chain.chunk_tokens
+        key = dict(self.chain.windows(self.shard, chunk))[length]
+        return [*self.chain.keys(MARK, self.shard, chunk, chunk + 1), key]
+
+    def lengths(self, above: int, end: int) -> Iterator[int]:
+        """Those in `(above, end]` that have a window, longest first."""
+        first, last = above // self.chain.chunk_tokens, end // self.chain.chunk_tokens
+        marks = self.chain.keys(MARK, self.shard, first, last + 1) if above < end else []
+        for chunk, marked in reversed(list(enumerate(self.stack.holds(marks), first))):
+            if marked:
+                keys = {n: k for n, k in self.chain.windows(self.shard, chunk) if above < n <= end}
+                held = zip(keys, self.stack.holds(list(keys.values())), strict=True)
+                yield from reversed([length for length, there in held if there])
+
+    def is_complete(self, length: int) -> bool:
+        """Whether the parts that its window needs are there too."""
+        keys, _ = self._parts(length // self.chain.chunk_tokens)
+        if self.stack.leading(keys) == len(keys):
+            return True
+        opened = self._open(length)  # only it knows whether any layer needs parts
+        return opened is not None and 0 not in opened[1].attributes.metadata["starts"]
+
+    def _open(self, length: int) -> tuple[list[Found], Layout] | None:
+        found = self.stack.fetch(self._last_keys(length))
+        if len(found) < 2:
+            return None
+        boundary = length - length % self.chain.chunk_tokens
+        if stored := found[1].entry.container:
+            layout = stored.header.layout
+            match layout.attributes.metadata:
+                case {"starts": list(starts), "metadata": dict()}:
+                    ends = {array.start + array.tokens for array in layout.arrays}
+                    firsts = [start or boundary for start in starts]
+                    if firsts == layout.attributes.start and ends == {length}:
+                        return found, layout
+        self.stack.discard(found[1].key, damaged("it is not the window that its key stands for"))
+        return None
+
+    def restore(self, length: int, device: str) -> tuple[KVCache, list[Found]] | None:
+        import torch
+
+        if not (opened := self._open(length)):
+            return None
+        (last, layout), span = opened, self.chain.chunk_tokens
+        starts = layout.attributes.metadata["starts"]
+        full = [layer for layer, start in enumerate(starts) if not start]
+        keys, whole = self._parts(length // span if full else 0)
+        found = self.stack.fetch(keys)
+        if len(found) < len(keys):
+            return None
+
+        def decode(data: Any, layers: list[int] | None = None) -> KVCache:
+            return codec.decompress(data, device=device, layers=layers, **self.coding.decoding)
+
+        positions, pieces = range(0, length, span), []
+        for first, end, layers in ((0, whole, full), (whole, len(keys), None)):
+            if run := found[first:end]:
+                each = partial(decode, layers=layers)
+                pieces.append(decode_leading(self.stack, run, positions[first:], each))
+                if len(run) < end - first:
+                    return None
+
+        def joined(array: ArrayLayout) -> Any:
+            if array.layer not in full:
+                return rest.array(array)
+            within = array._replace(layer=full.index(array.layer))
+            return torch.cat([*(p.array(within) for p in pieces if p), rest.array(array)], -2)
+
+        try:
+            rest = decode(last[1].entry.container)
+        except KVCodecError:
+            try:
+                codec.verify(last[1].entry.container)
+            except KVCodecError as error:
+                self.stack.discard(last[1].key, error)
+                return None
+            raise
+        cache = KVCache.assemble(layout, joined)
+        cache.start, cache.metadata = list(starts), cache.metadata["metadata"]
+        return cache, found + last
