@@ -137,6 +137,9 @@ def verify(data: Any, *, threads: int | None = None, progress: Progress | None =
     Bytes that were made with a profile can be checked without it.
     """
     selection = Selection(data, None, None)
+    for stored in selection.containers:
+        if stored.header.origin:
+            stored.frame()
     if selection.extent.headers[0].transform:
         selection.first_position(verify=True)
         selection = selection.coefficients(len(selection.extent.layers))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from kvcodec import container
@@ -9,6 +10,7 @@ from kvcodec.cache import KVCache
 from kvcodec.coders import checked_profile, coder_named
 from kvcodec.container import Header, Run
 from kvcodec.errors import KVCodecError
+from kvcodec.origin import Origin
 from kvcodec.outputs import Output
 from kvcodec.rate import DEFAULT_KL, ERRORS, STEPS, Setting, TooFine, finest_within
 from kvcodec.sources import sources_of
@@ -90,6 +92,12 @@ class Compression:
     def write(self, out: Output) -> int:
         return container.write(out, *self.coding())
 
+    def write_framed(self, out: Output, origin: Origin, frame: Any) -> None:
+        """With the rest of the file that the cache came from."""
+        self._header = replace(self._header, origin=origin)
+        out.write(self.write(out), frame)
+        out.finish()
+
     def coding(self) -> Coding:
         """The header, and the pieces on the device that codes them."""
         code, (name, value) = self._coding_at(), self._setting
@@ -99,7 +107,8 @@ class Compression:
                 header, runs = code(coarseness)
             except TooFine:
                 return math.inf
-            return header.front_bytes + sum(sum(run.sizes) for run in self._reported(header, runs))
+            pieces = sum(sum(run.sizes) for run in self._reported(header, runs))
+            return header.front_bytes + pieces + (header.origin.frame_bytes if header.origin else 0)
 
         if name == "bits":
             value = finest_within(

@@ -15,6 +15,7 @@ import xxhash
 from kvcodec.arrays import Bytes, as_bytes, check_byte_tensor, is_tensor
 from kvcodec.errors import KVCodecError, brief, damaged, positive_number, whole_number
 from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Attributes, Form, Layout, parse_json
+from kvcodec.origin import Origin
 from kvcodec.outputs import Output
 from kvcodec.rope import MAX_DIM
 
@@ -63,6 +64,7 @@ class Header:
     piece_tokens: int
     layout: Layout
     transform: Transform | None = None
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         # Not a limit of KVCache, whose first axis may be a whole pool of pages.
@@ -108,6 +110,8 @@ class Header:
         }
         if self.transform:
             entries["transform"] = self.transform._asdict()
+        if self.origin:
+            entries["origin"] = self.origin.to_json()
         text = json.dumps(entries | {"cache": self.layout.to_json()}, separators=(",", ":"))
         if len(text) > MAX_HEADER_BYTES:
             raise KVCodecError(
@@ -135,16 +139,20 @@ def _parse_header(text: bytes) -> Header:
             "piece_tokens": piece_tokens,
             "cache": cache,
             **rest,
-        } if rest.keys() <= {"transform"} and len(setting) == 1:
+        } if rest.keys() <= {"transform", "origin"} and len(setting) == 1:
             for name, value in setting.items():
                 if (name, value) != ("lossless", True):
                     positive_number(f"the setting {brief(name)}", value)
             piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_TOKENS)
             layout = Layout.from_json(cache)
-            transform = Transform.from_json(rest["transform"], layout) if rest else None
+            transform = origin = None
+            if "transform" in rest:
+                transform = Transform.from_json(rest["transform"], layout)
+            if "origin" in rest:
+                origin = Origin.from_json(rest["origin"], layout.nbytes)
             if transform and codec != "tkv2":
                 raise KVCodecError("a profile goes with codec tkv2 only")
-            return Header(codec, setting, piece_tokens, layout, transform)
+            return Header(codec, setting, piece_tokens, layout, transform, origin)
     raise KVCodecError("its fields are not those of this version; a newer kvcodec may know them")
 
 
@@ -220,15 +228,24 @@ class Container:
 
         index = front[index_at:].copy().view(np.uint64)
         self.bounds = list(accumulate(index[::2].tolist(), initial=front_bytes))
-        if self.bounds[-1] > self.size:
-            raise damaged(f"it is cut short, at {self.size:,} of {self.bounds[-1]:,} bytes")
-        if self.bounds[-1] < self.size:
-            raise damaged(f"{self.size - self.bounds[-1]:,} bytes follow its end")
+        origin = self.header.origin
+        end = self.bounds[-1] + origin.frame_bytes if origin else self.bounds[-1]
+        if end > self.size:
+            raise damaged(f"it is cut short, at {self.size:,} of {end:,} bytes")
+        if end < self.size:
+            raise damaged(f"{self.size - end:,} bytes follow its end")
         self.sizes, self.checksums = index.view(np.int64)[::2], index[1::2]
 
     def pieces(self, first: int, end: int) -> Bytes:
         """Pieces `[first, end)`, which lie side by side, in host memory."""
         return self._read(self.bounds[first], self.bounds[end])
+
+    def frame(self) -> Bytes:
+        """That of the header's origin, checked."""
+        frame, origin = self._read(self.bounds[-1], self.size), self.header.origin
+        if origin and f"{checksum(frame.data):016x}" != origin.frame_checksum:
+            raise damaged("what it keeps of the original file fails its checksum")
+        return frame
 
     def address(self, piece: int) -> int:
         """On the host or on a GPU."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvcodec.container import VERSION, Container
 from kvcodec.layout import Form
+from kvcodec.origin import Origin
 from kvcodec.rope import Rope, rope_to_json
 
 
@@ -26,8 +27,9 @@ class Info:
     key_scale: float | list[float | None] | None
     value_scale: float | list[float | None] | None
     metadata: dict[str, Any]
+    origin: Origin | None  # the file that it was made from
     size: int
-    raw_size: int
+    raw_size: int  # of that file, or else of the cache
     ratio: float
     bits_per_value: float | None  # None for zero tokens
 
@@ -39,6 +41,8 @@ class Info:
 def _plain(value: Any) -> Any:
     if isinstance(value, Rope):
         return rope_to_json(value)
+    if isinstance(value, Origin):
+        return value.to_json()
     if isinstance(value, Form):
         return {"shape": list(value.shape), "dtype": value.dtype}
     return [_plain(entry) for entry in value] if isinstance(value, list) else value
@@ -48,6 +52,7 @@ def info(data: Any) -> Info:
     """Describes compressed bytes. Checks their header and length, but reads none of the pieces."""
     stored = Container(data)
     header, layout, size = stored.header, stored.header.layout, stored.size
+    raw_size = header.origin.size if header.origin else layout.nbytes
     return Info(
         version=VERSION,
         codec=header.codec,
@@ -58,8 +63,9 @@ def info(data: Any) -> Info:
         keys=list(layout.keys),
         values=None if layout.values is None else list(layout.values),
         **copy.deepcopy(layout.attributes._asdict()),
+        origin=header.origin,
         size=size,
-        raw_size=layout.nbytes,
-        ratio=layout.nbytes / size,
+        raw_size=raw_size,
+        ratio=raw_size / size,
         bits_per_value=8 * size / layout.size if layout.size else None,
     )
