@@ -1,0 +1,9 @@
+"""LMCache's own command line, with the serde registered: LMCache does not look for serdes."""
+
+import sys
+
+from lmcache.cli.main import main
+
+import kvcodec.integrations.lmcache.plugin  # noqa: F401
+
+sys.exit(main())
