@@ -1,0 +1,142 @@
+"""vLLM's pages as the views `[pages, heads, page_size, dim]` that the codec reads and fills.
+
+vLLM hands over one tensor a layer, `[pages, heads, page_size, key_dim + value_dim]`. Its strides
+tell the memory order and any padding, but what lies within a page is up to the attention backend.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvcodec.arrays import Integers
+from kvcodec.cache import KVCache
+from kvcodec.errors import KVCodecError
+from kvcodec.rope import Rope
+
+NULL_BLOCK = 0  # stands in for the blocks that have left a sliding window
+
+# In these a token's row is its key and then its value; or with MLA, its latent and then its key.
+_ROW_BACKENDS = (
+    *("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "FLEX_ATTENTION"),
+    *("TRITON_ATTN", "TRITON_ATTN_DIFFKV"),
+)
+_MLA_BACKENDS = ("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
+_CPU_BACKEND = "CPU_ATTN"
+_UNQUANTISED = ("auto", "float16", "bfloat16")
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class Layer(NamedTuple):
+    keys: torch.Tensor
+    values: torch.Tensor
+    key_scale: float | None
+    value_scale: float | None
+    rope: Rope | None
+
+
+def paged_cache(
+    pages: Mapping[str, torch.Tensor],
+    specs: Mapping[str, Any],
+    attention: Mapping[str, Any],
+    rope: Rope | list[Rope | None] | None,
+) -> KVCache:
+    """Views of a worker's pages, given its layers' cache specs and attention modules by name."""
+    layers: dict[int, Layer] = {}
+    for name in sorted(specs, key=lambda name: (_numbers(name), name)):
+        try:
+            layer = _layer(pages[name], specs[name], attention[name], _rope_of(name, rope))
+        except KVCodecError as error:
+            raise KVCodecError(f"kvcodec does not know the pages of {name}: {error}") from None
+        layers.setdefault(layer.keys.data_ptr(), layer)  # some layers use another's pages
+    keys, values, key_scales, value_scales, ropes = map(list, zip(*layers.values(), strict=True))
+    return KVCache(keys, values, rope=ropes, key_scale=key_scales, value_scale=value_scales)
+
+
+def slots_of(blocks: Sequence[int], block_size: int) -> Integers:
+    """Each token's slot, or -1. A block may be several pages, but they follow one another."""
+    ids = np.asarray(blocks, np.int64)[:, None]
+    return np.where(ids == NULL_BLOCK, -1, ids * block_size + np.arange(block_size)).ravel()
+
+
+def _layer(pages: torch.Tensor, spec: Any, attention: Any, rope: Rope | None) -> Layer:
+    backend = attention.get_attn_backend().get_name()
+    known = (*_ROW_BACKENDS, *_MLA_BACKENDS, _CPU_BACKEND)
+    if backend not in known:
+        raise KVCodecError(f"its backend is {backend}; choose one of {', '.join(known)}")
+    if pages.device.type not in ("cpu", "cuda") or torch.version.hip:
+        raise KVCodecError("they are neither on an NVIDIA GPU nor on the CPU")
+    numbers = _as_numbers(pages, attention.kv_cache_dtype)
+    scales = (None, None)
+    if numbers.itemsize == 1:
+        scales = (attention._k_scale_float, attention._v_scale_float)
+
+    if backend in _MLA_BACKENDS:
+        dims = (attention.kv_lora_rank, attention.qk_rope_head_dim)
+        scales = (scales[0], scales[0])
+        rope = rope and replace(rope, interleaved=True, on_values=True)
+    else:
+        dims = (spec.head_size, spec.head_size_v)
+    expected = (spec.num_kv_heads, sum(dims))
+    if numbers.ndim != 4 or numbers.shape[1::2] != expected or spec.block_size % numbers.shape[2]:
+        raise KVCodecError(
+            f"they are {list(pages.shape)}, not [pages, {expected[0]}, a divisor of "
+            f"{spec.block_size}, {expected[1]}]"
+        )
+    if backend != _CPU_BACKEND:
+        return Layer(numbers[..., : dims[0]], numbers[..., dims[0] :], *scales, rope)
+    _check_cpu_kernel(pages, attention, numbers.dtype, scales)
+    return Layer(*_cpu_views(numbers), *scales, rope)
+
+
+def _as_numbers(pages: torch.Tensor, cache_dtype: str) -> torch.Tensor:
+    if cache_dtype in _FP8 and pages.itemsize == 1:
+        return pages.view(_FP8[cache_dtype])
+    if cache_dtype in _UNQUANTISED and pages.is_floating_point() and pages.itemsize > 1:
+        return pages
+    raise KVCodecError(
+        f"they hold {cache_dtype} as {pages.dtype}; "
+        f"set --kv-cache-dtype to one of {', '.join((*_UNQUANTISED, *_FP8))}"
+    )
+
+
+def _cpu_views(pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A head's part of a page is all its keys, channel by channel, and then all its values."""
+    count, heads, page_size, width = pages.shape
+    if width % 2 or pages.stride()[2:] != (width, 1):
+        raise KVCodecError("a head's part of a page is not in one piece")
+    keys, values = pages.view(count, heads, 2, -1).unbind(2)
+    return keys.unflatten(-1, (-1, page_size)).mT, values.unflatten(-1, (page_size, -1))
+
+
+def _check_cpu_kernel(
+    pages: torch.Tensor, attention: Any, dtype: torch.dtype, scales: Sequence[float | None]
+) -> None:
+    """The CPU's layout depends on the processor, so have vLLM fill a spare page, and read it."""
+    spare = torch.zeros((1, *pages.shape[1:]), dtype=pages.dtype)
+    views = _cpu_views(spare.view(dtype))
+    _, heads, page_size, dim = views[0].shape
+    seeded = torch.Generator().manual_seed(0)
+    rows = torch.randint(-4, 5, (2, page_size, heads, dim), generator=seeded).float()
+    as_computed = attention.dtype if dtype.itemsize == 1 else dtype
+    key, value = ((x * (scale or 1)).to(as_computed) for x, scale in zip(rows, scales, strict=True))
+    attention.impl.do_kv_cache_update(attention, key, value, spare, torch.arange(page_size))
+    if not torch.equal(torch.cat(views).float().transpose(1, 2), rows):
+        raise KVCodecError(
+            "this processor's kernel packs them in its own way; "
+            "with AMX, --dtype float16 or float32 selects the plain kernel"
+        )
+
+
+def _numbers(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", name)]
+
+
+def _rope_of(name: str, rope: Rope | list[Rope | None] | None) -> Rope | None:
+    if not isinstance(rope, list):
+        return rope
+    index = next(iter(_numbers(name)), len(rope))
+    return rope[index] if index < len(rope) else None

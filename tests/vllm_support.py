@@ -1,0 +1,59 @@
+"""Plain tensors and objects in the shapes that vLLM hands to a connector."""
+
+from types import SimpleNamespace as Fields
+
+import torch
+
+from kvcodec.integrations.vllm.settings import Settings
+
+MEMORY_ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+UNTOUCHED = 0x7F  # as bytes: NaN in f16 and fp8, and huge in bf16 and f32
+
+
+def names(layers):
+    return [f"model.layers.{index}.self_attn.attn" for index in range(layers)]
+
+
+def pool(order, shape, dtype, device, padding=0):
+    """The bytes, and each layer's view of them. `shape` is layers, blocks, heads, page, width."""
+    sizes, strides, stride = dict(zip("LBHNC", shape, strict=True)), {}, 1
+    for axis in reversed(order):
+        strides[axis] = stride = stride + padding * (axis == "B")
+        stride *= sizes[axis]
+    raw = torch.full((stride * dtype.itemsize,), UNTOUCHED, dtype=torch.uint8, device=device)
+    views = raw.view(dtype).as_strided(shape, [strides[axis] for axis in "LBHNC"])
+    return raw, dict(zip(names(shape[0]), views, strict=True))
+
+
+def spec(kind="FullAttentionSpec", **changes):
+    fields = {"block_size": 16, "num_kv_heads": 3, "head_size": 64, "head_size_v": 64}
+    return type(kind, (), {**fields, "tokens_per_state": 1, "max_tp_shards": None, **changes})()
+
+
+def attention(backend="FLASH_ATTN", kv_cache_dtype="auto", **more):
+    return Fields(
+        get_attn_backend=lambda: Fields(get_name=lambda: backend),
+        kv_cache_dtype=kv_cache_dtype,
+        **more,
+    )
+
+
+def engine_config(workers=1, role="kv_both", **options):
+    return Fields(
+        kv_transfer_config=Fields(
+            kv_connector_extra_config={"url": "memory://", **options},
+            kv_load_failure_policy="recompute",
+            is_kv_consumer=role != "kv_producer",
+            is_kv_producer=role != "kv_consumer",
+        ),
+        parallel_config=Fields(
+            world_size=workers, decode_context_parallel_size=1, prefill_context_parallel_size=1
+        ),
+        weight_transfer_config=None,
+        model_config=Fields(is_prefix_caching_supported=True),
+    )
+
+
+def settings(config=None, layer=None, layers=3):
+    group = Fields(layer_names=names(layers), kv_cache_spec=layer or spec())
+    return Settings.of(config or engine_config(), Fields(kv_cache_groups=[group]))
