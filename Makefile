@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SAMPLE := samples/smollm2-135m.safetensors
 
-.PHONY: install demo test lint clean
+.PHONY: install demo test test-engines lint clean
 
 install: $(VENV)/.built
 
@@ -29,6 +29,9 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+
+test-engines: install
+	tests/engines/run $(VENV)/engines
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kvcodec
-from kvcodec.cli import benchmark, caches, evaluate, profiles, streams
+from kvcodec.cli import benchmark, caches, evaluate, profiles, stores, streams
 from kvcodec.cli.terminal import printable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -23,6 +23,7 @@ for command in (
 ):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
+app.add_typer(stores.app, name="store")
 
 _UsageError = typer.BadParameter.__mro__[1]  # typer does not export it
 

@@ -20,6 +20,12 @@ def open_tier(url: Any, max_bytes: int | None, timeout: float, *, create: bool =
     if not isinstance(url, str) or "://" not in url or "\0" in url:
         raise KVCodecError(f"a store's url is {_KNOWN}, or a list of those")
     scheme, _, rest = url.partition("://")
+    if scheme in ("redis", "rediss", "valkey", "valkeys"):
+        try:
+            from kvcodec.store.server import ServerTier
+        except ImportError:
+            raise KVCodecError("the Valkey client is missing; install the `valkey` extra") from None
+        return ServerTier(scheme, rest, timeout)
     if scheme not in ("memory", "file"):
         raise KVCodecError(f"a store's url is {_KNOWN}; {brief(scheme)} is not known")
     place, _, query = rest.partition("?")

@@ -17,7 +17,7 @@ from kvcodec.errors import KVCodecError, damaged
 from kvcodec.layout import ArrayLayout, Layout, each_layer
 from kvcodec.store.chunks import Coding, cut, decode_leading
 from kvcodec.store.entry import Entry
-from kvcodec.store.keys import CHUNK, MARK, PART, Chain
+from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label
 from kvcodec.store.stack import Found, Stack
 
 Wanted = tuple[bytes, Any]  # a key, and a call that makes its entry
@@ -25,6 +25,10 @@ Wanted = tuple[bytes, Any]  # a key, and a call that makes its entry
 
 def has_wrapped(cache: KVCache) -> bool:
     return isinstance(cache.start, list) and any(cache.start)
+
+
+def _full_layers(starts: list[int]) -> list[int]:
+    return [layer for layer, start in enumerate(starts) if not start]
 
 
 @dataclass
@@ -38,7 +42,7 @@ class Windows:
         """The entries that make `cache` a hit. Whole chunks from earlier turns serve as parts."""
         chain, span = self.chain, self.chain.chunk_tokens
         starts = each_layer(cache.start, len(cache.keys))
-        full = [layer for layer, start in enumerate(starts) if not start]
+        full = _full_layers(starts)
         if full and self.coding.profile:
             raise KVCodecError(
                 "a profile codes all layers together, but this cache's sliding windows have "
@@ -48,7 +52,7 @@ class Windows:
         def part(key: bytes, chunk: int) -> Entry:
             return self.coding.entry(key, cut(cache, chunk * span, (chunk + 1) * span, full), span)
 
-        keys = self._parts(chain.chunks)[0] if full else []
+        keys, _ = self._parts(chain.tokens, full)
         wanted: list[Wanted] = [(key, partial(part, key, i)) for i, key in enumerate(keys)]
         mark, key = self._last_keys(chain.tokens)
         window = partial(self._window, key, cache)
@@ -65,11 +69,13 @@ class Windows:
         kvc = codec.compress(rest, lossless=True, threads=self.coding.decoding["threads"])
         return Entry.sealed(key, kvc, self.chain.tokens - boundary, rest.nbytes)
 
-    def _parts(self, chunks: int) -> tuple[list[bytes], int]:
-        """The keys that serve the leading chunks, and how many of those are of whole ones."""
+    def _parts(self, length: int, full: list[int]) -> tuple[list[bytes], int]:
+        """The keys that serve the `full` layers, and how many of those are of whole chunks."""
+        chunks = length // self.chain.chunk_tokens if full else 0
+        which = self.shard + label("layers", full)  # larger windows wrap later
         whole = self.chain.keys(CHUNK, self.shard, 0, chunks)
         held = self.stack.leading(whole)
-        return whole[:held] + self.chain.keys(PART, self.shard, held, chunks), held
+        return whole[:held] + self.chain.keys(PART, which, held, chunks), held
 
     def _last_keys(self, length: int) -> list[bytes]:
         chunk = length // self.chain.chunk_tokens
@@ -88,11 +94,10 @@ class Windows:
 
     def is_complete(self, length: int) -> bool:
         """Whether the parts that its window needs are there too."""
-        keys, _ = self._parts(length // self.chain.chunk_tokens)
-        if self.stack.leading(keys) == len(keys):
-            return True
-        opened = self._open(length)  # only it knows whether any layer needs parts
-        return opened is not None and 0 not in opened[1].attributes.metadata["starts"]
+        if not (opened := self._open(length)):
+            return False
+        keys, _ = self._parts(length, _full_layers(opened[1].attributes.metadata["starts"]))
+        return self.stack.leading(keys) == len(keys)
 
     def _open(self, length: int) -> tuple[list[Found], Layout] | None:
         found = self.stack.fetch(self._last_keys(length))
@@ -117,8 +122,8 @@ class Windows:
             return None
         (last, layout), span = opened, self.chain.chunk_tokens
         starts = layout.attributes.metadata["starts"]
-        full = [layer for layer, start in enumerate(starts) if not start]
-        keys, whole = self._parts(length // span if full else 0)
+        full = _full_layers(starts)
+        keys, whole = self._parts(length, full)
         found = self.stack.fetch(keys)
         if len(found) < len(keys):
             return None

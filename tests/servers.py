@@ -1,0 +1,83 @@
+"""Real Valkey or Redis servers on loopback, for the tests and the benchmarks."""
+
+import contextlib
+import shutil
+import socket
+import subprocess
+import time
+
+PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
+MISSING = "needs valkey-server or redis-server: the store's server tier is not tested"
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+def wait_until(holds, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+class Server:
+    """`settings` are those of its config, with _ for -. `{spare}` in one is another free port."""
+
+    def __init__(self, folder, **settings):
+        import valkey
+
+        self.port, self.spare = free_ports(2)
+        self.url = f"redis://127.0.0.1:{self.port}"
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = {"bind": "127.0.0.1", "port": self.port, "save": "", "dir": folder} | settings
+        self._command = [PROGRAM, "--logfile", "log"]
+        for name, value in settings.items():
+            self._command += [f"--{name.replace('_', '-')}", str(value).format(spare=self.spare)]
+        self._folder = folder
+        self.client = valkey.Valkey("127.0.0.1", self.port, password=settings.get("requirepass"))
+        self.start()
+
+    def start(self):
+        import valkey
+
+        def answers():
+            assert self.process.poll() is None, (self._folder / "log").read_text()
+            with contextlib.suppress(valkey.ConnectionError):
+                return self.client.ping()
+
+        self.process = subprocess.Popen(self._command, cwd=self._folder)
+        wait_until(answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def cluster(self, *arguments):
+        return self.client.execute_command("CLUSTER", *arguments)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.kill()
+
+
+@contextlib.contextmanager
+def cluster(folder, **settings):
+    """Three primaries."""
+    settings |= {"cluster_enabled": "yes", "cluster_port": "{spare}"}
+    with contextlib.ExitStack() as stack:
+        nodes = [stack.enter_context(Server(folder / str(i), **settings)) for i in range(3)]
+        for i, node in enumerate(nodes):
+            node.cluster("ADDSLOTSRANGE", 16384 * i // 3, 16384 * (i + 1) // 3 - 1)
+            node.cluster("SET-CONFIG-EPOCH", i + 1)
+        for node, other in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
+            node.cluster("MEET", "127.0.0.1", other.port, other.spare)
+        wait_until(lambda: all(b"cluster_state:ok" in node.cluster("INFO") for node in nodes))
+        yield nodes
