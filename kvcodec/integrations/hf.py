@@ -47,7 +47,7 @@ def from_transformers(
 def to_transformers(cache: KVCache, config: Any) -> Any:
     """A `DynamicCache` that the model can continue from, on the cache's device."""
     past, layout = import_transformers().DynamicCache(config=config), cache.layout()
-    layers = _own_layers(past)
+    layers = plain_layers(past)
     if len(layers) != len(cache.keys) or len(layout.arrays) != 2 * len(layers):
         raise KVCodecError(
             f"the model needs keys and values for {len(layers)} layers, but the cache has "
@@ -56,8 +56,6 @@ def to_transformers(cache: KVCache, config: Any) -> Any:
     end = layout.origin + layout.tokens
     for index, start in enumerate(each_layer(cache.start, len(layers))):
         layer, pair = layers[index], layout.arrays[2 * index : 2 * index + 2]
-        if type(layer).__name__ not in _GROWING:
-            raise KVCodecError(f"the model's layer {index} does not keep plain keys and values")
         needed = max(end - layer.sliding_window + 1, 0) if layer.is_sliding else 0
         if start > needed or start + pair[0].tokens != end:
             raise KVCodecError(
@@ -81,6 +79,15 @@ def import_transformers() -> Any:
 def cache_keyword(model: Any) -> str:
     """What the model's `forward` calls its cache, which depends on the version of transformers."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def plain_layers(past: Any) -> list[Any]:
+    """Those of a new `DynamicCache`, if a `KVCache` can fill them."""
+    layers = _own_layers(past)
+    for index, layer in enumerate(layers):
+        if type(layer).__name__ not in _GROWING:
+            raise KVCodecError(f"the model's layer {index} does not keep plain keys and values")
+    return layers
 
 
 def _own_layers(past: Any) -> list[Any]:
