@@ -1,6 +1,7 @@
 // Everything that Python calls. No function keeps state or touches Python, so all run without the
 // GIL.
 #pragma once
+#include "attention_call.h"
 #include "tkv1_tables.h"
 #include "tkv2_jobs.h"
 

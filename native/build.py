@@ -6,7 +6,13 @@ from pathlib import Path
 from cffi import FFI
 
 # Plain declarations, which cffi reads once the preprocessor lines are gone. Order matters.
-INTERFACE = ["gpu/place.h", "gpu/tkv1_tables.h", "gpu/tkv2_jobs.h", "native/api.h"]
+INTERFACE = [
+    "gpu/place.h",
+    "gpu/tkv1_tables.h",
+    "gpu/tkv2_jobs.h",
+    "gpu/attention_call.h",
+    "native/api.h",
+]
 
 builder = FFI()
 for header in INTERFACE:

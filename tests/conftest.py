@@ -1,3 +1,4 @@
+import emulator
 import pytest
 import torch
 from support import CODECS, SAMPLE
@@ -14,6 +15,17 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    """A device for attention. When emulated it is "cpu", but calls go to the kernels' source."""
+    if request.param != "emulated":
+        return request.param
+    if not emulator.available():
+        pytest.skip("emulating the kernels needs g++ 12")
+    monkeypatch.setattr("kvcodec.attention.launcher.launcher_for", lambda _: emulator.Launcher())
+    return "cpu"
 
 
 @pytest.fixture(params=CODECS)

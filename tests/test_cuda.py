@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -9,9 +10,15 @@ from support import arrays, moved, same_bits
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, _cuda
+from kvcodec.attention.tiling import Tiling, launch_for
 from kvcodec.device import PLACE_CAPACITIES
 
 KERNEL_FILES = sorted(path.name for path in _cuda.source_folder().glob("*.cu"))
+ATTENTION = {
+    80: (80, (1, 2), 100),
+    90: (128, (3, 3), 4),
+    120: (256, (0, 1), 20),
+}  # dim, formats, rows
 
 
 @pytest.fixture
@@ -23,8 +30,22 @@ def kernel_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("file", KERNEL_FILES)
 @pytest.mark.parametrize(("architecture", "places"), [(80, 1), (90, 0), (120, 0)])
 def test_every_kernel_compiles(file, architecture, places, kernel_cache):
-    cubin = _cuda.compile_kernels(file, architecture, (f"PLACES={PLACE_CAPACITIES[places]}",))
-    assert cubin.startswith(b"\x7fELF")
+    defines = (f"PLACES={PLACE_CAPACITIES[places]}",)
+    if file == "attention_tiles.cu":
+        gpu = _cuda.Gpu(None, architecture, 100, 100 << 10, 99 << 10)
+        defines = launch_for(gpu, *ATTENTION[architecture], Tiling()).defines
+    if file == "repeat_kv.cu":
+        defines = ("DTYPE=2", "DTYPE_BYTES=2", "GROUP=4", "WIDTH=8")
+    assert _cuda.compile_kernels(file, architecture, defines).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dim", range(16, 257, 16))
+def test_default_tilings_fit_the_smallest_shared_memory(dim):
+    gpu = _cuda.Gpu(None, 86, 100, 100 << 10, 99 << 10)
+    for *formats, rows in product(range(4), range(4), (1, 17, 65)):
+        launch = launch_for(gpu, dim, tuple(formats), rows, Tiling())
+        assert launch.shared <= gpu.shared_per_block
+        assert launch.slots >= gpu.processors
 
 
 def test_the_disk_cache_follows_headers_and_survives_damage(kernel_cache, tmp_path, monkeypatch):

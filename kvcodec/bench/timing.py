@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,3 +63,31 @@ def gpu_time(run: Callable[[], object], repeats: int = 9) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3)
     return statistics.median(times[1:])
+
+
+def graph_time(
+    runs: Sequence[Callable[[], object]],
+    reset: Callable[[], object] = lambda: None,
+    repeats: int = 9,
+) -> float:
+    """The mean time of `runs` in one CUDA graph. Together, their data should far exceed L2."""
+    graph, stream, times = torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        runs[0]()
+        graph.capture_begin()
+        for run in runs:
+            run()
+        graph.capture_end()
+        for _ in range(repeats + 1):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            reset()
+            torch.cuda._sleep(200_000)  # covers the launch
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) / 1e3)
+        reset()
+    torch.cuda.synchronize()
+    return statistics.median(times[1:]) / len(runs)

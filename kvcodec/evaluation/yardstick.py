@@ -65,6 +65,11 @@ def windows_of(model: Model, texts: list[str], tokens: int, count: int) -> list[
     return found
 
 
+def divergence(expected: Any, got: Any) -> float:
+    """The mean KL between two sets of log-probabilities."""
+    return (expected.exp() * (expected - got)).where(expected.isfinite(), 0).sum(-1).mean().item()
+
+
 @torch.no_grad()
 def evaluate(
     model: Model,
@@ -80,15 +85,8 @@ def evaluate(
         for name, method in methods.items():
             restored, bits = method(cache)
             got = model.logits(continuation, restored).log_softmax(-1)
-            kl = (
-                (expected.exp() * (expected - got))
-                .where(expected.isfinite(), 0)
-                .sum(-1)
-                .mean()
-                .item()
-            )
             agreement = (got.argmax(-1) == expected.argmax(-1)).float().mean().item()
-            found[name].append((bits, kl, agreement))
+            found[name].append((bits, divergence(expected, got), agreement))
             if progress:
                 progress(sum(map(len, found.values())), len(windows) * len(methods))
     return [Score(name, *map(fmean, zip(*each, strict=True))) for name, each in found.items()]

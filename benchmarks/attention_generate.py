@@ -1,0 +1,82 @@
+"""Tokens a second and peak memory of `generate`, on a random model of Llama-3-8B's shape."""
+
+import argparse
+import time
+
+import torch
+import transformers
+
+from kvcodec.bench.workload import require
+from kvcodec.integrations import hf
+from kvcodec.integrations.hf_attention import QuantizedModelCache
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--batch", type=int, default=8)
+parser.add_argument("--prompt", type=int, default=8192)
+parser.add_argument("--new", type=int, default=24)
+parser.add_argument("--chunk", type=int, default=1024, help="tokens prefilled at once")
+arguments = parser.parse_args()
+
+config = transformers.LlamaConfig(
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    max_position_embeddings=1 << 17,
+    rope_theta=5e5,
+    eos_token_id=None,
+    pad_token_id=0,
+)
+with torch.device("cuda"):
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+ids = torch.randint(1, config.vocab_size, (arguments.batch, arguments.prompt), device="cuda")
+keyword, weights = hf.cache_keyword(model), torch.cuda.memory_allocated()
+
+
+class Clock(transformers.LogitsProcessor):
+    def __init__(self):
+        self.times = []
+
+    def __call__(self, ids, scores):
+        torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+        return scores
+
+
+@torch.no_grad()
+def measure(name, implementation, past):
+    model.set_attn_implementation(implementation)
+    torch.cuda.reset_peak_memory_stats()
+    clock, started = Clock(), time.perf_counter()
+    for chunk in ids[:, :-1].split(arguments.chunk, 1):
+        model.base_model(chunk, **{keyword: past})
+    out = model.generate(
+        ids,
+        **{keyword: past},
+        max_new_tokens=arguments.new,
+        logits_processor=[clock],
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    step = torch.tensor(clock.times, dtype=torch.float64).diff().median()
+    peak = torch.cuda.max_memory_allocated() - weights
+    line = (
+        f"{name:12} {arguments.batch / step:6.1f} tokens/s; first token after "
+        f"{clock.times[0] - started:.2f} s; {peak / 1e9:.2f} GB "
+        f"beside {weights / 1e9:.1f} GB of weights"
+    )
+    return out.logits[0], line
+
+
+# cuDNN plans anew for every length, which would make the stock cache look slower than it need be.
+torch.backends.cuda.enable_cudnn_sdp(False)
+stock, line = measure("stock", "sdpa", transformers.DynamicCache(config=config))
+print(line)
+for format, least in (("q8", 0.98), ("q4", 0.5)):
+    logits, line = measure(format, "kvcodec", QuantizedModelCache(config, format=format))
+    likeness = torch.cosine_similarity(logits, stock).min()
+    require(likeness > least, f"the logits' cosine with the stock cache's is {likeness:.3f}")
+    print(f"{line}; logits' cosine {likeness:.3f}")

@@ -1,0 +1,247 @@
+"""A quantised cache for transformers, and the attention function that reads it.
+
+Importing this registers the attention implementation "kvcodec". With any other cache, or none, it
+is transformers' own "sdpa".
+"""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from kvcodec import attention
+from kvcodec.attention import QuantizedCache
+from kvcodec.describe import info
+from kvcodec.errors import KVCodecError
+from kvcodec.integrations.hf import import_transformers
+from kvcodec.layout import each_layer
+
+if TYPE_CHECKING:
+    from kvcodec.profile import Profile
+
+NAME = "kvcodec"
+_GROWTH = 256  # tokens; a cache grows by this, or by an eighth if that is more
+_UNSUPPORTED = ("s_aux", "position_bias", "head_mask", "alibi", "output_attentions", "dropout")
+_transformers: Any = import_transformers()
+
+
+class _Span(int):
+    """A mask's length, whose type tells the mask function that the cache is ours."""
+
+
+class _Padding:
+    """Stands in for a mask: which tokens are real. One forward pass's layers share it."""
+
+    def __init__(self, real: Tensor | None, tokens: int) -> None:
+        self.real, self._tokens = real, tokens  # bool [batch, all tokens so far]
+
+    @cached_property
+    def packing(self) -> tuple[Tensor, Tensor] | None:
+        """The order that puts the new real tokens first, and their counts; None if all are real."""
+        if self.real is None or (new := self.real[:, -self._tokens :]).all():
+            return None
+        return (~new).argsort(dim=1, stable=True)[:, None, :, None], new.sum(1, dtype=torch.int32)
+
+
+class _Layer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore[misc]
+    """Padding is not stored, so `seen` may exceed the sequences' lengths."""
+
+    is_sliding, is_croppable, supports_early_init = False, True, False
+
+    def __init__(self, window: int | None, capacity: int | None, settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.window, self._capacity, self._settings = window, capacity, settings
+        self.reset()
+
+    def reset(self) -> None:
+        self.blocks: QuantizedCache | None = None
+        self.real: Tensor | None = None
+        self.seen, self.is_initialized = 0, False
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        batch, heads, _, dim = key_states.shape
+        self.blocks = QuantizedCache(
+            batch, heads, dim, self._capacity or 0, device=key_states.device, **self._settings
+        )
+        self.is_initialized = True
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Stores nothing yet: the keys carry this layer on to the attention function."""
+        marked: Any = keys.view_as(keys)
+        marked.kvcodec_layer = self
+        return marked, values
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: _Padding, **options: Any) -> Tensor:
+        if self.blocks is None:
+            self.lazy_initialization(k, v)
+        assert self.blocks is not None
+        seen = self.seen + k.shape[2]
+        if self._capacity is None and seen > self.blocks.capacity:
+            self.blocks.reserve(seen + max(_GROWTH, seen // 8))
+        if padding.packing is None:
+            out = self.blocks.attend(q, k, v, window=self.window, **options)
+        else:
+            order, counts = (x.to(q.device) for x in padding.packing)
+            q, k, v = (x.take_along_dim(order, 2) for x in (q, k, v))
+            out = self.blocks.attend(q, k, v, window=self.window, lengths=counts, **options)
+            out = torch.empty_like(out).scatter_(2, order.expand_as(out), out)
+        self.seen, self.real, self.is_initialized = seen, padding.real, True
+        return out
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return _Span(self.seen + query_length), 0
+
+    def get_seq_length(self) -> int:
+        return self.seen
+
+    def get_max_length(self) -> int:
+        return self._capacity or -1
+
+    def crop(self, tokens: int) -> None:
+        """Removes `-tokens`; or, as transformers 5.17 does, keeps a positive number."""
+        tokens = int(tokens)
+        keep = min(tokens, self.seen) if tokens > 0 else max(self.seen + tokens, 0)
+        if self.blocks is None or keep == self.seen:
+            return
+        removed = [self.seen - keep] * self.blocks.batch
+        if self.real is not None:
+            removed, self.real = self.real[:, keep:].sum(1).tolist(), self.real[:, :keep]
+        pairs = zip(self.blocks.lengths, removed, strict=True)
+        self.blocks.truncate([length - count for length, count in pairs])
+        self.seen = keep
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self.blocks is not None:
+            chosen = torch.arange(self.blocks.batch)[torch.as_tensor(indices).cpu()]
+            self.blocks.select(chosen)
+            self.real = None if self.real is None else self.real[chosen]
+
+    reorder_cache = batch_select_indices
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.blocks is not None:
+            self.batch_select_indices(torch.arange(self.blocks.batch).repeat_interleave(repeats))
+
+
+class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
+    """A cache for `generate`, after `model.set_attn_implementation("kvcodec")`.
+
+    Args:
+        config: the model's own `config`, not a copy.
+        capacity: the most tokens of a sequence; by default, the cache grows as needed.
+        format, sinks, recent, smooth: as for `QuantizedCache`, but smoothed by default.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        *,
+        capacity: int | None = None,
+        format: str | tuple[str, str] = "q4",
+        sinks: int = 0,
+        recent: int = 0,
+        smooth: bool = True,
+    ) -> None:
+        self._config, self._capacity = config.get_text_config(decoder=True), capacity
+        settings: dict[str, Any] = {
+            "format": format,
+            "sinks": sinks,
+            "recent": recent,
+            "smooth": smooth,
+        }
+        self._settings = settings
+        QuantizedCache(1, 1, 16, 0, **settings)  # refuses bad settings now, not in `generate`
+        stock = _transformers.DynamicCache(config=config).layers
+        kinds = {type(layer).__name__ for layer in stock} - {
+            "DynamicLayer",
+            "DynamicSlidingWindowLayer",
+        }
+        if kinds or config.is_encoder_decoder or getattr(self._config, "num_kv_shared_layers", 0):
+            raise KVCodecError(
+                "only decoders whose layers each keep plain keys and values can use this cache"
+            )
+        windows = [getattr(layer, "sliding_window", None) for layer in stock]
+        super().__init__(layers=[_Layer(window, capacity, settings) for window in windows])
+
+    @property
+    def quantized(self) -> list[QuantizedCache]:
+        """Each layer's, once the model has run; `attention.compress` takes this list."""
+        return [layer.blocks for layer in self.layers if layer.blocks is not None]
+
+    def restore(
+        self, data: Any, *, device: object = "cpu", profile: "Profile | None" = None
+    ) -> None:
+        """Replaces the contents with those of compressed bytes."""
+        stored = info(data)
+        if stored.layers != len(self.layers):
+            raise KVCodecError(f"the model has {len(self.layers)} layers, not {stored.layers}")
+        starts = each_layer(stored.start, stored.layers)
+        end = min(starts) + stored.tokens
+        for layer, start, keys in zip(self.layers, starts, stored.keys, strict=True):
+            needed = max(end - layer.window + 1, 0) if layer.window else 0
+            if start > needed or start + keys.shape[-2] != end:
+                raise KVCodecError(f"to continue, a layer needs the positions {needed} to {end}")
+        restored = attention.restore(
+            data, capacity=self._capacity, device=device, profile=profile, **self._settings
+        )
+        for layer, blocks in zip(self.layers, restored, strict=True):
+            layer.blocks, layer.real, layer.seen, layer.is_initialized = blocks, None, end, True
+
+    def update(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        if self._config._attn_implementation != NAME:  # it would see the new tokens only
+            raise KVCodecError(
+                f'this cache needs model.set_attn_implementation("{NAME}"), and that model\'s config'
+            )
+        return super().update(*arguments, **options)
+
+
+def _mask(**given: Any) -> Any:
+    if not isinstance(given["kv_length"], _Span):
+        return _transformers.AttentionMaskInterface()["sdpa"](**given)
+    real, seen = given.get("attention_mask"), int(given["kv_length"])
+    if real is not None and tuple(real.shape) != (given["batch_size"], seen):
+        raise KVCodecError(f"attention_mask must cover all {seen} tokens, the cached ones too")
+    if given.get("use_vmap") or not _is_causal(**given):
+        raise KVCodecError("this cache serves causal and sliding-window masks only")
+    return _Padding(real, given["q_length"])
+
+
+def _is_causal(
+    mask_function: Any,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    local_size: int | None = None,
+    device: Any = "cpu",
+    **_: Any,
+) -> bool:
+    """Probes each query's next key, which images would show, and its first, which chunks hide."""
+    if mask_function is _transformers.masking_utils.causal_mask_function:
+        return True
+    sequences = torch.arange(batch_size, device=device)[:, None]
+    queries = torch.arange(kv_length - q_length, kv_length, device=device)[None]
+    first = (queries - (local_size or kv_length) + 1).clamp(min=0)
+    ahead = mask_function(sequences, 0, queries[:, :-1], queries[:, 1:])
+    return bool(mask_function(sequences, 0, queries, first).all() & ~ahead.any())
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    layer, mask = getattr(k, "kvcodec_layer", None), attention_mask
+    if layer is None and not isinstance(mask, _Padding):
+        return _transformers.AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+    if layer is None or not isinstance(mask, _Padding):
+        raise KVCodecError(
+            "this cache serves neither a 4D mask nor a model that alters its cached keys"
+        )
+    for name in _UNSUPPORTED:
+        if isinstance(value := options.get(name), Tensor) or value:
+            raise KVCodecError(f"attention over this cache does not support {name}")
+    out = layer.attend(q, k, v, mask, scale=options.get("scaling"), softcap=options.get("softcap"))
+    return out.transpose(1, 2), None
+
+
+_transformers.AttentionInterface.register(NAME, _attention)
+_transformers.AttentionMaskInterface.register(NAME, _mask)
