@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from itertools import accumulate
+from operator import ne
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,19 @@ class Part(NamedTuple):
     pieces: range  # those that hold the tokens
 
 
+class Spans(NamedTuple):
+    """The columns of a table with a row for each `Part`, in the order in which they are stored."""
+
+    chunk: Integers
+    array: Integers  # its index in the chunk
+    place: Integers
+    t0: Integers
+    t1: Integers
+    row: Integers
+    table_piece: Integers
+    piece_tokens: Integers
+
+
 class Extent:
     """A token range and some layers of consecutive chunks, as far as their headers tell.
 
@@ -49,6 +63,7 @@ class Extent:
         chosen = (i for i, layer in enumerate(owners) if layer in rank)
         self.indices = sorted(chosen, key=lambda i: rank[owners[i]])
         self.arrays = [self.whole.arrays[index] for index in self.indices]
+        self._results: dict[str | None, Layout] = {}
         self.first_pieces = [0, *accumulate(header.first_pieces[-1] for header in headers)]
 
     def clip(self, array: ArrayLayout) -> tuple[int, int]:
@@ -58,31 +73,44 @@ class Extent:
         return t0, min(max(self.t1 - row, t0), array.tokens)
 
     @cached_property
+    def spans(self) -> Spans:
+        stored = np.sort(self.indices)
+        facts = np.array([_summary(header).facts for header in self.headers])[:, :, stored]
+        starts, tokens, tables, piece_tokens = facts.swapaxes(0, 1)
+        rows = starts - self.whole.origin
+        t0 = (self.t0 - rows).clip(0, tokens)
+        t1 = (self.t1 - rows).clip(t0, tokens)
+        chunks, which = taken = np.nonzero(t0 < t1)
+        columns = (column[taken] for column in (t0, t1, rows, tables, piece_tokens))
+        return Spans(chunks, stored[which], np.argsort(self.indices)[which], *columns)
+
+    @cached_property
     def parts(self) -> list[Part]:
-        """In the order in which they are stored."""
+        """`spans`, one by one."""
         parts = []
-        for chunk, header in enumerate(self.headers):
-            for index, place in sorted(zip(self.indices, range(len(self.indices)), strict=True)):
-                array = header.layout.arrays[index]
-                t0, t1 = self.clip(array)
-                if t0 < t1:
-                    table, span = header.first_pieces[index], header.piece_tokens
-                    pieces = range(table + 1 + t0 // span, table + 1 + -(-t1 // span))
-                    row = array.start - self.whole.origin
-                    parts.append(Part(chunk, array, t0, t1, place, row, table, pieces))
+        for chunk, index, place, t0, t1, row, table, span in np.array(self.spans).T.tolist():
+            pieces = range(table + 1 + t0 // span, table + 1 + -(-t1 // span))
+            array = self.headers[chunk].layout.arrays[index]
+            parts.append(Part(chunk, array, t0, t1, place, row, table, pieces))
         return parts
+
+    @cached_property
+    def table_pieces(self) -> Integers:
+        """Each span's, counted through all chunks."""
+        return np.array(self.first_pieces)[self.spans.chunk] + self.spans.table_piece
 
     @cached_property
     def pieces(self) -> Integers:
         """Those that are needed, counted through all chunks; every one, if all is selected."""
         if (self.t0, self.t1, len(self.layers)) == (0, self.whole.tokens, len(self.whole.keys)):
             return np.arange(self.first_pieces[-1])
-        needed = [
-            self.first_pieces[part.chunk] + piece
-            for part in self.parts
-            for piece in (part.table_piece, *part.pieces)
-        ]
-        return np.array(needed, np.int64)
+        spans, tables = self.spans, self.table_pieces
+        skipped = spans.t0 // spans.piece_tokens
+        counts = 1 + -(-spans.t1 // spans.piece_tokens) - skipped
+        firsts = counts.cumsum() - counts
+        needed = np.arange(counts.sum()) + np.repeat(tables + skipped - firsts, counts)
+        needed[firsts] = tables
+        return needed
 
     @cached_property
     def run_starts(self) -> Integers:
@@ -108,6 +136,11 @@ class Extent:
 
     def result(self, dtype: str | None) -> Layout:
         """The layout of the decoded cache. Scales are applied, and so dropped, outside fp8."""
+        if dtype not in self._results:
+            self._results[dtype] = self._result(dtype)
+        return self._results[dtype]
+
+    def _result(self, dtype: str | None) -> Layout:
         forms: dict[str, dict[int, Form]] = {"keys": {}, "values": {}}
         starts = {}
         for array in self.arrays:
@@ -217,21 +250,20 @@ def _joined(headers: tuple[Header, ...]) -> Layout:
     first = headers[0].layout
     if len(headers) == 1:
         return first
-    ends = [array.start for array in first.arrays]
-    traits = [_traits(array) for array in first.arrays]
+    traits, ends = _summary(headers[0]).traits, _summary(headers[0]).starts
     for number, header in enumerate(headers):
         if _method(header) != _method(headers[0]):
             raise KVCodecError("the chunks differ in codec or profile; decode them separately")
-        alike = [_traits(array) for array in header.layout.arrays] == traits
-        if not alike and header.codec != COEFFICIENTS:  # each chunk keeps the axes that it needs
+        own = _summary(header)
+        if own.traits != traits and header.codec != COEFFICIENTS:  # each keeps the axes it needs
             raise KVCodecError(f"chunk {number} differs from chunk 0 in shape, dtype or scale")
-        for index, array in enumerate(header.layout.arrays):
-            if array.start != ends[index]:
-                raise KVCodecError(
-                    f"the chunks are not consecutive: chunk {number} starts at position "
-                    f"{array.start}, not {ends[index]}; give each chunk's KVCache its `start`"
-                )
-            ends[index] += array.tokens
+        if own.starts != ends:
+            start, end = next(pair for pair in zip(own.starts, ends, strict=True) if ne(*pair))
+            raise KVCodecError(
+                f"the chunks are not consecutive: chunk {number} starts at position "
+                f"{start}, not {end}; give each chunk's KVCache its `start`"
+            )
+        ends = own.ends
     forms: dict[str, list[Any]] = {kind: [None] * len(first.keys) for kind in ("keys", "values")}
     for array, end in zip(first.arrays, ends, strict=True):
         shape = (*array.shape[:-2], end - array.start, array.dim)
@@ -244,13 +276,21 @@ def _method(header: Header) -> tuple[str, str | None]:
     return header.codec, header.transform.profile if header.transform else None
 
 
-def _traits(array: ArrayLayout) -> tuple[Any, ...]:
-    return (
-        array.layer,
-        array.kind,
-        array.heads,
-        array.shape[-3],
-        array.dim,
-        array.dtype,
-        array.scale,
-    )
+class _Summary(NamedTuple):
+    """A header's arrays, in a form that joining many chunks need not loop over."""
+
+    traits: list[tuple[Any, ...]]  # that all chunks must share
+    starts: list[int]
+    ends: list[int]
+    facts: Integers  # rows of starts, tokens, table pieces and tokens in a piece
+
+
+@lru_cache(maxsize=1024)
+def _summary(header: Header) -> _Summary:
+    arrays = header.layout.arrays
+    traits = [(a.layer, a.kind, a.heads, a.shape[-3], a.dim, a.dtype, a.scale) for a in arrays]
+    starts, tokens = [array.start for array in arrays], [array.tokens for array in arrays]
+    # A profile's pieces are not by array; they are found through `Header.coded`.
+    tables = [0] * len(arrays) if header.transform else header.first_pieces[:-1]
+    facts = np.array([starts, tokens, tables, [header.piece_tokens] * len(arrays)])
+    return _Summary(traits, starts, (facts[0] + facts[1]).tolist(), facts)

@@ -83,6 +83,8 @@ class CudaTiles(CudaDecoder):
         jobs, pairs = self.upload([reading.job_table(reading.offsets), reading.jobs.pairs])
         self._addresses = jobs, pairs, _family_on(device, reading.lossless).data_ptr()
         self._kernel = _cuda.kernel(device, "tkv2_decode.cu", "tkv2_decode", self.defines)
+        if len(self._windows) > _BUFFERS:  # the bus stays busy while the caller finds destinations
+            self._fill_rooms()
         if verify and whole and size:
             selection.require_checksums(self._checksums())
         elif lasting:
@@ -109,6 +111,10 @@ class CudaTiles(CudaDecoder):
     def _send(self, index: int) -> None:
         self._copy(index, self._copying.cuda_stream)
         self._arrived.append(self._copying.record_event())
+
+    def _fill_rooms(self) -> None:
+        for index in range(max(len(self._arrived), 1), len(self._rooms)):
+            self._send(index)
 
     def _checksums(self) -> Records:
         reading = self._reading
@@ -140,8 +146,7 @@ class CudaTiles(CudaDecoder):
             0,
             0,
         )
-        for index in range(1, len(self._rooms)):
-            self._send(index)
+        self._fill_rooms()
         destinations = list(self.windows(places))
         for index, (first_job, end_job, start, _) in enumerate(self._windows):
             first_tile, end_tile = int(first_tiles[first_job]), int(first_tiles[end_job])

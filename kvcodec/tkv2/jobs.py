@@ -19,6 +19,8 @@ LAUNCH = struct_dtype("Tkv2Launch")
 BLOCK: int = lib.TKV2_BLOCK
 LANES = 32
 TILE_VALUES = 4 * LANES * BLOCK
+FACTS = ["t0", "t1", "span", "heads", "quads", "array_tokens", "dim", "first_channel", "start"]
+FACTS += ["place", "row", "pairs", "dtype", "rotated", "interleaved"]
 
 
 class Stretch(NamedTuple):
@@ -62,6 +64,13 @@ def lane_pairs(rope: Rope | None, dim: int) -> Records:
 
 def make_jobs(stretches: Sequence[Stretch], *, with_tables: bool, rotate: bool) -> Jobs:
     """Unless `rotate`, RoPE decides only which channels share a lane."""
+    return jobs_of(*tabulate(stretches, with_tables, rotate), with_tables)
+
+
+def tabulate(
+    stretches: Sequence[Stretch], with_tables: bool, rotate: bool
+) -> tuple[Integers, Records]:
+    """A row of `FACTS` for each stretch, and the RoPE pairs that those point into."""
     pair_tables = [np.empty(0, PAIR)]
     offsets: dict[tuple[int, int], int] = {}  # by the Rope's identity: hashing a table is slow
     facts, channels = [], 0
@@ -75,7 +84,11 @@ def make_jobs(stretches: Sequence[Stretch], *, with_tables: bool, rotate: bool) 
         places = (array.start, place, row, offsets[id(rope), array.dim])
         facts.append((t0, t1, span, *sizes, *places, DTYPE_CODES[array.dtype], *flags))
         channels += 4 * lanes_of(array) * with_tables
-    columns = np.array(facts, np.int64).reshape(-1, 15).T
+    return np.array(facts, np.int64).reshape(-1, len(FACTS)), np.concatenate(pair_tables)
+
+
+def jobs_of(facts: Integers, pairs: Records, with_tables: bool) -> Jobs:
+    columns = facts.T
     t0s, t1s, spans = columns[:3]
     counts = -(-t1s // spans) - t0s // spans + with_tables
     owners = np.repeat(np.arange(len(facts)), counts)
@@ -85,10 +98,7 @@ def make_jobs(stretches: Sequence[Stretch], *, with_tables: bool, rotate: bool) 
 
     table = np.zeros(len(owners), JOB)
     t0s, t1s, spans, *rest = columns[:, owners]
-    names = ("heads", "quads", "array_tokens", "dim", "first_channel", "start", "place", "row")
-    for name, column in zip(
-        (*names, "pairs", "dtype", "rotated", "interleaved"), rest, strict=True
-    ):
+    for name, column in zip(FACTS[3:], rest, strict=True):
         table[name] = column
     first = np.maximum(numbers - 1, 0) * spans
     tokens = np.minimum(table["array_tokens"] - first, spans) * (numbers > 0)
@@ -98,7 +108,7 @@ def make_jobs(stretches: Sequence[Stretch], *, with_tables: bool, rotate: bool) 
     strips = -(-(rest[0] * rest[1]) // LANES)
     first_tiles = np.concatenate([[0], ((-(-t1s // BLOCK) - t0s // BLOCK) * strips).cumsum()])
     table["first_tile"] = first_tiles[:-1]
-    return Jobs(table, np.concatenate(pair_tables), first_tiles, owners, numbers)
+    return Jobs(table, pairs, first_tiles, owners, numbers)
 
 
 def job_ranges(jobs: Jobs, tile_ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -1,15 +1,29 @@
 """Which stored pieces a decode needs, checked against the shapes, and the jobs for them."""
 
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from kvcodec.arrays import Integers, Records
+from kvcodec.container import Header
 from kvcodec.errors import KVCodecError, damaged
+from kvcodec.placement import PAIR
 from kvcodec.selection import Extent, Selection
 from kvcodec.tkv2.encoding import MAX_PIECE_BYTES
-from kvcodec.tkv2.jobs import BLOCK, JOB, LANES, Jobs, Stretch, make_jobs, padded, table_bytes
+from kvcodec.tkv2.jobs import (
+    BLOCK,
+    FACTS,
+    JOB,
+    LANES,
+    Jobs,
+    Stretch,
+    jobs_of,
+    padded,
+    table_bytes,
+    tabulate,
+)
 
 
 class _Outline(NamedTuple):
@@ -22,6 +36,27 @@ class _Outline(NamedTuple):
     least_bytes: Integers  # of each piece
 
 
+@lru_cache(maxsize=1024)
+def _whole_arrays(header: Header) -> tuple[Integers, bytes]:
+    stretches = [Stretch(a, 0, a.tokens, header.piece_tokens, 0, 0) for a in header.layout.arrays]
+    facts, pairs = tabulate(stretches, with_tables=False, rotate=True)
+    return facts, pairs.tobytes()
+
+
+def _jobs(extent: Extent) -> Jobs:
+    """From what is kept for each header, since a server joins them in ever new ways."""
+    each, pairs = zip(*map(_whole_arrays, extent.headers), strict=True)
+    distinct = list(dict.fromkeys(pairs))
+    starts = dict(zip(distinct, accumulate(map(len, distinct), initial=0), strict=False))
+    spans = extent.spans
+    facts = np.array(each)[spans.chunk, spans.array]
+    for name in ("t0", "t1", "place", "row"):
+        facts[:, FACTS.index(name)] = getattr(spans, name)
+    offsets = np.array([starts[own] // PAIR.itemsize for own in pairs])
+    facts[:, FACTS.index("pairs")] += offsets[spans.chunk]
+    return jobs_of(facts, np.frombuffer(bytearray().join(distinct), PAIR), with_tables=False)
+
+
 @lru_cache(maxsize=64)
 def _outline(extent: Extent) -> _Outline:
     if any(header.piece_tokens % BLOCK for header in extent.headers):
@@ -29,15 +64,10 @@ def _outline(extent: Extent) -> _Outline:
     lossless = {"lossless" in header.setting for header in extent.headers}
     if len(lossless) > 1:
         raise KVCodecError("some chunks are lossless and some are not; decode them separately")
-    parts = extent.parts
-    stretches = [
-        Stretch(p.array, p.t0, p.t1, extent.headers[p.chunk].piece_tokens, p.place, p.row)
-        for p in parts
-    ]
-    jobs = make_jobs(stretches, with_tables=False, rotate=True)
+    jobs = _jobs(extent)
     if jobs.first_tiles[-1] >= 2**31:
         raise KVCodecError("this is too much for one decode; take fewer tokens or layers")
-    firsts = np.array([extent.first_pieces[p.chunk] + p.table_piece for p in parts], np.int64)
+    firsts = extent.table_pieces
     tables = np.searchsorted(extent.pieces, firsts[jobs.stretches])
     pieces = np.searchsorted(extent.pieces, firsts[jobs.stretches] + jobs.numbers)
     lanes = jobs.table["heads"].astype(np.int64) * jobs.table["quads"]
