@@ -187,7 +187,7 @@ def flip(path):
 def forge(path, change):
     """An entry whose checksums are all right."""
     key, kvc = bytes.fromhex(path.stem), path.read_bytes()[HEAD_BYTES:]
-    path.write_bytes(Entry.sealed(key, change(kvc)).data)
+    path.write_bytes(Entry.sealed(key, bytearray(HEAD_BYTES) + change(kvc)).data)
 
 
 def bad_stream(kvc):

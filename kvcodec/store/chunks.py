@@ -1,5 +1,6 @@
 """Cuts a cache into chunks, and decodes stored ones."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, TypeVar
 
@@ -64,9 +65,7 @@ class Coding:
         self.decoding["threads"] = options.get("threads")
 
     def entry(self, key: bytes, cache: KVCache, tokens: int, slots: Any = None) -> Entry:
-        raw_bytes = cache.layout(None if slots is None else len(slots)).nbytes
-        kvc = codec.compress(cache, slots=slots, **self._options)
-        return Entry.sealed(key, kvc, tokens, raw_bytes)
+        return Entry.coded(key, cache, tokens, {**self._options, "slots": slots})
 
 
 def cut(cache: KVCache, t0: int, t1: int, layers: Sequence[int], paged: bool = False) -> KVCache:
@@ -83,15 +82,11 @@ def cut(cache: KVCache, t0: int, t1: int, layers: Sequence[int], paged: bool = F
     def chosen(value: Any) -> Any:
         return [value[layer] for layer in layers] if isinstance(value, list) else value
 
-    return KVCache(
-        rows(cache.keys),
-        rows(cache.values),
-        rope=chosen(cache.rope),
-        start=t0,
-        key_scale=chosen(cache.key_scale),
-        value_scale=chosen(cache.value_scale),
-        metadata=None if t0 else cache.metadata,
-    )
+    view = copy.copy(cache)  # `compress` checks it, so a constructor need not
+    view.keys, view.values, view.rope = rows(cache.keys), rows(cache.values), chosen(cache.rope)
+    view.key_scale, view.value_scale = chosen(cache.key_scale), chosen(cache.value_scale)
+    view.start, view.metadata = t0, {} if t0 else cache.metadata
+    return view
 
 
 def rows_between(arrays: Any, t0: int, t1: int) -> Any:

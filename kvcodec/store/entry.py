@@ -1,11 +1,17 @@
 """What a tier holds under a key: a .kvc, behind a head that ties it to that key."""
 
 import struct
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvcodec.arrays import as_bytes
-from kvcodec.container import Container, checksum
+from kvcodec.cache import KVCache
+from kvcodec.compression import Compression
+from kvcodec.container import Container, checksum, write
 from kvcodec.errors import KVCodecError, damaged
+from kvcodec.outputs import BufferOutput
 
 MAGIC = b"\x89KVS"
 VERSION = 1
@@ -46,14 +52,26 @@ class Entry:
         self.container = Container(self.data[HEAD_BYTES:]) if self.size > HEAD_BYTES else None
 
     @staticmethod
-    def sealed(key: bytes, kvc: bytes = b"", tokens: int = 0, raw_bytes: int = 0) -> "Entry":
-        if HEAD_BYTES + len(kvc) > MAX_BYTES:
-            raise KVCodecError("a store entry may have at most 4 GiB; use a smaller chunk_tokens")
-        data = bytearray(HEAD_BYTES) + kvc
+    def sealed(key: bytes, data: Any = None, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
+        """Fills in the first `HEAD_BYTES` of `data`, which a .kvc follows. A mark has no data."""
+        data = bytearray(HEAD_BYTES) if data is None else data
         _HEAD.pack_into(data, 0, MAGIC, VERSION, 0, key, tokens, raw_bytes)
         found = checksum(memoryview(data)[_CHECKED_FROM:])
         _HEAD.pack_into(data, 0, MAGIC, VERSION, found, key, tokens, raw_bytes)
         return Entry(data)
+
+    @staticmethod
+    def coded(key: bytes, cache: KVCache, tokens: int, options: Mapping[str, Any]) -> "Entry":
+        """Straight into its buffer, of which the unused pages are never touched."""
+        compression = Compression(cache, **options)
+        header, runs = compression.coding()
+        raw_bytes = header.layout.nbytes
+        data = np.empty(HEAD_BYTES + compression.max_size(), np.uint8)
+        size = HEAD_BYTES + write(BufferOutput(data[HEAD_BYTES:]), header, runs)
+        if size > MAX_BYTES:
+            raise KVCodecError("a store entry may have at most 4 GiB; use a smaller chunk_tokens")
+        data.resize(size, refcheck=False)
+        return Entry.sealed(key, data, tokens, raw_bytes)
 
     @staticmethod
     def checked(key: bytes, data: Any) -> "Entry":

@@ -66,8 +66,8 @@ class Windows:
         starts = each_layer(cache.start, len(cache.keys))
         rest.start = [start or boundary for start in starts]
         rest.metadata = {"starts": starts, "metadata": cache.metadata}
-        kvc = codec.compress(rest, lossless=True, threads=self.coding.decoding["threads"])
-        return Entry.sealed(key, kvc, self.chain.tokens - boundary, rest.nbytes)
+        options = {"lossless": True, "threads": self.coding.decoding["threads"]}
+        return Entry.coded(key, rest, self.chain.tokens - boundary, options)
 
     def _parts(self, length: int, full: list[int]) -> tuple[list[bytes], int]:
         """The keys that serve the `full` layers, and how many of those are of whole chunks."""
