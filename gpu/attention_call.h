@@ -43,7 +43,7 @@ typedef struct {
   Position* positions;  // [batch]
   uint32_t* refusals;   // while any is set, calls change nothing and give NaN
   int32_t formats[2];
-  int32_t batch, heads, dim, capacity, sinks, recent, ring;
+  int32_t batch, heads, capacity, sinks, recent, ring;
 } Layer;
 
 // The positions of a call's tokens in one sequence.
@@ -52,18 +52,11 @@ typedef struct {
 } Stretch;
 
 // One call. A *row* is one query head of one token; a KV head's rows are ordered by token.
+// attention/cuda.py packs the addresses by position.
 typedef struct {
   Strided queries, fresh[2], out[2];
   const int32_t* counts;  // [batch] how many of the tokens are real, or null for all
   uint32_t* alarm;        // in host memory, set with a refusal; or null
-  int32_t tokens;
-  int32_t group;              // query heads to a KV head
-  int32_t first_token, rows;  // the slice of queries at hand; no rows if there are no queries
-  int32_t writes, commits;    // whether this slice is the one that stores the new tokens
-  int32_t window, window_sinks;
-  float scale, softcap;
-  int32_t splits, exact_splits;  // parts that a row's keys are cut into: coded, then exact ones
-  int32_t team;                  // warps that merge a row's parts
 
   // Scratch. Queries come in two forms if there is smoothing: for coded keys, and for exact ones.
   Stretch* stretches;  // [batch]
@@ -72,4 +65,13 @@ typedef struct {
   float* factors;      // [form, batch, heads, rows, 2]: a logit is q·k times one, plus the other
   float* weights;      // [batch, heads, rows, parts, 2]: the top logit; the sum of 2^(logit - top)
   float* partials;     // [batch, heads, rows, parts, dim]: the values, weighted likewise
+
+  int32_t tokens;
+  int32_t group;              // query heads to a KV head
+  int32_t first_token, rows;  // the slice of queries at hand; no rows if there are no queries
+  int32_t writes, commits;    // whether this slice is the one that stores the new tokens
+  int32_t window, window_sinks;
+  float scale, softcap;
+  int32_t splits, exact_splits;  // parts that a row's keys are cut into: coded, then exact ones
+  int32_t team;                  // warps that merge a row's parts
 } Step;

@@ -14,6 +14,9 @@
 
 #define CONSTANT static __device__ constexpr
 
+// DIM is a define: any multiple of 16 up to WIDEST_HEAD.
+constexpr int CELLS = DIM / 16, BLOCKS = (DIM + BLOCK_CHANNELS - 1) / BLOCK_CHANNELS;
+
 CONSTANT int code_bits(int format) {
   return format == FORMAT_F16 ? 16 : format == FORMAT_Q8 ? 8 : 4;
 }
@@ -21,10 +24,9 @@ CONSTANT int scale_count(int format) {
   return format == FORMAT_F16 ? 0 : format == FORMAT_Q4 ? 2 : 1;
 }
 CONSTANT int divide_up(int a, int b) { return (a + b - 1) / b; }
-CONSTANT int code_bytes(int format, int dim) { return PAGE_TOKENS * dim * code_bits(format) / 8; }
-CONSTANT int page_bytes(int format, int dim) {
-  return code_bytes(format, dim) +
-         divide_up(dim, BLOCK_CHANNELS) * scale_count(format) * PAGE_TOKENS * 2;
+CONSTANT int code_bytes(int format) { return PAGE_TOKENS * DIM * code_bits(format) / 8; }
+CONSTANT int page_bytes(int format) {
+  return code_bytes(format) + BLOCKS * scale_count(format) * PAGE_TOKENS * 2;
 }
 
 // Which of a page's codes this is.
@@ -37,33 +39,33 @@ INLINE int code_index(int format, int kind, int token, int channel) {
 }
 
 // A block's `d` for each token. Its `m`, if any, follow.
-INLINE uint16_t* scales_of(const uint8_t* page, int format, int dim, int block) {
-  return (uint16_t*)(page + code_bytes(format, dim)) + block * scale_count(format) * PAGE_TOKENS;
+INLINE uint16_t* scales_of(const uint8_t* page, int format, int block) {
+  return (uint16_t*)(page + code_bytes(format)) + block * scale_count(format) * PAGE_TOKENS;
 }
 
 INLINE uint8_t* page_of(const Layer& layer, int kind, int64_t head, int position) {
   const int64_t page = head * divide_up(layer.capacity, PAGE_TOKENS) + position / PAGE_TOKENS;
-  return layer.pages[kind] + page * page_bytes(layer.formats[kind], layer.dim);
+  return layer.pages[kind] + page * page_bytes(layer.formats[kind]);
 }
 
 // Where the fp16 copy of a sink or a recent token is kept. `head` counts through the batch.
 INLINE uint16_t* exact_row(const Layer& layer, int kind, int64_t head, int position) {
   const int slot = position < layer.sinks ? position : layer.sinks + position % layer.ring;
-  return layer.exact + ((2 * head + kind) * (layer.sinks + layer.ring) + slot) * layer.dim;
+  return layer.exact + ((2 * head + kind) * (layer.sinks + layer.ring) + slot) * DIM;
 }
 
 INLINE uint16_t* copy_row(const Layer& layer, const Step& step, int kind, int64_t head, int token) {
-  return step.copies + ((2 * head + kind) * step.tokens + token) * layer.dim;
+  return step.copies + ((2 * head + kind) * step.tokens + token) * DIM;
 }
 
 // The lane's two operands of a cell. fp16 0x6400 is 1024 with a last place of 1, so a small integer
 // that is put in its low bits becomes 1024 plus that integer, with no conversion.
-template <int FORMAT, int KIND, int DIMENSION>
+template <int FORMAT, int KIND>
 INLINE uint4 expand(const uint8_t* page, int cell, int lane) {
   const int at = cell * 32 + lane;
   if constexpr (FORMAT == FORMAT_F16) return ((const uint4*)page)[at];
   uint32_t pairs[4];
-  const uint16_t* scales = scales_of(page, FORMAT, DIMENSION, cell / 2);
+  const uint16_t* scales = scales_of(page, FORMAT, cell / 2);
   UNROLL for (int j = 0; j < 2; j++) {
     uint32_t* codes = pairs + 2 * j;
     if constexpr (FORMAT == FORMAT_Q8) {

@@ -3,9 +3,10 @@
 // A call is `fit_means` if there is smoothing, then `begin_step`, the tiles and `end_step`. Lengths
 // are read and advanced here, on the device, so one captured graph serves every step. Until
 // `end_step` nothing within a sequence's length is written, so a refused call changes nothing.
+// Defines: DIM.
 #include "attention_vector.cuh"
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
+#define KERNEL extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 3)
 #define WARP ((int)threadIdx.x / 32)
 #define JOB ((int64_t)blockIdx.x * ROW_WARPS + WARP)
 
@@ -46,66 +47,66 @@ INLINE Stretch stretch_of(const Layer& layer, const Step& step, int sequence) {
 // since it is unlike the rest; the others count as their fp16 copies, wherever the calls were cut.
 KERNEL fit_means(const __grid_constant__ Layer layer, const __grid_constant__ Step step) {
   int64_t job = JOB;
-  const int dim = layer.dim, kind = take(job, 2), sequence = job / layer.heads;
+  const int kind = take(job, 2), sequence = job / layer.heads;
   if (sequence >= layer.batch) return;
   const Stretch stretch = stretch_of(layer, step, sequence);
   if (stretch.start >= WARM_UP || stretch.start + stretch.count < WARM_UP) return;
   Vector sum = {};
   NO_UNROLL for (int position = 1; position < WARM_UP; position++) {
     const int token = position - stretch.start;
-    const Vector v = token < 0 ? load_halves(exact_row(layer, kind, job, position), dim)
-                               : load(step.fresh[kind], sequence, job % layer.heads, token, dim);
-    EACH_BLOCK(i, dim) sum.x[i] += from_half(to_half(v.x[i]));
+    const Vector v = token < 0 ? load_halves(exact_row(layer, kind, job, position))
+                               : load(step.fresh[kind], sequence, job % layer.heads, token);
+    EACH_BLOCK(i) sum.x[i] += from_half(to_half(v.x[i]));
   }
-  EACH_HELD(i, c, dim) means_of(layer, kind, job)[c] = sum.x[i] / (WARM_UP - 1);
+  EACH_HELD(i, c) means_of(layer, kind, job)[c] = sum.x[i] / (WARM_UP - 1);
 }
 
 INLINE void write_token(const Layer& layer, const Step& step, int64_t job) {
-  const int dim = layer.dim, token = take(job, step.tokens), kind = take(job, 2);
+  const int token = take(job, step.tokens), kind = take(job, 2);
   const int sequence = job / layer.heads, format = layer.formats[kind];
-  Vector v = load(step.fresh[kind], sequence, job % layer.heads, token, dim);
+  Vector v = load(step.fresh[kind], sequence, job % layer.heads, token);
   const Stretch stretch = stretch_of(layer, step, sequence);
   if (token >= stretch.count) return;
   const int position = stretch.start + token;
   const float limit = format == FORMAT_F16 ? 65504 : LARGEST_CODED;
-  if (!within(v, limit, dim)) return refuse(layer, step, REFUSED_VALUE);
+  if (!within(v, limit)) return refuse(layer, step, REFUSED_VALUE);
   if (position < layer.sinks) {
-    store_halves(v, exact_row(layer, kind, job, position), dim);
+    store_halves(v, exact_row(layer, kind, job, position));
   } else if (layer.recent) {
-    store_halves(v, copy_row(layer, step, kind, job, token), dim);
+    store_halves(v, copy_row(layer, step, kind, job, token));
   }
   if (layer.means) {
     if (position < WARM_UP) return;
-    smooth(v, means_of(layer, kind, job), dim);
-    if (!within(v, limit, dim)) return refuse(layer, step, REFUSED_VALUE);
+    smooth(v, means_of(layer, kind, job));
+    if (!within(v, limit)) return refuse(layer, step, REFUSED_VALUE);
   }
-  quantise(v, page_of(layer, kind, job, position), format, kind, position % PAGE_TOKENS, dim);
+  quantise(v, page_of(layer, kind, job, position), format, kind, position % PAGE_TOKENS);
 }
 
 // Scales by a power of two, so that a query of any size keeps its precision in fp16.
-INLINE void keep_query(Vector v, float offset, const Step& step, int64_t at, int dim) {
+INLINE void keep_query(Vector v, float offset, const Step& step, int64_t at) {
   float peak = 0;
-  EACH_BLOCK(i, dim) peak = fmaxf(peak, fabsf(v.x[i]));
+  EACH_BLOCK(i) peak = fmaxf(peak, fabsf(v.x[i]));
   const float unit = float_of(bits_of(fmaxf(lanes_max(peak), 1e-20f)) & 0x7f800000) / 256;
-  EACH_BLOCK(i, dim) v.x[i] /= unit;
-  store_halves(v, step.halves + at * dim, dim);
+  EACH_BLOCK(i) v.x[i] /= unit;
+  store_halves(v, step.halves + at * DIM);
   if (LANE < 2) step.factors[2 * at + LANE] = (LANE ? offset : unit) * step.scale;
 }
 
 INLINE void prepare_query(const Layer& layer, const Step& step, int64_t at) {
   int64_t head = at;
-  const int dim = layer.dim, row = take(head, step.rows);
+  const int row = take(head, step.rows);
   Vector v =
       load(step.queries, head / layer.heads, head % layer.heads * step.group + row % step.group,
-           step.first_token + row / step.group, dim);
+           step.first_token + row / step.group);
   float offset = 0;
   if (layer.means) {
-    keep_query(v, 0, step, at + (int64_t)layer.batch * layer.heads * step.rows, dim);
-    EACH_HELD(i, c, dim) offset += v.x[i] * means_of(layer, KEYS, head)[c];
+    keep_query(v, 0, step, at + (int64_t)layer.batch * layer.heads * step.rows);
+    EACH_HELD(i, c) offset += v.x[i] * means_of(layer, KEYS, head)[c];
     offset = lanes_sum(offset);
-    rotate(v, dim);
+    rotate(v);
   }
-  keep_query(v, offset, step, at, dim);
+  keep_query(v, offset, step, at);
 }
 
 // Jobs: each new key and value if the step writes, then each row, then each sequence.
@@ -120,52 +121,69 @@ KERNEL begin_step(const __grid_constant__ Layer layer, const __grid_constant__ S
   if (*layer.refusals) refuse(layer, step, 0);  // a graph may have left one
 }
 
-// Adds every `stride`th part of a row, weighted against the top logit.
-INLINE void add_parts(Vector& sum, const float* weights, const float* partials, int first, int end,
-                      int stride, float top, int dim) {
-  PARTLY_UNROLL for (int part = first; part < end; part += stride) {
-    const float weight = power_of_two(weights[2 * part] - top);
-    EACH_HELD(i, c, dim) sum.x[i] = fmaf(weight, partials[part * dim + c], sum.x[i]);
+// Adds every `stride`th part of a row, weighted against the top logit. Decoding is short enough
+// for latency to count, so `AT_ONCE` parts are loaded before any is used.
+template <int AT_ONCE>
+INLINE void add_parts(Vector& sum, const float2* weights, const float* partials, int first, int end,
+                      int stride, float top) {
+  NO_UNROLL for (; first < end; first += AT_ONCE * stride) {
+    Vector loaded[AT_ONCE] = {};
+    float tops[AT_ONCE];
+    UNROLL for (int n = 0; n < AT_ONCE; n++) {
+      const int part = MIN(first + n * stride, end - 1);
+      tops[n] = weights[part].x;
+      EACH_HELD(i, c) loaded[n].x[i] = partials[part * DIM + c];
+    }
+    UNROLL for (int n = 0; n < AT_ONCE; n++) {
+      const float weight = first + n * stride < end ? power_of_two(tops[n] - top) : 0;
+      EACH_BLOCK(i) sum.x[i] = fmaf(weight, loaded[n].x[i], sum.x[i]);
+    }
   }
 }
 
 // Merges a row's parts in a fixed order. All of a block's warps come here.
 INLINE void merge_row(const Layer& layer, const Step& step, int64_t at, bool refused) {
-  __shared__ float sums[ROW_WARPS][WIDEST_HEAD];
+  __shared__ float sums[ROW_WARPS][DIM];
   int64_t head = at;
-  const int dim = layer.dim, parts = step.splits + step.exact_splits, member = WARP % step.team;
-  const int row = take(head, step.rows), sequence = head / layer.heads;
+  const int parts = step.splits + step.exact_splits, member = WARP % step.team;
+  const int row = take(head, step.rows), sequence = (int)head / layer.heads;
   const int token = step.first_token + row / step.group;
-  const bool real = sequence < layer.batch && !refused && token < step.stretches[sequence].count;
-  const float *weights = step.weights + at * parts * 2,
-              *partials = step.partials + at * parts * dim;
+  const bool real = (token < step.stretches[MIN(sequence, layer.batch - 1)].count) &
+                    (sequence < layer.batch) & !refused;
+  const float2* weights = (const float2*)step.weights + at * parts;
+  const float* partials = step.partials + at * parts * DIM;
   float top = MINUS_INFINITY;
   Vector sum = {};
   if (real) {
-    for (int part = LANE; part < parts; part += 32) top = fmaxf(top, weights[2 * part]);
+    NO_UNROLL for (int first = LANE; first < parts; first += 8 * 32) {
+      UNROLL for (int n = 0; n < 8; n++) top =
+          fmaxf(top, weights[MIN(first + 32 * n, parts - 1)].x);
+    }
     top = lanes_max(top);
-    add_parts(sum, weights, partials, member, step.splits, step.team, top, dim);
+    if (step.team > 1) {
+      add_parts<32 / BLOCKS>(sum, weights, partials, member, step.splits, step.team, top);
+    } else {
+      add_parts<2>(sum, weights, partials, 0, step.splits, 1, top);
+    }
   }
-  EACH_HELD(i, c, dim) sums[WARP][c] = sum.x[i];
+  EACH_HELD(i, c) sums[WARP][c] = sum.x[i];
   __syncthreads();
   if (member || sequence >= layer.batch) return;
   if (real) {
-    for (int other = 1; other < step.team; other++) {
-      EACH_HELD(i, c, dim) sum.x[i] += sums[WARP + other][c];
-    }
+    for (int other = 1; other < step.team; other++)
+      EACH_HELD(i, c) sum.x[i] += sums[WARP + other][c];
     float coded = 0, exact = 0;
-    for (int part = LANE; part < parts; part += 32) {
-      const float weight = power_of_two(weights[2 * part] - top) * weights[2 * part + 1];
-      (part < step.splits ? coded : exact) += weight;
+    NO_UNROLL for (int part = LANE; part < parts; part += 32) {
+      const float weight = power_of_two(weights[part].x - top) * weights[part].y;
+      coded += part < step.splits ? weight : 0, exact += part < step.splits ? 0 : weight;
     }
     coded = lanes_sum(coded), exact = lanes_sum(exact);
-    if (layer.means && coded > 0) unsmooth(sum, coded, means_of(layer, VALUES, head), dim);
-    add_parts(sum, weights, partials, step.splits, parts, 1, top, dim);
-    EACH_BLOCK(i, dim) sum.x[i] /= coded + exact;
+    if (layer.means && coded > 0) unsmooth(sum, coded, means_of(layer, VALUES, head));
+    add_parts<4>(sum, weights, partials, step.splits, parts, 1, top);
+    EACH_BLOCK(i) sum.x[i] /= coded + exact;
   }
-  if (refused)
-    EACH_BLOCK(i, dim) sum.x[i] = float_of(0x7fc00000);
-  store(sum, step.out[0], sequence, head % layer.heads * step.group + row % step.group, token, dim);
+  EACH_BLOCK(i) sum.x[i] = refused ? float_of(0x7fc00000) : sum.x[i];
+  store(sum, step.out[0], sequence, (int)head % layer.heads * step.group + row % step.group, token);
 }
 
 // Blocks: those that merge, then those that commit. Their jobs: each key and value that enters the
@@ -183,8 +201,8 @@ KERNEL end_step(const __grid_constant__ Layer layer, const __grid_constant__ Ste
     const Stretch stretch = step.stretches[job / layer.heads];
     const int token = stretch.count - 1 - age, position = stretch.start + token;
     if (token < 0 || position < layer.sinks) return;
-    const Vector v = load_halves(copy_row(layer, step, kind, job, token), layer.dim);
-    store_halves(v, exact_row(layer, kind, job, position), layer.dim);
+    const Vector v = load_halves(copy_row(layer, step, kind, job, token));
+    store_halves(v, exact_row(layer, kind, job, position));
   } else if ((job -= 2 * heads * entering) < layer.batch && !LANE) {
     Position& at = layer.positions[job];
     at.length += step.stretches[job].count;
@@ -196,17 +214,17 @@ KERNEL end_step(const __grid_constant__ Layer layer, const __grid_constant__ Ste
 // them. Beyond a length lie zeros.
 KERNEL dequantise_rows(const __grid_constant__ Layer layer, const __grid_constant__ Step step) {
   int64_t job = JOB;
-  const int dim = layer.dim, token = take(job, step.tokens), kind = take(job, 2);
+  const int token = take(job, step.tokens), kind = take(job, 2);
   const int sequence = job / layer.heads, position = step.first_token + token;
   if (sequence >= layer.batch) return;
   const int length = layer.positions[sequence].length;
   Vector v = {};
   if (position < length && (position < layer.sinks || position >= length - layer.recent)) {
-    v = load_halves(exact_row(layer, kind, job, position), dim);
+    v = load_halves(exact_row(layer, kind, job, position));
   } else if (position < length) {
     const uint8_t* page = page_of(layer, kind, job, position);
-    v = dequantise(page, layer.formats[kind], kind, position % PAGE_TOKENS, dim);
-    if (layer.means) unsmooth(v, 1, means_of(layer, kind, job), dim);
+    v = dequantise(page, layer.formats[kind], kind, position % PAGE_TOKENS);
+    if (layer.means) unsmooth(v, 1, means_of(layer, kind, job));
   }
-  store(v, step.out[kind], sequence, job % layer.heads, token, dim);
+  store(v, step.out[kind], sequence, job % layer.heads, token);
 }

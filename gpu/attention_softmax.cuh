@@ -3,8 +3,6 @@
 #pragma once
 #include "attention_pages.cuh"
 
-constexpr int CELLS = DIM / 16;
-
 // Kept in shared memory, for want of registers.
 struct Queries {
   uint4 operands[STRIPS][CELLS][32];
@@ -55,8 +53,7 @@ struct Softmax {
         a[strip] = queries.operands[strip][cell][lane];
       }
       UNROLL for (int page = 0; page < PAGES; page++) {
-        const uint4 b =
-            expand<KEY_FORM, KEYS, DIM>(keys + page * page_bytes(KEY_FORM, DIM), cell, lane);
+        const uint4 b = expand<KEY_FORM, KEYS>(keys + page * page_bytes(KEY_FORM), cell, lane);
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
           multiply_add(logits[strip][2 * page], a[strip], b.x, b.y);
           multiply_add(logits[strip][2 * page + 1], a[strip], b.z, b.w);
@@ -95,8 +92,8 @@ struct Softmax {
                     to_pair(high[2], high[3])};
       }
       UNROLL for (int cell = 0; cell < CELLS; cell++) {
-        const uint4 b = expand<VALUE_FORM, VALUES, DIM>(
-            value_pages + page * page_bytes(VALUE_FORM, DIM), cell, lane);
+        const uint4 b =
+            expand<VALUE_FORM, VALUES>(value_pages + page * page_bytes(VALUE_FORM), cell, lane);
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
           multiply_add(values[strip][2 * cell], a[strip], b.x, b.y);
           multiply_add(values[strip][2 * cell + 1], a[strip], b.z, b.w);

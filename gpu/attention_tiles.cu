@@ -10,8 +10,8 @@
 #include "attention_softmax.cuh"
 
 constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS, TILE_PAGES = TILE_KEYS / PAGE_TOKENS;
-constexpr int KEY_PAGE = page_bytes(KEY_FORMAT, DIM), VALUE_PAGE = page_bytes(VALUE_FORMAT, DIM);
-constexpr int HALF_PAGE = page_bytes(FORMAT_F16, DIM);
+constexpr int KEY_PAGE = page_bytes(KEY_FORMAT), VALUE_PAGE = page_bytes(VALUE_FORMAT);
+constexpr int HALF_PAGE = page_bytes(FORMAT_F16);
 constexpr int STAGE_BYTES = TILE_PAGES * (KEY_PAGE + VALUE_PAGE);
 
 // The tiles from `first` to `end`, less those from `gap` to `resume`.
@@ -62,15 +62,14 @@ INLINE void fetch_pages(uint8_t* stage, const uint8_t* pages, int position, int 
 
 // A masked key's weight is 0, but 0 times NaN is NaN: so values from token `first` on become 0.
 INLINE void clear_values(uint8_t* pages, int first) {
-  constexpr int EACH =
-      VALUE_FORMAT == FORMAT_F16 ? DIM : divide_up(DIM, BLOCK_CHANNELS) * scale_count(VALUE_FORMAT);
+  constexpr int EACH = VALUE_FORMAT == FORMAT_F16 ? DIM : BLOCKS * scale_count(VALUE_FORMAT);
   for (int job = first * EACH + threadIdx.x; job < TILE_KEYS * EACH; job += THREADS) {
     const int token = job / EACH % PAGE_TOKENS, which = job % EACH;
     uint8_t* page = pages + job / EACH / PAGE_TOKENS * VALUE_PAGE;
     if (VALUE_FORMAT == FORMAT_F16) {
       ((uint16_t*)page)[code_index(FORMAT_F16, VALUES, token, which)] = 0;
     } else {
-      scales_of(page, VALUE_FORMAT, DIM, 0)[which * PAGE_TOKENS + token] = 0;
+      scales_of(page, VALUE_FORMAT, 0)[which * PAGE_TOKENS + token] = 0;
     }
   }
 }
@@ -83,7 +82,7 @@ INLINE void expand_tile(uint8_t* halves, const uint8_t* pages) {
     if (TILE_PAGES % WARPS && page >= TILE_PAGES) break;
     uint4 cells[CELLS];
     UNROLL for (int cell = 0; cell < CELLS; cell++) {
-      cells[cell] = expand<FORMAT, KIND, DIM>(pages + page * page_bytes(FORMAT, DIM), cell, lane);
+      cells[cell] = expand<FORMAT, KIND>(pages + page * page_bytes(FORMAT), cell, lane);
     }
     UNROLL for (int cell = 0; cell < CELLS; cell++) {
       ((uint4*)(halves + page * HALF_PAGE))[32 * cell + lane] = cells[cell];
@@ -91,24 +90,33 @@ INLINE void expand_tile(uint8_t* halves, const uint8_t* pages) {
   }
 }
 
-// Arranges the copies of 16 tokens as an f16 page. A token that has none becomes 0.
-INLINE void gather_exact(uint8_t* page, const Layer& layer, const Step& step, int kind,
-                         int64_t head, int first, Stretch stretch) {
-  PARTLY_UNROLL for (int job = threadIdx.x; job < PAGE_TOKENS * DIM / 8; job += THREADS) {
-    const int token = job % PAGE_TOKENS, channel = job / PAGE_TOKENS * 8, key = first + token;
-    const bool sink = key < layer.sinks,
-               recent = layer.recent && key > stretch.start - layer.recent;
-    uint4 eight = {};
-    if (key < stretch.start + stretch.count && (sink || recent)) {
-      const bool copied = !sink && step.fresh[KEYS].data && key >= stretch.start;
-      eight =
-          *(const uint4*)(channel + (copied ? copy_row(layer, step, kind, head, key - stretch.start)
-                                            : exact_row(layer, kind, head, key)));
+// Arranges the copies of 16 tokens as f16 pages, keys and then values. A token with none becomes 0.
+INLINE void gather_exact(uint8_t* pages, const Layer& layer, const Step& step, int64_t head,
+                         int first, Stretch stretch) {
+  constexpr int STRIDE = THREADS / PAGE_TOKENS * 8, LOADS = divide_up(DIM, STRIDE);
+  const int token = threadIdx.x % PAGE_TOKENS, key = first + token;
+  const int channel = threadIdx.x / PAGE_TOKENS * 8;
+  const bool sink = key < layer.sinks, recent = layer.recent && key > stretch.start - layer.recent;
+  const bool held = key < stretch.start + stretch.count && (sink || recent);
+  const bool fresh = !sink && step.fresh[KEYS].data && key >= stretch.start;
+  UNROLL for (int kind = KEYS; kind <= VALUES; kind++) {
+    uint4 loaded[LOADS] = {};
+    if (held) {
+      const uint16_t* row = fresh ? copy_row(layer, step, kind, head, key - stretch.start)
+                                  : exact_row(layer, kind, head, key);
+      UNROLL for (int n = 0; n < LOADS; n++) {
+        if (channel + n * STRIDE < DIM) loaded[n] = *(const uint4*)(row + channel + n * STRIDE);
+      }
     }
-    const uint32_t words[4] = {eight.x, eight.y, eight.z, eight.w};
+    // A stride is whole cells, so it moves every code by the same amount.
+    uint16_t* page = (uint16_t*)(pages + kind * HALF_PAGE);
     UNROLL for (int i = 0; i < 8; i++) {
-      ((uint16_t*)page)[code_index(FORMAT_F16, kind, token, channel + i)] =
-          words[i / 2] >> 16 * (i % 2);
+      uint16_t* code = page + code_index(FORMAT_F16, kind, token, channel + i);
+      UNROLL for (int n = 0; n < LOADS; n++) {
+        const uint32_t words[4] = {loaded[n].x, loaded[n].y, loaded[n].z, loaded[n].w};
+        if (channel + n * STRIDE < DIM)
+          code[n * STRIDE * PAGE_TOKENS] = words[i / 2] >> 16 * (i % 2);
+      }
     }
   }
 }
@@ -124,11 +132,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const int tile_row = (divide_up(step.rows, WARPS * WARP_ROWS) - 1 - blockIdx.x / heads / parts) *
                        WARPS * WARP_ROWS;
   const Stretch stretch = step.stretches[head / layer.heads];
+  const bool refused = *layer.refusals;
   const int end = stretch.start + stretch.count, origin = stretch.start + step.first_token;
   const int low = origin + tile_row / step.group;
   const int high =
       MIN(origin + (MIN(tile_row + WARPS * WARP_ROWS, step.rows) - 1) / step.group, end - 1);
-  if (low > high || *layer.refusals) return;
+  if ((low > high) | refused) return;
 
   const Sight sight = {layer.sinks, layer.recent, step.window, step.window_sinks,
                        part >= step.splits};
@@ -169,8 +178,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     NO_UNROLL for (int index = 0; index < walk.count(); index++) {
       const int key = walk.at(index) * PAGE_TOKENS;
       __syncthreads();
-      gather_exact(stages, layer, step, KEYS, head, key, stretch);
-      gather_exact(stages + HALF_PAGE, layer, step, VALUES, head, key, stretch);
+      gather_exact(stages, layer, step, head, key, stretch);
       __syncthreads();
       softmax.advance<FORMAT_F16, FORMAT_F16, 1>(queries, stages, stages + HALF_PAGE, step.softcap,
                                                  true, sight_from(key), lane);

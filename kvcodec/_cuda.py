@@ -5,11 +5,11 @@ import hashlib
 import os
 import sys
 import threading
+from array import array
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from kvcodec.arrays import Records
 from kvcodec.atomic import atomic_file
@@ -156,14 +156,14 @@ class Kernel:
         self.device = device
         with _loading, _Current(device) as driver:
             module = _module(device, file, defines)
-            self._function = _call(driver.cuModuleGetFunction, module, name.encode())
+            self.function = _call(driver.cuModuleGetFunction, module, name.encode())
             names = driver.CUfunction_attribute
             static = _call(
-                driver.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
+                driver.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.function
             )
             _call(
                 driver.cuFuncSetAttribute,
-                self._function,
+                self.function,
                 names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 gpu(device).shared_per_block - static,
             )
@@ -172,12 +172,39 @@ class Kernel:
         self, blocks: int, threads: int, shared: int, stream: int, *parameters: Records
     ) -> None:
         """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
-        addresses = np.array([parameter.ctypes.data for parameter in parameters], np.uint64)
-        shape = (blocks, 1, 1, threads, 1, 1, shared)
-        with _Current(self.device) as driver:
-            _call(driver.cuLaunchKernel, self._function, *shape, stream, addresses.ctypes.data, 0)
+        _launch(self.device, stream, [(self, (blocks, threads, shared))], parameters)
 
 
 @cache
 def kernel(device: str, file: str, name: str, defines: tuple[str, ...] = ()) -> Kernel:
     return Kernel(device, file, name, defines)
+
+
+class Launch(NamedTuple):
+    file: str
+    name: str
+    defines: tuple[str, ...]
+    blocks: int
+    threads: int
+    shared: int = 0
+
+
+def launch_all(
+    device: str, stream: int, launches: Sequence[Launch], parameters: Sequence[Records]
+) -> None:
+    """Queues kernels that take the same parameters."""
+    _launch(device, stream, [(kernel(device, *x[:3]), x[3:]) for x in launches], parameters)
+
+
+def _launch(
+    device: str,
+    stream: int,
+    kernels: Sequence[tuple[Kernel, tuple[int, int, int]]],
+    parameters: Sequence[Records],
+) -> None:
+    addresses = array("Q", [parameter.ctypes.data for parameter in parameters])
+    table = addresses.buffer_info()[0]
+    with _Current(device) as driver:
+        for each, (blocks, threads, shared) in kernels:
+            shape = (blocks, 1, 1, threads, 1, 1, shared)
+            _call(driver.cuLaunchKernel, each.function, *shape, stream, table, 0)

@@ -16,7 +16,7 @@ from attention_support import (
 )
 
 from kvcodec import KVCodecError, _cuda
-from kvcodec.attention import Tiling
+from kvcodec.attention import Tiling, cuda
 from kvcodec.attention.tiling import REGISTERS, SHARED
 
 
@@ -128,7 +128,8 @@ def test_attending_after_append_needs_the_ring_to_cover_the_queries(backend):
 
 
 def test_long_prompts_are_attended_in_slices(backend, monkeypatch):
-    monkeypatch.setattr("kvcodec.attention.cuda._ROWS_AT_ONCE", 70)
+    monkeypatch.setattr(cuda, "_ROWS_AT_ONCE", 70)
+    monkeypatch.setattr(cuda, "_plan", cuda._plan.__wrapped__)
     q, k, v = tensors(1, 1, 2, 140, 64, backend)
     layer = cache_for(k, recent=7, smooth=True)
     assert worst_error(layer, in_chunks(layer, q, k, v, [10, 130]), q, k, v) < TOLERANCE

@@ -10,7 +10,7 @@ from support import arrays, moved, same_bits
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, _cuda
-from kvcodec.attention.tiling import Tiling, launch_for
+from kvcodec.attention.tiling import Tiling, tiles_for
 from kvcodec.device import PLACE_CAPACITIES
 
 KERNEL_FILES = sorted(path.name for path in _cuda.source_folder().glob("*.cu"))
@@ -33,7 +33,9 @@ def test_every_kernel_compiles(file, architecture, places, kernel_cache):
     defines = (f"PLACES={PLACE_CAPACITIES[places]}",)
     if file == "attention_tiles.cu":
         gpu = _cuda.Gpu(None, architecture, 100, 100 << 10, 99 << 10)
-        defines = launch_for(gpu, *ATTENTION[architecture], Tiling()).defines
+        defines = tiles_for(gpu, *ATTENTION[architecture], Tiling()).defines
+    if file == "attention_rows.cu":
+        defines = (f"DIM={ATTENTION[architecture][0]}",)
     if file == "repeat_kv.cu":
         defines = ("DTYPE=2", "DTYPE_BYTES=2", "GROUP=4", "WIDTH=8")
     assert _cuda.compile_kernels(file, architecture, defines).startswith(b"\x7fELF")
@@ -43,7 +45,7 @@ def test_every_kernel_compiles(file, architecture, places, kernel_cache):
 def test_default_tilings_fit_the_smallest_shared_memory(dim):
     gpu = _cuda.Gpu(None, 86, 100, 100 << 10, 99 << 10)
     for *formats, rows in product(range(4), range(4), (1, 17, 65)):
-        launch = launch_for(gpu, dim, tuple(formats), rows, Tiling())
+        launch = tiles_for(gpu, dim, tuple(formats), rows, Tiling())
         assert launch.shared <= gpu.shared_per_block
         assert launch.slots >= gpu.processors
 

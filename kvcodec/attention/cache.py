@@ -203,7 +203,7 @@ class QuantizedCache:
         editing.truncate(self._layer, wanted)
 
     def select(self, indices: Integers) -> None:
-        """Makes sequence `i` a copy of sequence `indices[i]`; in place, unless the batch changes."""
+        """Makes sequence `i` a copy of sequence `indices[i]`; in place, at the same batch."""
         chosen = self._integers("indices", indices, None)
         whole_number("the number of indices", len(chosen), 1, _MOST_HEADS // self.kv_heads)
         for index in chosen.tolist():

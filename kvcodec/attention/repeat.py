@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvcodec._cuda import Launch
 from kvcodec.attention import launcher
 from kvcodec.attention.layer import DTYPES
 from kvcodec.errors import KVCodecError, whole_number
@@ -57,12 +58,9 @@ def _regroup(x: Tensor, heads: int, kv_heads: int, widen: bool) -> Tensor:
         }
         defines = tuple(f"{name}={value}" for name, value in values.items())
         sizes = np.array([narrow.numel(), dim, heads * dim], np.int64) // width
-        gpu.launch(
-            ("repeat_kv.cu", "repeat_heads" if widen else "sum_heads", defines),
-            (-(-int(sizes[0]) // _THREADS), _THREADS, 0),
-            *(np.array([each.data_ptr()], np.uint64) for each in (narrow, wide)),
-            sizes,
-        )
+        name, blocks = "repeat_heads" if widen else "sum_heads", -(-int(sizes[0]) // _THREADS)
+        addresses = (np.array([each.data_ptr()], np.uint64) for each in (narrow, wide))
+        gpu.launch([Launch("repeat_kv.cu", name, defines, blocks, _THREADS)], *addresses, sizes)
         return out
     queries = heads * dim
     out[..., :queries] = x[..., :queries]

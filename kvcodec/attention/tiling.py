@@ -1,14 +1,14 @@
 """How attention is cut into thread blocks. The defaults come from benchmarks/attention_sweep.py."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
-from kvcodec._cuda import Gpu
+from kvcodec._cuda import Gpu, Launch
 from kvcodec.attention.formats import FORMATS
 from kvcodec.attention.pages import PAGE
 from kvcodec.errors import KVCodecError, brief
 
-_MOST_SPLITS = 256
+_MOST_SPLITS = 128
+_BUSY_WARPS = 8  # on each processor; more only lengthen the merge
 _RESERVED_SHARED = 1024  # the driver's, in each block
 
 
@@ -38,30 +38,30 @@ def check_tiling(tiling: Tiling) -> None:
             raise KVCodecError(f"a tiling's {name} must be in {choices}, not {brief(value)}")
 
 
-class Launch(NamedTuple):
+class Tiles(NamedTuple):
     defines: tuple[str, ...]
     threads: int
     shared: int
     rows: int  # in a block
-    slots: int  # blocks that the GPU runs at once
+    slots: int  # blocks that keep the GPU busy
 
     def splits(self, heads: int, rows: int) -> int:
         """As many as fill the GPU once."""
         return max(1, min(self.slots // (heads * -(-rows // self.rows)), _MOST_SPLITS))
 
+    def launch(self, columns: int, rows: int) -> Launch:
+        """A column is one part of one KV head's keys."""
+        shape = columns * -(-rows // self.rows), self.threads, self.shared
+        return Launch("attention_tiles.cu", "attend_tiles", self.defines, *shape)
 
-def launch_for(gpu: Gpu, dim: int, formats: tuple[int, int], rows: int, given: Tiling) -> Launch:
+
+def tiles_for(gpu: Gpu, dim: int, formats: tuple[int, int], rows: int, given: Tiling) -> Tiles:
     """For `rows` queries to each KV head."""
     if rows <= 16:
-        chosen = Tiling(1, 1, 32, 3, REGISTERS)
+        chosen = Tiling(1, 1, 32, 2, REGISTERS)
     else:
         wide = rows > 64 and dim <= 128
         chosen = Tiling(4, 2 if wide else 1, 64, 2, SHARED if any(formats) else REGISTERS)
-    return _launch(gpu, dim, formats, chosen, given)
-
-
-@lru_cache(maxsize=256)
-def _launch(gpu: Gpu, dim: int, formats: tuple[int, int], chosen: Tiling, given: Tiling) -> Launch:
     warps, strips, keys, stages, expand, _ = (a or b for a, b in zip(given, chosen, strict=True))
     coded, halves = sum(FORMATS[each].row_bytes(dim) for each in formats), 4 * dim
 
@@ -89,4 +89,5 @@ def _launch(gpu: Gpu, dim: int, formats: tuple[int, int], chosen: Tiling, given:
         "RESIDENT": resident,
     }
     defines = tuple(f"{name}={value}" for name, value in values.items())
-    return Launch(defines, 32 * warps, shared(), 16 * warps * strips, resident * gpu.processors)
+    slots = min(resident, _BUSY_WARPS // warps) * gpu.processors
+    return Tiles(defines, 32 * warps, shared(), 16 * warps * strips, slots)

@@ -191,7 +191,7 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
     def update(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         if self._config._attn_implementation != NAME:  # it would see the new tokens only
             raise KVCodecError(
-                f'this cache needs model.set_attn_implementation("{NAME}"), and that model\'s config'
+                f'this cache needs model.set_attn_implementation("{NAME}") and that model\'s config'
             )
         return super().update(*arguments, **options)
 

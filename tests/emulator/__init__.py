@@ -48,13 +48,14 @@ def library(folder, file, defines):
 
 class Alarm:
     def __init__(self):
-        self.word, self._marked = torch.zeros(1, dtype=torch.int32), None
+        self._word, self._marked = torch.zeros(1, dtype=torch.int32), None
+        self.address, self.clear = self._word.data_ptr(), self._word.zero_
 
     def mark(self, stream):
-        self._marked = bool(self.word)
+        self._marked = bool(self._word)
 
     def rang(self):
-        assert self._marked == bool(self.word)
+        assert self._marked == bool(self._word)
         return self._marked
 
 
@@ -63,8 +64,11 @@ class Launcher:
 
     gpu, stream, capturing = _cuda.Gpu(None, 90, 2, 228 << 10, 227 << 10), None, False
 
-    def launch(self, kernel, shape, *parameters):
-        (file, name, defines), (blocks, threads, size) = kernel, shape
+    def launch(self, launches, *parameters):
+        for launch in launches:
+            self._run(*launch, parameters)
+
+    def _run(self, file, name, defines, blocks, threads, size, parameters):
         run = getattr(library(_cuda.source_folder(), file, defines), f"run_{name}")
         run.restype = ctypes.c_bool
         shared = torch.zeros(size + GUARD, dtype=torch.uint8)
