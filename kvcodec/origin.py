@@ -40,3 +40,11 @@ class Origin(NamedTuple):
         most = min(_WIDENING * cache_bytes + _ZSTD_RATIO * frame_bytes, MAX_FILE_BYTES)
         whole_number("the size of the original file", origin.size, 1, most)
         return origin
+
+
+def require_no_caveat(caveat: str) -> None:
+    if caveat:
+        raise KVCodecError(
+            f"its cache cannot be taken out of the file, since {caveat[:200]}; "
+            "it can only be compressed, and decompressed to its own format"
+        )

@@ -3,14 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
-from kvcodec.arrays import as_tensor
+from kvcodec.arrays import as_tensor, device_of
 from kvcodec.cache import KVCache
-from kvcodec.codec import decompress
 from kvcodec.describe import info
 from kvcodec.errors import KVCodecError
 from kvcodec.sources import sources_of
 from kvcodec.threads import Progress, thread_count
 from kvcodec.tkv2.coder import spreads
+from kvcodec.windows import windows
+
+_VALUES_AT_A_TIME = 1 << 18  # their f64 copies stay in the processor's cache
 
 
 class Errors(NamedTuple):
@@ -35,26 +37,25 @@ def measure_errors(
     _, sources = sources_of(cache, None)
     lossless = "lossless" in info(data).setting
     scales = [0.0] * len(sources) if lossless else spreads(sources, thread_count(threads))
-    shares, largest = [], 0.0
-    for done, (source, spread) in enumerate(zip(sources, scales, strict=True), 1):
-        array, original = source.layout, as_tensor(source.array)
-        if array.kind == "keys":
-            # With a profile each layer needs all before it, so they are decoded together.
-            if profile is None or done == 1:
-                layers = None if profile else [array.layer]
-                back = decompress(
-                    data, layers=layers, profile=profile, device=original.device, threads=threads
-                )
-        decoded = back.array(array if profile else array._replace(layer=0)).to(original.device)
-        if lossless:
-            if not torch.equal(*(x.contiguous().view(torch.uint8) for x in (decoded, original))):
-                raise KVCodecError(f"{array.name} did not come back bit for bit; this is a bug")
-        elif array.size:
-            difference = decoded.double() - original.double()
-            largest = max(largest, difference.abs().max().item() * (array.scale or 1))
-            if spread:
-                shares.append(math.sqrt(difference.square().mean().item()) / spread)
-        if progress:
-            progress(done, len(sources))
+    squares, largest = dict.fromkeys((source.layout.name for source in sources), 0.0), 0.0
+    options = {"profile": profile, "threads": threads, "device": device_of(sources[0].array)}
+    for array, first, rows in windows(data, progress=progress, **options):
+        originals = as_tensor(cache.array(array)[..., first : first + rows.shape[-2], :])
+        step = max(_VALUES_AT_A_TIME // (array.heads * array.dim), 1)
+        for decoded, original in zip(rows.split(step, -2), originals.split(step, -2), strict=True):
+            decoded = decoded.to(original.device)
+            if lossless:
+                bits = getattr(torch, f"int{8 * decoded.itemsize}")
+                if not torch.equal(decoded.view(bits), original.view(bits)):
+                    raise KVCodecError(f"{array.name} did not come back bit for bit; this is a bug")
+            else:
+                difference = decoded.double().sub_(original.double()).abs_().flatten()
+                largest = max(largest, difference.max().item() * (array.scale or 1))
+                squares[array.name] += difference.dot(difference).item()
+    shares = [
+        math.sqrt(squares[source.layout.name] / source.layout.size) / spread
+        for source, spread in zip(sources, scales, strict=True)
+        if spread and source.layout.size
+    ]
     relative = math.sqrt(sum(share**2 for share in shares) / max(len(shares), 1))
     return Errors(relative, max(shares, default=0.0), largest)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from kvcodec.arrays import Doubles
-from kvcodec.errors import KVCodecError, brief
-from kvcodec.rope import Rope
+from kvcodec.errors import KVCodecError, brief, whole_number
+from kvcodec.layout import MAX_LAYERS
+from kvcodec.rope import MAX_DIM, Rope
 
 # Only the model's code knows its pairing. These turn neighbouring channels.
 _INTERLEAVED = frozenset(
@@ -22,12 +23,10 @@ Settings = Mapping[str, Any]
 
 
 def rope_of_model(config: Any, tokens: int | None) -> Rope | list[Rope | None] | None:
-    settings = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(settings, Mapping):
-        raise KVCodecError(f"expected a transformers config or a dict, not {type(config).__name__}")
+    settings = _text_settings(config)
     try:
-        settings = settings.get("text_config") or settings
         layers = settings.get("num_hidden_layers") or settings.get("n_layer") or 1
+        whole_number("the number of layers", layers, 1, MAX_LAYERS)
         ropes = [_rope_of_layer(settings, layer, tokens or 0) for layer in range(layers)]
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise KVCodecError(
@@ -36,9 +35,28 @@ def rope_of_model(config: Any, tokens: int | None) -> Rope | list[Rope | None] |
     return ropes[0] if len(set(ropes)) == 1 else ropes
 
 
+def key_width(config: Any) -> int | None:
+    """The channels in a head of keys, unless the model keeps a latent or does not say."""
+    found = {name: value for name, value in _text_settings(config).items() if value is not None}
+    try:
+        return None if found.get("kv_lora_rank") else _head_dim(found)
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _text_settings(config: Any) -> Settings:
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(settings, Mapping):
+        raise KVCodecError(f"expected a transformers config or a dict, not {type(config).__name__}")
+    text = settings.get("text_config")
+    return text if text and isinstance(text, Mapping) else settings
+
+
 def _rope_of_layer(settings: Settings, layer: int, tokens: int) -> Rope | None:
     model = settings.get("model_type", "")
     layer_type = settings["layer_types"][layer] if settings.get("layer_types") else None
+    if layer_type is None and type(period := settings.get("sliding_window_pattern")) is int:
+        layer_type = "sliding_attention" if (layer + 1) % period else "full_attention"
     if settings.get("no_rope_layers") and not settings["no_rope_layers"][layer]:
         return None
     if model in _NO_ROPE_ON_FULL_ATTENTION and layer_type == "full_attention":
@@ -62,6 +80,7 @@ def _rope_of_layer(settings: Settings, layer: int, tokens: int) -> Rope | None:
     width = found["qk_rope_head_dim"] if latent else _head_dim(found)
     share = 1 if latent else found.get("partial_rotary_factor", found.get("rotary_pct", 1))
     dim = (found.get("rotary_dim") or int(width * share)) // 2 * 2
+    whole_number("the head dimension", max(width, dim), 1, MAX_DIM)
     common: dict[str, Any] = {"interleaved": model in _INTERLEAVED, "on_values": latent}
     kind = given.get("rope_type", given.get("type"))
     if kind == "proportional":

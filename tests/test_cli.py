@@ -1,9 +1,13 @@
+import contextlib
 import json
 import math
 import os
 import pty
+import resource
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +16,8 @@ from support import SAMPLE, arrays, assert_same, vector
 import kvcodec
 from kvcodec import tkv1
 from kvcodec.cli import main
+
+CONFIG = {"model_type": "llama", "head_dim": 64, "rope_theta": 1e5}
 
 
 @pytest.fixture
@@ -56,9 +62,104 @@ def test_the_summary_reports_the_error_really_made(run, small, tmp_path):
 
 def test_rope_can_be_given_for_a_file_without_it(run):
     assert "numbers only" in run("decompress a.kvc bare.npy")
-    assert "--rope-theta" in run("compress bare.npy b.kvc")
-    run("compress bare.npy c.kvc --rope-theta 1e5")
-    assert kvcodec.load("c.kvc").rope == kvcodec.Rope(1e5)
+    Path("config.json").write_text(json.dumps(CONFIG), "utf-8-sig")
+    for flags, words in {
+        "": "theta 100000, half-split (found from the keys)",
+        " --rope-theta 1e5": "theta 100000, half-split (as given)",
+        " --rope-theta 0": "none (as given)",
+        " --config config.json": "theta 100000, half-split (from the model's config)",
+        " --model .": "theta 100000, half-split (from the model's config)",
+    }.items():
+        summary = run(f"compress bare.npy b.kvc -f{flags}")
+        assert f"RoPE: {words}\n" in summary
+        assert "[layers, kv, heads, tokens, dim]" in summary
+        assert "check" not in summary
+        assert kvcodec.load("b.kvc").rope == (None if "none" in words else kvcodec.Rope(1e5))
+
+
+@pytest.mark.parametrize("wrong", [{"rope_theta": 100}, {"head_dim": 128}])
+def test_another_models_config_is_pointed_out(run, wrong):
+    Path("config.json").write_text(json.dumps(CONFIG | wrong))
+    assert "\ncheck: " in run("compress in.safetensors b.kvc --config config.json")
+
+
+@pytest.mark.model
+def test_rope_by_a_models_name(run):
+    summary = run("compress in.safetensors b.kvc --model HuggingFaceTB/SmolLM2-135M")
+    assert "theta 100000, half-split (from the model's config)" in summary
+
+
+def test_outputs_are_named_after_inputs(run, tmp_path):
+    original = Path("in.safetensors").read_bytes()
+    Path("two.bin").write_bytes(original)
+    Path("folder").mkdir()
+    run("compress in.safetensors two.bin --lossless")  # as a pattern would give them
+    assert Path("two.bin").read_bytes() == original
+    assert "--force" in run("decompress two.bin.kvc", fails=True)
+    run("decompress in.safetensors.kvc two.bin.kvc a.kvc folder")
+    run("decompress two.bin.kvc -o folder/ --format npz")
+    names = {"in.safetensors", "two.bin", "a.safetensors", "two.bin.npz"}
+    assert {path.name for path in Path("folder").iterdir()} == names
+    assert Path("folder/two.bin").read_bytes() == original
+    assert run("info a.kvc two.bin.kvc --json").count("\n") == 2
+
+
+def test_a_misleading_suffix_changes_nothing(run):
+    Path("in.safetensors").rename("in.npy")
+    run("compress in.npy b.kvc --lossless")
+    run("decompress b.kvc back.npy")
+    assert Path("back.npy").read_bytes() == Path("in.npy").read_bytes()
+    assert "just the cache" in run("decompress b.kvc other.npy --format npy")
+    assert np.load("other.npy").shape == (3, 2, 3, 256, 64)
+
+
+def test_one_bad_file_does_not_stop_the_others(run, capsys):
+    assert main(["compress", "a.kvc", "missing", "in.safetensors"]) == 1
+    assert capsys.readouterr().err.count("\n") == 2
+    run("verify in.safetensors.kvc")
+
+
+def test_standard_input_and_output(run):
+    shell = "cat in.safetensors | $K compress --lossless - | tee b.kvc | $K decompress - - > back"
+    shell += " && cat b.kvc | $K info - && $K verify <(cat b.kvc) && ! yes | $K verify -"
+    environment = os.environ | {"K": f"{sys.executable} -m kvcodec"}
+    done = subprocess.run(["bash", "-c", shell], env=environment, capture_output=True, check=True)
+    assert Path("back").read_bytes() == Path("in.safetensors").read_bytes()
+    assert b"ratio" in done.stderr
+    assert b"made from safetensors" in done.stdout
+
+
+@pytest.mark.parametrize("command", ["compress in.safetensors old -f", "decompress b.kvc old -f"])
+@pytest.mark.parametrize("fate", ["interrupted", "full"])
+def test_ctrl_c_or_a_full_disk_leaves_only_the_old_file(run, command, fate, monkeypatch, capsys):
+    run("compress in.safetensors b.kvc")
+    Path("old").write_bytes(b"precious")
+    before, limits = sorted(Path().iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    if fate == "interrupted":
+        interrupting = contextlib.nullcontext(lambda *_: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr("kvcodec.cli.caches.progress_bar", lambda _: interrupting)
+    else:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        status = main(command.split())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGINT, handler)
+    assert status == (130 if fate == "interrupted" else 1)
+    assert ("cannot write old" in capsys.readouterr().err) == (fate == "full")
+    assert (Path("old").read_bytes(), sorted(Path().iterdir())) == (b"precious", before)
+
+
+def test_names_from_a_file_stay_text_and_never_become_paths(run, small, tmp_path):
+    name = "../\x1b[2J\u202e/tmp/"
+    np.savez("odd.npz", **{f"{name}k": small.keys[0].half(), f"{name}v": small.values[0].half()})
+    Path("folder").mkdir()
+    said = run("compress odd.npz folder") + run("decompress folder/odd.npz.kvc")
+    assert said.replace("\n", "").isprintable()
+    assert r"../\x1b[2J" in said
+    assert list(np.load("folder/odd.npz")) == [f"{name}k", f"{name}v"]
+    assert len(list(tmp_path.rglob("*"))) == 6
 
 
 def test_overwriting_takes_force(run, tmp_path):
@@ -83,7 +184,17 @@ def test_overwriting_takes_force(run, tmp_path):
         ("compress in.safetensors b.kvc --error x", "--error"),
         ("compress in.safetensors b.kvc --wat", "--wat"),
         ("compress nan.npy b.kvc", "head 0, token 1"),
-        ("compress in.safetensors", "OUT"),
+        ("compress", "IN"),
+        ("compress in.safetensors nan.npy -o b.kvc", "need a folder"),
+        ("compress in.safetensors ./in.safetensors .", "2 inputs would be written"),
+        ("compress - .", "has no name"),
+        ("compress in.safetensors b.kvc --axes x,y", "--axes takes"),
+        ("compress in.safetensors b.kvc --keys k_*", "matches none"),
+        ("compress in.safetensors b.kvc --heads 5", "do not make 5 heads"),
+        ("compress in.safetensors b.kvc --config nan.npy", "not JSON"),
+        ("compress in.safetensors b.kvc --model . --rope-theta 1", "exclude each other"),
+        ("decompress a.kvc b --format original", "made from a file"),
+        ("decompress a.kvc b --format gguf", "--format takes"),
         ("decompress in.safetensors b.npz", "not .kvc data"),
         ("decompress a.kvc b.txt", "must end in"),
         ("decompress a.kvc b.npz --tokens 5", "--tokens"),

@@ -2,12 +2,14 @@ import json
 import random
 import struct
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, arrays, assert_same, pieces_of, real, resealed
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, compress, container, decompress
+from kvcodec.files import decompress_file
 
 GOLDEN = ROOT / "tests/golden"
 
@@ -129,3 +131,17 @@ def test_golden_files_still_open(path, device):
     assert json.loads(json.dumps(cache.layout().to_json())) == expected["cache"]
     contents = (array.cpu().view(torch.uint8).numpy().tobytes() for array in arrays(cache))
     assert [f"{container.checksum(content):016x}" for content in contents] == expected["xxh3"]
+
+
+def test_golden_files_with_a_frame_still_give_their_originals(tmp_path):
+    decompress_file(GOLDEN / "origin_v1/mlx-lm.kvc", tmp_path / "a")
+    original = ROOT / "tests/saved/mlx-lm/plain-0.32.2.safetensors"
+    assert (tmp_path / "a").read_bytes() == original.read_bytes()
+
+    decompress_file(GOLDEN / "origin_v1/deflated-npz.kvc", tmp_path / "b")
+    with np.load(tmp_path / "b") as entries:
+        assert list(entries) == ["note", "cache"]
+        assert (entries["note"], entries["cache"].dtype) == ("kept", ">f8")
+        assert entries["cache"].flags.f_contiguous
+        expected = np.sin(np.arange(480)).reshape(3, 2, 1, 10, 8)
+        assert np.abs(entries["cache"] - expected).max() <= 0.01

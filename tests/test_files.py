@@ -1,19 +1,17 @@
-import io
 import os
-import random
 import signal
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import arrays, assert_same, real
+from support import arrays, assert_same, real, same_bits
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, atomic, load, save
+from kvcodec.files import compress_file, decompress_file
 
 
 @pytest.fixture
@@ -33,6 +31,35 @@ def varied():
 def test_plain_files_keep_everything_and_are_known_by_content(varied, suffix, tmp_path):
     save(varied, tmp_path / f"cache{suffix}")
     assert_same(load((tmp_path / f"cache{suffix}").rename(tmp_path / "cache.bin")), varied)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+def test_a_compressed_file_of_ours_keeps_everything_too(varied, suffix, tmp_path):
+    save(varied, path := tmp_path / f"cache{suffix}")
+    compress_file(path, tmp_path / "a.kvc", lossless=True)
+    decompress_file(tmp_path / "a.kvc", tmp_path / "back")
+    assert (tmp_path / "back").read_bytes() == path.read_bytes()
+    assert_same(load(tmp_path / "a.kvc"), varied)
+    for other in ("b.safetensors", "b.npz"):
+        decompress_file(tmp_path / "a.kvc", tmp_path / other)
+        assert_same(load(tmp_path / other), varied)
+
+
+def test_the_safetensors_library_reads_what_is_saved(varied, tmp_path):
+    save(varied, tmp_path / "a.safetensors")
+    tensors = safetensors.torch.load_file(tmp_path / "a.safetensors")
+    for array in varied.layout().arrays:
+        assert same_bits(tensors.pop(f"layers.{array.layer}.{array.kind}"), varied.array(array))
+    assert not tensors
+
+
+def test_a_loaded_cache_is_the_callers_own(small, tmp_path):
+    save(small, path := tmp_path / "a.safetensors")
+    cache = load(path)
+    cache.keys[0].zero_()
+    assert_same(load(path), small)
+    path.write_bytes(b"")
+    assert torch.equal(cache.values[2], small.values[2])
 
 
 def test_npy_is_one_stacked_array(small, varied, tmp_path):
@@ -64,64 +91,7 @@ def test_files_of_other_writers(tmp_path):
         assert all(map(torch.equal, arrays(load(tmp_path / name)), tensors.values()))
 
 
-def npy_bytes(array):
-    np.save(file := io.BytesIO(), array)
-    return file.getvalue()
-
-
-def npz_bytes(**members):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return file.getvalue()
-
-
 X = np.ones((1, 2, 4), np.float32)
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"", "is empty"),
-        (b"hello, world", "is not a .kvc"),
-        (b"TKV1....", "kvcodec decode"),
-        (b"\xff" * 8 + b"{}", "not a valid safetensors"),
-        (safetensors.torch.save({"weight": torch.ones(1)}), "'weight' is not named"),
-        (safetensors.torch.save({"layers.999999999.keys": torch.ones(1)}), "layers.0.keys is miss"),
-        (npy_bytes(np.array([{}])), "pickled"),
-        (npy_bytes(X)[:-1], "bytes present"),
-        (
-            npy_bytes(X).replace(b"(1, 2, 4), }" + b" " * 12, b"(1, 2, 4" + b"0" * 12 + b"), }"),
-            "bytes",
-        ),
-        (npy_bytes(X[0]), "must be"),
-        (npy_bytes(X.astype(int)), "int64"),
-        (npz_bytes(**{"data.pkl": b""}), "is no array"),
-        (npz_bytes(**{"layers.0.keys.npy": npy_bytes(X)})[:-9], "not a valid npz"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_bad_files_are_refused_by_name(content, cause, tmp_path):
-    (tmp_path / "bad").write_bytes(content)
-    with pytest.raises(KVCodecError, match=f"bad.*{cause}"):
-        load(tmp_path / "bad")
-
-
-@pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".npy"])
-def test_mangled_files_raise_nothing_but_refusals(suffix, tmp_path):
-    path, rng, refused = tmp_path / f"a{suffix}", random.Random(0), 0
-    save(KVCache([X], [X], rope=Rope(1e4)), path)
-    content = path.read_bytes()
-    for trial in range(300):
-        mangled = bytearray(content)
-        mangled[rng.randrange(len(content))] = rng.randrange(256)
-        (tmp_path / str(trial)).write_bytes(mangled)
-        try:
-            load(tmp_path / str(trial))
-        except KVCodecError:
-            refused += 1
-    assert refused > 100
-
 
 WRITER = """
 import os, resource, signal, sys

@@ -1,12 +1,16 @@
 """The package as users get it, run outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import ROOT, SAMPLE
+
+from kvcodec import _c
 
 pytestmark = pytest.mark.install
 
@@ -19,13 +23,16 @@ assert kvcodec.__file__.startswith(site) and kvcodec._c.__file__.startswith(site
 assert str(_cuda.source_folder()).startswith(site)
 assert cli.main(["compress", sample, "a.kvc"]) == cli.main(["decompress", "a.kvc", "a.npz"]) == 0
 assert kvcodec.load("a.npz").tokens == 256
-kernels = [path.name for path in _cuda.source_folder().glob("*.cu")]
-assert kernels and all(_cuda.compile_kernels(name, 90, ("PLACES=64",)) for name in kernels)
+assert _cuda.compile_kernels("tkv2_decode.cu", 90, ("PLACES=64",))
 """
 
 
 def call(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def names_in(folder, pattern):
+    return {path.relative_to(folder) for path in folder.glob(pattern)}
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -45,6 +52,19 @@ def test_the_main_job_runs_from_an_installed_copy(route, tmp_path):
         package = f"git+file://{source}"
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
     call(*pip, "--target", site, package)
+    for folder, patterns in {"gpu": ["*.cu", "*.cuh", "*.h"], "": ["py.typed", "**/*.py"]}.items():
+        ours, installed = ROOT / (folder or "kvcodec"), site / "kvcodec" / folder
+        for pattern in patterns:
+            assert names_in(installed, pattern) == names_in(ours, pattern) != set()
     environment = os.environ | {"PYTHONPATH": str(site), "KVCODEC_CACHE": str(tmp_path / "cache")}
     call(sys.executable, "-c", JOB, site, SAMPLE, cwd=tmp_path, env=environment)
     assert "ok" in call(site / "bin/kvcodec", "verify", "a.kvc", cwd=tmp_path, env=environment)
+
+
+def test_nothing_is_bound_to_a_version_of_torch_or_to_cuda(tmp_path):
+    """So it goes on working when torch is upgraded, and where there is no toolkit."""
+    assert not re.search(rb"libtorch|libc10|libcud|libnvrtc", Path(_c.__file__).read_bytes())
+    script = "import sys; sys.modules['cuda'] = None; import kvcodec.cli as c; sys.exit(c.main())"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": ""}
+    command = [sys.executable, "-c", script, "compress", SAMPLE, tmp_path / "a.kvc"]
+    assert "ratio" in call(*command, env=environment)

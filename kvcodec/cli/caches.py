@@ -1,41 +1,47 @@
 """The commands for whole caches: compress, decompress, info and verify."""
 
 import json
-from collections import Counter
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import kvcodec
 from kvcodec import files
-from kvcodec.arrays import as_tensor, resolve_device
-from kvcodec.atomic import atomic_file
+from kvcodec.cli import phrases
 from kvcodec.cli.options import (
     Codec,
     Device,
     Force,
-    Input,
     Json,
-    Output,
     ProfileFile,
     Threads,
-    check_output,
     load_profile,
     parse_range,
 )
+from kvcodec.cli.paths import Inputs, OutputPath, Paths, each, jobs_of
 from kvcodec.cli.terminal import byte_size, progress_bar, say
-from kvcodec.compression import Compression
 from kvcodec.errors import KVCodecError
-from kvcodec.files.reading import map_open_file, mapped, naming
-from kvcodec.outputs import FileOutput
-from kvcodec.quality import measure_errors
+from kvcodec.files.reading import STREAM, mapped, naming, shown
+from kvcodec.files.workspace import Workspace
 from kvcodec.rate import Setting
+
+if TYPE_CHECKING:
+    from kvcodec.files.packing import Packed
+
+_ROPE_SOURCES = {
+    "given": "as given",
+    "config": "from the model's config",
+    "profile": "from the profile",
+    "file": "from the file",
+    "keys": "found from the keys",
+}
 
 
 def compress(
-    source: Input,
-    out: Output,
+    paths: Paths,
+    output: OutputPath = None,
     error: Annotated[
         float | None,
         typer.Option(help="RMS error, as a share of the values' spread.  [default: 0.07]"),
@@ -48,70 +54,131 @@ def compress(
     profile: ProfileFile = None,
     lossless: Annotated[bool, typer.Option("--lossless", help="Keep every bit.")] = False,
     codec: Codec = "tkv2",
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take RoPE from this model, or folder.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take RoPE from this config.json.")
+    ] = None,
     rope_theta: Annotated[
-        float | None, typer.Option(help="The model's RoPE base, if IN does not say. Saves bits.")
+        float | None,
+        typer.Option(help="The RoPE base, or 0 for none.  [default: as the keys show]"),
+    ] = None,
+    keys: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="The keys' names, as in 'k_*'.")
+    ] = None,
+    values: Annotated[str | None, typer.Option(metavar="PATTERN", help="The values'.")] = None,
+    axes: Annotated[
+        str | None,
+        typer.Option(help="Also layers and kv, if stacked.  [default: batch,heads,tokens,dim]"),
+    ] = None,
+    heads: Annotated[
+        int | None, typer.Option(help="KV heads, if they share an axis with dim.")
     ] = None,
     device: Device = "cpu",
     threads: Threads = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Compress a safetensors, npz or npy cache into a .kvc file; by default with loss."""
-    setting: dict[str, Any] = {
-        "error": error,
-        "bits": bits,
-        "max_error": max_error,
-        "kl": kl,
-        "lossless": lossless,
-    }
-    Setting.one_of(**setting)
-    check_output(source, out, force)
-    if out.suffix.lower() in (".safetensors", ".npz", ".npy"):
-        raise KVCodecError(f"{out} would not be what its name says; end it in .kvc")
-    if files.file_type(source) == "kvc":
-        raise KVCodecError(f"{source} is compressed already; `kvcodec decompress` expands it")
-    device, setting["profile"] = resolve_device(device), load_profile(profile)
-    loaded = kvcodec.load(source)
-    cache = kvcodec.KVCache.assemble(
-        loaded.layout(), lambda a: as_tensor(loaded.array(a)).to(device)
+    """Compress cache files, by default with loss.
+
+    IN is a safetensors, npz, npy, torch.save, mlx-lm or llama.cpp file, or - for stdin. OUT is a
+    file, a folder, or - for stdout; without it, IN.kvc is written.
+    """
+    from kvcodec.files import configs, formats
+
+    options: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
+    Setting.one_of(lossless, **options)
+    if sum(source is not None for source in (model, config, rope_theta)) > 1:
+        raise KVCodecError("--model, --config and --rope-theta exclude each other; give one")
+    jobs = jobs_of(
+        paths,
+        output,
+        lambda path: _family(path) not in ("kvc", None),
+        lambda path: f"{Path(path).name}.kvc",
     )
+    if formats.suffix_of(jobs[0].out) in (*formats.WRITERS, "pt") and jobs[0].out != jobs[0].source:
+        raise KVCodecError(f"{jobs[0].out} would not be what its name says; end it in .kvc")
     if rope_theta is not None:
-        cache.rope = kvcodec.Rope(rope_theta)
-    with atomic_file(out, overwrite=force) as file:
+        options["rope"] = kvcodec.Rope(rope_theta) if rope_theta else None
+    if model is not None:
+        options["config"] = configs.config_of_model(model)
+    if config is not None:
+        options["config"] = configs.read_config(config)
+    options |= {"lossless": lossless, "profile": load_profile(profile), "codec": codec}
+    options |= {"keys": keys, "values": values, "axes": axes, "heads": heads}
+    options |= {"device": device, "threads": threads, "overwrite": force}
+
+    def work(source: str, out: str) -> None:
         with progress_bar("compressing") as progress:
-            compression = Compression(
-                cache, codec=codec, threads=threads, progress=progress, **setting
+            packed = files.compress_file(source, out, progress=progress, **options)
+        if as_json:
+            print(
+                json.dumps(_figures(source, out, packed)),
+                file=sys.stderr if out == STREAM else None,
             )
-            compression.write(FileOutput(file))
-        data = map_open_file(file)
-        with progress_bar("checking") as progress:
-            errors = measure_errors(
-                cache, data, profile=setting["profile"], threads=threads, progress=progress
-            )
-        described = kvcodec.info(data)
-    if as_json:
-        sizes = {name: getattr(described, name) for name in ("size", "raw_size", "ratio")}
-        made = {f"{name}_error": value for name, value in errors._asdict().items()}
-        print(json.dumps(sizes | {"bits_per_value": described.bits_per_value} | made))
-        return
-    say(f"{source}: {_shapes(described)}")
-    say(f"{out}: {_sizes(described)}")
-    if lossless:
-        say("lossless: every bit was decoded again and compared")
-        return
-    say(
-        f"lossy: RMS error {errors.relative:.1%} of the spread ({errors.worst_relative:.1%} in the "
-        f"worst layer), largest error {errors.largest:.3g}"
+        else:
+            for line in _summary(source, out, packed):
+                say(line, aside=out == STREAM)
+
+    each(work, jobs)
+
+
+def _family(path: str) -> str | None:
+    from kvcodec.files.formats import family_of
+
+    try:
+        return None if path == STREAM else family_of(mapped(path)[:32].tobytes())
+    except KVCodecError:
+        return None
+
+
+def _figures(source: str, out: str, packed: "Packed") -> dict[str, Any]:
+    described = packed.info.to_dict()
+    return (
+        {"input": source, "output": out}
+        | {name: described[name] for name in ("size", "raw_size", "ratio", "bits_per_value")}
+        | {f"{name}_error": value for name, value in packed.errors._asdict().items()}
+        | {name: described[name] for name in ("origin", "rope")}
+        | {"rope_source": packed.rope_source, "reading": packed.reading, "doubts": packed.doubts}
     )
-    if profile:
-        say("a profile puts the error where the model hardly feels it; see `kvcodec eval`")
-    elif cache.rope is None:
-        say("no RoPE is known for these keys; if the model has it, --rope-theta saves bits")
+
+
+def _summary(source: str, out: str, packed: "Packed") -> list[str]:
+    described, errors, origin = packed.info, packed.errors, packed.info.origin
+    assert origin is not None
+    written = f"{shown(out, 'standard output')}: {phrases.sizes(described)}"
+    if not packed.reading:
+        return [f"{shown(source)}: {origin.format}, kept exactly, since {origin.caveat}", written]
+    rope = f"{phrases.ropes(described)} ({_ROPE_SOURCES[packed.rope_source]})"
+    if described.rope is None and packed.rope_source == "keys":
+        rope = "none found in the keys; if the model has it, --model or --config helps"
+    lines = [
+        f"{shown(source)}: {origin.format}, {phrases.shapes(described)}",
+        f"read: {packed.reading}",
+        f"RoPE: {rope}",
+        *(f"check: {doubt}" for doubt in packed.doubts),
+    ]
+    if origin.caveat:
+        lines.append(f"note: it can come back in its own format only, since {origin.caveat}")
+    if "lossless" in described.setting:
+        return [*lines, written, "lossless: every bit was decoded again and compared"]
+    lines += [
+        written,
+        f"lossy: RMS error {errors.relative:.1%} of the spread ({errors.worst_relative:.1%} in the "
+        f"worst layer), largest error {errors.largest:.3g}",
+    ]
+    if described.profile:
+        lines.append("a profile puts the error where the model hardly feels it; see `kvcodec eval`")
+    return lines
 
 
 def decompress(
-    source: Input,
-    out: Output,
+    paths: Paths,
+    output: OutputPath = None,
+    format: Annotated[
+        str | None, typer.Option(help="original, safetensors, npz or npy, whatever OUT ends in.")
+    ] = None,
     tokens: Annotated[str | None, typer.Option(metavar="A:B", help="Only these tokens.")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="f32, f16, bf16 or fp8.  [default: as compressed]")
@@ -121,96 +188,91 @@ def decompress(
     threads: Threads = None,
     force: Force = False,
 ) -> None:
-    """Expand a .kvc file into the type that OUT ends in: .safetensors, .npz or .npy."""
-    wanted = parse_range("--tokens", tokens)
-    check_output(source, out, force)
-    if out.suffix.lower() not in (".safetensors", ".npz", ".npy"):
-        raise KVCodecError(f"the name {out} must end in .safetensors, .npz or .npy")
-    data, loaded = mapped(source), load_profile(profile)
-    with naming(source), progress_bar("decompressing") as progress:
-        cache = kvcodec.decompress(
-            data,
-            device=device,
-            dtype=dtype,
-            tokens=wanted,
-            profile=loaded,
-            threads=threads,
-            progress=progress,
-        )
-    kvcodec.save(cache, out, overwrite=force)
-    say(
-        f"{out}: {len(cache.keys)} layers, {cache.tokens:,} tokens, {byte_size(out.stat().st_size)}"
+    """Turn .kvc files back into the files that they came from.
+
+    IN may be - for stdin. OUT is a file, a folder, or - for stdout; without it, IN loses its .kvc.
+    If OUT ends in another type's .safetensors, .npz or .npy, just the cache is written, as that.
+    """
+    wanted = None if tokens is None else parse_range("--tokens", tokens)
+    options: dict[str, Any] = {"format": format, "tokens": wanted, "dtype": dtype}
+    converted = format if format != "original" else None
+    converted = converted or ("safetensors" if wanted or dtype else None)
+    jobs = jobs_of(
+        paths, output, lambda path: _family(path) == "kvc", lambda p: _restored_name(p, converted)
     )
-    if out.suffix.lower() == ".npy" and cache.layout().attributes.to_json():
-        say("npy holds the numbers only; .safetensors and .npz keep RoPE, start and metadata too")
+    options |= {"profile": load_profile(profile), "device": device, "threads": threads}
+
+    def work(source: str, out: str) -> None:
+        with progress_bar("decompressing") as progress:
+            done = files.decompress_file(source, out, progress=progress, overwrite=force, **options)
+        layout, aside = done.layout, out == STREAM
+        held = f"{len(layout.keys)} layers, {layout.tokens:,} tokens, " * (layout.size > 0)
+        say(
+            f"{shown(out, 'standard output')}: {done.format}, {held}{byte_size(done.size)}",
+            aside=aside,
+        )
+        if done.origin and not done.restored:
+            say(f"just the cache, without the rest of the {done.origin.format} file", aside=aside)
+        if done.format == "npy" and not done.restored and layout.attributes.to_json():
+            say("npy holds the numbers only; the other types keep RoPE and metadata", aside=aside)
+
+    each(work, jobs)
 
 
-def info(source: Input, as_json: Json = False) -> None:
-    """Describe a .kvc file, from its header."""
-    data = mapped(source)
-    with naming(source):
-        described = kvcodec.info(data)
-    if as_json:
-        print(json.dumps(described.to_dict()))
-        return
-    plain = described.to_dict()
-    ((name, value),) = described.setting.items()
-    rows = {
-        "format": f".kvc version {described.version}, codec {described.codec}",
-        "setting": name if name == "lossless" else f"{name} {value:g} (lossy)",
-        "profile": described.profile or "none",
-        "cache": _shapes(described),
-        "size": _sizes(described),
-        "start": _distinct(described.start),
-        "rope": _distinct(plain["rope"]),
-        "metadata": json.dumps(described.metadata, ensure_ascii=False),
-    }
-    for name, text in rows.items():
-        say(f"{name:9} {text if len(text) <= 400 else text[:400] + '... (see --json)'}")
+def _restored_name(source: str, converted: str | None) -> str:
+    """From the .kvc's own name. Nothing in the file becomes part of a path."""
+    from kvcodec.files.formats import SUFFIXES, suffix_of
+
+    name = Path(Path(source).name)
+    stem = name.stem if suffix_of(name) == "kvc" else f"{name}.out"
+    try:
+        origin = kvcodec.info(mapped(source)).origin
+    except KVCodecError:  # it is refused when its turn comes
+        origin = None
+    if origin and not converted:
+        return stem if suffix_of(stem) else f"{stem}.{SUFFIXES.get(origin.format, 'out')}"
+    suffix = converted or "safetensors"
+    return stem if suffix_of(stem) == suffix else f"{stem}.{suffix}"
 
 
-def verify(
-    sources: Annotated[list[Path], typer.Argument(metavar="IN...", show_default=False)],
-    threads: Threads = None,
-) -> None:
+def info(sources: Inputs, as_json: Json = False) -> None:
+    """Describe .kvc files, from their headers."""
+
+    def work(source: str) -> None:
+        with Workspace() as workspace:
+            data = workspace.kvc(source)
+        with naming(source):
+            described = kvcodec.info(data)
+        if as_json:
+            print(json.dumps(described.to_dict()))
+            return
+        ((name, value),), origin = described.setting.items(), described.origin
+        rows = {"file": shown(source)} if len(sources) > 1 else {}
+        rows |= {
+            "format": f".kvc version {described.version}, codec {described.codec}",
+            "made from": "; ".join(filter(None, [origin.format, origin.caveat]))
+            if origin
+            else "a cache in memory",
+            "setting": name if name == "lossless" else f"{name} {value:g} (lossy)",
+            "profile": described.profile or "none",
+            "cache": phrases.shapes(described),
+            "size": phrases.sizes(described),
+            "start": phrases.distinct(described.start),
+            "rope": phrases.ropes(described),
+            "metadata": json.dumps(described.metadata, ensure_ascii=False),
+        }
+        for name, text in rows.items():
+            say(f"{name:9} {text if len(text) <= 400 else text[:400] + '... (see --json)'}")
+
+    each(work, [[source] for source in sources])
+
+
+def verify(sources: Inputs, threads: Threads = None) -> None:
     """Check every checksum of .kvc files, and decode every stream."""
-    for source in sources:
-        data = mapped(source)
-        with naming(source), progress_bar("verifying") as progress:
-            kvcodec.verify(data, threads=threads, progress=progress)
-        say(f"{source}: ok")
 
+    def work(source: str) -> None:
+        with progress_bar("verifying") as progress:
+            files.verify_file(source, threads=threads, progress=progress)
+        say(f"{shown(source)}: ok")
 
-def _shapes(described: kvcodec.Info) -> str:
-    def forms(each: Any) -> str:
-        return _distinct([f"{list(form.shape)} {form.dtype}" if form else None for form in each])
-
-    values = forms(described.values or [None])
-    return (
-        f"{described.layers} layers, {described.tokens:,} tokens; "
-        f"keys {forms(described.keys)}; values {values}"
-    )
-
-
-def _sizes(described: kvcodec.Info) -> str:
-    text = f"{byte_size(described.size)} from {byte_size(described.raw_size)}"
-    if described.bits_per_value is None:
-        return text
-    return f"{text}, ratio {described.ratio:.2f}x, {described.bits_per_value:.2f} bits/value"
-
-
-def _distinct(value: Any) -> str:
-    """A per-layer value, with like layers counted together."""
-    counts = Counter(map(_phrase, value if isinstance(value, list) else [value]))
-    if len(counts) == 1:
-        return next(iter(counts))
-    return " and ".join(f"{text} (in {count})" for text, count in counts.items())
-
-
-def _phrase(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(
-            f"{len(entry)} {name}" if isinstance(entry, tuple) else f"{name} {entry}"
-            for name, entry in value.items()
-        )
-    return "none" if value is None else str(value)
+    each(work, [[source] for source in sources])

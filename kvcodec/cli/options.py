@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 import kvcodec
-from kvcodec.atomic import check_writable
 from kvcodec.errors import KVCodecError, brief
 
 Input = Annotated[Path, typer.Argument(metavar="IN", show_default=False)]
@@ -27,13 +26,6 @@ Texts = Annotated[
         metavar="FILE", help="A text file; repeatable.  [default: texts made on the spot]"
     ),
 ]
-
-
-def check_output(source: Path, out: Path, force: bool) -> None:
-    """Before the work starts, not after it."""
-    if out.exists() and source.exists() and out.samefile(source):
-        raise KVCodecError(f"{out} is the input too; write to another file")
-    check_writable(out, force)
 
 
 def load_profile(path: Path | None) -> Any:

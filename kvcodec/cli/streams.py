@@ -11,9 +11,9 @@ import typer
 
 from kvcodec import tkv1
 from kvcodec.atomic import atomic_file
-from kvcodec.cli.options import Force, Input, Output, Threads, check_output, parse_range
+from kvcodec.cli.options import Force, Input, Output, Threads, parse_range
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
-from kvcodec.files.reading import mapped, naming
+from kvcodec.files.reading import check_output, mapped, naming
 
 
 def encode(

@@ -14,8 +14,9 @@ def printable(text: object) -> str:
     return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str) -> None:
-    print(printable(text))
+def say(text: str, *, aside: bool = False) -> None:
+    """`aside` when standard output carries a file."""
+    print(printable(text), file=sys.stderr if aside else sys.stdout)
 
 
 def byte_size(size: float) -> str:

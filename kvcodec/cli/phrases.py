@@ -1,0 +1,51 @@
+"""A cache's description in words."""
+
+from collections import Counter
+from typing import Any
+
+from kvcodec.cli.terminal import byte_size
+from kvcodec.describe import Info
+from kvcodec.rope import Rope
+
+
+def shapes(described: Info) -> str:
+    def forms(each: Any) -> str:
+        return distinct([f"{list(form.shape)} {form.dtype}" if form else "none" for form in each])
+
+    values = forms(described.values or [None])
+    return (
+        f"{described.layers} layers, {described.tokens:,} tokens; "
+        f"keys {forms(described.keys)}; values {values}"
+    )
+
+
+def sizes(described: Info) -> str:
+    text = f"{byte_size(described.size)} from {byte_size(described.raw_size)}"
+    text += f", ratio {described.ratio:.2f}x"
+    bits = described.bits_per_value
+    return text if bits is None else f"{text}, {bits:.2f} bits/value"
+
+
+def ropes(described: Info) -> str:
+    each = described.rope if isinstance(described.rope, list) else [described.rope]
+    return distinct([_rope(rope) if rope else "none" for rope in each])
+
+
+def _rope(rope: Rope) -> str:
+    words = [
+        f"{len(rope.frequencies)} frequencies" if rope.frequencies else f"theta {rope.theta:.12g}",
+        "interleaved" if rope.interleaved else "half-split",
+        f"on {rope.dim} channels" if rope.dim else "",
+        f"scale {rope.scale:g}" if rope.scale != 1 else "",
+        "on the values" if rope.on_values else "",
+    ]
+    return ", ".join(filter(None, words))
+
+
+def distinct(value: Any) -> str:
+    """A per-layer value, with like layers counted together."""
+    counts = Counter(map(str, value if isinstance(value, list) else [value]))
+    if len(counts) == 1:
+        return next(iter(counts))
+    common = " and ".join(f"{text} (in {count})" for text, count in counts.most_common(4))
+    return common + " and others" * (len(counts) > 4)

@@ -1,0 +1,47 @@
+"""A model's config.json, from a file, a folder or the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kvcodec.atomic import StrPath
+from kvcodec.errors import KVCodecError, brief
+from kvcodec.files.reading import mapped, naming, require_small_index
+from kvcodec.rope import Rope
+
+_SIGNS = {"model_type", "text_config", "num_hidden_layers", "n_layer", "rope_theta", "head_dim"}
+
+
+def read_config(path: StrPath) -> dict[str, Any]:
+    data = mapped(Path(path) / "config.json" if Path(path).is_dir() else path)
+    with naming(path):
+        if data[:4].tobytes() == b"GGUF":
+            raise KVCodecError("it is a GGUF; give the model's config.json, or let the keys tell")
+        require_small_index("text", len(data))
+        try:
+            config = json.loads(data.tobytes())
+        except (ValueError, RecursionError) as error:
+            raise KVCodecError(f"it is not JSON ({error})") from None
+        if not isinstance(config, dict) or _SIGNS.isdisjoint(config):
+            raise KVCodecError("it is JSON, but no model's config.json")
+        Rope.from_config(config)
+    return config
+
+
+def config_of_model(name: str) -> dict[str, Any]:
+    """Only config.json is fetched, and none of the model's code is run."""
+    if Path(name).exists():
+        return read_config(name)
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise KVCodecError(
+            "fetching a model's config takes the `transformers` extra; or pass --config FILE"
+        ) from None
+    try:
+        return read_config(hf_hub_download(name, "config.json"))
+    except Exception as error:  # its HTTP client's errors come through as they are
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise KVCodecError(
+            f"cannot get the config of {brief(name)}: {reason}; or pass --config FILE"
+        ) from None

@@ -1,0 +1,108 @@
+"""Tells a file's type from its content, and hands it to its reader."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+from kvcodec.arrays import Bytes
+from kvcodec.atomic import StrPath
+from kvcodec.container import MAGIC
+from kvcodec.errors import KVCodecError
+from kvcodec.files import llama_files, numpy_files, safetensors_files, torch_files, zips
+from kvcodec.files.contents import Contents, Hints
+from kvcodec.files.workspace import Workspace
+from kvcodec.origin import MAX_FILE_BYTES
+
+WRITERS = {
+    "safetensors": safetensors_files.write,
+    "npz": numpy_files.write_npz,
+    "npy": numpy_files.write_npy,
+}
+SUFFIXES = {
+    "safetensors": "safetensors",
+    "mlx-lm": "safetensors",
+    "npz": "npz",
+    "npy": "npy",
+    "torch.save": "pt",
+    "llama.cpp session": "bin",
+    "llama.cpp slot": "bin",
+}
+ZIPPED = ("npz", "torch.save")
+
+_MAGICS = {
+    MAGIC: "kvc",
+    b"\x93NUMPY": "npy",
+    b"PK\x03\x04": "zip",
+    b"PK\x05\x06": "zip",
+    llama_files.SESSION: "llama.cpp",
+    llama_files.SLOT: "llama.cpp",
+}
+_OTHERS = {
+    b"TKV1": "a bare TKV1 stream; `kvcodec decode` reads those",
+    b"GGUF": "a GGUF model, not a cache",
+    b"\x80\x02\x8a\x0al\xfc": "in torch's old format; load it with torch and save it again",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
+        "a bare pickle, which is never loaded; save the cache with torch.save"
+    ),
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh"): (
+        "packed by another program; unpack it first, or pipe it in"
+    ),
+    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file itself",
+}
+
+
+def family_of(start: bytes) -> str:
+    """Going by a file's first 32 bytes or more."""
+    if start[4:9] == b"\0\0\0\0{":  # first, since the header's size can look like a magic
+        return "safetensors"
+    for magic, name in _MAGICS.items():
+        if start.startswith(magic):
+            return name
+    for magics, what in _OTHERS.items():
+        if start.startswith(magics):  # type: ignore[arg-type]
+            raise KVCodecError(f"it is {what}")
+    if start[8:9] == b"{":
+        return "safetensors"
+    known = "a .kvc, safetensors, npz, npy, torch.save or llama.cpp file"
+    raise KVCodecError(f"it is not {known}" if start else "it is empty")
+
+
+def suffix_of(path: StrPath) -> str:
+    return Path(path).suffix.lower().removeprefix(".")
+
+
+def read(file: BinaryIO, workspace: Workspace, hints: Hints) -> Contents:
+    data = workspace.map(file)
+    family = family_of(data[:32].tobytes())
+    if family == "kvc":
+        raise KVCodecError("it is compressed already; `kvcodec decompress` expands it")
+    if len(data) > MAX_FILE_BYTES:
+        raise KVCodecError(f"it is larger than {MAX_FILE_BYTES >> 40} TiB; split it")
+    if family == "zip":
+        contents = _read_zip(file, data, workspace, hints)
+    elif family == "llama.cpp":
+        if hints[:3] != Hints()[:3]:
+            raise KVCodecError(
+                "llama.cpp fixes the layout, so --keys, --values and --axes are void"
+            )
+        contents = llama_files.read(data)
+    else:
+        contents = (numpy_files.read_npy if family == "npy" else safetensors_files.read)(
+            data, hints
+        )
+    has_cache = bool(contents.reading)
+    return contents.with_heads(hints.heads) if has_cache and hints.heads is not None else contents
+
+
+def _read_zip(file: BinaryIO, data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
+    if deflated := zips.is_deflated(data):
+        with workspace.temporary() as file:
+            zips.repack(data, file, deflate=False)
+        data = workspace.map(file)
+    entries = zips.entries(data)
+    if pickle := torch_files.pickle_of(entries):
+        contents = torch_files.read(file, data, entries, pickle, hints)
+    else:
+        contents = numpy_files.read_npz(data, entries, hints)
+    zips.check_crcs(data, entries)
+    contents.deflated = deflated
+    return contents

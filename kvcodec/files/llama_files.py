@@ -1,0 +1,201 @@
+"""llama.cpp's session and slot files, and ggml's types in them (docs/files.md)."""
+
+import struct
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcodec.arrays import Bytes, Integers
+from kvcodec.errors import KVCodecError
+from kvcodec.files.contents import Contents, Layer
+from kvcodec.files.regions import FLOAT_SIZES, Region
+from kvcodec.layout import MAX_LAYERS
+
+SESSION, SLOT = b"nsgg", b"qsgg"
+_VERSIONS = {SESSION: range(9, 12), SLOT: range(2, 5)}
+_FLOATS = {0: "float32", 1: "float16", 30: "bfloat16"}
+_GGML_TYPES = 256  # with room for those to come
+_MAX_SEQUENCES = 256
+_MAX_CACHES = 4  # a model with sliding windows has two
+_MAX_RUNS = 16  # of cells, that are put in the order of their positions
+_MAX_UNEVEN_CELLS = 1 << 18  # that differ in their number of sequences, and so are read one by one
+
+
+class _Mismatch(Exception):
+    """The bytes are not what was tried."""
+
+
+class _Stream(NamedTuple):
+    positions: Integers
+    keys: list[Region | None]  # None where quantised
+    values: list[Region | None]
+    transposed: bool
+    hadamard: bool
+
+
+class _Cursor:
+    def __init__(self, data: Bytes, at: int) -> None:
+        self.data, self.at = data, at
+
+    def skip(self, size: int) -> int:
+        if self.at + size > len(self.data):
+            raise _Mismatch
+        self.at += size
+        return self.at - size
+
+    def number(self, low: int = 0, high: int = 2**64, code: str = "<I") -> int:
+        (number,) = struct.unpack_from(code, self.data.data, self.skip(struct.calcsize(code)))
+        if not low <= number <= high:
+            raise _Mismatch
+        return int(number)
+
+
+def read(data: Bytes) -> Contents:
+    magic, cursor = data[:4].tobytes(), _Cursor(data, 4)
+    format = "llama.cpp session" if magic == SESSION else "llama.cpp slot"
+    try:
+        if (version := cursor.number()) not in (known := _VERSIONS[magic]):
+            raise KVCodecError(
+                f"it is a {format} of version {version}; versions {known[0]} to {known[-1]} are "
+                "known, so it needs another kvcodec, or llama.cpp"
+            )
+        cursor.skip(4 * cursor.number())  # the prompt
+        if magic == SESSION:
+            cursor.skip(cursor.number(1, 256))  # the architecture's name
+        streams = _cache(cursor)
+    except _Mismatch:
+        raise KVCodecError(
+            f"this {format} is cut short or damaged, or its model keeps no keys and values"
+        ) from None
+    for _ in range(_MAX_CACHES - 1):
+        following = _Cursor(data, cursor.at)
+        try:
+            streams += _cache(following)
+        except _Mismatch:
+            break
+        cursor = following
+    return _contents(Contents(format, data, [], ""), streams, len(data) - cursor.at)
+
+
+def _contents(contents: Contents, streams: list[_Stream], unread: int) -> Contents:
+    starts, caveats = [], []
+    for stream in streams:
+        order = np.argsort(stream.positions, kind="stable")
+        cuts = [0, *(np.flatnonzero(np.diff(order) != 1)[:_MAX_RUNS] + 1).tolist(), len(order)]
+        runs = [(int(order[first]), int(order[end - 1]) + 1) for first, end in pairwise(cuts)]
+        if len(runs) > _MAX_RUNS or (np.diff(stream.positions[order]) != 1).any():
+            runs = [(0, len(order))]
+            caveats.append("its cells are not one run of positions")
+        if stream.hadamard:
+            caveats.append("its rows have been through a Hadamard transform")
+        if None in stream.keys + stream.values:
+            caveats.insert(0, "llama.cpp has quantised it already")
+        for keys, values in zip(stream.keys, stream.values or [None] * MAX_LAYERS, strict=False):
+            if keys:
+                each = (x and tuple(x.rows(*run) for run in runs) for x in (keys, values))
+                contents.layers.append(Layer(*each))  # type: ignore[arg-type]
+                starts.append(max(int(stream.positions.min()), 0))
+    if len(streams) > 1:
+        caveats.append("it holds several sequences, or keeps sliding-window layers apart")
+    if unread:
+        caveats.append(f"{unread:,} bytes of other state follow the keys and values")
+    contents.caveat = caveats[0] if caveats else ""
+    if not starts:
+        return contents.without_cache(contents.caveat or "its cache is empty")
+    start = starts if len(set(starts)) > 1 else starts[0]
+    contents.attributes, contents.merged_heads = contents.attributes._replace(start=start), True
+    contents.reading = "keys as [tokens, heads * dim]"
+    if streams[0].values:
+        across = streams[0].transposed
+        contents.reading += ", values as [heads * dim, tokens]" if across else ", values likewise"
+    return contents
+
+
+def _cache(cursor: _Cursor) -> list[_Stream]:
+    streams: list[_Stream] = []
+    for _ in range(cursor.number(1, _MAX_SEQUENCES)):
+        if cells := cursor.number():
+            streams.append(_stream(cursor, cells))
+            if sum(len(stream.keys) for stream in streams) > MAX_LAYERS:
+                raise KVCodecError(f"its sequences have more than {MAX_LAYERS:,} layers together")
+    return streams
+
+
+def _stream(cursor: _Cursor, cells: int) -> _Stream:
+    """The file does not say how long a cell is, which depends on the model, so each is tried."""
+    start = cursor.at
+    for extra_words in (0, 2, 3):
+        for has_hadamard in (False, True):
+            cursor.at = start
+            try:
+                positions = _positions(cursor, cells, extra_words)
+                return _arrays(cursor, positions, has_hadamard)
+            except _Mismatch:
+                continue
+    raise _Mismatch
+
+
+def _positions(cursor: _Cursor, cells: int, extra_words: int) -> Integers:
+    """A cell is its position, its number of sequences, the model's extras and those sequences."""
+    start = cursor.at
+    cursor.skip(4)
+    words = 2 + extra_words + cursor.number(0, _MAX_SEQUENCES)
+    cursor.at = start
+    table = cursor.data[start : start + 4 * words * cells]
+    if len(table) == 4 * words * cells:
+        positions, counts = table.view("<i4").reshape(cells, words).T[:2]
+        if counts.min() == counts.max():
+            cursor.skip(len(table))
+            return positions.astype(np.int64)
+    if cells > _MAX_UNEVEN_CELLS:
+        raise _Mismatch
+    each = []
+    for _ in range(cells):
+        each.append(cursor.number(code="<i"))
+        cursor.skip(4 * (extra_words + cursor.number(1, _MAX_SEQUENCES)))
+    return np.array(each, np.int64)
+
+
+def _arrays(cursor: _Cursor, positions: Integers, has_hadamard: bool) -> _Stream:
+    transposed, layers = bool(cursor.number(0, 1)), cursor.number(0, MAX_LAYERS)
+    hadamard = has_hadamard and cursor.number(0, 1 << 16) + cursor.number(0, 1 << 16) > 0
+    keys = [_array(cursor, len(positions), False) for _ in range(layers)]
+    values: list[Region | None] = []
+    end_of_keys = cursor.at
+    try:
+        while len(values) < layers:
+            values.append(_array(cursor, len(positions), transposed))
+    except _Mismatch:
+        # A latent cache has no values. Otherwise the file ends among them.
+        if values or _starts_like(_Cursor(cursor.data, end_of_keys), keys[0]):
+            raise
+        cursor.at = end_of_keys
+    return _Stream(positions, keys, values, transposed, hadamard)
+
+
+def _starts_like(cursor: _Cursor, keys: Region | None) -> bool:
+    """Whether an array of the keys' type, with an even row or element size, starts here."""
+    try:
+        dtype, size = _FLOATS.get(cursor.number()), cursor.number(2)
+    except _Mismatch:
+        return cursor.at < len(cursor.data)
+    return keys is not None and dtype == keys.dtype and not size % 2
+
+
+def _array(cursor: _Cursor, cells: int, transposed: bool) -> Region | None:
+    dtype = _FLOATS.get(cursor.number(0, _GGML_TYPES))
+    item = FLOAT_SIZES[dtype] if dtype else 1
+    if transposed:
+        element = cursor.number(item, item if dtype else 256)
+        row = element * cursor.number(1)
+    else:
+        row = cursor.number(16 * item, 1 << 32, "<Q")
+    offset = cursor.skip(row * cells)
+    if row % item:
+        raise _Mismatch
+    if not dtype:
+        return None
+    if transposed:
+        return Region.dense(offset, (1, row // item, cells), dtype).transposed([0, 2, 1])
+    return Region.dense(offset, (1, cells, row // item), dtype)

@@ -1,0 +1,94 @@
+"""Between files and caches in memory."""
+
+import warnings
+from typing import Any, Unpack
+
+from kvcodec.atomic import StrPath, atomic_file
+from kvcodec.cache import KVCache
+from kvcodec.codec import decompress
+from kvcodec.compression import Compression, Options
+from kvcodec.container import MAGIC, Container
+from kvcodec.errors import KVCodecError
+from kvcodec.files.reading import mapped, naming, opened
+from kvcodec.origin import require_no_caveat
+from kvcodec.outputs import FileOutput
+
+
+def load(
+    path: StrPath,
+    *,
+    keys: str | None = None,
+    values: str | None = None,
+    axes: str | None = None,
+    heads: int | None = None,
+    **options: Any,
+) -> KVCache:
+    """Reads a cache of torch tensors from any known type of file, whatever its name.
+
+    A reading that is in doubt gives a warning. A .kvc takes the options of `decompress` instead.
+
+    Args:
+        keys, values: patterns such as "k_*", where the tensors' names do not tell.
+        axes: those of a tensor in the file, such as "batch,tokens,heads,dim".
+        heads: how many there are, where the file has them on one axis with their channels.
+    """
+    data = mapped(path)
+    with naming(path):
+        if data[:4].tobytes() == MAGIC:
+            if (keys, values, axes, heads) != (None,) * 4:
+                raise KVCodecError("keys, values, axes and heads do not apply to .kvc files")
+            if origin := Container(data).header.origin:
+                require_no_caveat(origin.caveat)
+            return decompress(data, **options)
+        _refuse_options(options)
+        cache, doubts = _read(path, keys, values, axes, heads)
+    for doubt in doubts:
+        warnings.warn(f"{path}: {doubt}", stacklevel=2)
+    return cache
+
+
+def _read(path: StrPath, *hints: Any) -> tuple[KVCache, list[str]]:
+    import torch
+
+    from kvcodec.files import formats, geometry
+    from kvcodec.files.contents import Hints
+    from kvcodec.files.workspace import Workspace
+
+    with Workspace() as workspace, opened(path) as file:
+        contents = formats.read(file, workspace, Hints(*hints))
+        require_no_caveat(contents.caveat)
+        contents = contents.staged(workspace)
+        if contents.merged_heads:
+            contents = geometry.settle(contents, "auto").applied(contents)
+        views = contents.cache()
+        cache = KVCache.assemble(
+            views.layout(), lambda a: views.array(a).clone(memory_format=torch.contiguous_format)
+        )
+    return cache, contents.doubts
+
+
+def save(
+    cache: KVCache, path: StrPath, *, overwrite: bool = True, **options: Unpack[Options]
+) -> None:
+    """Writes a cache in the type that the name ends in. The file appears whole or not at all.
+
+    A .kvc is compressed, by default with loss, and takes the options of `compress`.
+    """
+    from kvcodec.files.formats import WRITERS, suffix_of
+
+    if (suffix := suffix_of(path)) not in ("kvc", *WRITERS):
+        raise KVCodecError(f"the name {path} must end in .kvc, .safetensors, .npz or .npy")
+    if suffix != "kvc":
+        _refuse_options(options)
+    if not isinstance(cache, KVCache):
+        raise KVCodecError(f"expected a KVCache, not {type(cache).__name__}")
+    with atomic_file(path, overwrite=overwrite) as file:
+        if suffix == "kvc":
+            Compression(cache, **options).write(FileOutput(file))
+        else:
+            WRITERS[suffix](cache, file)
+
+
+def _refuse_options(options: Any) -> None:
+    if options:
+        raise KVCodecError(f"{next(iter(options))} applies to .kvc files only")

@@ -1,0 +1,121 @@
+"""Compresses a file of any size, so that it can come back in its own format."""
+
+import json
+from dataclasses import replace
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from kvcodec.arrays import resolve_device
+from kvcodec.atomic import StrPath
+from kvcodec.cache import KVCache
+from kvcodec.compression import Compression, Options
+from kvcodec.container import checksum
+from kvcodec.describe import Info, info
+from kvcodec.files import formats, frames
+from kvcodec.files.contents import Contents, Hints
+from kvcodec.files.geometry import Geometry, RopeChoice, settle
+from kvcodec.files.reading import check_output, naming
+from kvcodec.files.workspace import Workspace
+from kvcodec.origin import Origin
+from kvcodec.outputs import FileOutput
+from kvcodec.quality import Errors, measure_errors
+from kvcodec.threads import Progress
+
+_MAX_METADATA_BYTES = 1 << 20  # repeated in the header; the frame has all of it anyway
+
+
+class Packed(NamedTuple):
+    info: Info
+    errors: Errors
+    reading: str  # which tensors were taken, and with which axes; empty if none was
+    rope_source: str  # "given", "config", "profile", "file" or "keys"
+    doubts: list[str]  # guesses that the user should check
+
+
+def compress_file(
+    source: StrPath,
+    out: StrPath,
+    *,
+    rope: RopeChoice = "auto",
+    config: Any = None,
+    keys: str | None = None,
+    values: str | None = None,
+    axes: str | None = None,
+    heads: int | None = None,
+    device: object = "cpu",
+    overwrite: bool = True,
+    **options: Unpack[Options],
+) -> Packed:
+    """Writes a .kvc, by default with loss, and decodes it again to measure the error made.
+
+    The string "-" stands for standard input or output. See `load` for `keys`, `values`, `axes`
+    and `heads`, and `compress` for the other options.
+
+    Args:
+        rope: as in `KVCache`; or "auto" for that of `config`, the file or the keys, in this order.
+        config: the model's, from transformers or a parsed config.json.
+    """
+    check_output(source, out, overwrite)
+    progress, device = options.get("progress"), resolve_device(device)
+    with Workspace() as workspace:
+        file = workspace.input(source, formats.family_of)
+        with naming(source):
+            contents = formats.read(file, workspace, Hints(keys, values, axes, heads))
+            staged = contents.staged(workspace)
+            if options.get("lossless") and not _is_exact(contents, staged):
+                staged = contents = contents.without_cache("f32 does not hold its numbers exactly")
+            geometry = Geometry(None, "file")
+            if contents.reading:
+                geometry = settle(staged, rope, config, options.get("profile"))
+            else:
+                options = Options(lossless=True)
+            contents, cache = geometry.applied(contents), _cache(geometry.applied(staged), device)
+            with workspace.temporary() as file:
+                frames.write(contents, file)
+        frame = workspace.map(file)
+        suffix = formats.suffix_of(source)
+        origin = Origin(
+            contents.format,
+            len(contents.data),
+            len(frame),
+            f"{checksum(frame.data):016x}",
+            suffix if suffix in formats.SUFFIXES.values() else "",
+            contents.deflated,
+            contents.caveat,
+        )
+        with workspace.output(out, overwrite) as file:
+            with naming(source):
+                coding = Compression(cache, **options | Options(progress=_half(progress, 0)))
+                coding.write_framed(FileOutput(file), origin, frame.data)
+            data = workspace.map(file)
+            errors = measure_errors(
+                cache,
+                data,
+                profile=options.get("profile"),
+                threads=options.get("threads"),
+                progress=_half(progress, 1),
+            )
+    return Packed(info(data), errors, contents.reading, geometry.source, contents.doubts)
+
+
+def _cache(staged: Contents, device: str) -> KVCache:
+    if len(json.dumps(staged.attributes.metadata)) > _MAX_METADATA_BYTES:
+        staged = replace(staged, attributes=staged.attributes._replace(metadata={}))
+    cache = staged.cache()
+    return KVCache.assemble(cache.layout(), lambda array: cache.array(array).to(device))
+
+
+def _is_exact(contents: Contents, staged: Contents) -> bool:
+    """Whether numbers that were narrowed on staging widen to the same bits."""
+    for source, copy in contents.beside(staged):
+        if source.dtype != copy.dtype:
+            original = source.tensor(contents.data)
+            back = copy.tensor(staged.data).to(original.dtype)
+            if not np.array_equal(*(x.numpy().view(f"i{source.item}") for x in (original, back))):
+                return False
+    return True
+
+
+def _half(progress: Progress | None, which: int) -> Progress | None:
+    return progress and (lambda done, total: progress(which * total + done, 2 * total))
