@@ -4,14 +4,31 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import wraps
 from itertools import pairwise
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from kvcodec.errors import whole_number
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Progress: TypeAlias = Callable[[int, int], None]  # told how much is done, and of how much
+
+
+def made_once(make: Callable[..., Result]) -> Callable[..., Result]:
+    """`functools.cache` for tables whose address C or a kernel is given.
+
+    When threads race for the first call, that hands one of them a table that it does not keep.
+    """
+    made: dict[tuple[Any, ...], Result] = {}
+
+    @wraps(make)
+    def kept(*arguments: Any) -> Result:
+        if arguments not in made:
+            made.setdefault(arguments, make(*arguments))
+        return made[arguments]
+
+    return kept
 
 
 def thread_count(threads: int | None) -> int:

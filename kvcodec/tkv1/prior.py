@@ -1,12 +1,12 @@
 """The probabilities that every substream starts from."""
 
 import math
-from functools import cache
 
 import numpy as np
 
 from kvcodec._native import lib
 from kvcodec.arrays import Words
+from kvcodec.threads import made_once
 
 CLASSES: int = lib.TKV1_CLASSES
 LEVELS: int = lib.TKV1_LEVELS
@@ -18,7 +18,7 @@ def spread_of_class(cls: int) -> float:
     return math.pow(2, (cls - 8) / 4)
 
 
-@cache
+@made_once
 def prior() -> Words:
     """`[class][act][zero, unary × 24, mant × 24]`, each `fast | slow << 16`."""
     # `math` rather than NumPy, whose vectorised exp and pow can differ from libm's last bit.
