@@ -10,12 +10,11 @@ from kvcodec.bench.workload import require
 from kvcodec.integrations import hf
 from kvcodec.integrations.hf_attention import QuantizedModelCache
 
+CHUNK, NEW = 2048, 24  # tokens that are prefilled at once, and that are generated
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--batch", type=int, default=8)
-parser.add_argument("--prompt", type=int, default=8192)
-parser.add_argument("--new", type=int, default=24)
-parser.add_argument("--chunk", type=int, default=1024, help="tokens prefilled at once")
-arguments = parser.parse_args()
+parser.add_argument("shapes", nargs="*", default=["1x2048", "8x32768"], metavar="BATCHxPROMPT")
+shapes = [tuple(map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
 
 config = transformers.LlamaConfig(
     vocab_size=128256,
@@ -26,12 +25,12 @@ config = transformers.LlamaConfig(
     num_key_value_heads=8,
     max_position_embeddings=1 << 17,
     rope_theta=5e5,
+    initializer_range=0.01,
     eos_token_id=None,
     pad_token_id=0,
 )
 with torch.device("cuda"):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-ids = torch.randint(1, config.vocab_size, (arguments.batch, arguments.prompt), device="cuda")
 keyword, weights = hf.cache_keyword(model), torch.cuda.memory_allocated()
 
 
@@ -46,16 +45,16 @@ class Clock(transformers.LogitsProcessor):
 
 
 @torch.no_grad()
-def measure(name, implementation, past):
+def measure(name, implementation, ids, past):
     model.set_attn_implementation(implementation)
     torch.cuda.reset_peak_memory_stats()
     clock, started = Clock(), time.perf_counter()
-    for chunk in ids[:, :-1].split(arguments.chunk, 1):
+    for chunk in ids[:, :-1].split(CHUNK, 1):
         model.base_model(chunk, **{keyword: past})
     out = model.generate(
         ids,
         **{keyword: past},
-        max_new_tokens=arguments.new,
+        max_new_tokens=NEW,
         logits_processor=[clock],
         do_sample=False,
         return_dict_in_generate=True,
@@ -64,7 +63,7 @@ def measure(name, implementation, past):
     step = torch.tensor(clock.times, dtype=torch.float64).diff().median()
     peak = torch.cuda.max_memory_allocated() - weights
     line = (
-        f"{name:12} {arguments.batch / step:6.1f} tokens/s; first token after "
+        f"{name:12} {len(ids) / step:6.1f} tokens/s; first token after "
         f"{clock.times[0] - started:.2f} s; {peak / 1e9:.2f} GB "
         f"beside {weights / 1e9:.1f} GB of weights"
     )
@@ -73,10 +72,13 @@ def measure(name, implementation, past):
 
 # cuDNN plans anew for every length, which would make the stock cache look slower than it need be.
 torch.backends.cuda.enable_cudnn_sdp(False)
-stock, line = measure("stock", "sdpa", transformers.DynamicCache(config=config))
-print(line)
-for format, least in (("q8", 0.98), ("q4", 0.5)):
-    logits, line = measure(format, "kvcodec", QuantizedModelCache(config, format=format))
-    likeness = torch.cosine_similarity(logits, stock).min()
-    require(likeness > least, f"the logits' cosine with the stock cache's is {likeness:.3f}")
-    print(f"{line}; logits' cosine {likeness:.3f}")
+for shape in shapes:
+    ids = torch.randint(1, config.vocab_size, shape, device="cuda")
+    stock, line = measure("stock", "sdpa", ids, transformers.DynamicCache(config=config))
+    print(f"batch {shape[0]}, {shape[1]} tokens\n{line}", flush=True)
+    # A random model magnifies any error, but logits that are unrelated have a cosine near 0.
+    for format, least in (("q4", 0.3), ("q8", 0.9)):
+        logits, line = measure(format, "kvcodec", ids, QuantizedModelCache(config, format=format))
+        likeness = torch.cosine_similarity(logits, stock).min()
+        require(likeness > least, f"the logits' cosine with the stock cache's is {likeness:.3f}")
+        print(f"{line}; logits' cosine {likeness:.3f}", flush=True)

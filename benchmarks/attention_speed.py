@@ -48,7 +48,7 @@ def sdpa_times(work):
     return times
 
 
-def eager_time(step, calls=8):
+def eager_time(step, calls):
     torch.cuda.synchronize()
     started = time.perf_counter()
     for _ in range(calls):
@@ -70,7 +70,7 @@ for batch, new in ((8, 1), (1, 1), (1, NEW)):
         bits = 8 * caches[0].nbytes / (2 * batch * HEADS * caches[0].capacity * DIM)
         print(
             f"  {label:44} {1e3 * seconds:8.4f} ms, {times[peer] / seconds:.2f}x {peer}; "
-            f"eager {1e3 * eager_time(step):.3f} ms; {bits:.3f} bits; "
+            f"eager {1e3 * eager_time(step, 64 if new == 1 else 8):.3f} ms; {bits:.3f} bits; "
             f"{gpu_memory(step) / 1e6:.1f} MB more"
         )
 

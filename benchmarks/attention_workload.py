@@ -36,7 +36,7 @@ class Workload:
     def caches(self, **settings):
         made = []
         for _, k, v in self.parts:
-            capacity = TOKENS + LAYERS * self.new + self.new
+            capacity = TOKENS + max((LAYERS + 1) * self.new, 80)
             made.append(QuantizedCache(len(k), HEADS, DIM, capacity, device="cuda", **settings))
             made[-1].append(k[:, :, :TOKENS], v[:, :, :TOKENS])
         return made

@@ -193,7 +193,7 @@ class Profile:
             made = make()
             if device != "cpu":  # ready for any stream
                 torch.cuda.current_stream(device).synchronize()
-            self._copies[name, device] = made
+            self._copies.setdefault((name, device), made)  # another thread's may be in use
         return self._copies[name, device]
 
 
