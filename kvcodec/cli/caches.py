@@ -267,6 +267,22 @@ def info(sources: Inputs, as_json: Json = False) -> None:
     each(work, [[source] for source in sources])
 
 
+def quick_info(arguments: list[str] | None) -> int | None:
+    """The status of a plain `info FILE... [--json]`; None, with nothing done, for any other line.
+
+    Typer's parsing imports pydantic, which takes half as long again as all the rest of it.
+    """
+    words = sys.argv[1:] if arguments is None else arguments
+    sources = [word for word in words[1:] if word != "--json"]
+    if words[:1] != ["info"] or not sources or any(word.startswith("-") for word in sources):
+        return None
+    try:
+        info(sources, "--json" in words)
+    except typer.Exit as stop:
+        return stop.exit_code
+    return 0
+
+
 def verify(sources: Inputs, threads: Threads = None) -> None:
     """Check every checksum of .kvc files, and decode every stream."""
 

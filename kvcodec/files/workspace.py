@@ -21,7 +21,7 @@ from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
 from kvcodec.files.reading import STREAM, mapping_of, naming, opened
 
-_SHED_SECONDS = 0.05
+_SHED_SECONDS = 0.02
 
 
 class Workspace(contextlib.ExitStack):
