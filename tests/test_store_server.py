@@ -37,7 +37,8 @@ def require_misses(url, small):
         assert store.stats().errors
 
 
-def test_stores_share_a_server(server, small, capsys):
+def test_stores_share_a_server(server, small, capsys, monkeypatch):
+    monkeypatch.setattr("kvcodec.store.server._SLICE_BYTES", 1000)
     require_shared(server.url, small)
     assert opened(f"{server.url}/1", lossless=True).lookup(IDS) == 0
     server.client.set("kvcodec:not ours", "kept")
@@ -49,7 +50,7 @@ def test_stores_share_a_server(server, small, capsys):
     assert server.client.keys() == [b"kvcodec:not ours"]
 
 
-@pytest.mark.parametrize("fault", ["evicted", "changed", "a list"])
+@pytest.mark.parametrize("fault", ["evicted", "changed", "emptied", "a list"])
 def test_a_bad_key_shortens_the_hit(server, small, fault):
     with opened(server.url, lossless=True) as store:
         store.put(IDS[:96], head(small, 96))
@@ -62,6 +63,8 @@ def test_a_bad_key_shortens_the_hit(server, small, fault):
         store.flush()
         if fault == "changed":
             server.client.setrange(name, 5000, "damage")
+        elif fault == "emptied":
+            server.client.set(name, "")
         else:
             server.client.delete(name)
         if fault == "a list":

@@ -15,9 +15,16 @@ import valkey
 from valkey.crc import key_slot
 
 Address = tuple[str, int]
-Command = tuple[Any, ...]
 _REDIRECT = re.compile(r"(MOVED|ASK) [0-9]+ (.*):([0-9]{1,5})")
 _MOST_REDIRECTS = 3
+
+
+class Command(NamedTuple):
+    words: tuple[Any, ...]  # for `route`, the second is the key
+    into: memoryview | None = None  # takes a reply of its size, and is then given as the reply
+
+
+_ASKING = Command(("ASKING",))
 
 
 class _Owners(NamedTuple):
@@ -40,28 +47,33 @@ class Nodes:
         """In one round trip. A refusal is given as its command's reply."""
         if address not in self._clients:
             self._clients.setdefault(address, valkey.Valkey(*address, **self._options))
-        pipeline = self._clients[address].pipeline(transaction=False)
-        pipeline.response_callbacks = {}  # replies as the server gives them
-        for command in commands:
-            pipeline.execute_command(*command)
+        pool = self._clients[address].connection_pool
         try:
-            return list(pipeline.execute(raise_on_error=False))
+            connection = pool.get_connection("PIPELINE")
+            try:
+                connection.send_packed_command(connection.pack_commands(c.words for c in commands))
+                return [_reply(connection, command.into) for command in commands]
+            except BaseException:
+                connection.disconnect()  # or the next caller would get these replies
+                raise
+            finally:
+                pool.release(connection)
         except (valkey.ValkeyError, ValueError) as error:  # the latter, if it is no such server
             self._failed[address], self._owners = time.monotonic(), None  # a replica may take over
             raise ConnectionError(str(error)) from None
 
-    def route(self, keys: Sequence[bytes], commands: Sequence[Command]) -> list[Any]:
+    def route(self, commands: Sequence[Command]) -> list[Any]:
         """Each command goes to the owner of its key."""
         last_slots, addresses = self._map()
         replies: list[Any] = [None] * len(commands)
         waiting: dict[tuple[Address, bool], list[int]] = defaultdict(list)
-        for index, key in enumerate(keys):
-            owner = bisect_left(last_slots, key_slot(key)) if len(addresses) > 1 else 0
+        for index, (words, _) in enumerate(commands):
+            owner = bisect_left(last_slots, key_slot(words[1])) if len(addresses) > 1 else 0
             waiting[addresses[min(owner, len(addresses) - 1)], False].append(index)
         for _ in range(1 + _MOST_REDIRECTS):
             sending, waiting = waiting, defaultdict(list)
             for (address, asking), indices in sending.items():
-                batch = [c for i in indices for c in [("ASKING",)] * asking + [commands[i]]]
+                batch = [c for i in indices for c in [_ASKING] * asking + [commands[i]]]
                 own = self.send(address, batch)[asking :: 1 + asking]
                 for index, reply in zip(indices, own, strict=True):
                     replies[index] = reply
@@ -90,7 +102,7 @@ class Nodes:
         return self._ask(last)
 
     def _ask(self, address: Address) -> _Owners:
-        (reply,) = self.send(address, [("CLUSTER", "SLOTS")])
+        (reply,) = self.send(address, [Command(("CLUSTER", "SLOTS"))])
         if isinstance(reply, Exception) or not reply:  # it stands alone
             ranges = [(0, address)]
         else:
@@ -109,3 +121,14 @@ class Nodes:
     def close(self) -> None:
         for client in list(self._clients.values()):
             client.close()
+
+
+def _reply(connection: Any, into: memoryview | None) -> Any:
+    try:
+        reply = connection.read_response()
+    except valkey.ResponseError as refusal:
+        return refusal.with_traceback(None)
+    if into is None or not isinstance(reply, bytes) or len(reply) != len(into):
+        return reply
+    into[:] = reply
+    return into

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
+import numpy as np
+
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.store.entry import HEAD_BYTES, Entry
-from kvcodec.store.nodes import Address, Nodes
+from kvcodec.store.entry import HEAD_BYTES, MAX_BYTES, Entry
+from kvcodec.store.nodes import Address, Command, Nodes
 from kvcodec.store.tier import Listed, SharedTier, Use, seconds
 
 _PREFIX = b"kvcodec:"
 _NAME = re.compile(_PREFIX + rb"([0-9a-f]{64})")
 _URL = re.compile(r"(?:([^:@/?]*)(?::([^/?]*))?@)?([^@/?]+)(?:/([0-9]{0,5}))?(?:\?([^@]*))?")
 _HOST = re.compile(r"(?:([A-Za-z0-9_.-]{1,253})|\[([0-9A-Fa-f:.]+)\])(?::([0-9]{1,5}))?")
+_SLICE_BYTES = 1 << 18
 _FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _FORM = "a server's url is redis://[user:password@]host:port[/db]; percent-encode the password"
 
@@ -62,18 +65,30 @@ class ServerTier(SharedTier):
         self._nodes = Nodes(seeds, timeout, options)
 
     def _each(self, verb: str, keys: Sequence[bytes], *arguments: Any) -> list[Any]:
-        names = [_name(key) for key in keys]
-        replies = self._nodes.route(names, [(verb, name, *arguments) for name in names])
-        for index, reply in enumerate(replies):
-            if isinstance(reply, Exception) and str(reply).startswith("WRONGTYPE"):
-                replies[index] = b""  # which is then found to be damaged
-        return _accepted(replies)
+        return _accepted(self._nodes.route([Command((verb, _name(k), *arguments)) for k in keys]))
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         return [reply == 1 for reply in self._each("EXISTS", keys)]
 
     def read(self, keys: Sequence[bytes]) -> list[Any]:
-        return self._each("GET", keys)
+        """In slices that stay in the processor's cache, which is twice as fast as whole."""
+        found: list[Any] = []
+        slices: list[tuple[int, Command]] = []
+        asked = [Command((verb, _name(key))) for key in keys for verb in ("STRLEN", "EXISTS")]
+        sizes = _accepted(self._nodes.route(asked))
+        for index, (size, exists) in enumerate(zip(sizes[::2], sizes[1::2], strict=True)):
+            if not isinstance(size, int) or not 0 < size <= MAX_BYTES:
+                found.append(b"" if exists else None)
+                continue
+            found.append(np.empty(size, np.uint8))
+            for start in range(0, size, _SLICE_BYTES):
+                words = ("GETRANGE", _name(keys[index]), start, start + _SLICE_BYTES - 1)
+                slices.append((index, Command(words, found[-1].data[start : start + _SLICE_BYTES])))
+        replies = _accepted(self._nodes.route([command for _, command in slices]))
+        for (index, command), reply in zip(slices, replies, strict=True):
+            if reply is not command.into:  # it was evicted meanwhile
+                found[index] = None
+        return found
 
     def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return [reply or None for reply in self._each("GETRANGE", keys, 0, HEAD_BYTES - 1)]
@@ -97,13 +112,15 @@ class ServerTier(SharedTier):
         for node in self._nodes.primaries():
             cursor = None
             while cursor != b"0":
-                scan = ("SCAN", cursor or 0, "MATCH", _PREFIX + b"*", "COUNT", 1000)
+                scan = Command(("SCAN", cursor or 0, "MATCH", _PREFIX + b"*", "COUNT", 1000))
                 ((cursor, names),) = _accepted(self._nodes.send(node, [scan]))
                 names = [name for name in set(names) - seen if _NAME.fullmatch(name)]
                 seen.update(names)
                 # Unlike STRLEN, these two do not count as a use.
-                idle = self._nodes.route(names, [("OBJECT", "IDLETIME", name) for name in names])
-                sizes = self._nodes.route(names, [("MEMORY", "USAGE", name) for name in names])
+                idle, sizes = (
+                    self._nodes.send(node, [Command((*verb, name)) for name in names])
+                    for verb in (("OBJECT", "IDLETIME"), ("MEMORY", "USAGE"))
+                )
                 for name, age, size in zip(names, idle, _accepted(sizes), strict=True):
                     if size is not None:
                         age = age if isinstance(age, int) else 0  # an LFU policy keeps none
@@ -113,7 +130,7 @@ class ServerTier(SharedTier):
     def budget(self) -> int | None:
         limits = []
         for node in self._nodes.primaries():
-            (reply,) = self._nodes.send(node, [("INFO", "memory")])
+            (reply,) = self._nodes.send(node, [Command(("INFO", "memory"))])
             limit = isinstance(reply, bytes) and re.search(rb"\bmaxmemory:([0-9]+)", reply)
             limits.append(int(limit[1]) if limit else 0)
         return sum(limits) if all(limits) else None
@@ -123,7 +140,10 @@ class ServerTier(SharedTier):
 
 
 def _accepted(replies: list[Any]) -> list[Any]:
-    for reply in replies:
+    """A key of another type reads as empty, and so is found to be damaged."""
+    for index, reply in enumerate(replies):
         if isinstance(reply, Exception):
-            raise OSError(f"the server refused: {reply}")
+            if not str(reply).startswith("WRONGTYPE"):
+                raise OSError(f"the server refused: {reply}")
+            replies[index] = b""
     return replies
