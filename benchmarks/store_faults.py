@@ -12,6 +12,7 @@ import logging
 import multiprocessing
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -87,10 +88,12 @@ def started(work, *arguments):
     return process
 
 
-def kill(writer):
-    require(writer.is_alive(), "a writer failed")
-    writer.kill()
-    writer.join()
+def kill(*writers):
+    for writer in writers:
+        writer.kill()
+    for writer in writers:
+        writer.join()
+        require(writer.exitcode == -signal.SIGKILL, "a writer failed")
 
 
 @contextlib.contextmanager
@@ -129,13 +132,20 @@ def require_tidy(folder):
 
 def killed(folder, count=200):
     url, rng, ledger, caught = folder.as_uri(), random.Random(0), folder / "kvcodec.ledger", 0
+
+    def changing():
+        return ledger.read_bytes().startswith(b"KVSLEDG?")
+
     require_working(url)
     with readers(url):
         for first in range(0, count, 2):
-            for writer in [started(write_forever, url, seed) for seed in range(first, count)[:2]]:
-                time.sleep(rng.uniform(0.01, 0.1))
-                kill(writer)
-            caught += ledger.read_bytes()[7:8] == b"?"
+            writers = [started(write_forever, url, seed) for seed in range(first, count)[:2]]
+            time.sleep(rng.uniform(0.01, 0.2))
+            deadline = time.monotonic() + PATIENCE
+            while first % 4 and not changing():  # every other pair, at the worst moment
+                require(time.monotonic() < deadline, "the writers hang")
+            kill(*writers)
+            caught += changing()
             require(bytes_in(folder) <= BUDGET, "the budget is broken")
     print(f"  {count} writers killed in pairs; {caught} pairs left a change half made")
     require_tidy(folder)
@@ -192,8 +202,7 @@ def restart(folder, count=20):
             while not server.client.info()["evicted_keys"]:
                 require(time.monotonic() < deadline, "the writers did not come back")
                 time.sleep(0.05)
-            for writer in writers:
-                kill(writer)
+            kill(*writers)
         used = sum(map(server.client.strlen, server.client.keys()))
         print(f"  {count} restarts; {used:,} bytes of a budget of {limit:,}")
         require(used <= limit, "the budget is broken")

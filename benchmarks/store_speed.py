@@ -19,7 +19,6 @@ import torch
 
 import kvcodec
 from kvcodec import KVCache, PrefixStore
-from kvcodec.bench.timing import wall_time
 from kvcodec.bench.workload import grown, require
 from kvcodec.store.entry import Entry
 from kvcodec.store.urls import open_tier
@@ -112,13 +111,12 @@ def look_up(folder):
         stores = []
         for prompts, server in ((50, few), (5000, many)):
             urls = ["memory://", (folder / str(prompts)).as_uri(), server.url]
-            with PrefixStore(urls[1:], "look-up", threads=1) as store:
-                for number in range(prompts):
-                    store.put(ids(number), cache)
-            stores.append([PrefixStore(url, "look-up", threads=1) for url in urls])
+            stacked = PrefixStore(urls, "look-up", threads=1)  # finds everything in its first tier
             for number in range(prompts):
-                stores[-1][0].put(ids(number), cache)
-            stores[-1][0].flush()
+                stacked.put(ids(number), cache)
+            stacked.flush()
+            require(not stacked.stats().evicted, "chunks were evicted")
+            stores.append([stacked, *(PrefixStore(url, "look-up") for url in urls[1:])])
         require(many.client.dbsize() == 100_000, "chunks are missing")
         for name, *pair in zip(("memory", "disk", "server"), *stores, strict=True):
             times = [[], []]
@@ -151,8 +149,9 @@ def rates(folder):
                 return sum(entry.size for entry in map(Entry.checked, keys, tier.read(keys)))
 
             require(read() == store.stats().bytes_stored, "chunks are missing")
+            seconds = min(timed(read)[1] for _ in range(30))
             print(
-                f"{url[:7]:9} {read() / wall_time(read, 9) / 1e9:.2f} GB/s; takes "
+                f"{url.split(':')[0]:7} {read() / seconds / 1e9:.2f} GB/s at best; takes "
                 f"{sum(each.size for each in listed) / read():.3f} times the entries' size"
             )
 

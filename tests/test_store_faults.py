@@ -110,8 +110,9 @@ def test_a_forked_child_opens_its_own_and_its_saves_outlast_it(tmp_path):
 
 def test_ten_thousand_puts_and_gets_keep_memory_flat(device, monkeypatch, caplog):
     monkeypatch.setattr(memory, "_LEAST_PINNED_BYTES", 0)
-    cache, ids = moved(KVCache([real(2, SPAN, 128)]), device), IDS[:SPAN]
-    turns = 5000 if device == "cpu" else 500  # of a put and a get
+    turns, heads = (5000, 2) if device == "cpu" else (500, 32)  # a turn is a put and a get
+    cache, ids = moved(KVCache([real(heads, SPAN, 128)]), device), IDS[:SPAN]
+    budget = 500_000 * heads
 
     def held():
         gc.collect()
@@ -121,7 +122,7 @@ def test_ten_thousand_puts_and_gets_keep_memory_flat(device, monkeypatch, caplog
         pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
         return torch.tensor([resident, pinned, torch.cuda.memory_allocated()])
 
-    with opened("memory://", max_bytes="1MB", lossless=True) as store:
+    with opened("memory://", max_bytes=budget, lossless=True) as store:
         for turn in range(turns):
             store.put(ids, cache, salt=turn)
             store.flush()
@@ -130,7 +131,7 @@ def test_ten_thousand_puts_and_gets_keep_memory_flat(device, monkeypatch, caplog
                 before = held()
         assert (held() - before).max() < 0.1 * store.stats().bytes_stored
         kept = [each for each in gc.get_objects() if type(each) is memory._Pages]
-        assert 900_000 < sum(each.size for each in kept) <= 1_000_000
+        assert 0.9 * budget < sum(each.size for each in kept) <= budget
         assert device == "cpu" or all(torch.from_numpy(each.data).is_pinned() for each in kept)
     assert not caplog.records
 

@@ -206,7 +206,7 @@ class PrefixStore:
                     chunks, outs[0], outs[1], slots=own, tokens=tokens, **self._coding.decoding
                 )
 
-            _, reached = self._load(chain, start, end, device_of(keys[0]), decode)
+            _, reached = self._load(chain, start, end, resolve_device(device_of(keys[0])), decode)
             self._count(start, reached, end, chain)
             return reached - start
 
