@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from kvcodec import _cuda
 from kvcodec.arrays import Records
 from kvcodec.errors import KVCodecError
 from kvcodec.placement import PLACE
+from kvcodec.threads import made_once
 
 # How many arrays a launch can carry. The first is cheap to pass; the second takes nearly all of
 # the 32 KB that parameters may have.
@@ -26,7 +26,7 @@ def on_device(device: str, table: Records) -> Any:
     return torch.tensor(table.reshape(-1).view(np.int32), device=device)
 
 
-@cache
+@made_once
 def copy_stream(device: str) -> Any:
     """For transfers that overlap the kernels on the caller's stream."""
     return sys.modules["torch"].cuda.Stream(device)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from kvcodec.decoder import CudaDecoder
 from kvcodec.device import CHECKSUM_THREADS, copy_stream, on_device
 from kvcodec.placement import Slots, slot_map
 from kvcodec.selection import Selection
-from kvcodec.threads import Progress
+from kvcodec.threads import Progress, made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.jobs import LAUNCH
 from kvcodec.tkv2.reading import Reading
@@ -32,7 +31,7 @@ class _Window(NamedTuple):
     end: int
 
 
-@cache
+@made_once
 def _family_on(device: str, lossless: bool) -> Any:
     return on_device(device, family.decoding_table(lossless))
 

@@ -1,7 +1,6 @@
 """TKV2 encoding on a GPU. Only finished pieces, with their checksums, leave it."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +15,7 @@ from kvcodec.outputs import DeviceBytes
 from kvcodec.placement import slot_map
 from kvcodec.rate import Setting
 from kvcodec.sources import Source
+from kvcodec.threads import made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, setting_fields
 from kvcodec.tkv2.jobs import LAUNCH, TILE_VALUES, job_ranges
@@ -27,7 +27,7 @@ _WORKING_SHARE = 0.21  # of the raw size, for coded tiles and for the pieces mad
 _LEAST_WORKING_BYTES = 32 << 20
 
 
-@cache
+@made_once
 def _constants_on(device: str, lossless: bool) -> tuple[Any, Any]:
     return on_device(device, family.encoding_table(lossless)), on_device(
         device, family.class_bounds()

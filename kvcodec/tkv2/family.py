@@ -1,11 +1,10 @@
 """The static frequency tables. They are part of the format, so only integers go into them."""
 
-from functools import cache
-
 import numpy as np
 
 from kvcodec._native import lib
 from kvcodec.arrays import Floats, Words
+from kvcodec.threads import made_once
 
 SLOTS: int = lib.TKV2_SLOTS
 TABLES: int = lib.TKV2_TABLES
@@ -54,7 +53,7 @@ def _frequencies(weights: dict[int, int]) -> dict[int, int]:
     return counts
 
 
-@cache
+@made_once
 def frequencies(lossless: bool) -> list[dict[int, int]]:
     """For each table, each symbol's slots. The escape has slot 0; symbols follow in order."""
     if lossless:
@@ -65,7 +64,7 @@ def frequencies(lossless: bool) -> list[dict[int, int]]:
     return [{0: SLOTS - 1}, *map(_frequencies, weights)]
 
 
-@cache
+@made_once
 def decoding_table(lossless: bool) -> Words:
     """`[table][slot]`, as in gpu/tkv2_decode.h. A last table codes symbol 0 in no bits at all."""
     rows = []
@@ -76,7 +75,7 @@ def decoding_table(lossless: bool) -> Words:
     return np.concatenate(rows).astype(np.uint32)
 
 
-@cache
+@made_once
 def encoding_table(lossless: bool) -> Words:
     """`[table][symbol + 127]`, as in gpu/tkv2_encode.h; then ceil(2^42 / f) for each frequency."""
     entries = np.full((TABLES + 1, 256), 1 << 16)
@@ -88,7 +87,7 @@ def encoding_table(lossless: bool) -> Words:
     return np.concatenate([entries.reshape(-1).astype(np.uint32), reciprocals.view(np.uint32)])
 
 
-@cache
+@made_once
 def class_bounds() -> Floats:
     """The variance of residuals above which the next class suits them better."""
     deviations = [0.03, *(deviation for deviation, _, _ in LOSSY)]
