@@ -168,7 +168,10 @@ def test_tls(tmp_path, small):
 def test_a_cluster(tmp_path, small, capsys):
     with servers.cluster(tmp_path, requirepass=PASSWORD) as nodes:
         (closed,) = servers.free_ports(1)
-        url = f"redis://:{ENCODED}@127.0.0.1:{closed},127.0.0.1:{nodes[0].port}"
+        url = f"redis://kv:own@127.0.0.1:{closed},127.0.0.1:{nodes[0].port}"
+        for node in nodes:
+            rights = "~kvcodec:* +@read +@write +cluster|slots +asking"
+            node.client.execute_command(f"ACL SETUSER kv on >own {rights}")
         require_shared(url, small, chunk_tokens=8)
         assert all(node.client.dbsize() for node in nodes)
         assert cli.main(["store", "verify", url]) == 0
