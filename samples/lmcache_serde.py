@@ -55,31 +55,40 @@ def storage(adapter):
     return contextlib.closing(StorageManager(config.parse_args_to_config(arguments)))
 
 
+def stored_bytes(manager):
+    """Waits until the adapter has stored something."""
+    [(_, adapter)] = manager.l2_adapters()
+    for _ in range(3000):
+        if size := adapter.get_usage().total_bytes_used:
+            return size
+        time.sleep(0.01)
+    raise TimeoutError("LMCache stored nothing")
+
+
+def prefetch(manager, key, layout):
+    """Whether the adapter had the object, which is then in memory."""
+    spec = api.PrefetchTaskSpec([api.GroupedObjectKeys([key], 0, layout)])
+    handle = manager.submit_prefetch_task(spec)
+    manager.wait_prefetch_status(handle, timeout=30)
+    return manager.query_prefetch_status(handle).l2_hit_count > 0
+
+
 def store(adapter, key, chunk):
-    """Returns how many bytes the adapter stored."""
     with storage(adapter) as manager:
         layout = api.MemoryLayoutDesc([chunk.shape], [chunk.dtype])
         reserved = manager.reserve_write([key], layout)[key]
         reserved.tensor.copy_(chunk)
         manager.finish_write([key], {key: reserved.get_l1_manager()})
-        [(_, l2)] = manager.l2_adapters()
-        for _ in range(3000):
-            if size := l2.get_usage().total_bytes_used:
-                return size
-            time.sleep(0.01)
-        raise TimeoutError("LMCache stored nothing")
+        return stored_bytes(manager)
 
 
 def load(adapter, key, like):
     """The chunk, or None on a miss."""
     with storage(adapter) as manager:
-        row = api.GroupedObjectKeys([key], 0, api.MemoryLayoutDesc([like.shape], [like.dtype]))
-        handle = manager.submit_prefetch_task(api.PrefetchTaskSpec([row]))
-        manager.wait_prefetch_status(handle, timeout=30)
-        if not manager.query_prefetch_status(handle).l2_hit_count:
+        if not prefetch(manager, key, api.MemoryLayoutDesc([like.shape], [like.dtype])):
             return None
-        with manager.read_prefetched_results([key]) as objects:
-            chunk = objects[0].tensor.clone()
+        with manager.read_prefetched_results([key]) as [found]:
+            chunk = found.tensor.clone()
         manager.finish_read_prefetched([key])
         return chunk
 

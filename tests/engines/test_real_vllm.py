@@ -1,0 +1,158 @@
+"""The connector in a real vLLM. Each start takes most of a minute, so tests share them."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import offline  # noqa: F401
+import pytest
+import safetensors.torch
+import torch
+
+if not importlib.util.find_spec("vllm"):
+    pytest.skip("no vLLM here; `make test-engines` installs it", allow_module_level=True)
+
+pytestmark = pytest.mark.model
+SMOLLM, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-160m"
+CHUNK = 64
+
+
+def prompt(seed, length=200, **more):
+    ids = torch.randint(100, 20_000, (length,), generator=torch.Generator().manual_seed(seed))
+    return {"prompt_token_ids": ids.tolist(), **more}
+
+
+def run(directory, batches, model=SMOLLM, **engine):
+    store = {"url": (directory / "store").as_uri(), "chunk_tokens": CHUNK, "lossless": True}
+    engine = {
+        "model": model,
+        "dtype": "float32",
+        "block_size": 32,
+        "max_model_len": 512,
+        "max_num_batched_tokens": 160,
+        "max_num_seqs": 8,
+        "num_gpu_blocks_override": 24,
+        "kv_cache_memory_bytes": 128 << 20,
+        "gpu_memory_utilization": 0.1,
+        "enforce_eager": True,
+        "kv_transfer_config": {
+            "kv_connector": "KVCodecConnector",
+            "kv_connector_module_path": "kvcodec.integrations.vllm",
+            "kv_role": "kv_both",
+            "kv_load_failure_policy": "recompute",
+            "kv_connector_extra_config": store,
+        },
+        **engine,
+    }
+    job = directory / "job.json"
+    job.write_text(json.dumps({"engine": engine, "batches": batches}))
+    done = subprocess.run(
+        [sys.executable, Path(__file__).parent / "vllm_driver.py", job],
+        env={"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", **os.environ},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-20_000:]
+    return json.loads(job.read_text()) | {"log": done.stdout}
+
+
+def lora(directory, seed):
+    directory.mkdir(exist_ok=True)
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"], "peft_type": "LORA"}
+    (directory / "adapter_config.json").write_text(json.dumps(config))
+    seeded, name = torch.Generator().manual_seed(seed), "base_model.model.model.layers.3.self_attn"
+    weights = {
+        f"{name}.v_proj.lora_{part}.weight": torch.randn(shape, generator=seeded) / 4
+        for part, shape in (("A", (8, 576)), ("B", (192, 8)))
+    }
+    safetensors.torch.save_file(weights, directory / "adapter_model.safetensors")
+    return [directory.name, 1 + (directory.name == "retrained"), str(directory)]
+
+
+def chunks_at(directory, position):
+    files = [path for path in (directory / "store").rglob("*") if path.stat().st_size > 100_000]
+    return [path for path in files if f'"start":{position}'.encode() in path.read_bytes()[:4096]]
+
+
+def assert_same_answers(again, first):
+    assert [r["tokens"] for r in again] == [r["tokens"] for r in first]
+    assert [r["logprob"] for r in again] == pytest.approx([r["logprob"] for r in first], abs=2e-3)
+
+
+def cached(results):
+    return [result["cached"] for result in results]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The results before and after a restart."""
+    directory = tmp_path_factory.mktemp("vllm")
+    before = {
+        "damaged": [prompt(0, 330)],  # the only one with a chunk at 256
+        "plain": [prompt(1), prompt(2, 3 * CHUNK)],
+        "salted": [prompt(3, 70, cache_salt="a")],
+        "crowd": [prompt(4 + i, 3 * CHUNK - 2, tokens=40) for i in range(4)],
+    }
+    first = run(directory, before)
+    [path] = chunks_at(directory, 256)
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    after = before | {
+        "damaged": before["damaged"] * 2,
+        "repaired": before["damaged"],
+        "longer": [{"prompt_token_ids": prompt(1)["prompt_token_ids"][:150] + [500] * 50}],
+        "salted": [prompt(3, 70, cache_salt=salt) for salt in "ab"] + [prompt(3, 70)],
+    }
+    return first, run(directory, after, disable_log_stats=False, async_scheduling=True)
+
+
+def test_after_a_restart_prompts_come_from_the_store(runs):
+    first, again = runs
+    assert cached(first["plain"]) == [0, 0]
+    assert cached(again["plain"]) == [3 * CHUNK, 3 * CHUNK]
+    assert_same_answers(again["plain"], first["plain"])
+    assert cached(again["longer"]) == [2 * CHUNK]
+
+
+def test_a_damaged_chunk_is_recomputed_and_stored_again(runs):
+    first, again = runs
+    assert "Recovered from KV load failure" in again["log"]
+    assert_same_answers(again["damaged"] + again["repaired"], first["damaged"] * 3)
+    assert cached(again["repaired"]) == [5 * CHUNK]
+
+
+def test_another_tenant_misses(runs):
+    assert cached(runs[1]["salted"]) == [CHUNK, 0, 0]
+
+
+def test_requests_that_are_preempted_answer_alike(runs):
+    first, again = runs
+    assert again["preemptions"]
+    assert cached(again["crowd"]) == [2 * CHUNK] * 4
+    assert_same_answers(again["crowd"], first["crowd"])
+
+
+def test_an_adapter_is_known_by_its_weights(tmp_path):
+    def batches(seed):
+        adapters = lora(tmp_path / "kept", 0), lora(tmp_path / "retrained", seed)
+        return {"all": [prompt(0, 70, lora=adapter) for adapter in adapters]}
+
+    engine = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}
+    first = run(tmp_path, batches(1), **engine)
+    again = run(tmp_path, batches(2) | {"base": [prompt(0, 70)]}, **engine)
+    assert cached(first["all"]) == [0, 0]
+    assert cached(again["all"] + again["base"]) == [CHUNK, 0, 0]
+    assert again["all"][0]["tokens"] == first["all"][0]["tokens"]
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks_restore_their_own_shards(tmp_path, split):
+    batches = {"first": [prompt(0)], "again": [prompt(0)]}
+    results = run(tmp_path, batches, PYTHIA, **{split: 2})
+    assert cached(results["first"] + results["again"]) == [0, 3 * CHUNK]
+    assert_same_answers(results["again"], results["first"])
+    assert len(chunks_at(tmp_path, CHUNK)) == 2
