@@ -106,6 +106,7 @@ def test_a_window_needs_all_its_entries(lost, hit, tmp_path):
 def test_windows_of_several_sizes_wrap_one_after_another():
     layers, ids = [real(1, 64, 32, skip=32 * i) for i in range(3)], list(range(64))
     with opened("memory://", chunk_tokens=8, lossless=True) as store:
+        store.put(ids[:8], KVCache([x[None, :, :8] for x in layers]))
         for length, starts in [(20, [10, 0, 0]), (60, [50, 30, 0])]:
             rows = [x[:, start:length] for x, start in zip(layers, starts, strict=True)]
             store.put(ids[:length], KVCache(rows, start=starts))

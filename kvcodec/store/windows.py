@@ -143,7 +143,9 @@ class Windows:
             if array.layer not in full:
                 return rest.array(array)
             within = array._replace(layer=full.index(array.layer))
-            return torch.cat([*(p.array(within) for p in pieces if p), rest.array(array)], -2)
+            shape = (*array.shape[:-2], -1, array.dim)  # with or without a batch axis
+            earlier = [piece.array(within).view(shape) for piece in pieces if piece]
+            return torch.cat([*earlier, rest.array(array)], -2)
 
         try:
             rest = decode(last[1].entry.container)
