@@ -28,6 +28,8 @@ def rope_of_model(config: Any, tokens: int | None) -> Rope | list[Rope | None] |
         layers = settings.get("num_hidden_layers") or settings.get("n_layer") or 1
         whole_number("the number of layers", layers, 1, MAX_LAYERS)
         ropes = [_rope_of_layer(settings, layer, tokens or 0) for layer in range(layers)]
+    except KVCodecError as error:
+        raise KVCodecError(f"in the config, {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise KVCodecError(
             f"cannot read the config's RoPE settings ({brief(error)}); build a Rope by hand"
@@ -49,7 +51,9 @@ def _text_settings(config: Any) -> Settings:
     if not isinstance(settings, Mapping):
         raise KVCodecError(f"expected a transformers config or a dict, not {type(config).__name__}")
     text = settings.get("text_config")
-    return text if text and isinstance(text, Mapping) else settings
+    settings = text if text and isinstance(text, Mapping) else settings
+    # Some tools write every number with a point.
+    return {k: int(v) if type(v) is float and v.is_integer() else v for k, v in settings.items()}
 
 
 def _rope_of_layer(settings: Settings, layer: int, tokens: int) -> Rope | None:
