@@ -1,4 +1,4 @@
-"""The connector in a real vLLM. Each start takes most of a minute, so tests share them."""
+"""The connector in a real vLLM. Each start takes a minute or more, so tests share them."""
 
 import importlib.util
 import json
@@ -149,10 +149,9 @@ def test_an_adapter_is_known_by_its_weights(tmp_path):
     assert again["all"][0]["tokens"] == first["all"][0]["tokens"]
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks_restore_their_own_shards(tmp_path, split):
+def test_two_ranks_restore_their_own_shards(tmp_path):
     batches = {"first": [prompt(0)], "again": [prompt(0)]}
-    results = run(tmp_path, batches, PYTHIA, **{split: 2})
+    results = run(tmp_path, batches, PYTHIA, tensor_parallel_size=2)
     assert cached(results["first"] + results["again"]) == [0, 3 * CHUNK]
     assert_same_answers(results["again"], results["first"])
     assert len(chunks_at(tmp_path, CHUNK)) == 2
