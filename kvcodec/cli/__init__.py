@@ -44,7 +44,8 @@ def _root(
 def main(arguments: list[str] | None = None) -> int:
     """Returns 0, or 1 for a refusal, 2 for a misused command and 130 for Ctrl-C."""
     try:
-        status = app(arguments, prog_name="kvcodec", standalone_mode=False)
+        if (status := caches.quick_info(arguments)) is None:
+            status = app(arguments, prog_name="kvcodec", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return 130
