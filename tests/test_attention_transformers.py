@@ -1,5 +1,7 @@
 """`generate` with a quantised cache, against the stock one."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -28,13 +30,14 @@ CONFIGS = {
     "gemma2": lambda: transformers.Gemma2Config(
         **SHAPE, sliding_window=12, attn_logit_softcapping=1.0
     ),
+    "mistral": lambda: transformers.MistralConfig(**SHAPE, sliding_window=12),
 }
 
 
-def tiny(kind="llama", device="cpu"):
-    model = transformers.AutoModelForCausalLM.from_config(
-        CONFIGS[kind](), attn_implementation="eager"
-    )
+def tiny(kind="llama", device="cpu", **settings):
+    config = CONFIGS.get(kind, lambda: transformers.AutoConfig.for_model(kind, **SHAPE))()
+    config.update(settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return model.to(device).eval()
 
 
@@ -108,7 +111,35 @@ def test_a_stored_cache_is_restored_and_continued(kind):
     model(inputs["input_ids"][:, :-1], **{hf.cache_keyword(model): past})
     ours = quantized(model, format="f16")
     ours.restore(kvcodec.compress(hf.from_transformers(past, model.config), lossless=True))
-    assert_alike(generate(model, ours, **inputs), stock)
+    again = quantized(model, format="f16")
+    again.restore(attention.compress(ours.quantized, lossless=True))  # windows keep their place
+    for restored in (ours, again):
+        assert_alike(generate(model, restored, **inputs), stock)
+
+
+@torch.no_grad()
+def test_padding_between_turns_takes_no_room_in_a_window():
+    model, inputs = tiny("mistral"), prompts([20])
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    mask[:, 12:17] = 0
+    stock = generate(model, input_ids=ids[mask.bool()][None])
+    ours = generate(model, quantized(model, format="f16"), **inputs)
+    assert (torch.stack(ours.logits) - torch.stack(stock.logits)).abs().max() < 5e-3
+
+
+@torch.no_grad()
+def test_a_pass_that_stops_half_way_is_undone():
+    model, ids = tiny(), prompts([10])["input_ids"]
+    wanted = model(ids).logits[:, 9:]
+    given = {hf.cache_keyword(model): quantized(model, format="f16")}
+    model(ids[:, :9], **given)
+    last = model.model.layers[-1].self_attn.v_proj
+    hook = last.register_forward_hook(lambda *call: call[2] * torch.nan)
+    with hook, pytest.raises(KVCodecError, match="NaN"):
+        model(ids[:, 9:], **given)
+    with pytest.raises(KVCodecError, match="back at 9 tokens"):
+        model(ids[:, 9:], **given)
+    assert (model(ids[:, 9:], **given).logits - wanted).abs().max() < 5e-3
 
 
 def test_other_caches_still_work_with_our_attention():
@@ -132,6 +163,46 @@ def test_what_would_go_silently_wrong_is_refused():
     model.config.is_causal = False
     with pytest.raises(KVCodecError, match="causal"):
         model(ids, **{keyword: quantized(model)})
+
+
+@torch.no_grad()
+def test_the_padding_of_cached_tokens_cannot_change():
+    model, inputs = tiny(), prompts([9, 5])
+    ids, padded = inputs["input_ids"], inputs["attention_mask"]
+    for first, then in ((padded[:, :8], None), (None, padded), (padded[:, :8], padded.flip(0))):
+        given = {hf.cache_keyword(model): quantized(model)}
+        model(ids[:, :8], attention_mask=first, **given)
+        with pytest.raises(KVCodecError, match="attention_mask differs"):
+            model(ids[:, 8:], attention_mask=then, **given)
+
+
+def test_a_copy_notices_that_the_model_left_our_attention():
+    model = tiny()
+    past = copy.deepcopy(quantized(model))
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(KVCodecError, match="set_attn_implementation"):
+        generate(model, past, **prompts([9]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("llama", {"sliding_window": 8}, "sliding_window"),  # which its masks ignore
+        ("diffllama", {}, "alters its cached keys or values"),
+        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
+    ],
+)
+def test_models_that_attend_otherwise_are_refused(kind, settings, cause):
+    model, ids = tiny(kind, **settings), prompts([9])["input_ids"]
+    with torch.no_grad(), pytest.raises(KVCodecError, match=cause):
+        model(ids, **{hf.cache_keyword(model): quantized(model)})
+
+
+def test_learned_sinks_are_not_dropped_with_another_cache():
+    model = tiny("gpt_oss", num_local_experts=4)
+    model.set_attn_implementation("kvcodec")
+    with pytest.raises(KVCodecError, match="learned sinks"):
+        generate(model, **prompts([9]))
 
 
 @pytest.mark.model

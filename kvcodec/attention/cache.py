@@ -39,6 +39,9 @@ class QuantizedCache:
         recent: how many latest tokens each query reads from fp16 copies, its own included.
         smooth: centre and rotate the channels before coding, which more than halves the damage
             of four bits. The means are those of the first 32 tokens, which become sinks.
+
+    Attributes:
+        start: the position of its first token. `restore` sets it, and `compress` passes it on.
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class QuantizedCache:
         formats = format_named(names[0]), format_named(names[1])
         shape = batch, kv_heads, capacity, dim
         self._layer = Layer.allocate(shape, formats, sinks, recent, smooth, resolve_device(device))
+        self.start = 0
 
     @property
     def batch(self) -> int:

@@ -113,12 +113,13 @@ class Layer(NamedTuple):
 
     def refusal(self, causes: int) -> KVCodecError:
         longest, limit = int(self.positions[:, 0].max()), min(each.limit for each in self.formats)
+        rotated = ", after smoothing's rotation too" * self.smooth
         reasons = {
             lib.REFUSED_COUNT: "each of `lengths` must be from 0 to the number of tokens given",
             lib.REFUSED_FULL: f"the cache is full: the new tokens do not fit beside {longest} "
             f"in a capacity of {self.capacity}; call reserve",
             lib.REFUSED_VALUE: f"a key or value is NaN, or beyond the ±{limit:g} that fp16 scales "
-            "can hold; keep this layer in bf16",
+            f"can hold{rotated}; keep this layer in bf16",
             lib.REFUSED_SHORT: "there are more queries than cached tokens; pass k and v too",
             lib.REFUSED_RING: "the recent ring no longer covers these queries; use attend(q, k, v)",
         }

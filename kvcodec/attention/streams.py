@@ -10,6 +10,7 @@ from kvcodec.attention.cache import QuantizedCache
 from kvcodec.cache import KVCache
 from kvcodec.compression import Options
 from kvcodec.errors import KVCodecError, whole_number
+from kvcodec.layout import each_layer
 from kvcodec.rope import Rope
 from kvcodec.selection import Selection
 
@@ -37,7 +38,7 @@ def restore(
         settings: `format`, `sinks`, `recent` and `smooth`, as for `QuantizedCache`.
     """
     layout = Selection(data, None, None).extent.result(None)
-    layers = []
+    layers, starts = [], each_layer(layout.attributes.start, len(layout.keys))
     for index, keys in enumerate(layout.keys):
         values = layout.values[index] if layout.values else None
         if values is None or values.shape != keys.shape:
@@ -47,6 +48,7 @@ def restore(
         batch, heads, tokens, dim = (1, *keys.shape)[-4:]
         room = tokens if capacity is None else whole_number("capacity", capacity, tokens, 1 << 31)
         layers.append(QuantizedCache(batch, heads, dim, room, device=device, **settings))
+        layers[-1].start = starts[index]
     size = max(_LEAST_SLICE, 1 << (layout.tokens // _SLICES).bit_length() >> 1)
     for t0 in range(0, layout.tokens, size):
         tokens_at_hand = t0, min(t0 + size, layout.tokens)
@@ -80,7 +82,8 @@ def to_cache(
         k, v = layer.dequantize(dtype=dtype, tokens=(0, length))
         keys.append(k if sequence is None else k[sequence, None].clone())
         values.append(v if sequence is None else v[sequence, None].clone())
-    return KVCache(keys, values, rope=rope, metadata=metadata)
+    starts = [layer.start for layer in layers]
+    return KVCache(keys, values, rope=rope, start=starts if any(starts) else 0, metadata=metadata)
 
 
 def compress(

@@ -10,7 +10,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, each_layer
 from kvcodec.rope import Rope
 
-_GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")
+GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _SHARING = "DummyLayer"  # stands in for a layer that reads another's cache
 
 
@@ -23,7 +23,7 @@ def from_transformers(
     keys, values, starts = [], [], []
     for index, layer in enumerate(_own_layers(past)):
         kind = type(layer).__name__
-        if kind not in (*_GROWING, "StaticLayer", "StaticSlidingWindowLayer"):
+        if kind not in (*GROWING_LAYERS, "StaticLayer", "StaticSlidingWindowLayer"):
             raise KVCodecError(f"layer {index} is a {kind}, which is not plain keys and values")
         if not layer.is_initialized:
             raise KVCodecError(f"layer {index} of the cache is empty; run the model first")
@@ -85,7 +85,7 @@ def plain_layers(past: Any) -> list[Any]:
     """Those of a new `DynamicCache`, if a `KVCache` can fill them."""
     layers = _own_layers(past)
     for index, layer in enumerate(layers):
-        if type(layer).__name__ not in _GROWING:
+        if type(layer).__name__ not in GROWING_LAYERS:
             raise KVCodecError(f"the model's layer {index} does not keep plain keys and values")
     return layers
 

@@ -14,7 +14,7 @@ from kvcodec import attention
 from kvcodec.attention import QuantizedCache
 from kvcodec.describe import info
 from kvcodec.errors import KVCodecError
-from kvcodec.integrations.hf import import_transformers
+from kvcodec.integrations.hf import GROWING_LAYERS, import_transformers
 from kvcodec.layout import each_layer
 
 if TYPE_CHECKING:
@@ -29,12 +29,15 @@ _transformers: Any = import_transformers()
 class _Span(int):
     """A mask's length, whose type tells the mask function that the cache is ours."""
 
+    cached: Tensor | None  # which of the cached tokens are real
+
 
 class _Padding:
     """Stands in for a mask: which tokens are real. One forward pass's layers share it."""
 
-    def __init__(self, real: Tensor | None, tokens: int) -> None:
-        self.real, self._tokens = real, tokens  # bool [batch, all tokens so far]
+    def __init__(self, real: Tensor | None, tokens: int, window: int | None) -> None:
+        self.real = real  # bool [batch, all tokens so far]
+        self._tokens, self.window = tokens, window
 
     @cached_property
     def packing(self) -> tuple[Tensor, Tensor] | None:
@@ -58,6 +61,7 @@ class _Layer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore[misc]
         self.blocks: QuantizedCache | None = None
         self.real: Tensor | None = None
         self.seen, self.is_initialized = 0, False
+        self.awaits_attention = False
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, heads, _, dim = key_states.shape
@@ -67,16 +71,23 @@ class _Layer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore[misc]
         self.is_initialized = True
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Stores nothing yet: the keys carry this layer on to the attention function."""
-        marked: Any = keys.view_as(keys)
-        marked.kvcodec_layer = self
-        return marked, values
+        """Stores nothing yet: the tensors carry this layer on to the attention function."""
+        k: Any = keys.view_as(keys)
+        v: Any = values.view_as(values)
+        k.kvcodec_layer = v.kvcodec_layer = self
+        self.awaits_attention = True
+        return k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: _Padding, **options: Any) -> Tensor:
+        seen, self.awaits_attention = self.seen + k.shape[2], False
+        if min(self.window or seen, seen) != min(padding.window or seen, seen):
+            raise KVCodecError(
+                f"the config gives a layer the sliding window {self.window}, but the model's mask "
+                f"has {padding.window}; correct the config's sliding_window"
+            )
         if self.blocks is None:
             self.lazy_initialization(k, v)
         assert self.blocks is not None
-        seen = self.seen + k.shape[2]
         if self._capacity is None and seen > self.blocks.capacity:
             self.blocks.reserve(seen + max(_GROWTH, seen // 8))
         if padding.packing is None:
@@ -90,7 +101,9 @@ class _Layer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore[misc]
         return out
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return _Span(self.seen + query_length), 0
+        span = _Span(self.seen + query_length)
+        span.cached = self.real
+        return span, 0
 
     def get_seq_length(self) -> int:
         return self.seen
@@ -144,20 +157,13 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         smooth: bool = True,
     ) -> None:
         self._config, self._capacity = config.get_text_config(decoder=True), capacity
-        settings: dict[str, Any] = {
-            "format": format,
-            "sinks": sinks,
-            "recent": recent,
-            "smooth": smooth,
-        }
-        self._settings = settings
+        settings: dict[str, Any] = {"format": format, "smooth": smooth}
+        self._settings = settings = settings | {"sinks": sinks, "recent": recent}
         QuantizedCache(1, 1, 16, 0, **settings)  # refuses bad settings now, not in `generate`
         stock = _transformers.DynamicCache(config=config).layers
-        kinds = {type(layer).__name__ for layer in stock} - {
-            "DynamicLayer",
-            "DynamicSlidingWindowLayer",
-        }
-        if kinds or config.is_encoder_decoder or getattr(self._config, "num_kv_shared_layers", 0):
+        plain = all(type(layer).__name__ in GROWING_LAYERS for layer in stock)
+        shared = getattr(self._config, "num_kv_shared_layers", 0)
+        if not plain or shared or config.is_encoder_decoder:
             raise KVCodecError(
                 "only decoders whose layers each keep plain keys and values can use this cache"
             )
@@ -188,8 +194,23 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         for layer, blocks in zip(self.layers, restored, strict=True):
             layer.blocks, layer.real, layer.seen, layer.is_initialized = blocks, None, end, True
 
+    def get_mask_sizes(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        """Every forward pass begins with this."""
+        least, most = (pick(layer.seen for layer in self.layers) for pick in (min, max))
+        for layer in self.layers:
+            layer.awaits_attention = False
+            layer.crop(least - layer.seen)
+        if least < most:
+            raise KVCodecError(
+                f"the last forward pass stopped half-way; the cache is back at {least} tokens, "
+                "so go on from there"
+            )
+        return super().get_mask_sizes(*arguments, **options)
+
     def update(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        if self._config._attn_implementation != NAME:  # it would see the new tokens only
+        # Other attention would see the new tokens only. A copied cache has a copy of the config.
+        passed_over = any(layer.awaits_attention for layer in self.layers)
+        if passed_over or self._config._attn_implementation != NAME:
             raise KVCodecError(
                 f'this cache needs model.set_attn_implementation("{NAME}") and that model\'s config'
             )
@@ -197,14 +218,26 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
 
 
 def _mask(**given: Any) -> Any:
-    if not isinstance(given["kv_length"], _Span):
+    if not isinstance(span := given["kv_length"], _Span):
         return _transformers.AttentionMaskInterface()["sdpa"](**given)
-    real, seen = given.get("attention_mask"), int(given["kv_length"])
-    if real is not None and tuple(real.shape) != (given["batch_size"], seen):
-        raise KVCodecError(f"attention_mask must cover all {seen} tokens, the cached ones too")
+    real, new = given.get("attention_mask"), given["q_length"]
+    if real is not None and tuple(real.shape) != (given["batch_size"], span):
+        raise KVCodecError(f"attention_mask must cover all {span} tokens, the cached ones too")
     if given.get("use_vmap") or not _is_causal(**given):
         raise KVCodecError("this cache serves causal and sliding-window masks only")
-    return _Padding(real, given["q_length"])
+    if not _agree(span.cached, None if real is None else real[:, : span - new]):
+        raise KVCodecError(
+            "attention_mask differs from the one that the cached tokens came with, or pads a "
+            "restored cache; padding is not stored, so it cannot change afterwards"
+        )
+    return _Padding(real, new, given.get("local_size"))
+
+
+def _agree(old: Tensor | None, new: Tensor | None) -> bool:
+    """None stands for a mask without padding."""
+    if old is not None and new is not None:
+        return torch.equal(old, new)
+    return all(mask is None or mask.all() for mask in (old, new))
 
 
 def _is_causal(
@@ -231,10 +264,14 @@ def _attention(
 ) -> Any:
     layer, mask = getattr(k, "kvcodec_layer", None), attention_mask
     if layer is None and not isinstance(mask, _Padding):
+        if options.get("s_aux") is not None:  # "sdpa" would drop them without a word
+            raise KVCodecError(f'"{NAME}" attention does not support learned sinks; use "eager"')
         return _transformers.AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
-    if layer is None or not isinstance(mask, _Padding):
+    as_cached = layer and layer.awaits_attention and getattr(v, "kvcodec_layer", None) is layer
+    if layer is None or not as_cached or not isinstance(mask, _Padding):
         raise KVCodecError(
-            "this cache serves neither a 4D mask nor a model that alters its cached keys"
+            "this cache serves neither a 4D mask nor a model that alters its cached keys or "
+            "values, or attends to them twice"
         )
     for name in _UNSUPPORTED:
         if isinstance(value := options.get(name), Tensor) or value:
