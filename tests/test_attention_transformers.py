@@ -214,7 +214,7 @@ def test_a_real_model_keeps_its_predictions_in_a_third_of_the_memory():
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     stock, divergence = model(ids[:, :160]).logits.log_softmax(-1), {}
     for smooth in (False, True):
-        past = quantized(model, sinks=32, smooth=smooth, capacity=4096)
+        past = quantized(model, sinks=32, recent=0, smooth=smooth, capacity=4096)
         ours = model(ids[:, :160], **{hf.cache_keyword(model): past}).logits.log_softmax(-1)
         divergence[smooth] = (stock.exp() * (stock - ours)).sum(-1).mean()
     assert divergence[True] < min(0.01, divergence[False] / 1.5)

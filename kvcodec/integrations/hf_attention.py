@@ -143,7 +143,8 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
     Args:
         config: the model's own `config`, not a copy.
         capacity: the most tokens of a sequence; by default, the cache grows as needed.
-        format, sinks, recent, smooth: as for `QuantizedCache`, but smoothed by default.
+        format, sinks, recent, smooth: as for `QuantizedCache`. Without smoothing and recent
+            tokens, four bits do ten times the damage, so here they are on by default.
     """
 
     def __init__(
@@ -153,7 +154,7 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         capacity: int | None = None,
         format: str | tuple[str, str] = "q4",
         sinks: int = 0,
-        recent: int = 0,
+        recent: int = 64,
         smooth: bool = True,
     ) -> None:
         self._config, self._capacity = config.get_text_config(decoder=True), capacity
