@@ -44,7 +44,7 @@ def test_the_main_job_runs_from_an_installed_copy(route, tmp_path):
             shutil.copy(ROOT / name, source / name)
     if route == "wheel":  # built from the sdist, so that is tested too
         call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
-        (package,) = source.glob("dist/*.whl")
+        (package,) = source.glob("dist/*-cp311-abi3-*.whl")
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Test"]):
