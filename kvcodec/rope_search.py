@@ -6,6 +6,7 @@ logarithm of how much undoing it shrinks their variance.
 """
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import Array, Doubles, Floats, Integers, as_tensor
+from kvcodec.arrays import Array, Doubles, Floats, Integers, as_tensor, is_tensor
 from kvcodec.cache import KVCache
 from kvcodec.layout import each_layer
 from kvcodec.rate import SINKS
@@ -47,6 +48,12 @@ class Fit(NamedTuple):
     gain: float
 
 
+def _gathered(array: Array, tokens: Integers) -> Any:
+    if is_tensor(array) and array.itemsize == 1:  # torch 2.9 cannot index fp8
+        return array.view(sys.modules["torch"].uint8)[:, tokens].view(array.dtype)
+    return as_tensor(array[:, tokens])
+
+
 class _Sample(NamedTuple):
     rows: Floats  # [heads, tokens, dim], each of length 1 so that no token outweighs the rest
     positions: Integers
@@ -59,7 +66,7 @@ class _Sample(NamedTuple):
         positions = np.arange(min(count, _TOKENS))
         if spread and count > _TOKENS:  # at random: even steps would confuse frequencies
             positions = np.sort(np.random.default_rng(0).choice(count, _TOKENS, replace=False))
-        rows = as_tensor(array[:_HEADS, positions + SINKS]).cpu().double().numpy()
+        rows = _gathered(array[:_HEADS], positions + SINKS).cpu().double().numpy()
         rows = np.where(np.isfinite(rows), rows, 0)
         rows /= np.maximum(np.linalg.norm(rows, axis=2, keepdims=True), 1e-300)
         return _Sample(rows.astype(np.float32), positions)

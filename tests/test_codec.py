@@ -109,7 +109,7 @@ def test_everything_comes_back_as_it_went_in(codec, device):
 def test_every_finite_number_of_a_type_is_read_and_rounded_like_torch(dtype, codec, device):
     size = 8 * dtype.itemsize
     codes = torch.arange(2**size).to(torch.uint8 if size == 8 else torch.int16).view(dtype)
-    numbers = codes[codes.float().abs() <= 65504].float()
+    numbers = codes.float()[codes.float().abs() <= 65504]
     for low, high in [(0, 2**-12), (2**-12, 2**-4), (2**-4, 2**6), (2**6, 2**16)]:
         x = numbers[(numbers.abs() >= low) & (numbers.abs() < high)].reshape(1, -1, 2)
         data = compress(KVCache([x.to(dtype).to(device)]), codec=codec, max_error=high * 2**-18)
