@@ -32,6 +32,7 @@ _NAME = re.compile(r"([0-9a-f]{64})\.kvs")
 _BLOCK, _NAME_BYTES = 4096, 128
 _CANDIDATES, _CANDIDATE_SECONDS = 1 << 16, 300
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+_EVICTIONS_WHEN_FULL = 4
 
 
 @dataclass
@@ -107,19 +108,22 @@ class DiskTier(SharedTier):
                 return True
             if cost > ledger.budget or not self._shrink(ledger, ledger.budget - cost, use):
                 return False
-            try:
-                self._publish(key, entry, use.stamps[key])
-            except OSError as error:  # on a full disk, new entries still replace old ones
-                smaller = ledger.used - cost
-                if (
-                    error.errno not in _FULL
-                    or smaller < 0
-                    or not self._shrink(ledger, smaller, use)
-                ):
-                    raise
-                self._publish(key, entry, use.stamps[key])
+            self._publish_in_place_of_others(ledger, key, entry, use)
             ledger.used += cost
             return True
+
+    def _publish_in_place_of_others(
+        self, ledger: _Ledger, key: bytes, entry: Entry, use: Use
+    ) -> None:
+        """On a full disk, old entries give way. One that a reader has open frees no room yet."""
+        for evictions in range(_EVICTIONS_WHEN_FULL + 1):
+            try:
+                return self._publish(key, entry, use.stamps[key])
+            except OSError as error:
+                smaller = ledger.used - _cost(entry.size)
+                hopeless = error.errno not in _FULL or evictions == _EVICTIONS_WHEN_FULL
+                if hopeless or smaller < 0 or not self._shrink(ledger, smaller, use):
+                    raise
 
     def _publish(self, key: bytes, entry: Entry, stamp: int) -> None:
         """Without fsync: what a power cut tears fails its checksum."""
