@@ -38,7 +38,6 @@ def atomic_file(path: StrPath, *, overwrite: bool = True) -> Iterator[BinaryIO]:
         descriptor, named = _create(partial)
         try:
             with os.fdopen(descriptor, "w+b") as file:
-                _try_lock(descriptor)
                 with contextlib.suppress(OSError):
                     os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
                 yield file
@@ -55,11 +54,21 @@ def atomic_file(path: StrPath, *, overwrite: bool = True) -> Iterator[BinaryIO]:
 
 
 def _create(partial: Path) -> tuple[int, bool]:
-    """A file without a name where the system has those: it vanishes even if we are killed."""
+    """Locked; and without a name where the system allows, so it vanishes even if we are killed."""
     if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
         with contextlib.suppress(OSError):
-            return os.open(partial.parent, os.O_TMPFILE | os.O_RDWR, 0o666), False
-    return os.open(partial, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666), True
+            return _locked(os.open(partial.parent, os.O_TMPFILE | os.O_RDWR, 0o666)), False
+    while True:
+        descriptor = _locked(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666))
+        if partial.exists():
+            return descriptor, True
+        os.close(descriptor)  # another writer swept it away before it was locked
+
+
+def _locked(descriptor: int) -> int:
+    with contextlib.suppress(OSError):  # where there are no locks, nothing is swept either
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
 
 
 def _publish(partial: Path, target: Path, overwrite: bool) -> None:
@@ -74,19 +83,9 @@ def _publish(partial: Path, target: Path, overwrite: bool) -> None:
     partial.replace(target)
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
-
-
 def _sweep(folder: Path) -> None:
-    """Removes what killed writers left. A living one has its file locked, or still empty."""
-    for partial in folder.glob(_PARTIAL.format("*")):
-        with contextlib.suppress(OSError):
-            if partial.is_file() and partial.stat().st_size:
-                with partial.open("rb") as file:
-                    if _try_lock(file.fileno()):
-                        partial.unlink()
+    """Removes what killed writers left. A living one has its file locked."""
+    for partial in filter(Path.is_file, folder.glob(_PARTIAL.format("*"))):
+        with contextlib.suppress(OSError), partial.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()

@@ -103,7 +103,8 @@ if fate == "full":
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 import numpy as np
 cache = kvcodec.KVCache([np.random.default_rng(0).random((4, 256, 64), np.float32)] * 3)
-kvcodec.save(cache, path, progress=lambda done, total: os.kill(os.getpid(), signal.SIGKILL))
+die = lambda done, total: os.kill(os.getpid(), signal.SIGKILL)
+kvcodec.save(cache, path, progress=die if fate == "killed" else None)
 """
 
 
@@ -122,6 +123,16 @@ def test_a_save_that_dies_leaves_the_old_file_and_no_lasting_litter(fate, named,
     assert path.read_bytes() == b"old"
     save(KVCache([X]), path)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_sweep_takes_only_the_files_of_dead_writers(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE")
+    (tmp_path / ".kvcodec-dead.partial").touch()
+    with atomic.atomic_file(tmp_path / "slow") as file:
+        save(KVCache([X]), tmp_path / "fast.kvc")
+        file.write(b"whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fast.kvc", "slow"]
+    assert (tmp_path / "slow").read_bytes() == b"whole"
 
 
 def test_replacing_keeps_permissions_and_links_and_respects_a_faster_writer(tmp_path):
