@@ -327,18 +327,18 @@ def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
     methods = {
         "default": yardstick.compressed(profile=profile),
         "finer": yardstick.compressed(profile=profile, kl=0.0005),
-        "no profile": yardstick.compressed(bits=2),
     }
-    scores = {
-        name: yardstick.evaluate(model, yardstick.windows_of(model, [text], 256, 1), 192, methods)
-        for name, text in texts.items()
-    }
-    # A collapse would be damage that finer steps do not mend, or worse than having no profile.
-    for default, finer, plain in scores.values():
-        assert default.bits_per_value < plain.bits_per_value
+    bits = {}
+    for name, text in texts.items():
+        windows = yardstick.windows_of(model, [text], 256, 1)
+        default, finer = yardstick.evaluate(model, windows, 192, methods)
+        bits[name] = default.bits_per_value
+        as_small = {"no profile": yardstick.compressed(bits=bits[name])}
+        (plain,) = yardstick.evaluate(model, windows, 192, as_small)
+        # A collapse would be damage that finer steps do not mend, or worse than having no profile.
         assert default.kl < plain.kl / 1.5
         assert finer.kl < default.kl / 2
-    assert scores["greek"][0].bits_per_value > scores["alike"][0].bits_per_value
+    assert bits["alike"] < bits["greek"] < 2
 
     near = sliced(model.prefill(model.tokens(PROSE)[:, :200]), 4, 200)
     plain = [near.rope.rotate(x.float().numpy(), start=4, inverse=True) for x in near.keys]
