@@ -55,11 +55,7 @@ class KVCache:
     @classmethod
     def assemble(cls, layout: Layout, make: Callable[[ArrayLayout], Array]) -> "KVCache":
         """A cache of this layout, whose arrays come from `make`."""
-        keys: list[Array] = [None] * len(layout.keys)
-        values = list(keys)
-        for array in layout.arrays:
-            (keys if array.kind == "keys" else values)[array.layer] = make(array)
-        return cls(keys, None if layout.values is None else values, **layout.attributes._asdict())
+        return cls(*keys_and_values(layout, make), **layout.attributes._asdict())
 
     def layout(self, slots: int | None = None) -> Layout:
         """Everything but the numbers, checked. With a count of `slots`, the arrays are pages."""
@@ -91,6 +87,16 @@ class KVCache:
         layout = self.layout()
         shape, dtype = layout.keys[0]
         return f"KVCache({len(layout.keys)} layers, {layout.tokens} tokens, {list(shape)} {dtype})"
+
+
+def keys_and_values(
+    layout: Layout, make: Callable[[ArrayLayout], Array]
+) -> tuple[list[Array], list[Array] | None]:
+    keys: list[Array] = [None] * len(layout.keys)
+    values = list(keys)
+    for array in layout.arrays:
+        (keys if array.kind == "keys" else values)[array.layer] = make(array)
+    return keys, None if layout.values is None else values
 
 
 def _layers(name: str, arrays: Any) -> list[Array]:

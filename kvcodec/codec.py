@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from kvcodec.arrays import Array, device_of, dtype_name, is_array, resolve_device
-from kvcodec.cache import KVCache
+from kvcodec.cache import KVCache, keys_and_values
 from kvcodec.coders import decoder_for
 from kvcodec.compression import Compression, Options
 from kvcodec.errors import KVCodecError
@@ -96,7 +96,7 @@ def decompress(
     layout = selection.extent.result(None if dtype is None else dtype_name(dtype))
     ready = _plan(selection, profile, resolve_device(device), verify, threads, False)
     try:
-        cache = KVCache.assemble(
+        keys, values = keys_and_values(
             layout,
             lambda a: torch.empty(a.shape, dtype=getattr(torch, a.dtype), device=ready.device),
         )
@@ -104,7 +104,8 @@ def decompress(
         raise KVCodecError(
             f"{layout.nbytes:,} bytes do not fit on {ready.device}; decode fewer tokens or layers"
         ) from None
-    ready.run(cache.keys, cache.values, progress=progress)
+    ready.run(keys, values, progress=progress)
+    cache = KVCache(keys, values, **layout.attributes._asdict())  # while a GPU is busy
     ready.check()
     return cache
 
