@@ -326,6 +326,12 @@ def test_weights_that_cannot_be_read_must_be_named(tmp_path):
             namespace(tmp_path, **how)
 
 
+def test_each_rank_reads_its_own_profile():
+    chosen = settings(engine_config(2, url="memory://", profile="{model}/{rank}.profile"))
+    paths = [chosen.for_rank(rank).store["profile"] for rank in range(2)]
+    assert paths == ["{model}/0.profile", "{model}/1.profile"]
+
+
 def test_ranks_that_hold_the_same_latent_share_a_shard():
     mla, split = settings(layer=spec("MLAAttentionSpec", max_tp_shards=1)), settings()
     assert len({mla.shard(rank, 4, stage, 2) for rank in range(4) for stage in range(2)}) == 2

@@ -141,15 +141,8 @@ class Profile:
                 f"the profile is for {len(ours)} arrays, with [heads, dim] {own} in {name}, but "
                 f"the cache has {len(theirs)}, with {other}; calibrate one for this model and rank"
             )
-        if (
-            len(
-                {
-                    (array.start, array.tokens, array.heads // array.shape[-3])
-                    for array in layout.arrays
-                }
-            )
-            > 1
-        ):
+        extents = {(a.start, a.tokens, a.heads // a.shape[-3]) for a in layout.arrays}
+        if len(extents) > 1:
             raise KVCodecError(
                 "a profile needs the same tokens in every layer, which a sliding window that has "
                 "wrapped does not leave; compress without one"

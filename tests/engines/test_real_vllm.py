@@ -11,6 +11,10 @@ import offline  # noqa: F401
 import pytest
 import safetensors.torch
 import torch
+import transformers
+from support import ROOT
+
+from kvcodec import cli
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("no vLLM here; `make test-engines` installs it", allow_module_level=True)
@@ -25,8 +29,9 @@ def prompt(seed, length=200, **more):
     return {"prompt_token_ids": ids.tolist(), **more}
 
 
-def run(directory, batches, model=SMOLLM, **engine):
-    store = {"url": (directory / "store").as_uri(), "chunk_tokens": CHUNK, "lossless": True}
+def run(directory, batches, model=SMOLLM, setting=None, **engine):
+    store = {"url": (directory / "store").as_uri(), "chunk_tokens": CHUNK}
+    store |= setting or {"lossless": True}
     engine = {
         "model": model,
         "dtype": "float32",
@@ -155,3 +160,20 @@ def test_two_ranks_restore_their_own_shards(tmp_path):
     assert cached(results["first"] + results["again"]) == [0, 3 * CHUNK]
     assert_same_answers(results["again"], results["first"])
     assert len(chunks_at(tmp_path, CHUNK)) == 2
+
+
+def test_two_ranks_use_their_own_profiles(tmp_path):
+    for rank in range(2):
+        options = ["--model", PYTHIA, "--windows", "3", "--shard", f"{rank}/2", "--text"]
+        texts = [str(path) for path in sorted(ROOT.glob("docs/*.md"))]
+        assert cli.main(["calibrate", *options, *texts, "--", f"{tmp_path}/{rank}.profile"]) == 0
+    text = (ROOT / "samples/prompt.txt").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(PYTHIA).encode(text)[:200]
+    batches = {name: [{"prompt_token_ids": ids, "tokens": 1}] for name in ("first", "again")}
+    setting = {"profile": f"{tmp_path}/{{rank}}.profile"}
+    results = run(tmp_path, batches, PYTHIA, setting, tensor_parallel_size=2)
+    [first], [again] = results["first"], results["again"]
+    assert (again["cached"], again["tokens"]) == (3 * CHUNK, first["tokens"])
+    assert again["logprob"] == pytest.approx(first["logprob"], abs=0.3)
+    bf16_bytes = 3 * CHUNK * 12 * 2 * 768 * 2
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.kvs")) < bf16_bytes / 5

@@ -117,7 +117,7 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
             tensor.rank_in_group, tensor.world_size, pipeline.rank_in_group, pipeline.world_size
         )
         self.shutdown()
-        self._worker = Worker(settings, pages, namespace, shard)
+        self._worker = Worker(settings.for_rank(tensor.rank_in_group), pages, namespace, shard)
         logger.info("kvcodec stores %s in namespace %s", shard, namespace)
 
     def bind_connector_metadata(self, connector_metadata: ToWorkers) -> None:

@@ -50,6 +50,13 @@ class Settings(NamedTuple):
             transfer.is_kv_producer,
         )
 
+    def for_rank(self, rank: int) -> "Settings":
+        """Each tensor-parallel rank has a profile of its own heads."""
+        if "profile" not in self.store:
+            return self
+        own = self.store["profile"].replace("{rank}", str(rank))
+        return self._replace(store=self.store | {"profile": own})
+
     def shard(self, rank: int, ranks: int, stage: int, stages: int) -> str:
         """Names what a tensor-parallel rank of a pipeline stage holds. Replicas share a name."""
         distinct = max(min(spec.max_tp_shards or ranks, ranks) for spec in self.specs.values())

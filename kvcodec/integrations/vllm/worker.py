@@ -21,6 +21,7 @@ from kvcodec.profile import Profile
 from kvcodec.store.prefix_store import PrefixStore
 
 logger = logging.getLogger("kvcodec.vllm")
+_ANY_KL = 1e6
 
 
 class Loaded(NamedTuple):
@@ -120,5 +121,7 @@ class Worker:
             lambda a: torch.zeros(a.shape, dtype=getattr(torch, a.dtype), device=self._device),
         )
         coding = {name: options[name] for name in CODING_OPTIONS if name in options}
+        if "profile" in coding:  # zeros are far from a model's keys, and need a coarse step
+            coding |= {"kl": _ANY_KL, "bits": None}
         data = codec.compress(chunk, **coding)
         codec.decompress_into(data, chunk.keys, chunk.values, profile=options.get("profile"))
