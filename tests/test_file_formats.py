@@ -142,6 +142,8 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(tensors, flag):
         ({"cache": STACK[:2]}, "--axes"),
         ({"cache": STACK[:, 0, 0]}, "--axes"),
         ({"k": real(1, 200, 2, 8), "v": real(1, 200, 2, 8)}, "--axes"),
+        ({"k": real(1, 30, 12, 8), "v": real(1, 30, 12, 8)}, "--axes"),
+        ({"kv_cache": real(2, 40, 192)}, "--axes"),
         ({"k_3": STACK[0, 0], "k_7": STACK[1, 0]}, "from 3 to 7"),
     ],
 )

@@ -206,7 +206,7 @@ def decompress(
         with progress_bar("decompressing") as progress:
             done = files.decompress_file(source, out, progress=progress, overwrite=force, **options)
         layout, aside = done.layout, out == STREAM
-        held = f"{len(layout.keys)} layers, {layout.tokens:,} tokens, " * (layout.size > 0)
+        held = f"{phrases.extent(len(layout.keys), layout.tokens)}, " * (layout.size > 0)
         say(
             f"{shown(out, 'standard output')}: {done.format}, {held}{byte_size(done.size)}",
             aside=aside,

@@ -8,13 +8,21 @@ from kvcodec.describe import Info
 from kvcodec.rope import Rope
 
 
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def extent(layers: int, tokens: int) -> str:
+    return f"{counted(layers, 'layer')}, {counted(tokens, 'token')}"
+
+
 def shapes(described: Info) -> str:
     def forms(each: Any) -> str:
         return distinct([f"{list(form.shape)} {form.dtype}" if form else "none" for form in each])
 
     values = forms(described.values or [None])
     return (
-        f"{described.layers} layers, {described.tokens:,} tokens; "
+        f"{extent(described.layers, described.tokens)}; "
         f"keys {forms(described.keys)}; values {values}"
     )
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from kvcodec.cli.options import Json
+from kvcodec.cli.phrases import counted
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError
 from kvcodec.store import upkeep
@@ -44,7 +45,7 @@ def _opened(url: str) -> Iterator[SharedTier]:
 
 
 def _entries(count: int) -> str:
-    return f"{count:,} {'entry' if count == 1 else 'entries'}"
+    return counted(count, "entry", "entries")
 
 
 @app.command()

@@ -12,7 +12,7 @@ _ALL = ("layers", "kv", "batch", "heads", "tokens", "dim")
 _SPELLINGS = {spelling: axis for axis in _ALL for spelling in (axis, axis[0], axis.rstrip("s"))}
 _SPELLINGS |= {"s": "tokens", "seq": "tokens", "2": "kv"}
 _USUAL = ("batch", "heads", "tokens", "dim")
-_MANY_HEADS = 32
+_MANY_HEADS = 8  # more than this, and than the tokens, hints that the two are swapped
 
 
 def parse(text: object) -> Axes | None:
@@ -47,6 +47,7 @@ def assumed(shape: tuple[int, ...], *, named: bool, alone: bool) -> tuple[Axes, 
     axes: Axes = ()
     if named or extra < 0:
         axes = (("layers",) * alone + _USUAL)[-len(shape) :]
+        unsure = not named and shape[0] == 2  # it may be keys and values, with merged heads
     elif not alone:
         if shape[0] == 2 and extra == 1:
             axes = ("kv", *_USUAL)
