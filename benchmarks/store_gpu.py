@@ -20,7 +20,6 @@ PAGE_SIZE = 16
 given = sys.argv[1:]
 device, layers, tokens = given + ["cuda", 32, 8192][len(given) :]
 layers, tokens, on_gpu = int(layers), int(tokens), device != "cpu"
-began = time.perf_counter()
 sample = kvcodec.load(Path(__file__).parent.parent / "samples/smollm2-135m.safetensors")
 cache, ids = grown(sample, layers, tokens, device), torch.randint(128_000, (tokens,)).tolist()
 
@@ -33,17 +32,13 @@ def show(name, seconds):
     print(f"{name:52} {1e3 * seconds:8.2f} ms {copying / seconds:6.2f}x", flush=True)
 
 
-def say(text):
-    print(f"{text} (after {time.perf_counter() - began:.1f} s)", flush=True)
-
-
 def once(call):
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
 
 
-say(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: {cache!r}")
+print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: {cache!r}")
 raw = stacked(cache)
 host = torch.empty_like(raw, device="cpu", pin_memory=on_gpu).copy_(raw)
 pool = raw.new_empty(2, layers, tokens // PAGE_SIZE, PAGE_SIZE, 8, 128).transpose(3, 4)
@@ -53,10 +48,8 @@ slots = slots.flatten().to(device)
 
 budget = int(0.6 * raw.nbytes)  # two such prompts, and a part of a third
 with PrefixStore("memory://", "benchmark", max_bytes=budget) as store:
-    say("storing")
     store.put(ids, cache)
     store.flush()
-    say("stored")
     get = partial(store.get, ids, device=device)
     get_into = partial(store.get_into, ids, *pages, slots=slots)
     back = stacked(get())
@@ -70,7 +63,7 @@ with PrefixStore("memory://", "benchmark", max_bytes=budget) as store:
     require(torch.equal(rows, back), "the pages differ")
     del back, rows
 
-    say(f"checked; {store.stats().ratio:.2f} times smaller")
+    print(f"{store.stats().ratio:.2f} times smaller")
     copying = wall_time(partial(raw.copy_, host), 15)
     show("raw bf16 from pinned memory", copying)
     show("get", wall_time(get, 15))
