@@ -56,16 +56,22 @@ def to_transformers(cache: KVCache, config: Any) -> Any:
     end = layout.origin + layout.tokens
     for index, start in enumerate(each_layer(cache.start, len(layers))):
         layer, pair = layers[index], layout.arrays[2 * index : 2 * index + 2]
-        needed = max(end - layer.sliding_window + 1, 0) if layer.is_sliding else 0
-        if start > needed or start + pair[0].tokens != end:
-            raise KVCodecError(
-                f"layer {index} holds positions {start} to {start + pair[0].tokens}, but to "
-                f"continue the model needs {needed} to {end}"
-            )
+        window = layer.sliding_window if layer.is_sliding else None
+        require_continuable(index, start, pair[0].tokens, end, window)
         layer.update(*(_states(cache, array) for array in pair))
         if layer.is_sliding:  # or the next token would be taken for an earlier position
             layer.cumulative_length = end
     return past
+
+
+def require_continuable(layer: int, start: int, tokens: int, end: int, window: int | None) -> None:
+    """That a layer holds all that the query at position `end` sees."""
+    needed = max(end - window + 1, 0) if window else 0
+    if start > needed or start + tokens != end:
+        raise KVCodecError(
+            f"layer {layer} holds positions {start} to {start + tokens}, but to "
+            f"continue the model needs {needed} to {end}"
+        )
 
 
 def import_transformers() -> Any:

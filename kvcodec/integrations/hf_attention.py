@@ -14,7 +14,7 @@ from kvcodec import attention
 from kvcodec.attention import QuantizedCache
 from kvcodec.describe import info
 from kvcodec.errors import KVCodecError
-from kvcodec.integrations.hf import GROWING_LAYERS, import_transformers
+from kvcodec.integrations.hf import GROWING_LAYERS, import_transformers, require_continuable
 from kvcodec.layout import each_layer
 
 if TYPE_CHECKING:
@@ -158,8 +158,13 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         smooth: bool = True,
     ) -> None:
         self._config, self._capacity = config.get_text_config(decoder=True), capacity
-        settings: dict[str, Any] = {"format": format, "smooth": smooth}
-        self._settings = settings = settings | {"sinks": sinks, "recent": recent}
+        settings: dict[str, Any] = {
+            "format": format,
+            "sinks": sinks,
+            "recent": recent,
+            "smooth": smooth,
+        }
+        self._settings = settings
         QuantizedCache(1, 1, 16, 0, **settings)  # refuses bad settings now, not in `generate`
         stock = _transformers.DynamicCache(config=config).layers
         plain = all(type(layer).__name__ in GROWING_LAYERS for layer in stock)
@@ -185,10 +190,8 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
             raise KVCodecError(f"the model has {len(self.layers)} layers, not {stored.layers}")
         starts = each_layer(stored.start, stored.layers)
         end = min(starts) + stored.tokens
-        for layer, start, keys in zip(self.layers, starts, stored.keys, strict=True):
-            needed = max(end - layer.window + 1, 0) if layer.window else 0
-            if start > needed or start + keys.shape[-2] != end:
-                raise KVCodecError(f"to continue, a layer needs the positions {needed} to {end}")
+        for index, (layer, keys) in enumerate(zip(self.layers, stored.keys, strict=True)):
+            require_continuable(index, starts[index], keys.shape[-2], end, layer.window)
         restored = attention.restore(
             data, capacity=self._capacity, device=device, profile=profile, **self._settings
         )
