@@ -173,6 +173,11 @@ def each_layer(value: Any, layers: int) -> list[Any]:
     return value if isinstance(value, list) else [value] * layers
 
 
+def one_if_alike(values: list[Any]) -> Any:
+    """The reverse of `each_layer`."""
+    return values[0] if len(set(values)) == 1 else values
+
+
 def parse_json(text: str | bytes) -> Any:
     try:
         return json.loads(text)

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvcodec.arrays import Doubles
 from kvcodec.errors import KVCodecError, brief, whole_number
-from kvcodec.layout import MAX_LAYERS
+from kvcodec.layout import MAX_LAYERS, one_if_alike
 from kvcodec.rope import MAX_DIM, Rope
 
 # Only the model's code knows its pairing. These turn neighbouring channels.
@@ -34,7 +34,7 @@ def rope_of_model(config: Any, tokens: int | None) -> Rope | list[Rope | None] |
         raise KVCodecError(
             f"cannot read the config's RoPE settings ({brief(error)}); build a Rope by hand"
         ) from None
-    return ropes[0] if len(set(ropes)) == 1 else ropes
+    return one_if_alike(ropes)
 
 
 def key_width(config: Any) -> int | None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from kvcodec.arrays import Array, Doubles, Floats, Integers, as_tensor, is_tensor
 from kvcodec.cache import KVCache
-from kvcodec.layout import each_layer
+from kvcodec.layout import each_layer, one_if_alike
 from kvcodec.rate import SINKS
 from kvcodec.rope import Rope
 
@@ -137,7 +137,7 @@ def checked_rope(cache: KVCache, rope: Ropes) -> tuple[Ropes, bool]:
             gains += sample.gain(given[layer]), sample.gain(swapped[layer])
             noise += sample.noise
     if gains[1] > max(gains[0], 0) + noise:
-        return _joined(swapped), True
+        return one_if_alike(swapped), True
     return rope, bool(gains[0] >= -noise)
 
 
@@ -156,7 +156,7 @@ def _find(arrays: Sequence[Array], on_values: bool) -> Fit:
             best = int(gains.argmax()) if gains.max() > gains[0] + sample.noise else 0
             ropes[layer], total = choices[best], total + gains[best]
     ropes = [rope and replace(rope, on_values=on_values) for rope in ropes]
-    return Fit(_joined(ropes), total / len(arrays))
+    return Fit(one_if_alike(ropes), total / len(arrays))
 
 
 def _candidates(arrays: list[Array]) -> list[Rope]:
@@ -229,7 +229,3 @@ def _some(layers: list[int]) -> list[int]:
     """Six in a row, which shows any usual pattern of layer types, and two others."""
     middle = max(len(layers) // 2 - 3, 0)
     return sorted({*layers[1:2], *layers[middle : middle + 6], *layers[-1:]})
-
-
-def _joined(ropes: list[Any]) -> Ropes:
-    return ropes[0] if len(set(ropes)) == 1 else ropes

@@ -10,7 +10,7 @@ from kvcodec.arrays import Bytes, Integers
 from kvcodec.errors import KVCodecError
 from kvcodec.files.contents import Contents, Layer
 from kvcodec.files.regions import FLOAT_SIZES, Region
-from kvcodec.layout import MAX_LAYERS
+from kvcodec.layout import MAX_LAYERS, one_if_alike
 
 SESSION, SLOT = b"nsgg", b"qsgg"
 _VERSIONS = {SESSION: range(9, 12), SLOT: range(2, 5)}
@@ -103,7 +103,7 @@ def _contents(contents: Contents, streams: list[_Stream], unread: int) -> Conten
     contents.caveat = caveats[0] if caveats else ""
     if not starts:
         return contents.without_cache(contents.caveat or "its cache is empty")
-    start = starts if len(set(starts)) > 1 else starts[0]
+    start = one_if_alike(starts)
     contents.attributes, contents.merged_heads = contents.attributes._replace(start=start), True
     contents.reading = "keys as [tokens, heads * dim]"
     if streams[0].values:

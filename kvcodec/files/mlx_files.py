@@ -14,7 +14,7 @@ from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.files.contents import Contents, Layer
 from kvcodec.files.named import Tensors
 from kvcodec.files.regions import FLOAT_SIZES, Region
-from kvcodec.layout import MAX_LAYERS, MAX_START
+from kvcodec.layout import MAX_LAYERS, MAX_START, one_if_alike
 
 # The counters of the classes that hold plain keys and values: up to 0.31, and from 0.32.
 _COUNTERS = {
@@ -68,7 +68,7 @@ def read(data: Bytes, tensors: Tensors, strings: Mapping[str, str], found: Class
         return contents.without_cache(contents.caveat)
     own = "0." if found.is_new else "1."
     contents.attributes = contents.attributes._replace(
-        start=starts if len(set(starts)) > 1 else starts[0],
+        start=one_if_alike(starts),
         metadata={key[2:]: text for key, text in sorted(strings.items()) if key.startswith(own)},
     )
     return contents

@@ -17,7 +17,7 @@ from kvcodec.files.contents import Contents, Hints, Layer
 from kvcodec.files.reading import require_few_tensors, require_small_index
 from kvcodec.files.regions import FLOAT_SIZES, INTEGER_SIZES, Region
 from kvcodec.files.zips import Entry
-from kvcodec.layout import MAX_NESTING, MAX_START
+from kvcodec.layout import MAX_NESTING, MAX_START, one_if_alike
 
 _MAX_PICKLE_BYTES = 4 << 20
 _MAX_NODES = 1 << 19  # a pickle can refer to one list many times
@@ -63,8 +63,7 @@ def read(
             keys, values = (tuple(part.rows(0, seen) for part in each or ()) for each in layer)
             contents.layers[index], contents.stacks = Layer(keys, values or None), []
         starts.append(max(seen - rows, 0))
-    start = starts if len(set(starts)) > 1 else starts[0]
-    contents.attributes = contents.attributes._replace(start=start)
+    contents.attributes = contents.attributes._replace(start=one_if_alike(starts))
     return contents
 
 
