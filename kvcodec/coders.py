@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from kvcodec.decoder import Decoder
-from kvcodec.errors import KVCodecError, brief
+from kvcodec.errors import KVCodecError, UnknownFormatError, brief
 from kvcodec.selection import Selection
 from kvcodec.tkv1 import coder as tkv1
 from kvcodec.tkv2 import coder as tkv2
@@ -17,7 +17,9 @@ _CODERS = {"tkv2": tkv2, "tkv1": tkv1}
 
 def coder_named(name: object) -> Any:
     if not isinstance(name, str) or name not in _CODERS:
-        raise KVCodecError(f"codec {brief(name)} is unknown; this kvcodec has {', '.join(_CODERS)}")
+        raise UnknownFormatError(
+            f"codec {brief(name)} is unknown; this kvcodec has {', '.join(_CODERS)}"
+        )
     return _CODERS[name]
 
 

@@ -13,7 +13,14 @@ import numpy as np
 import xxhash
 
 from kvcodec.arrays import Bytes, as_bytes, check_byte_tensor, is_tensor
-from kvcodec.errors import KVCodecError, brief, damaged, positive_number, whole_number
+from kvcodec.errors import (
+    KVCodecError,
+    UnknownFormatError,
+    brief,
+    damaged,
+    positive_number,
+    whole_number,
+)
 from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Attributes, Form, Layout, parse_json
 from kvcodec.origin import Origin
 from kvcodec.outputs import Output
@@ -132,7 +139,19 @@ class Header:
 
 
 def _parse_header(text: bytes) -> Header:
-    match parse_json(text):
+    """`text` has passed its checksum, so JSON that is refused is taken for a later kvcodec's.
+
+    That may have new fields, types or limits at any depth.
+    """
+    entries = parse_json(text)
+    try:
+        return _header_from(entries)
+    except KVCodecError as error:
+        raise UnknownFormatError(*error.args) from None
+
+
+def _header_from(entries: Any) -> Header:
+    match entries:
         case {
             "codec": str(codec),
             "setting": dict(setting),
@@ -206,8 +225,10 @@ class Container:
         if len(prefix) < _PREFIX.size:
             raise damaged(f"it is cut short, at {self.size} bytes")
         _, version, expected, header_bytes, count = _PREFIX.unpack(prefix)
-        if version != VERSION:
-            raise KVCodecError(
+        if not version:
+            raise damaged("its version is 0")
+        if version > VERSION:
+            raise UnknownFormatError(
                 f"this .kvc is of version {version}, and only version {VERSION} is known; "
                 "it is damaged, or needs a newer kvcodec"
             )
@@ -222,7 +243,7 @@ class Container:
         try:
             self.header = parse(front[_PREFIX.size : index_at].tobytes())
         except KVCodecError as error:
-            raise KVCodecError(f"the .kvc header is not valid: {error}") from None
+            raise type(error)(f"the .kvc header is not valid: {error}") from None
         if count != self.header.piece_count:
             raise damaged("its index does not fit its shapes")
 

@@ -1,4 +1,4 @@
-"""The one exception that kvcodec raises on purpose, and the checks that several modules share."""
+"""The exceptions that kvcodec raises on purpose, and the checks that several modules share."""
 
 import math
 import numbers
@@ -7,6 +7,10 @@ from typing import Any
 
 class KVCodecError(ValueError):
     """A refusal. Its message names the cause and, where there is one, the remedy."""
+
+
+class UnknownFormatError(KVCodecError):
+    """The data may well be sound, but it takes a newer kvcodec to read it. It must be kept."""
 
 
 def damaged(what: str) -> KVCodecError:

@@ -11,7 +11,7 @@ import typer
 from kvcodec.cli.options import Json
 from kvcodec.cli.phrases import counted
 from kvcodec.cli.terminal import byte_size, progress_bar, say
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store import upkeep
 from kvcodec.store.tier import SharedTier, byte_count, seconds
 from kvcodec.store.urls import open_tier
@@ -68,16 +68,23 @@ def stats(url: Url, as_json: Json = False) -> None:
 def verify(url: Url) -> None:
     """Check and decode every entry. Changes nothing."""
     with _opened(url) as tier, progress_bar("verifying") as progress:
-        listed, count = list(tier.listing()), 0
+        listed, damaged, unknown = list(tier.listing()), 0, 0
         for each, error in upkeep.faults(tier, listed, progress):
             say(f"{each.key.hex()}: {error}")
-            count += 1
-    if count:
-        raise KVCodecError(
-            f"{count:,} of {_entries(len(listed))} failed; `kvcodec store prune --damaged` removes "
-            "those"
+            if isinstance(error, UnknownFormatError):
+                unknown += 1
+            else:
+                damaged += 1
+    total, findings = _entries(len(listed)), []
+    if damaged:
+        findings.append(
+            f"{damaged:,} of {total} failed; `kvcodec store prune --damaged` removes those"
         )
-    say(f"{tier.name}: ok, {_entries(len(listed))}")
+    if unknown:
+        findings.append(f"{unknown:,} of {total} can only be checked by a newer kvcodec")
+    if findings:
+        raise KVCodecError(". ".join(findings))
+    say(f"{tier.name}: ok, {total}")
 
 
 @app.command()
@@ -100,7 +107,8 @@ def prune(
     idle = None if older_than is None else seconds("--older-than", older_than)
     with _opened(url) as tier, progress_bar("verifying") as progress:
         listed = list(tier.listing())
-        faulty = {each for each, _ in upkeep.faults(tier, listed if damaged else [], progress)}
+        faults = upkeep.faults(tier, listed if damaged else [], progress)
+        faulty = {each for each, error in faults if not isinstance(error, UnknownFormatError)}
         going = [*faulty, *upkeep.surplus([e for e in listed if e not in faulty], size, idle)]
         if not dry_run:
             upkeep.remove(tier, going)

@@ -151,7 +151,7 @@ def _cut_at_fault(stack: Stack, found: list[Found], positions: range) -> bool:
             Selection([*sound[-1:], stored], None, None)
             codec.verify(stored)
         except KVCodecError as error:
-            stack.discard(each.key, error)
+            stack.discard(each.key, each.tier, error)
             del found[len(sound) :]
             return True
         sound.append(stored)

@@ -28,6 +28,7 @@ from kvcodec.store.tier import Listed, SharedTier, Use
 DEFAULT_BYTES = 64 << 30
 _LEDGER = struct.Struct("<8sQQ")  # state, bytes in use, budget
 _SETTLED, _CHANGING = b"KVSLEDG1", b"KVSLEDG?"
+_LATER_STATE = re.compile(rb"KVSLEDG[2-9]")
 _NAME = re.compile(r"([0-9a-f]{64})\.kvs")
 _BLOCK, _NAME_BYTES = 4096, 128
 _CANDIDATES, _CANDIDATE_SECONDS = 1 << 16, 300
@@ -87,8 +88,10 @@ class DiskTier(SharedTier):
             return None
         try:
             status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
+            if not stat.S_ISREG(status.st_mode):
                 return b""
+            if status.st_size > MAX_BYTES:  # its head tells a later version from damage
+                most = HEAD_BYTES
             data, done = np.empty(min(status.st_size, most), np.uint8), 0
             while done < len(data) and (count := os.readv(descriptor, [data[done:].data])):
                 done += count
@@ -201,6 +204,11 @@ class DiskTier(SharedTier):
         try:
             self._lock(descriptor)
             state, used, _ = _LEDGER.unpack(os.read(descriptor, _LEDGER.size).ljust(_LEDGER.size))
+            if _LATER_STATE.fullmatch(state):
+                raise OSError(
+                    f"its ledger is of version {state[-1:].decode()}, so only a newer kvcodec may "
+                    f"change it; if none uses the directory, delete {self._ledger.name}"
+                )
             self._incoming.unlink(missing_ok=True)
             ledger = _Ledger(used if state == _SETTLED else self._count(), self.budget())
 

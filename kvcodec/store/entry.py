@@ -8,9 +8,10 @@ import numpy as np
 
 from kvcodec.arrays import as_bytes
 from kvcodec.cache import KVCache
+from kvcodec.coders import coder_named
 from kvcodec.compression import Compression
 from kvcodec.container import Container, checksum, write
-from kvcodec.errors import KVCodecError, damaged
+from kvcodec.errors import KVCodecError, UnknownFormatError, damaged
 from kvcodec.outputs import BufferOutput
 
 MAGIC = b"\x89KVS"
@@ -19,6 +20,7 @@ MAX_BYTES = 1 << 32
 _HEAD = struct.Struct("<4sIQ32sQQ")  # magic, version, checksum, key, tokens, raw bytes
 HEAD_BYTES = _HEAD.size
 _CHECKED_FROM = 16
+_LAST_VERSION = 0xFFFF  # no checksum covers the version, so a higher one is taken for damage
 
 
 class Head(NamedTuple):
@@ -29,13 +31,16 @@ class Head(NamedTuple):
 
     @staticmethod
     def of(data: Any) -> "Head":
+        version = int.from_bytes(bytes(data[4:8]), "little")  # a later head may be shorter
+        if bytes(data[:4]) == MAGIC and VERSION < version <= _LAST_VERSION:
+            raise UnknownFormatError(
+                f"it is of version {version}, and only version {VERSION} is known"
+            )
         if len(data) < HEAD_BYTES:
             raise damaged(f"it is cut short, at {len(data)} bytes")
         magic, version, *fields = _HEAD.unpack_from(data)
-        if magic != MAGIC:
-            raise damaged("it does not start with a store entry's magic bytes")
-        if version != VERSION:
-            raise KVCodecError(f"it is of version {version}, and only version {VERSION} is known")
+        if (magic, version) != (MAGIC, VERSION):
+            raise damaged("it does not start with a store entry's magic bytes and version")
         return Head(*fields)
 
 
@@ -75,12 +80,16 @@ class Entry:
 
     @staticmethod
     def checked(key: bytes, data: Any) -> "Entry":
+        """Raises `UnknownFormatError` for a later kvcodec's entry, and otherwise for damage."""
         head = Head.of(data)
         if checksum(memoryview(data)[_CHECKED_FROM:]) != head.checksum:
             raise damaged("it fails its checksum")
         if head.key != key:
             raise damaged("it belongs under another key")
-        return Entry(data)
+        entry = Entry(data)
+        if entry.container:
+            coder_named(entry.container.header.codec)
+        return entry
 
     @property
     def head(self) -> Head:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store.entry import Entry
 from kvcodec.store.saving import Background
 from kvcodec.store.statistics import Counters, Statistics
@@ -72,16 +72,19 @@ class Stack:
                     if data is not None:
                         entry = data if isinstance(data, Entry) else Entry.checked(key, data)
                         read[key] = Found(key, entry, tier)
+                except UnknownFormatError as error:
+                    self.counters.add(unknown=1)
+                    self._warn(tier, f"has entry {key.hex()}, which needs a newer kvcodec", error)
                 except KVCodecError as error:
-                    self.discard(key, error, [tier])
+                    self.discard(key, tier, error)
         return read
 
-    def discard(self, key: bytes, cause: Exception, tiers: Sequence[Tier] | None = None) -> None:
-        """At once, so that the next `put` stores it anew."""
+    def discard(self, key: bytes, tier: Tier | None, cause: Exception) -> None:
+        """Removes a damaged entry. What other tiers have under its key may be sound, and stays."""
         self.counters.add(damaged=1)
-        where = f" in {tiers[0].name}" if tiers else ""
+        where = f" in {tier.name}" if tier else ""
         _log.warning("entry %s%s is not served: %s", key.hex(), where, cause)
-        for tier in tiers or self._tiers:
+        if tier:
             self._try(tier, partial(tier.remove, [key]), writing=True)
 
     def served(self, found: Sequence[Found], use: Use) -> None:
@@ -154,11 +157,15 @@ class Stack:
             if now - started > self._timeout / 2:
                 self._resting[tier, writing] = now + _REST * self._timeout
             self.counters.add(errors=1)
-            level = logging.DEBUG
-            if now >= self._warned.get(tier, 0):
-                level, self._warned[tier] = logging.WARNING, now + _WARNING_SECONDS
-            _log.log(level, "%s failed, and is passed over: %s", tier.name, error)
+            self._warn(tier, "failed, and is passed over", error)
             return None
+
+    def _warn(self, tier: Tier, what: str, cause: Exception) -> None:
+        """These faults recur with every call, so each tier gets one warning a minute."""
+        level, now = logging.DEBUG, time.monotonic()
+        if now >= self._warned.get(tier, 0):
+            level, self._warned[tier] = logging.WARNING, now + _WARNING_SECONDS
+        _log.log(level, "%s %s: %s", tier.name, what, cause)
 
     def statistics(self) -> Statistics:
         evicted = sum(tier.evicted for tier in self._tiers)

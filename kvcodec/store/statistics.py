@@ -38,6 +38,7 @@ class Statistics:
     queued_bytes: int = 0
     chunks_read: dict[str, int] = field(default_factory=dict)  # by tier
     latency: dict[str, Latency] = field(default_factory=dict)  # of lookup, get and put
+    unknown: int = 0  # reads of entries that need a newer kvcodec, and were left alone
 
     @property
     def hit_rate(self) -> float:

@@ -44,7 +44,10 @@ def contents(tier: SharedTier) -> Contents:
 def faults(
     tier: SharedTier, listed: Sequence[Listed], progress: Progress | None = None
 ) -> Iterator[tuple[Listed, KVCodecError]]:
-    """Checks every checksum and decodes every stream. What is evicted meanwhile is no fault."""
+    """Checks every checksum and decodes every stream. What is evicted meanwhile is no fault.
+
+    An entry of a later kvcodec comes with an `UnknownFormatError`, and is not damaged.
+    """
     for done, each in enumerate(listed, 1):
         (data,) = tier.read([each.key])
         try:

@@ -112,7 +112,8 @@ class Windows:
                     firsts = [start or boundary for start in starts]
                     if firsts == layout.attributes.start and ends == {length}:
                         return found, layout
-        self.stack.discard(found[1].key, damaged("it is not the window that its key stands for"))
+        cause = damaged("it is not the window that its key stands for")
+        self.stack.discard(found[1].key, found[1].tier, cause)
         return None
 
     def restore(self, length: int, device: str) -> tuple[KVCache, list[Found]] | None:
@@ -153,7 +154,7 @@ class Windows:
             try:
                 codec.verify(last[1].entry.container)
             except KVCodecError as error:
-                self.stack.discard(last[1].key, error)
+                self.stack.discard(last[1].key, last[1].tier, error)
                 return None
             raise
         cache = KVCache.assemble(layout, joined)
