@@ -1,28 +1,23 @@
 """The `kvcodec` command: parses, calls the library, prints."""
 
-import os
-import sys
 from typing import Annotated
 
 import typer
 
 import kvcodec
-from kvcodec.cli import benchmark, caches, evaluate, profiles, stores, streams
-from kvcodec.cli.terminal import printable
+from kvcodec.cli import benchmark, caches, evaluate, profiles, stores, streams, terminal
+from kvcodec.cli.lists import CommandWithLists
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
-for command in (
-    caches.compress,
-    caches.decompress,
-    caches.info,
-    caches.verify,
-    profiles.calibrate,
-    benchmark.bench,
-    streams.encode,
-    streams.decode,
-):
-    app.command()(command)
-app.command("eval")(evaluate.evaluate)
+app.command()(caches.compress)
+app.command()(caches.decompress)
+app.command()(caches.info)
+app.command()(caches.verify)
+app.command(cls=CommandWithLists)(profiles.calibrate)
+app.command()(benchmark.bench)
+app.command()(streams.encode)
+app.command()(streams.decode)
+app.command("eval", cls=CommandWithLists)(evaluate.evaluate)
 app.add_typer(stores.app, name="store")
 
 _UsageError = typer.BadParameter.__mro__[1]  # typer does not export it
@@ -43,28 +38,21 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> int:
     """Returns 0, or 1 for a refusal, 2 for a misused command and 130 for Ctrl-C."""
+    terminal.open_closed_streams()
     try:
-        if (status := caches.quick_info(arguments)) is None:
-            status = app(arguments, prog_name="kvcodec", standalone_mode=False)
-        sys.stdout.flush()
+        try:
+            if (status := caches.quick_info(arguments)) is None:
+                status = app(arguments, prog_name="kvcodec", standalone_mode=False)
+        finally:
+            terminal.write("", aside=True)  # flushes what others have printed
+            terminal.write("")
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would complain
-        return 1
-    except (kvcodec.KVCodecError, OSError) as error:
-        return _fail(str(error), 1)
-    except MemoryError:
-        return _fail("out of memory", 1)
     except Exception as error:
-        if type(error).__name__ == "OutOfMemoryError":  # torch's
-            return _fail("out of GPU memory; try --device cpu", 1)
-        if not isinstance(error, _UsageError):
-            raise
-        return _fail(f"{error.format_message()} (see --help)", 2)  # type: ignore[attr-defined]
+        if isinstance(error, _UsageError):
+            message = error.format_message()  # type: ignore[attr-defined]
+            terminal.say(f"kvcodec: {message} (see --help)", aside=True)
+            return 2
+        terminal.report(error)
+        return 1
     return status or 0
-
-
-def _fail(message: str, status: int) -> int:
-    print(f"kvcodec: {printable(message)}", file=sys.stderr)
-    return status

@@ -1,6 +1,5 @@
 """The bench command."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 import kvcodec
 from kvcodec.arrays import resolve_device
 from kvcodec.cli.options import Json
-from kvcodec.cli.terminal import say
+from kvcodec.cli.terminal import say, say_json
 from kvcodec.errors import KVCodecError, brief
 
 _SAMPLE = Path("samples/smollm2-135m.safetensors")
@@ -46,4 +45,4 @@ def bench(
                 say(section := result.section)
             say(f"  {result}")
     if as_json:
-        print(json.dumps(results))
+        say_json(results)

@@ -1,11 +1,11 @@
 """The eval command."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from kvcodec.access import Access
 from kvcodec.arrays import resolve_device
 from kvcodec.atomic import atomic_file, check_writable
 from kvcodec.cli.options import (
@@ -18,7 +18,7 @@ from kvcodec.cli.options import (
     Texts,
     load_profile,
 )
-from kvcodec.cli.terminal import progress_bar, say
+from kvcodec.cli.terminal import progress_bar, say, say_json
 from kvcodec.errors import KVCodecError
 from kvcodec.rate import DEFAULT_ERROR, DEFAULT_KL, Setting
 
@@ -29,7 +29,7 @@ _DIVERGENCES = [DEFAULT_KL / 4, DEFAULT_KL, DEFAULT_KL * 4]
 def evaluate(
     model: ModelName,
     text: Texts = None,
-    error: Annotated[list[float] | None, typer.Option(help="A setting to try; repeatable.")] = None,
+    error: Annotated[list[float] | None, typer.Option(help="One or more settings to try.")] = None,
     bits: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
     max_error: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
     kl: Annotated[list[float] | None, typer.Option(help="Likewise, with a profile.")] = None,
@@ -66,6 +66,7 @@ def evaluate(
         check_writable(plot, force)
         plotting.new_figure()
     own = [texts.read_text(path) for path in text or []]
+    sources = [Access.of(path) for path in text or []]
 
     with progress_bar("evaluating") as progress:
         loaded, tokens = Model.load(model, resolve_device(device)), context + continuation
@@ -76,14 +77,14 @@ def evaluate(
         )
         scores = yardstick.evaluate(loaded, found, context, methods, progress)
     if plot:
-        with atomic_file(plot, overwrite=force) as file:
+        with atomic_file(plot, overwrite=force, sources=sources) as file:
             plotting.draw(
                 {label: scores[len(BASELINES) :]}, scores[: len(BASELINES)], model, file, kind
             )
     if as_json:
         rows = [score._asdict() | {"ratio": score.ratio} for score in scores]
         sizes = {"windows": len(found), "context": context, "continuation": continuation}
-        print(json.dumps({"model": model, **sizes, "results": rows}))
+        say_json({"model": model, **sizes, "results": rows})
         return
     say(f"{model}: {len(found)} windows of {context} + {continuation} tokens, against a bf16 cache")
     say(f"{'method':24} {'bits/value':>10} {'ratio':>7} {'KL':>9} {'top-1':>7}")

@@ -23,7 +23,7 @@ ModelName = Annotated[str, typer.Option(help="A Hugging Face name, or a folder."
 Texts = Annotated[
     list[Path] | None,
     typer.Option(
-        metavar="FILE", help="A text file; repeatable.  [default: texts made on the spot]"
+        metavar="FILE...", help="One or more text files.  [default: texts made on the spot]"
     ),
 ]
 

@@ -1,10 +1,27 @@
-"""What the commands print."""
+"""What the commands print, also where standard output or error is closed, full or a dead pipe."""
 
 import contextlib
+import json
+import os
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
+from kvcodec.errors import KVCodecError
 from kvcodec.threads import Progress
+
+
+def open_closed_streams() -> None:
+    """Puts the null device in place of standard streams that were closed when we started.
+
+    Otherwise the next file to be opened would get that descriptor, and with it whatever any
+    library prints.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w", closefd=False)  # noqa: SIM115
 
 
 def printable(text: object) -> str:
@@ -15,8 +32,52 @@ def printable(text: object) -> str:
 
 
 def say(text: str, *, aside: bool = False) -> None:
-    """`aside` when standard output carries a file."""
-    print(printable(text), file=sys.stderr if aside else sys.stdout)
+    """Prints a line: on standard error if `aside`, as when standard output carries a file."""
+    write(f"{printable(text)}\n", aside=aside)
+
+
+def say_json(value: object, *, aside: bool = False) -> None:
+    write(f"{json.dumps(value)}\n", aside=aside)
+
+
+def write(text: str, *, aside: bool = False) -> None:
+    """A failure of standard output is raised once. One of standard error has nowhere to go."""
+    stream = sys.stderr if aside else sys.stdout
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        _silence(stream)
+        if aside:
+            return
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise KVCodecError(f"cannot write standard output: {error.strerror or error}") from None
+
+
+def _silence(stream: TextIO) -> None:
+    """What is left in its buffer would fail again with each line, and once more at exit."""
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, stream.fileno())
+    os.close(null)
+
+
+def report(error: Exception, name: str | None = None) -> None:
+    """Explains any failure in one line. `name` is that of the input that was being worked on."""
+    if isinstance(error, BrokenPipeError):  # the reader has had enough, as `head` does
+        return
+    if isinstance(error, KVCodecError):  # it names its file itself
+        say(f"kvcodec: {error}", aside=True)
+        return
+    if isinstance(error, OSError):
+        reason = str(error)
+    elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch's words
+        reason = "out of memory"
+    elif type(error).__name__ == "OutOfMemoryError":  # torch's, which may not be imported
+        reason = "out of GPU memory; try --device cpu"
+    else:
+        reason = f"unexpected {type(error).__name__}: {str(error)[:500]}"
+    say(f"kvcodec: {name}: {reason}" if name else f"kvcodec: {reason}", aside=True)
 
 
 def byte_size(size: float) -> str:
