@@ -20,11 +20,13 @@ from kvcodec.cli.options import (
     load_profile,
     parse_range,
 )
-from kvcodec.cli.paths import Inputs, OutputPath, Paths, each, jobs_of
-from kvcodec.cli.terminal import byte_size, progress_bar, say
+from kvcodec.cli.paths import Inputs, Job, OutputPath, Paths, each, holds_data, jobs_of
+from kvcodec.cli.terminal import byte_size, progress_bar, say, say_json
+from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
-from kvcodec.files.reading import STREAM, mapped, naming, shown
-from kvcodec.files.workspace import Workspace
+from kvcodec.files.inputs import first_bytes
+from kvcodec.files.reading import STREAM, naming, shown
+from kvcodec.files.workspace import START_BYTES, Workspace
 from kvcodec.rate import Setting
 
 if TYPE_CHECKING:
@@ -91,12 +93,7 @@ def compress(
     Setting.one_of(lossless, **options)
     if sum(source is not None for source in (model, config, rope_theta)) > 1:
         raise KVCodecError("--model, --config and --rope-theta exclude each other; give one")
-    jobs = jobs_of(
-        paths,
-        output,
-        lambda path: _family(path) not in ("kvc", None),
-        lambda path: f"{Path(path).name}.kvc",
-    )
+    jobs = jobs_of(paths, output, _may_be_cache, lambda path: f"{Path(path).name}.kvc")
     if formats.suffix_of(jobs[0].out) in (*formats.WRITERS, "pt") and jobs[0].out != jobs[0].source:
         raise KVCodecError(f"{jobs[0].out} would not be what its name says; end it in .kvc")
     if rope_theta is not None:
@@ -109,14 +106,12 @@ def compress(
     options |= {"keys": keys, "values": values, "axes": axes, "heads": heads}
     options |= {"device": device, "threads": threads, "overwrite": force}
 
-    def work(source: str, out: str) -> None:
+    def work(job: Job) -> None:
+        source, out = job.source, job.out
         with progress_bar("compressing") as progress:
             packed = files.compress_file(source, out, progress=progress, **options)
         if as_json:
-            print(
-                json.dumps(_figures(source, out, packed)),
-                file=sys.stderr if out == STREAM else None,
-            )
+            say_json(_figures(source, out, packed), aside=out == STREAM)
         else:
             for line in _summary(source, out, packed):
                 say(line, aside=out == STREAM)
@@ -124,13 +119,22 @@ def compress(
     each(work, jobs)
 
 
-def _family(path: str) -> str | None:
-    from kvcodec.files.formats import family_of
+def _may_be_cache(path: str) -> bool:
+    """Also one in a format that we refuse, and a file that we may not read."""
+    from kvcodec.files.formats import is_known
 
     try:
-        return None if path == STREAM else family_of(mapped(path)[:32].tobytes())
+        start = first_bytes(path, START_BYTES)
     except KVCodecError:
-        return None
+        return True
+    return is_known(start) and not start.startswith(MAGIC)
+
+
+def _may_be_kvc(path: str) -> bool:
+    try:
+        return first_bytes(path, len(MAGIC)) == MAGIC
+    except KVCodecError:
+        return True
 
 
 def _figures(source: str, out: str, packed: "Packed") -> dict[str, Any]:
@@ -197,12 +201,11 @@ def decompress(
     options: dict[str, Any] = {"format": format, "tokens": wanted, "dtype": dtype}
     converted = format if format != "original" else None
     converted = converted or ("safetensors" if wanted or dtype else None)
-    jobs = jobs_of(
-        paths, output, lambda path: _family(path) == "kvc", lambda p: _restored_name(p, converted)
-    )
+    jobs = jobs_of(paths, output, _may_be_kvc, lambda path: _restored_name(path, converted))
     options |= {"profile": load_profile(profile), "device": device, "threads": threads}
 
-    def work(source: str, out: str) -> None:
+    def work(job: Job) -> None:
+        source, out = job.source, job.out
         with progress_bar("decompressing") as progress:
             done = files.decompress_file(source, out, progress=progress, overwrite=force, **options)
         layout, aside = done.layout, out == STREAM
@@ -226,8 +229,9 @@ def _restored_name(source: str, converted: str | None) -> str:
     name = Path(Path(source).name)
     stem = name.stem if suffix_of(name) == "kvc" else f"{name}.out"
     try:
-        origin = kvcodec.info(mapped(source)).origin
-    except KVCodecError:  # it is refused when its turn comes
+        # A pipe can be read only once.
+        origin = _described(source).origin if holds_data(source) else None
+    except Exception:  # it is refused when its turn comes
         origin = None
     if origin and not converted:
         return stem if suffix_of(stem) else f"{stem}.{SUFFIXES.get(origin.format, 'out')}"
@@ -238,16 +242,13 @@ def _restored_name(source: str, converted: str | None) -> str:
 def info(sources: Inputs, as_json: Json = False) -> None:
     """Describe .kvc files, from their headers."""
 
-    def work(source: str) -> None:
-        with Workspace() as workspace:
-            data = workspace.kvc(source)
-        with naming(source):
-            described = kvcodec.info(data)
+    def work(job: Job) -> None:
+        described = _described(job.source)
         if as_json:
-            print(json.dumps(described.to_dict()))
+            say_json(described.to_dict())
             return
         ((name, value),), origin = described.setting.items(), described.origin
-        rows = {"file": shown(source)} if len(sources) > 1 else {}
+        rows = {"file": shown(job.source)} if len(sources) > 1 else {}
         rows |= {
             "format": f".kvc version {described.version}, codec {described.codec}",
             "made from": "; ".join(filter(None, [origin.format, origin.caveat]))
@@ -264,7 +265,14 @@ def info(sources: Inputs, as_json: Json = False) -> None:
         for name, text in rows.items():
             say(f"{name:9} {text if len(text) <= 400 else text[:400] + '... (see --json)'}")
 
-    each(work, [[source] for source in sources])
+    each(work, [Job(source) for source in sources])
+
+
+def _described(source: str) -> kvcodec.Info:
+    with Workspace() as workspace:
+        data = workspace.kvc_header(source)
+        with naming(source):
+            return kvcodec.info(data)
 
 
 def quick_info(arguments: list[str] | None) -> int | None:
@@ -286,9 +294,9 @@ def quick_info(arguments: list[str] | None) -> int | None:
 def verify(sources: Inputs, threads: Threads = None) -> None:
     """Check every checksum of .kvc files, and decode every stream."""
 
-    def work(source: str) -> None:
+    def work(job: Job) -> None:
         with progress_bar("verifying") as progress:
-            files.verify_file(source, threads=threads, progress=progress)
-        say(f"{shown(source)}: ok")
+            files.verify_file(job.source, threads=threads, progress=progress)
+        say(f"{shown(job.source)}: ok")
 
-    each(work, [[source] for source in sources])
+    each(work, [Job(source) for source in sources])

@@ -6,14 +6,18 @@ from typing import Annotated
 
 import typer
 
+from kvcodec.access import Access
 from kvcodec.arrays import resolve_device
 from kvcodec.atomic import check_writable
+from kvcodec.cli.lists import ARGUMENT_FROM_LIST
 from kvcodec.cli.options import Device, Force, ModelName, Texts
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.files.reading import check_output
 
 
 def calibrate(
+    context: typer.Context,
     paths: Annotated[list[Path], typer.Argument(metavar="OUT", show_default=False)],
     model: ModelName,
     text: Texts = None,
@@ -34,7 +38,7 @@ def calibrate(
     from kvcodec.evaluation.texts import read_text
     from kvcodec.profile import calibration
 
-    *more_texts, out = paths  # as in `--text a.txt b.txt OUT`
+    *more_texts, out = paths  # as in `--text a.txt --model NAME b.txt OUT`
     if more_texts and not text:
         raise KVCodecError("calibrate writes one file; put --text before the texts")
     if not (match := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)):
@@ -43,13 +47,27 @@ def calibrate(
         )
     ranks = int(match[1]), int(match[2])
     calibration.check_options(preset, windows, ranks)
-    if check_writable(out, force).suffix.lower() == ".txt":
-        raise KVCodecError(f"{out} looks like a text; name the profile to write last")
-    texts = [read_text(path) for path in [*text, *more_texts]] if text else None
+    text_files = [*(text or []), *more_texts]
+    if out.suffix.lower() == ".txt" or (context.meta.get(ARGUMENT_FROM_LIST) and _is_text(out)):
+        raise KVCodecError(f"{out} looks like a text; name the profile to write, too")
+    check_writable(out, force)
+    for path in text_files:
+        check_output(path, out, force)
+    texts = [read_text(path) for path in text_files] or None
+    sources = [Access.of(path) for path in text_files]
     with progress_bar("calibrating") as progress:
         loaded = Model.load(model, resolve_device(device))
         options = {"preset": preset, "windows": windows, "shard": ranks, "progress": progress}
         profile = calibration.calibrate(loaded.model, loaded.tokenizer, texts, **options)  # type: ignore[arg-type]
-    profile.save(out, overwrite=force)
+    profile.save(out, overwrite=force, sources=sources)
     say(f"{out}: profile {profile.hash}, preset {preset}, {byte_size(profile.nbytes)}")
     say("keep it: what is compressed with it cannot be decompressed without it")
+
+
+def _is_text(path: Path) -> bool:
+    from kvcodec.evaluation.texts import read_text
+
+    try:
+        return bool(read_text(path))
+    except KVCodecError:
+        return False

@@ -1,19 +1,23 @@
 """The commands for one bare TKV1 stream, with the flags of cram-codec's `kvc`."""
 
-import json
 import math
 import re
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from kvcodec import tkv1
-from kvcodec.atomic import atomic_file
 from kvcodec.cli.options import Force, Input, Output, Threads, parse_range
+from kvcodec.cli.paths import have_same_extension, holds_data
+from kvcodec.cli.terminal import say_json
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
-from kvcodec.files.reading import check_output, mapped, naming
+from kvcodec.files.inputs import first_bytes
+from kvcodec.files.reading import check_output, naming
+from kvcodec.files.workspace import Workspace
+from kvcodec.tkv1.stream import MAGIC, require_magic
 
 
 def encode(
@@ -46,10 +50,8 @@ def encode(
     if gpu and kind == "k" and not post:
         raise KVCodecError("--gpu takes keys that are already un-rotated; add --post")
     check_output(source, out, force)
-    sizes, raw = [int(size) for size in shape.split("x")], mapped(source)
-    if not sizes[0] * sizes[2] or len(raw) != 4 * math.prod(sizes):
-        raise KVCodecError(f"{source} has {len(raw):,} bytes, which is not f32 of shape {shape}")
-    x = raw.view("<f4").reshape(sizes)
+    if have_same_extension(source, out) and holds_data(out) and not _is_stream(out):
+        raise _second_input(out)
     settings: dict[str, Any] = {
         "kind": kind,
         "pre_rope": not post,
@@ -62,18 +64,25 @@ def encode(
         "lane_ch": lanech,
         "threads": threads,
     }
-    started = time.perf_counter()
-    if bpv is not None:
-        step = tkv1.step_for_bpv(x, bpv, **settings)
-    elif rmse is not None:
-        step = positive_number("--rmse", rmse) * math.sqrt(12)
-    else:
-        step = positive_number("--maxabs", maxabs) * (2 if kind == "v" or post else math.sqrt(2))
-    stream = tkv1.encode(x, step=step, prefill=prefill, **settings)
-    seconds = time.perf_counter() - started
-    difference = tkv1.decode(stream, threads=threads).astype(np.float64) - x
-    with atomic_file(out, overwrite=force) as file:
-        file.write(stream)
+    with Workspace() as workspace:
+        sizes, raw = [int(size) for size in shape.split("x")], workspace.input(source)
+        if not 0 < sizes[0] * sizes[2] < 2**32 or len(raw) != 4 * math.prod(sizes):
+            raise KVCodecError(
+                f"{source} has {len(raw):,} bytes, which is not f32 of shape {shape}"
+            )
+        x, started = raw.view("<f4").reshape(sizes), time.perf_counter()
+        if bpv is not None:
+            step = tkv1.step_for_bpv(x, bpv, **settings)
+        elif rmse is not None:
+            step = positive_number("--rmse", rmse) * math.sqrt(12)
+        else:
+            factor = 2 if kind == "v" or post else math.sqrt(2)
+            step = positive_number("--maxabs", maxabs) * factor
+        stream = tkv1.encode(x, step=step, prefill=prefill, **settings)
+        seconds = time.perf_counter() - started
+        difference = tkv1.decode(stream, threads=threads).astype(np.float64) - x
+        with workspace.output(out, force) as file:
+            file.write(stream)
     summary = {
         "bytes": len(stream),
         "bpv": 8 * len(stream) / x.size if x.size else None,
@@ -82,7 +91,7 @@ def encode(
         "maxabs": float(np.abs(difference).max(initial=0)),
         "seconds": seconds,
     }
-    print(json.dumps(summary))
+    say_json(summary)
 
 
 def decode(
@@ -98,12 +107,24 @@ def decode(
     """Decode a TKV1 stream to raw little-endian f32."""
     wanted = parse_range("--range", tokens)
     check_output(source, out, force)
-    stream, best = mapped(source), math.inf
-    for _ in range(whole_number("--reps", reps, 1, 10**6)):
-        started = time.perf_counter()
-        with naming(source):
-            x = tkv1.decode(stream, *wanted, threads=threads)
-        best = min(best, time.perf_counter() - started)
-    with atomic_file(out, overwrite=force) as file:
-        file.write(x.reshape(-1).data)
-    print(json.dumps(dict(zip(("heads", "tokens", "hd"), x.shape, strict=True), seconds=best)))
+    if holds_data(out) and _is_stream(out):
+        raise _second_input(out)
+    with Workspace() as workspace:
+        stream, best = workspace.input(source, require_magic), math.inf
+        for _ in range(whole_number("--reps", reps, 1, 10**6)):
+            started = time.perf_counter()
+            with naming(source):
+                x = tkv1.decode(stream, *wanted, threads=threads)
+            best = min(best, time.perf_counter() - started)
+        with workspace.output(out, force) as file:
+            file.write(x.reshape(-1).data)
+    say_json(dict(zip(("heads", "tokens", "hd"), x.shape, strict=True), seconds=best))
+
+
+def _is_stream(path: Path) -> bool:
+    return first_bytes(path, len(MAGIC)) == MAGIC
+
+
+def _second_input(out: Path) -> KVCodecError:
+    """A pattern such as `*.tkv` may match just two files, and neither must be overwritten."""
+    return KVCodecError(f"{out} looks like a second input; to replace it, remove it first")

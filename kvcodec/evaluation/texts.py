@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvcodec.errors import KVCodecError
 from kvcodec.evaluation.model import Model
-from kvcodec.files.reading import mapped
+from kvcodec.files.inputs import read_whole
 
 _OPENINGS = [
     "The history of the town begins with the river, which",
@@ -41,7 +41,7 @@ _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 def read_text(path: Path) -> str:
     """UTF-8; UTF-16 or UTF-32 with a byte order mark; or Windows-1252. Any line endings."""
-    data = mapped(path).tobytes()
+    data = read_whole(path)
     marked = [name for mark, name in _MARKS.items() if data.startswith(mark)]
     for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
         try:

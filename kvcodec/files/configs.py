@@ -6,20 +6,23 @@ from typing import Any
 
 from kvcodec.atomic import StrPath
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.files.reading import mapped, naming, require_small_index
+from kvcodec.files.inputs import first_bytes, read_whole
+from kvcodec.files.reading import MAX_INDEX_BYTES, naming
 from kvcodec.rope import Rope
 
 _SIGNS = {"model_type", "text_config", "num_hidden_layers", "n_layer", "rope_theta", "head_dim"}
 
 
 def read_config(path: StrPath) -> dict[str, Any]:
-    data = mapped(Path(path) / "config.json" if Path(path).is_dir() else path)
+    file = Path(path) / "config.json" if Path(path).is_dir() else path
+    if first_bytes(file, 4) == b"GGUF":
+        raise KVCodecError(
+            f"{path}: it is a GGUF; give the model's config.json, or let the keys tell"
+        )
+    text = read_whole(file, MAX_INDEX_BYTES)
     with naming(path):
-        if data[:4].tobytes() == b"GGUF":
-            raise KVCodecError("it is a GGUF; give the model's config.json, or let the keys tell")
-        require_small_index("text", len(data))
         try:
-            config = json.loads(data.tobytes())
+            config = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise KVCodecError(f"it is not JSON ({error})") from None
         if not isinstance(config, dict) or _SIGNS.isdisjoint(config):

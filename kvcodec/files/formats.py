@@ -1,7 +1,6 @@
 """Tells a file's type from its content, and hands it to its reader."""
 
 from pathlib import Path
-from typing import BinaryIO
 
 from kvcodec.arrays import Bytes
 from kvcodec.atomic import StrPath
@@ -9,8 +8,7 @@ from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
 from kvcodec.files import llama_files, numpy_files, safetensors_files, torch_files, zips
 from kvcodec.files.contents import Contents, Hints
-from kvcodec.files.workspace import Workspace
-from kvcodec.origin import MAX_FILE_BYTES
+from kvcodec.files.workspace import START_BYTES, Workspace
 
 WRITERS = {
     "safetensors": safetensors_files.write,
@@ -46,6 +44,7 @@ _OTHERS = {
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh"): (
         "packed by another program; unpack it first, or pipe it in"
     ),
+    b"\x89HDF": "an HDF5 file; save the cache as safetensors or npz",
     b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file itself",
 }
 
@@ -66,19 +65,26 @@ def family_of(start: bytes) -> str:
     raise KVCodecError(f"it is not {known}" if start else "it is empty")
 
 
+def is_known(start: bytes) -> bool:
+    """Whether a file is of a type that may hold a cache, be it one that we read or not."""
+    return start[8:9] == b"{" or any(map(start.startswith, [*_MAGICS, *_OTHERS]))  # type: ignore[arg-type]
+
+
 def suffix_of(path: StrPath) -> str:
     return Path(path).suffix.lower().removeprefix(".")
 
 
-def read(file: BinaryIO, workspace: Workspace, hints: Hints) -> Contents:
-    data = workspace.map(file)
-    family = family_of(data[:32].tobytes())
-    if family == "kvc":
+def require_uncompressed(start: bytes) -> str:
+    """Gives the family of a file that starts like this."""
+    if (family := family_of(start)) == "kvc":
         raise KVCodecError("it is compressed already; `kvcodec decompress` expands it")
-    if len(data) > MAX_FILE_BYTES:
-        raise KVCodecError(f"it is larger than {MAX_FILE_BYTES >> 40} TiB; split it")
+    return family
+
+
+def read(data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
+    family = require_uncompressed(data[:START_BYTES].tobytes())
     if family == "zip":
-        contents = _read_zip(file, data, workspace, hints)
+        contents = _read_zip(data, workspace, hints)
     elif family == "llama.cpp":
         if hints[:3] != Hints()[:3]:
             raise KVCodecError(
@@ -93,13 +99,15 @@ def read(file: BinaryIO, workspace: Workspace, hints: Hints) -> Contents:
     return contents.with_heads(hints.heads) if has_cache and hints.heads is not None else contents
 
 
-def _read_zip(file: BinaryIO, data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
+def _read_zip(data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
     if deflated := zips.is_deflated(data):
         with workspace.temporary() as file:
             zips.repack(data, file, deflate=False)
         data = workspace.map(file)
     entries = zips.entries(data)
     if pickle := torch_files.pickle_of(entries):
+        with workspace.temporary() as file:
+            file.write(data.data)
         contents = torch_files.read(file, data, entries, pickle, hints)
     else:
         contents = numpy_files.read_npz(data, entries, hints)

@@ -1,7 +1,8 @@
 """Between files and caches in memory."""
 
 import warnings
-from typing import Any, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
 
 from kvcodec.atomic import StrPath, atomic_file
 from kvcodec.cache import KVCache
@@ -9,9 +10,13 @@ from kvcodec.codec import decompress
 from kvcodec.compression import Compression, Options
 from kvcodec.container import MAGIC, Container
 from kvcodec.errors import KVCodecError
-from kvcodec.files.reading import mapped, naming, opened
+from kvcodec.files.reading import naming
 from kvcodec.origin import require_no_caveat
 from kvcodec.outputs import FileOutput
+
+if TYPE_CHECKING:  # the readers would slow every start-up
+    from kvcodec.files.contents import Contents
+    from kvcodec.files.workspace import Workspace
 
 
 def load(
@@ -32,38 +37,41 @@ def load(
         axes: those of a tensor in the file, such as "batch,tokens,heads,dim".
         heads: how many there are, where the file has them on one axis with their channels.
     """
-    data = mapped(path)
-    with naming(path):
-        if data[:4].tobytes() == MAGIC:
-            if (keys, values, axes, heads) != (None,) * 4:
-                raise KVCodecError("keys, values, axes and heads do not apply to .kvc files")
-            if origin := Container(data).header.origin:
-                require_no_caveat(origin.caveat)
-            return decompress(data, **options)
-        _refuse_options(options)
-        cache, doubts = _read(path, keys, values, axes, heads)
+    from kvcodec.files import formats
+    from kvcodec.files.contents import Hints
+    from kvcodec.files.workspace import Workspace
+
+    hints = Hints(keys, values, axes, heads)
+    with Workspace() as workspace:
+        data = workspace.input(Path(path), formats.family_of)  # as a Path, "-" is just a name
+        with naming(path):
+            if data[:4].tobytes() == MAGIC:
+                if hints != Hints():
+                    raise KVCodecError("keys, values, axes and heads do not apply to .kvc files")
+                if origin := Container(data).header.origin:
+                    require_no_caveat(origin.caveat)
+                return decompress(data, **options)
+            _refuse_options(options)
+            cache, doubts = _own_copy(formats.read(data, workspace, hints), workspace)
     for doubt in doubts:
         warnings.warn(f"{path}: {doubt}", stacklevel=2)
     return cache
 
 
-def _read(path: StrPath, *hints: Any) -> tuple[KVCache, list[str]]:
+def _own_copy(contents: "Contents", workspace: "Workspace") -> tuple[KVCache, list[str]]:
+    """The cache in memory of its own, and the doubts about how it was read."""
     import torch
 
-    from kvcodec.files import formats, geometry
-    from kvcodec.files.contents import Hints
-    from kvcodec.files.workspace import Workspace
+    from kvcodec.files import geometry
 
-    with Workspace() as workspace, opened(path) as file:
-        contents = formats.read(file, workspace, Hints(*hints))
-        require_no_caveat(contents.caveat)
-        contents = contents.staged(workspace)
-        if contents.merged_heads:
-            contents = geometry.settle(contents, "auto").applied(contents)
-        views = contents.cache()
-        cache = KVCache.assemble(
-            views.layout(), lambda a: views.array(a).clone(memory_format=torch.contiguous_format)
-        )
+    require_no_caveat(contents.caveat)
+    contents = contents.staged(workspace)
+    if contents.merged_heads:
+        contents = geometry.settle(contents, "auto").applied(contents)
+    views = contents.cache()
+    cache = KVCache.assemble(
+        views.layout(), lambda a: views.array(a).clone(memory_format=torch.contiguous_format)
+    )
     return cache, contents.doubts
 
 

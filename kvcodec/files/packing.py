@@ -59,9 +59,9 @@ def compress_file(
     check_output(source, out, overwrite)
     progress, device = options.get("progress"), resolve_device(device)
     with Workspace() as workspace:
-        file = workspace.input(source, formats.family_of)
+        data = workspace.input(source, formats.require_uncompressed)
         with naming(source):
-            contents = formats.read(file, workspace, Hints(keys, values, axes, heads))
+            contents = formats.read(data, workspace, Hints(keys, values, axes, heads))
             staged = contents.staged(workspace)
             if options.get("lossless") and not _is_exact(contents, staged):
                 staged = contents = contents.without_cache("f32 does not hold its numbers exactly")
@@ -88,15 +88,16 @@ def compress_file(
             with naming(source):
                 coding = Compression(cache, **options | Options(progress=_half(progress, 0)))
                 coding.write_framed(FileOutput(file), origin, frame.data)
-            data = workspace.map(file)
+            packed = workspace.map(file)
+            described = info(packed)
             errors = measure_errors(
                 cache,
-                data,
+                packed,
                 profile=options.get("profile"),
                 threads=options.get("threads"),
                 progress=_half(progress, 1),
             )
-    return Packed(info(data), errors, contents.reading, geometry.source, contents.doubts)
+    return Packed(described, errors, contents.reading, geometry.source, contents.doubts)
 
 
 def _cache(staged: Contents, device: str) -> KVCache:

@@ -1,16 +1,11 @@
 """Opening a user's file, with errors that name it."""
 
 import contextlib
-import mmap
-import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
-from kvcodec.arrays import Bytes
 from kvcodec.atomic import StrPath, check_writable
 from kvcodec.errors import KVCodecError
 
@@ -21,33 +16,29 @@ MAX_TENSORS = 1 << 15
 
 def opened(path: StrPath) -> BinaryIO:
     try:
-        if not stat.S_ISREG(Path(path).stat().st_mode):
-            raise KVCodecError(f"cannot read {path}: it is not a regular file")
-        return Path(path).open("rb")
-    except OSError as error:
-        raise KVCodecError(f"cannot read {path}: {error.strerror or error}") from error
-
-
-def mapped(path: StrPath) -> Bytes:
-    """A file's bytes. They are read from disk only as they are used."""
-    with opened(path) as file:
-        return np.frombuffer(mapping_of(file), np.uint8)
-
-
-def mapping_of(file: BinaryIO, access: int = mmap.ACCESS_READ) -> mmap.mmap | bytearray:
-    file.flush()
-    if not os.fstat(file.fileno()).st_size:
-        return bytearray()
-    return mmap.mmap(file.fileno(), 0, access=access)
+        if stat.S_ISREG(Path(path).stat().st_mode):
+            return Path(path).open("rb")
+    except (OSError, ValueError) as error:  # the latter for a name with a null character
+        reason = getattr(error, "strerror", None) or error
+        raise KVCodecError(f"cannot read {path}: {reason}") from error
+    raise KVCodecError(f"cannot read {path}: it is not a regular file")
 
 
 def check_output(source: StrPath, out: StrPath, overwrite: bool) -> None:
     """Before the work starts, not after it."""
     if out != STREAM:
-        if source != STREAM and Path(out).exists() and Path(source).exists():
-            if Path(out).samefile(source):
-                raise KVCodecError(f"{out} is the input too; write to another file")
+        if source != STREAM and (identity := identity_of(out)) and identity == identity_of(source):
+            raise KVCodecError(f"{out} is the input too; write to another file")
         check_writable(out, overwrite)
+
+
+def identity_of(path: StrPath) -> tuple[int, int] | None:
+    """What all the names of one file have in common; None if the path leads to none."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def require_few_tensors(count: int) -> None:

@@ -28,14 +28,15 @@ _MAX_JSON_VALUES = 1 << 20  # far more than the most tensors need; JSON takes ti
 
 
 def read(data: Bytes, hints: Hints) -> Contents:
-    tensors, strings = _index(data)
+    tensors, strings = index(data)
     if hints[:3] == Hints()[:3] and (classes := mlx_files.classes(strings)):
         return mlx_files.read(data, tensors, strings, classes)
     return named.read("safetensors", data, tensors, strings, hints)[0]
 
 
-def _index(data: Bytes) -> tuple[named.Tensors, dict[str, str]]:
-    (size,) = struct.unpack_from("<Q", data.data)
+def index(data: Bytes) -> tuple[named.Tensors, dict[str, str]]:
+    """Where the tensors lie, and the metadata."""
+    size = int.from_bytes(data[:8].tobytes(), "little")
     if (start := 8 + size) > len(data):
         raise _invalid("its header is cut short")
     require_small_index("header", size)
@@ -47,6 +48,8 @@ def _index(data: Bytes) -> tuple[named.Tensors, dict[str, str]]:
         entries = json.loads(text.decode())
     except (ValueError, RecursionError):
         raise _invalid("its header is not JSON") from None
+    if not isinstance(entries, dict):
+        raise _invalid("its header is not a JSON object")
     strings = entries.pop("__metadata__", None) or {}
     if not isinstance(strings, dict) or not all(type(text) is str for text in strings.values()):
         raise _invalid("its metadata is not all text")

@@ -6,47 +6,84 @@ import mmap
 import os
 import shutil
 import stat
+import struct
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import TracebackType
 from typing import BinaryIO, Self
 
 import numpy as np
 
+from kvcodec.access import Access
 from kvcodec.arrays import Bytes
 from kvcodec.atomic import StrPath, atomic_file
-from kvcodec.container import MAGIC
+from kvcodec.container import MAGIC, MAX_HEADER_BYTES
 from kvcodec.errors import KVCodecError
-from kvcodec.files.reading import STREAM, mapping_of, naming, opened
+from kvcodec.files import inputs
+from kvcodec.files.reading import STREAM, naming, opened
+from kvcodec.origin import MAX_FILE_BYTES
 
-_SHED_SECONDS = 0.02
+START_BYTES = 64  # enough to tell a file's type by
+_MAX_IN_MEMORY = 64 << 20  # larger inputs are mapped
+_WATCH_SECONDS = 0.02
 
 
 class Workspace(contextlib.ExitStack):
-    """Its temporary files have no names, so they go even if the process is killed.
+    """One input, and the files that are made from it. Their bytes are valid inside the block only.
+
+    Temporary files have no names, so they go even if the process is killed.
 
     The system counts every page of a mapped file that was ever touched as the process's. So a
-    thread hands them back to the page cache all the time.
+    thread hands them back to the page cache all the time. It also watches the input's lease.
     """
 
     def __enter__(self) -> Self:
         self._mappings: list[mmap.mmap] = []
+        self._source: StrPath = STREAM
+        self._access: list[Access] = []  # the input's, unless that is a pipe
+        self._lease: inputs.Lease | None = None
         done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=[done], daemon=True)
+        watcher.start()
+        self.callback(self._mappings.clear)  # a mapped output would count as open for writing
+        self.callback(watcher.join)
         self.callback(done.set)
-        threading.Thread(target=self._shed, args=[done], daemon=True).start()
         return self
 
-    def _shed(self, done: threading.Event) -> None:
-        while not done.wait(_SHED_SECONDS):
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None or isinstance(error, Exception):  # a changed input may be its cause
+                self._require_intact()
+        finally:
+            super().__exit__(kind, error, traceback)
+
+    def _watch(self, done: threading.Event) -> None:
+        while not done.wait(_WATCH_SECONDS):
+            if lease := self._lease:
+                lease.yield_to_writer()
             for mapping in self._mappings:
                 with contextlib.suppress(OSError):  # locked pages stay
                     mapping.madvise(mmap.MADV_DONTNEED)
 
+    def _require_intact(self) -> None:
+        if self._lease:
+            with naming(self._source):
+                self._lease.require_intact()
+
     def map(self, file: BinaryIO, access: int = mmap.ACCESS_READ) -> Bytes:
-        if isinstance(mapping := mapping_of(file, access), mmap.mmap):
-            self._mappings.append(mapping)
+        """For a file of our own, which no other program can reach."""
+        file.flush()
+        if not inputs.size_of(file):
+            return np.empty(0, np.uint8)
+        self._mappings.append(mapping := mmap.mmap(file.fileno(), 0, access=access))
         return np.frombuffer(mapping, np.uint8)
 
     def reserve(self, file: BinaryIO, size: int) -> Bytes:
@@ -74,46 +111,100 @@ class Workspace(contextlib.ExitStack):
         with self.temporary() as file:
             return self.reserve(file, size)
 
-    def input(self, path: StrPath, check_start: Callable[[bytes], object]) -> BinaryIO:
-        """A file that can be mapped. A pipe is copied, unless `check_start` refuses it."""
+    def input(self, path: StrPath, check_start: Callable[[bytes], object] | None = None) -> Bytes:
+        """The bytes of a file or a pipe, unless `check_start` refuses the first ones."""
+        file = self._open(path)
+        with naming(path), inputs.read_errors():
+            start = file.read(START_BYTES)
+            if check_start:
+                check_start(start)
+            if _is_regular(file):
+                self._access = [Access.of(file.fileno())]
+                if file.tell() == len(start):  # standard input may have been read in part
+                    return self._hold(file)
+            with self.temporary() as copy:
+                copy.write(start)
+                shutil.copyfileobj(file, copy)
+            return self.map(copy)
+
+    def kvc(self, path: StrPath) -> Bytes:
+        return self.input(path, _require_kvc)
+
+    def kvc_header(self, path: StrPath) -> Bytes:
+        """A .kvc with zeros in place of its pieces, so that only its header and index are read."""
+        if path == STREAM or _is_pipe(path):
+            return self.kvc(path)
+        with opened(path) as file, naming(path), inputs.read_errors():
+            _require_kvc(start := file.read(START_BYTES))
+            header_bytes, pieces = struct.unpack_from("<QQ", start.ljust(START_BYTES), 16)
+            size, front = _checked_size(file), START_BYTES + header_bytes + 16 * pieces
+            data = np.frombuffer(mmap.mmap(-1, max(size, 1), inputs.ZEROS), np.uint8)[:size]
+            is_possible = header_bytes <= MAX_HEADER_BYTES and front <= size + START_BYTES
+            os.preadv(file.fileno(), [data[: front if is_possible else START_BYTES].data], 0)
+        return data
+
+    def _open(self, path: StrPath) -> BinaryIO:
+        self._source = path
         if path == STREAM:
             if sys.stdin is None or sys.stdin.isatty():
                 raise KVCodecError("standard input is a terminal, or closed; pipe a file into it")
-            pipe = sys.stdin.buffer
-        elif _is_pipe(path):
-            pipe = self.enter_context(Path(path).open("rb"))  # noqa: SIM115
-        else:
-            return self.enter_context(opened(path))
-        with naming(path):
-            check_start(start := pipe.read(64))
-        with self.temporary() as file:
-            file.write(start)
-            shutil.copyfileobj(pipe, file)
-        return file
+            return sys.stdin.buffer
+        if _is_pipe(path):
+            with naming(path), inputs.read_errors():
+                return self.enter_context(Path(path).open("rb"))
+        return self.enter_context(opened(path))
 
-    def kvc(self, path: StrPath) -> Bytes:
-        return self.map(self.input(path, _require_kvc))
+    def _hold(self, file: BinaryIO) -> Bytes:
+        """A regular file's bytes, in the cheapest way that is safe from other programs."""
+        size = _checked_size(file)
+        if size <= _MAX_IN_MEMORY:
+            return np.frombuffer(inputs.in_memory(file), np.uint8)
+        try:
+            self._lease = inputs.Lease(file)
+        except OSError:
+            with self.temporary() as copy:
+                require_room(copy, size)
+                inputs.copy_unchanged(file, copy.write)
+            return self.map(copy)
+        self.callback(self._lease.close)
+        self._mappings.append(self._lease.mapping)
+        return self._lease.data
 
     @contextlib.contextmanager
     def output(self, path: StrPath, overwrite: bool) -> Iterator[BinaryIO]:
         """A seekable file. Nothing of it is seen unless the block ends normally."""
         if path != STREAM:
-            with atomic_file(path, overwrite=overwrite) as file:
+            with atomic_file(path, overwrite=overwrite, sources=self._access) as file:
                 yield file
+                self._finish_input()
             return
-        if sys.stdout is None or sys.stdout.isatty():
+        if sys.__stdout__ is None or sys.stdout.isatty():
             raise KVCodecError("standard output is a terminal, or closed; redirect it")
         with self.temporary() as file:
             yield file
+        self._finish_input()
         file.seek(0)
         with open(sys.stdout.fileno(), "wb", closefd=False) as out:
             shutil.copyfileobj(file, out)  # buffered: a raw stream may take only part of a write
+
+    def _finish_input(self) -> None:
+        """The output is complete, so what becomes of the input from here on does not matter."""
+        self._require_intact()
+        if self._lease:
+            self._lease.close()
+            self._lease = None
 
 
 def require_room(file: BinaryIO, size: int) -> None:
     disk = os.fstatvfs(file.fileno())
     if disk.f_blocks and size > disk.f_bfree * disk.f_frsize:
         raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for {size:,} bytes")
+
+
+def _checked_size(file: BinaryIO) -> int:
+    if (size := inputs.size_of(file)) > MAX_FILE_BYTES:
+        raise KVCodecError(f"it is larger than {MAX_FILE_BYTES >> 40} TiB; split it")
+    return size
 
 
 def _require_kvc(start: bytes) -> None:
@@ -126,8 +217,15 @@ def _discard(file: BinaryIO) -> None:
         file.close()
 
 
+def _is_regular(file: BinaryIO) -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    except OSError:  # a program may put any object in sys.stdin
+        return False
+
+
 def _is_pipe(path: StrPath) -> bool:
     try:
         return stat.S_ISFIFO(Path(path).stat().st_mode)
-    except OSError:
+    except (OSError, ValueError):
         return False

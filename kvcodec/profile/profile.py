@@ -3,19 +3,21 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from kvcodec.access import Access
 from kvcodec.atomic import StrPath, atomic_file
-from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
-from kvcodec.files.reading import mapped, naming
+from kvcodec.errors import KVCodecError, positive_number, whole_number
+from kvcodec.files import safetensors_files
+from kvcodec.files.reading import naming
+from kvcodec.files.workspace import Workspace
 from kvcodec.layout import MAX_LAYERS, Layout, parse_json
 
 VERSION = 1
@@ -98,25 +100,27 @@ class Profile:
     def __repr__(self) -> str:
         return f"Profile({self.hash}, {self.model!r}, {self.preset!r}, {self.nbytes / 1e6:.1f} MB)"
 
-    def save(self, path: StrPath, *, overwrite: bool = True) -> None:
+    def save(
+        self, path: StrPath, *, overwrite: bool = True, sources: Sequence[Access] = ()
+    ) -> None:
+        """The file is as private as each of `sources`, such as the texts that were learnt from."""
         tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
-        with atomic_file(path, overwrite=overwrite) as file:
+        with atomic_file(path, overwrite=overwrite, sources=sources) as file:
             file.write(save(tensors, {_DESCRIPTION: self._description, _HASH: self.hash}))
 
     @staticmethod
     def load(path: StrPath) -> "Profile":
-        mapped(path)  # says why, if it cannot be read
+        with Workspace() as workspace:
+            data = workspace.input(Path(path))
+            with naming(path):
+                try:
+                    regions, strings = safetensors_files.index(data)
+                except KVCodecError as error:
+                    raise KVCodecError(f"this is no profile, or a damaged one ({error})") from None
+                if _DESCRIPTION not in strings:
+                    raise KVCodecError("this is no profile; `kvcodec calibrate` makes one")
+                tensors = {name: r.tensor(data).clone() for name, r in regions.items() if r}
         with naming(path):
-            try:
-                with safe_open(Path(path), "pt") as file:
-                    strings = file.metadata() or {}
-                    if _DESCRIPTION not in strings:
-                        raise KVCodecError("this is no profile; `kvcodec calibrate` makes one")
-                    tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            except (SafetensorError, OSError, RuntimeError) as error:
-                raise KVCodecError(
-                    f"this is no profile, or a damaged one ({brief(str(error))})"
-                ) from None
             profile = Profile(parse_json(strings[_DESCRIPTION]), tensors)
             if profile.hash != strings.get(_HASH):
                 raise KVCodecError("the profile is damaged: its contents do not have its hash")

@@ -51,11 +51,15 @@ def parse(stream: Any) -> Stream:
     return find_substreams(header, data, at, range(header.settings.blocks(header.tokens)))
 
 
+def require_magic(start: bytes) -> None:
+    if not MAGIC.startswith(start[:4]):
+        raise KVCodecError("this is not a TKV1 stream: it does not start with TKV1")
+
+
 def parse_header(data: Bytes) -> tuple[Header, int]:
     """Also gives the offset at which the header ends."""
     fields = _Fields(data[:_FIXED_BYTES].tobytes())
-    if not MAGIC.startswith(data[:4].tobytes()):
-        raise KVCodecError("this is not a TKV1 stream: it does not start with TKV1")
+    require_magic(fields.data)
     flags = fields.take(5)[4]
     if flags >= 2 * _GROUPS or flags & (_GROUPS | _GPU) == _GROUPS:
         raise damaged(f"the TKV1 flags {flags:#04x} are unknown or contradict each other")
