@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import json
 import numbers
+import operator
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -52,12 +53,15 @@ def root(namespace: Any, chunk_tokens: int, method: Mapping[str, Any]) -> bytes:
 
 
 def checked_ids(token_ids: Any) -> Integers:
+    """An id from 2^63 on becomes the negative one that has the same 64 bits."""
     if isinstance(token_ids, list):
         with contextlib.suppress(struct.error):  # three times as fast as NumPy
             return np.frombuffer(struct.pack(f"<{len(token_ids)}q", *token_ids), "<i8")
     try:
         ids = np.asarray(token_ids.cpu() if is_tensor(token_ids) else token_ids)
-    except (TypeError, ValueError, RuntimeError):
+        if ids.size and ids.dtype.kind in "fO":  # as a mix of signed and unsigned ids comes out
+            ids = np.vectorize(_unsigned, [np.uint64])(np.array(token_ids, object))
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         ids = np.empty(())
     if ids.ndim == 2 and len(ids) == 1:
         ids = ids[0]
@@ -66,6 +70,13 @@ def checked_ids(token_ids: Any) -> Integers:
             f"token_ids must be one sequence of 64-bit integers, not {brief(token_ids)}"
         )
     return np.ascontiguousarray(ids, "<i8")
+
+
+def _unsigned(token_id: SupportsIndex) -> int:
+    number = operator.index(token_id)
+    if not -(2**63) <= number < 2**64:
+        raise OverflowError
+    return number % 2**64
 
 
 class Chain:
