@@ -9,12 +9,16 @@ class KVCodecError(ValueError):
     """A refusal. Its message names the cause and, where there is one, the remedy."""
 
 
+class DamagedDataError(KVCodecError):
+    """The fault is in the data itself, and not in the call or the machine."""
+
+
 class UnknownFormatError(KVCodecError):
     """The data may well be sound, but it takes a newer kvcodec to read it. It must be kept."""
 
 
 def damaged(what: str) -> KVCodecError:
-    return KVCodecError(f"damaged data: {what}; fetch or compress it again")
+    return DamagedDataError(f"damaged data: {what}; fetch or compress it again")
 
 
 def brief(value: object) -> str:

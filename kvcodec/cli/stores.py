@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,7 @@ import typer
 from kvcodec.cli.options import Json
 from kvcodec.cli.phrases import counted
 from kvcodec.cli.terminal import byte_size, progress_bar, say
-from kvcodec.errors import KVCodecError, UnknownFormatError
+from kvcodec.errors import KVCodecError
 from kvcodec.store import upkeep
 from kvcodec.store.tier import SharedTier, byte_count, seconds
 from kvcodec.store.urls import open_tier
@@ -27,6 +28,11 @@ Url = Annotated[
     ),
 ]
 _TIMEOUT = 30
+_FINDINGS = {
+    "damaged": "failed; `kvcodec store prune --damaged` removes those",
+    "unknown": "can only be checked by a newer kvcodec",
+    "unreadable": "could not be read",
+}
 
 
 @contextlib.contextmanager
@@ -68,21 +74,13 @@ def stats(url: Url, as_json: Json = False) -> None:
 def verify(url: Url) -> None:
     """Check and decode every entry. Changes nothing."""
     with _opened(url) as tier, progress_bar("verifying") as progress:
-        listed, damaged, unknown = list(tier.listing()), 0, 0
-        for each, error in upkeep.faults(tier, listed, progress):
-            say(f"{each.key.hex()}: {error}")
-            if isinstance(error, UnknownFormatError):
-                unknown += 1
-            else:
-                damaged += 1
-    total, findings = _entries(len(listed)), []
-    if damaged:
-        findings.append(
-            f"{damaged:,} of {total} failed; `kvcodec store prune --damaged` removes those"
-        )
-    if unknown:
-        findings.append(f"{unknown:,} of {total} can only be checked by a newer kvcodec")
-    if findings:
+        listed, counts = list(tier.listing()), Counter[str]()
+        for fault in upkeep.faults(tier, listed, progress):
+            say(f"{fault.entry.key.hex()}: {fault.cause}")
+            counts[fault.kind] += 1
+    total = _entries(len(listed))
+    if counts:
+        findings = (f"{count:,} of {total} {_FINDINGS[kind]}" for kind, count in counts.items())
         raise KVCodecError(". ".join(findings))
     say(f"{tier.name}: ok, {total}")
 
@@ -108,7 +106,7 @@ def prune(
     with _opened(url) as tier, progress_bar("verifying") as progress:
         listed = list(tier.listing())
         faults = upkeep.faults(tier, listed if damaged else [], progress)
-        faulty = {each for each, error in faults if not isinstance(error, UnknownFormatError)}
+        faulty = {fault.entry for fault in faults if fault.kind == "damaged"}
         going = [*faulty, *upkeep.surplus([e for e in listed if e not in faulty], size, idle)]
         if not dry_run:
             upkeep.remove(tier, going)

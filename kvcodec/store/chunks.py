@@ -1,24 +1,33 @@
 """Cuts a cache into chunks, and decodes stored ones."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
 from kvcodec import codec
-from kvcodec.arrays import is_array
 from kvcodec.cache import KVCache
 from kvcodec.coders import checked_profile
 from kvcodec.container import Container
-from kvcodec.errors import KVCodecError, brief, damaged
-from kvcodec.layout import each_layer
+from kvcodec.errors import DamagedDataError, KVCodecError, brief, damaged
+from kvcodec.layout import Layout, each_layer
 from kvcodec.rate import DEFAULT_KL, Setting
 from kvcodec.selection import Selection
 from kvcodec.store.entry import Entry
+from kvcodec.store.saving import usable_threads
 from kvcodec.store.stack import Found, Stack
 
 Result = TypeVar("Result")
+_log = logging.getLogger("kvcodec.store")
+
+
+class Signature(NamedTuple):
+    """What the entries of one prefix must agree in, for each array, to be joined in one cache."""
+
+    shapes: list[tuple[int, str, int, int]]  # layer, kind, heads, dim
+    types: list[tuple[str, float | None]]  # dtype, fp8 scale
 
 
 class CodingOptions(TypedDict, total=False):
@@ -40,7 +49,6 @@ class Coding:
 
     Attributes:
         method: all of them that decide the bytes, with defaults filled in.
-        decoding: the options for decoding entries, which were checked on their way in.
     """
 
     def __init__(self, options: CodingOptions) -> None:
@@ -61,11 +69,19 @@ class Coding:
             "lane_ch": options.get("lane_ch"),
             "profile": self.profile.hash if self.profile else None,
         }
-        self.decoding: dict[str, Any] = {"profile": self.profile, "verify": False}
-        self.decoding["threads"] = options.get("threads")
+
+    @property
+    def threads(self) -> int | None:
+        return usable_threads(self._options.get("threads"))
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """The options for decoding entries, which were checked on their way in."""
+        return {"profile": self.profile, "verify": False, "threads": self.threads}
 
     def entry(self, key: bytes, cache: KVCache, tokens: int, slots: Any = None) -> Entry:
-        return Entry.coded(key, cache, tokens, {**self._options, "slots": slots})
+        options = {**self._options, "slots": slots, "threads": self.threads}
+        return Entry.coded(key, cache, tokens, options)
 
 
 def cut(cache: KVCache, t0: int, t1: int, layers: Sequence[int], paged: bool = False) -> KVCache:
@@ -89,30 +105,23 @@ def cut(cache: KVCache, t0: int, t1: int, layers: Sequence[int], paged: bool = F
     return view
 
 
-def rows_between(arrays: Any, t0: int, t1: int) -> Any:
-    """Of destinations in which token `t` has row `t`."""
-    if arrays is None:
-        return None
-    if not hasattr(arrays, "__iter__"):
-        raise KVCodecError("keys and values must be lists of tensors, one for each layer")
-    arrays = list(arrays)
-    for array in arrays:
-        if array is not None and not (is_array(array) and array.ndim > 2 and array.shape[-2] >= t1):
-            raise KVCodecError(
-                f"destinations must be [heads, tokens, dim] with room for the {t1} tokens that "
-                "are stored; pass end= to take fewer, or slots= for pages"
-            )
-    return [None if array is None else array[..., t0:t1, :] for array in arrays]
+def signature_of(layout: Layout, layers: Sequence[int] | None = None) -> Signature:
+    """With `layers`, the signature of a cache that has only those."""
+    chosen = range(len(layout.keys)) if layers is None else layers
+    rank = {layer: index for index, layer in enumerate(chosen)}
+    arrays = [array for array in layout.arrays if array.layer in rank]
+    return Signature(
+        shapes=[(rank[array.layer], array.kind, array.heads, array.dim) for array in arrays],
+        types=[(array.dtype, array.scale) for array in arrays],
+    )
 
 
-def flat_slots(slots: Any) -> Any:
-    try:
-        slots = slots if is_array(slots) else np.asarray(slots)
-    except (TypeError, ValueError):
-        slots = np.empty(())
-    if slots.ndim != 1:
-        raise KVCodecError("slots must be a flat array of integers")
-    return slots
+def chunk_in(entry: Entry, start: int, tokens: int) -> Container:
+    """The entry's .kvc. It is damaged unless it has `tokens` positions from `start` on."""
+    stored = entry.container
+    if not stored or (stored.header.layout.origin, stored.header.layout.tokens) != (start, tokens):
+        raise damaged("it holds other positions than its key stands for")
+    return stored
 
 
 def decode_leading(
@@ -121,38 +130,54 @@ def decode_leading(
     positions: range,
     decode: Callable[[list[Container]], Result],
 ) -> Result | None:
-    """Decodes chunks that are to start at `positions`. Cuts `found` short at one that is unsound.
+    """Decodes chunks that are to start at `positions`. Cuts `found` short at one that cannot serve.
 
-    Only a faulty writer makes such chunks, since their checksums are right. So they are looked for
-    only after a failure, which is the caller's fault if there is none.
+    Such chunks are rare, since their checksums are right. So they are looked for only after a
+    failure, which is raised if there is none: it is then the caller's, or the machine's.
     """
     while found:
         try:
-            chunks = map(_chunk, found, positions, [positions.step] * len(found))
-            return decode(list(chunks))
+            pairs = zip(found, positions, strict=False)
+            return decode([chunk_in(each.entry, start, positions.step) for each, start in pairs])
         except KVCodecError:
-            if not _cut_at_fault(stack, found, positions):
+            usable = _count_usable(stack, found, positions)
+            if usable == len(found):
                 raise
+            del found[usable:]
     return None
 
 
-def _chunk(found: Found, start: int, tokens: int) -> Container:
-    stored = found.entry.container
-    if not stored or (stored.header.layout.origin, stored.header.layout.tokens) != (start, tokens):
-        raise damaged("it holds other positions than its key stands for")
-    return stored
-
-
-def _cut_at_fault(stack: Stack, found: list[Found], positions: range) -> bool:
-    sound: list[Container] = []
-    for each, start in zip(found, positions, strict=False):
+def _count_usable(stack: Stack, found: list[Found], positions: range) -> int:
+    """Counts the leading chunks that decode together, and discards all that are damaged."""
+    usable: list[Container] = []
+    for index, (each, start) in enumerate(zip(found, positions, strict=False)):
         try:
-            stored = _chunk(each, start, positions.step)
-            Selection([*sound[-1:], stored], None, None)
-            codec.verify(stored)
-        except KVCodecError as error:
-            stack.discard(each.key, each.tier, error)
-            del found[len(sound) :]
-            return True
-        sound.append(stored)
-    return False
+            stored = chunk_in(each.entry, start, positions.step)
+            if fault := each.entry.decoding_fault():
+                raise fault
+            if len(usable) < index:  # the hit has already ended
+                continue
+            if not usable or _can_follow(usable[-1], stored):
+                usable.append(stored)
+            else:
+                stack.suspect(each.key)
+                _log.warning(
+                    "the chunk at token %d differs from those before it in dtype or fp8 scale, "
+                    "so the hit ends there",
+                    start,
+                )
+        except DamagedDataError as error:
+            stack.discard(each, error)
+    return len(usable)
+
+
+def _can_follow(earlier: Container, later: Container) -> bool:
+    """Another dtype or scale is a sound writer's choice. Any other difference is damage."""
+    first, second = signature_of(earlier.header.layout), signature_of(later.header.layout)
+    if first.shapes == second.shapes and first.types != second.types:
+        return False
+    try:
+        Selection([earlier, later], None, None)
+    except KVCodecError as error:
+        raise damaged(f"it does not fit the chunk before it ({error})") from None
+    return True

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvcodec import codec
 from kvcodec.arrays import as_bytes
 from kvcodec.cache import KVCache
 from kvcodec.coders import coder_named
 from kvcodec.compression import Compression
 from kvcodec.container import Container, checksum, write
-from kvcodec.errors import KVCodecError, UnknownFormatError, damaged
+from kvcodec.errors import DamagedDataError, KVCodecError, UnknownFormatError, damaged
 from kvcodec.outputs import BufferOutput
+from kvcodec.store.saving import usable_threads
 
 MAGIC = b"\x89KVS"
 VERSION = 1
@@ -94,6 +96,18 @@ class Entry:
     @property
     def head(self) -> Head:
         return Head.of(self.data)
+
+    def decoding_fault(self) -> DamagedDataError | None:
+        """Decodes every stream, and gives the damage that this shows, if any.
+
+        Other failures, such as a lack of memory, say nothing about the entry, and are raised.
+        """
+        try:
+            if self.container:
+                codec.verify(self.container, threads=usable_threads(None))
+        except DamagedDataError as error:
+            return error
+        return None
 
     def pin(self, device: str) -> None:
         """Readies the bytes for fast copies to a GPU, if they are kept long enough to gain."""

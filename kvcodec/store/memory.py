@@ -92,8 +92,8 @@ class MemoryTier(Tier):
         if use.device != "cpu":
             kept.pin(use.device)
         with self._lock:
-            self._entries[key], self._stamps[key] = kept, use.stamps[key]
-            heapq.heappush(self._heap, (use.stamps[key], key))
+            self._entries[key], self._stamps[key] = kept, use.monotonic_stamp(key)
+            heapq.heappush(self._heap, (self._stamps[key], key))
             self.used += cost
         return True
 
@@ -106,7 +106,7 @@ class MemoryTier(Tier):
                     continue
                 if stamp != self._stamps[key]:
                     heapq.heappush(self._heap, (self._stamps[key], key))
-                elif key in use.stamps:
+                elif key in use.keys:
                     spared.append((stamp, key))
                 else:
                     evicted.append(self._drop(key))
@@ -123,9 +123,9 @@ class MemoryTier(Tier):
 
     def touch(self, use: Use) -> None:
         with self._lock:
-            for key, stamp in use.stamps.items():
-                if self._stamps.get(key, stamp) < stamp:
-                    self._stamps[key] = stamp
+            for key in use.keys:
+                if key in self._stamps:
+                    self._stamps[key] = max(self._stamps[key], use.monotonic_stamp(key))
 
     def remove(self, keys: Sequence[bytes]) -> None:
         with self._lock:

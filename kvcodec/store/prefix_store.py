@@ -1,31 +1,29 @@
 """The store as its users see it: token ids in, caches out."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from kvcodec import codec
-from kvcodec.arrays import Array, device_of, is_array, resolve_device
+from kvcodec.arrays import Array, device_of, resolve_device
 from kvcodec.cache import KVCache
 from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, positive_number, token_range, whole_number
-from kvcodec.store.chunks import (
-    Coding,
-    CodingOptions,
-    cut,
-    decode_leading,
-    flat_slots,
-    rows_between,
-)
+from kvcodec.layout import Layout
+from kvcodec.store.chunks import Coding, CodingOptions, chunk_in, cut, decode_leading, signature_of
+from kvcodec.store.destinations import Destinations, flat_slots
 from kvcodec.store.entry import Entry
 from kvcodec.store.keys import CHUNK, Chain, label, root
 from kvcodec.store.stack import Stack
 from kvcodec.store.statistics import Statistics
+from kvcodec.store.survey import Survey, Wanted
 from kvcodec.store.tier import Use, byte_count
 from kvcodec.store.urls import open_tier
-from kvcodec.store.windows import Wanted, Windows, has_wrapped
+from kvcodec.store.windows import Windows, has_wrapped
 
 Result = TypeVar("Result")
 _log = logging.getLogger("kvcodec.store")
@@ -74,49 +72,60 @@ class PrefixStore:
         self._stack = Stack([open_tier(u, budget, timeout) for u in urls], timeout, queue_bytes)
         self._counters = self._stack.counters
         self._pid, self._closed = os.getpid(), False
+        self._callers: list[int] = []  # the thread of each call in progress
+        self._call_ended = threading.Condition()
 
     def put(self, token_ids: Any, cache: KVCache, *, salt: Any = None, slots: Any = None) -> int:
-        """Codes the whole chunks that are not stored yet, and has them written in the background.
+        """Codes the whole chunks that are missing or damaged, to be written in the background.
 
         The cache holds positions `[cache.start, len(token_ids))`; with `slots`, in pages. If
         `start` is a list, the layers that start after 0 are sliding windows that have wrapped.
         The tensors may be reused once this returns. Returns how many tokens were coded.
         """
-        with self._counters.timing("put"):
+        with self._call("put"):
             chain = self._chain(token_ids, salt)
             slots = None if slots is None else flat_slots(slots)
-            origin = _checked_origin(cache, slots, chain.tokens)
-            if has_wrapped(cache) and slots is None:
-                wanted = self._windows(chain, self._shard).wanted(cache)
+            layout = _checked_layout(cache, slots, chain.tokens)
+            wrapped = has_wrapped(cache) and slots is None
+            if wrapped:
+                plan = partial(self._windows(chain, self._shard).wanted, cache)
             else:
-                wanted = self._chunks(chain, cache, origin, slots)
-            keys = [key for key, _ in wanted]
-            use, held = Use(keys, device_of(cache.keys[0])), self._stack.holds(keys)
-            self._stack.refresh(use, [k for k, there in zip(keys, held, strict=True) if there], {})
-            coded = 0
-            for (key, make), there in zip(wanted, held, strict=True):
-                if there or make is None:
-                    continue
-                entry = make()
-                if not self._stack.save(key, entry, use):
-                    break
-                _, _, tokens, raw = entry.head
-                self._counters.add(
-                    tokens_stored=tokens, bytes_stored=entry.size, raw_bytes_stored=raw
-                )
-                coded += tokens
-            return coded
+                plan = partial(self._chunks, chain, cache, layout, slots)
+            survey = Survey(self._stack, wanted := plan(), layout.nbytes)
+            if wrapped and not all(each.make for each in survey.lacking):
+                # A whole chunk turned out to be lost, so parts must serve from there on.
+                survey = Survey(self._stack, wanted := plan(), layout.nbytes)
+            use = Use([each.key for each in wanted], device_of(cache.keys[0]))
+            self._stack.refresh(use, survey.held, at_hand={}, examined=survey.examined)
+            return self._save(survey.lacking, use)
 
-    def _chunks(self, chain: Chain, cache: KVCache, origin: int, slots: Any) -> list[Wanted]:
-        span, layers = self.chunk_tokens, range(len(cache.keys))
+    def _save(self, lacking: Sequence[Wanted], use: Use) -> int:
+        coded = 0
+        for each in lacking:
+            if each.make is None:
+                continue
+            entry = each.make()
+            if not self._stack.save(each.key, entry, use):
+                break
+            _, _, tokens, raw = entry.head
+            self._counters.add(tokens_stored=tokens, bytes_stored=entry.size, raw_bytes_stored=raw)
+            coded += tokens
+        return coded
+
+    def _chunks(self, chain: Chain, cache: KVCache, layout: Layout, slots: Any) -> list[Wanted]:
+        span, layers, origin = self.chunk_tokens, range(len(cache.keys)), layout.origin
 
         def make(key: bytes, t0: int) -> Entry:
             own = None if slots is None else slots[t0 - origin : t0 - origin + span]
             chunk = cut(cache, t0, t0 + span, layers, paged=slots is not None)
             return self._coding.entry(key, chunk, span, own)
 
-        keys = enumerate(chain.keys(CHUNK, self._shard, 0, chain.chunks))
-        return [(k, partial(make, k, i * span) if i * span >= origin else None) for i, k in keys]
+        signature, wanted = signature_of(layout), []
+        for chunk, key in enumerate(chain.keys(CHUNK, self._shard, 0, chain.chunks)):
+            t0 = chunk * span
+            maker = partial(make, key, t0) if t0 >= origin else None
+            wanted.append(Wanted(key, maker, partial(chunk_in, start=t0, tokens=span), signature))
+        return wanted
 
     def lookup(
         self,
@@ -130,7 +139,7 @@ class PrefixStore:
 
         Chunks are not read or checked, so a load may still give fewer.
         """
-        with self._counters.timing("lookup"):
+        with self._call("lookup"):
             chain = self._chain(token_ids, salt)
             _, end = token_range(0, end, chain.tokens)
             if shards is not None and not (isinstance(shards, list | tuple | range) and shards):
@@ -150,7 +159,7 @@ class PrefixStore:
         self, token_ids: Any, *, salt: Any = None, device: object = "cpu", end: int | None = None
     ) -> KVCache | None:
         """The longest stored prefix, of at most `end` tokens, in new tensors."""
-        with self._counters.timing("get"):
+        with self._call("get"):
             chain, device = self._chain(token_ids, salt), resolve_device(device)
             _, end = token_range(0, end, chain.tokens)
 
@@ -185,28 +194,17 @@ class PrefixStore:
         Token `t` goes to row `t`, or to `slots[t]`. Returns how many were restored: the caller
         must compute those from `start` plus that number on. Wrapped windows come only from `get`.
         """
-        with self._counters.timing("get"):
+        with self._call("get"):
             chain = self._chain(token_ids, salt)
             start, end = token_range(start, end, chain.tokens)
-            slots = None if slots is None else flat_slots(slots)
-            if not (hasattr(keys, "__len__") and len(keys) and is_array(keys[0])):
-                raise KVCodecError("keys must be a list of tensors, one for each layer")
+            destinations = Destinations(keys, values, slots)
 
             def decode(chunks: list[Container], tokens: tuple[int, int], stop: int) -> None:
-                outs: list[Any] = [keys, values]
-                own = None
-                if slots is None:
-                    outs = [rows_between(out, start, stop) for out in outs]
-                elif len(own := slots[start:stop]) < stop - start:
-                    raise KVCodecError(
-                        f"there are {len(slots)} slots, but {stop} tokens are stored; slots count "
-                        "from the first token, and end= takes fewer"
-                    )
-                codec.decompress_into(
-                    chunks, outs[0], outs[1], slots=own, tokens=tokens, **self._coding.decoding
-                )
+                destinations.require_filled_by(chunks[0].header.layout)
+                outs = destinations.between(start, stop)
+                codec.decompress_into(chunks, **outs, tokens=tokens, **self._coding.decoding)
 
-            _, reached = self._load(chain, start, end, resolve_device(device_of(keys[0])), decode)
+            _, reached = self._load(chain, start, end, destinations.device, decode)
             self._count(start, reached, end, chain)
             return reached - start
 
@@ -250,13 +248,26 @@ class PrefixStore:
         return Windows(self._stack, self._coding, chain, shard)
 
     def _chain(self, token_ids: Any, salt: Any) -> Chain:
+        return Chain(self._root, salt, token_ids, self.chunk_tokens)
+
+    @contextlib.contextmanager
+    def _call(self, name: str) -> Iterator[None]:
+        """Times a public call, and keeps `close` from taking the tiers away under it."""
         if os.getpid() != self._pid:
             raise KVCodecError(
                 "this store belongs to the parent process; open another in the child"
             )
-        if self._closed:
-            raise KVCodecError("this store is closed; open another")
-        return Chain(self._root, salt, token_ids, self.chunk_tokens)
+        with self._call_ended:
+            if self._closed:
+                raise KVCodecError("this store is closed; open another")
+            self._callers.append(threading.get_ident())
+        try:
+            with self._counters.timing(name):
+                yield
+        finally:
+            with self._call_ended:
+                self._callers.remove(threading.get_ident())
+                self._call_ended.notify_all()
 
     def stats(self) -> Statistics:
         return self._stack.statistics()
@@ -267,10 +278,14 @@ class PrefixStore:
             self._stack.flush()
 
     def close(self) -> None:
-        """Flushes, then frees the memory tier and the connections."""
-        if os.getpid() == self._pid and not self._closed:
+        """Waits for other threads' calls and for the saves, then frees memory and connections."""
+        if os.getpid() != self._pid:
+            return
+        own = {threading.get_ident()}  # a signal handler may have interrupted a call of this thread
+        with self._call_ended:
             self._closed = True
-            self._stack.close()
+            self._call_ended.wait_for(lambda: own.issuperset(self._callers))
+        self._stack.close()
 
     def __enter__(self) -> Self:
         return self
@@ -279,7 +294,7 @@ class PrefixStore:
         self.close()
 
 
-def _checked_origin(cache: KVCache, slots: Any, tokens: int) -> int:
+def _checked_layout(cache: KVCache, slots: Any, tokens: int) -> Layout:
     if not isinstance(cache, KVCache):
         raise KVCodecError(
             f"expected a KVCache, not {type(cache).__name__}; "
@@ -297,4 +312,4 @@ def _checked_origin(cache: KVCache, slots: Any, tokens: int) -> int:
                 f"{array.name} end at position {array.start + array.tokens}, but there are "
                 f"{tokens} token ids; pass the ids from position 0 to the cache's end"
             )
-    return layout.origin
+    return layout

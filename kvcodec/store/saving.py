@@ -8,8 +8,21 @@ from collections.abc import Callable
 _log = logging.getLogger("kvcodec.store")
 
 
+def _python_is_exiting() -> bool:
+    """True after the main program: in an `atexit` handler, or in a thread that outlives it."""
+    return not threading.main_thread().is_alive()
+
+
+def usable_threads(threads: int | None) -> int | None:
+    """The `threads` to code with. A thread pool refuses work while Python is exiting."""
+    return 1 if _python_is_exiting() else threads
+
+
 class Background:
-    """The thread lives only while there is work, and Python waits for it before it exits."""
+    """The thread lives only while there is work, and Python waits for it before it exits.
+
+    Python does not wait for a thread that starts while it is exiting, so then `submit` does.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self.queued_bytes = max_bytes, 0
@@ -30,11 +43,14 @@ class Background:
                 try:
                     threading.Thread(target=self._work, name="kvcodec-store", daemon=False).start()
                 except RuntimeError:  # Python is exiting, or has no threads left
-                    return False
+                    job()  # under the lock, so that jobs still run one at a time
+                    return True
             self._jobs.append((job, size))
             self.queued_bytes += size
             self._submitted += 1
-            return True
+        if _python_is_exiting():
+            self.flush()
+        return True
 
     def flush(self) -> None:
         """Waits for the jobs so far, but not for those that other threads add meanwhile."""

@@ -98,7 +98,7 @@ class ServerTier(SharedTier):
         return True
 
     def touch(self, use: Use) -> None:
-        tail_first = list(reversed(use.stamps))
+        tail_first = list(reversed(use.keys))
         if self._ttl:
             self._each("EXPIRE", tail_first, self._ttl)
         else:

@@ -1,13 +1,14 @@
 """Tiers, nearest first, acting as one. A tier's faults end here, as misses."""
 
+import errno
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from kvcodec.errors import KVCodecError, UnknownFormatError
-from kvcodec.store.entry import Entry
+from kvcodec.store.entry import Entry, Head
 from kvcodec.store.saving import Background
 from kvcodec.store.statistics import Counters, Statistics
 from kvcodec.store.tier import Tier, Use
@@ -17,6 +18,8 @@ _BATCH = 8  # entries read at a time; those after a missing one are read in vain
 _REST = 3  # timeouts, for which a tier that was slow to fail is left alone
 _WARNING_SECONDS = 60
 _KEY_BYTES = 256  # that a queued key takes
+_MAX_SUSPECTS = 4096
+_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # no fault of the entry being read
 _log = logging.getLogger("kvcodec.store")
 
 
@@ -26,12 +29,18 @@ class Found(NamedTuple):
     tier: Tier | None  # None if it is still in the queue
 
 
+class _Read(NamedTuple):
+    found: dict[bytes, Found]
+    unknown: bool  # whether an entry of a later kvcodec was met
+
+
 class Stack:
     def __init__(self, tiers: Sequence[Tier], timeout: float, queue_bytes: int) -> None:
         self._tiers, self._timeout = tiers, timeout
         self.counters = Counters()
         self._background = Background(queue_bytes)
         self._queued: dict[bytes, Entry] = {}
+        self._suspects: set[bytes] = set()
         self._resting: dict[tuple[Tier, bool], float] = {}  # until when; by whether for writes only
         self._warned: dict[Tier, float] = {}
 
@@ -53,70 +62,141 @@ class Stack:
         found: list[Found] = []
         for first in range(0, len(keys), _BATCH):
             batch = keys[first : first + _BATCH]
-            read = self._read(batch, self._tiers)
+            read = self._read(batch, self._tiers).found
             for key in batch:
                 if key not in read:
                     return found
                 found.append(read[key])
         return found
 
-    def _read(self, keys: Sequence[bytes], tiers: Sequence[Tier]) -> dict[bytes, Found]:
-        read = {key: Found(key, entry, None) for key in keys if (entry := self._queued.get(key))}
+    def examine(self, key: bytes) -> Found | Literal["unknown"] | None:
+        """Reads one entry for a `put`, which will store it anew if this gives None."""
+        self._suspects.discard(key)
+        read = self._read([key], self._tiers, mending=True)
+        return read.found.get(key) or ("unknown" if read.unknown else None)
+
+    def is_suspect(self, key: bytes) -> bool:
+        """Whether a load failed on this entry, which may be there all the same."""
+        return key in self._suspects
+
+    def suspect(self, key: bytes) -> None:
+        if len(self._suspects) >= _MAX_SUSPECTS:  # a load that still fails will add its key again
+            self._suspects.clear()
+        self._suspects.add(key)
+
+    def _read(self, keys: Sequence[bytes], tiers: Sequence[Tier], mending: bool = False) -> _Read:
+        """Removes damaged copies. With `mending` they will be replaced, so unreadable ones too."""
+        found = {key: Found(key, entry, None) for key in keys if (entry := self._queued.get(key))}
+        unknown = False
         for tier in tiers:
-            lacking = [key for key in keys if key not in read]
+            lacking = [key for key in keys if key not in found]
             if not lacking:
                 break
             given = self._try(tier, partial(tier.read, lacking))
             for key, data in zip(lacking, given or (), strict=False):
                 try:
-                    if data is not None:
+                    if isinstance(data, OSError | MemoryError):
+                        self._note_unreadable(key, tier, data, mending)
+                    elif data is not None:
                         entry = data if isinstance(data, Entry) else Entry.checked(key, data)
-                        read[key] = Found(key, entry, tier)
+                        found[key] = Found(key, entry, tier)
                 except UnknownFormatError as error:
+                    unknown = True
                     self.counters.add(unknown=1)
                     self._warn(tier, f"has entry {key.hex()}, which needs a newer kvcodec", error)
                 except KVCodecError as error:
-                    self.discard(key, tier, error)
-        return read
+                    self._note_damage(key, tier, error)
+                    self._remove(key, tier)
+        return _Read(found, unknown)
 
-    def discard(self, key: bytes, tier: Tier | None, cause: Exception) -> None:
-        """Removes a damaged entry. What other tiers have under its key may be sound, and stays."""
+    def _note_unreadable(self, key: bytes, tier: Tier, cause: Exception, mending: bool) -> None:
+        """A load leaves the entry, which may read well later or for another user."""
+        self.counters.add(errors=1)
+        self._warn(tier, f"cannot read entry {key.hex()}", cause)
+        if isinstance(cause, OSError) and cause.errno not in _OUT_OF_RESOURCES:
+            if mending:
+                self._remove(key, tier)
+            else:
+                self.suspect(key)
+
+    def _note_damage(self, key: bytes, tier: Tier | None, cause: Exception) -> None:
         self.counters.add(damaged=1)
+        self.suspect(key)
         where = f" in {tier.name}" if tier else ""
         _log.warning("entry %s%s is not served: %s", key.hex(), where, cause)
-        if tier:
-            self._try(tier, partial(tier.remove, [key]), writing=True)
+
+    def discard(self, found: Found, cause: Exception) -> None:
+        """Removes an entry that is unsound although its checksum is right."""
+        self._note_damage(found.key, found.tier, cause)
+        self.remove_copies(found.key, found.entry.head)
+
+    def remove_copies(self, key: bytes, head: Head) -> None:
+        """Removes the entry with this head from every tier. Other entries under its key stay."""
+        if key in self._queued:
+            self.flush()
+        for tier in self._tiers:
+            copy = self._read([key], [tier]).found.get(key)
+            if copy and copy.entry.head == head:
+                self._remove(key, tier)
+
+    def _remove(self, key: bytes, tier: Tier) -> None:
+        self._try(tier, partial(tier.remove, [key]), writing=True)
 
     def served(self, found: Sequence[Found], use: Use) -> None:
         names = [each.tier.name if each.tier else "queue" for each in found]
         self.counters.read(names, sum([each.entry.size for each in found]))
         far = {each.key: each.entry for each in found if each.tier not in (None, self._tiers[0])}
-        self.refresh(use, [each.key for each in found], far)
+        self.refresh(use, [each.key for each in found], at_hand=far, examined={})
 
-    def refresh(self, use: Use, held: Sequence[bytes], at_hand: dict[bytes, Entry]) -> None:
-        """Notes a use, and has the `held` entries copied to the tiers that lack them."""
+    def refresh(
+        self,
+        use: Use,
+        held: Sequence[bytes],
+        *,
+        at_hand: Mapping[bytes, Entry],
+        examined: Mapping[bytes, Tier],
+    ) -> None:
+        """Notes a use, and has the `held` entries copied to the tiers that lack them.
+
+        Args:
+            at_hand: entries that need not be read again for that.
+            examined: for entries whose other copies are to be checked too, the nearest tier that
+                has a sound one.
+        """
         for tier in self._tiers:
             if not tier.remote:
                 tier.touch(use)
         if held and (len(self._tiers) > 1 or self._tiers[0].remote):
-            size = _KEY_BYTES * len(use.stamps) + sum(entry.size for entry in at_hand.values())
-            if not self._background.submit(partial(self._spread, use, held, at_hand), size, 0):
+            size = _KEY_BYTES * len(use.keys) + sum(entry.size for entry in at_hand.values())
+            spread = partial(self._spread, use, held, at_hand, examined)
+            if not self._background.submit(spread, size, 0):
                 self.counters.add(dropped=1)
 
-    def _spread(self, use: Use, held: Sequence[bytes], at_hand: dict[bytes, Entry]) -> None:
+    def _spread(
+        self,
+        use: Use,
+        held: Sequence[bytes],
+        at_hand: Mapping[bytes, Entry],
+        examined: Mapping[bytes, Tier],
+    ) -> None:
         for depth, tier in enumerate(self._tiers):
             if tier.remote:
-                self._try(tier, partial(tier.touch, use))
+                self._try(tier, partial(tier.touch, use), writing=True)
             if len(self._tiers) == 1:
                 return
+            nearer = self._tiers[:depth]
+            for key, sound in examined.items():
+                if sound in nearer:
+                    self._read([key], [tier], mending=True)
             flags = self._try(tier, partial(tier.holds, held))
             for key, there in zip(held, flags or (), strict=False):
                 if there or tier in use.refused:
                     continue
+                sources = [examined[key]] if key in examined else nearer
                 if entry := at_hand.get(key):
                     self._write(tier, key, entry, use)
-                elif nearer := self._read([key], self._tiers[:depth]):
-                    self._write(tier, key, nearer[key].entry, use)
+                elif copy := self._read([key], sources).found.get(key):
+                    self._write(tier, key, copy.entry, use)
 
     def save(self, key: bytes, entry: Entry, use: Use) -> bool:
         """Queues it for every tier. False if the queue stayed full for the timeout."""

@@ -3,13 +3,14 @@
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.store.entry import Entry
 
 _STAMP_STEP = 100  # ns; some file systems keep no finer times
+_CLOCK_SKEW = 10**9  # ns by which the clocks of hosts that share a directory may differ
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -19,22 +20,40 @@ class Use:
     """One use of a prefix. Its head gets the latest time, so its tail is evicted first.
 
     Attributes:
-        stamps: by key, head first; in ns since 1970.
+        keys: its keys, head first, each with its position.
         device: the GPU that it was for, if any.
         refused: the tiers that did not take one of its entries, and so have no use for later ones.
     """
 
     def __init__(self, keys: Sequence[bytes], device: str = "cpu") -> None:
-        now = time.time_ns()
-        self.stamps = dict(zip(keys, range(now, 0, -_STAMP_STEP), strict=False))
+        self.keys = {key: position for position, key in enumerate(keys)}
         self.device = device
         self.refused: set[Tier] = set()
+        self._wall_ns, self._monotonic_ns = time.time_ns(), time.monotonic_ns()
+
+    def wall_stamp(self, key: bytes) -> int:
+        """In ns since 1970, for a tier that other processes share."""
+        return self._wall_ns - _STAMP_STEP * self.keys[key]
+
+    def monotonic_stamp(self, key: bytes) -> int:
+        """By a clock that is never set back."""
+        return self._monotonic_ns - _STAMP_STEP * self.keys[key]
 
 
 class Listed(NamedTuple):
     stamp: int  # of its last use
     key: bytes
     size: int  # that it takes of a budget
+
+
+def eviction_order() -> Callable[[Listed], tuple[bool, int]]:
+    """A sort key that puts the least recently used first. Call it after listing the entries.
+
+    A stamp in the future dates from before the clock was set back. Such an entry has not been used
+    since, so it goes before the others; by its stamp it would outlast every new one.
+    """
+    latest = time.time_ns() + _CLOCK_SKEW
+    return lambda each: (each.stamp <= latest, each.stamp)
 
 
 class Tier(ABC):
@@ -54,7 +73,10 @@ class Tier(ABC):
 
     @abstractmethod
     def read(self, keys: Sequence[bytes]) -> list[Any]:
-        """For each key None, an `Entry`, or bytes that are still to be checked."""
+        """For each key None, an `Entry`, bytes that are still to be checked, or an exception.
+
+        The exception is an OSError or a MemoryError that concerns that entry alone.
+        """
 
     @abstractmethod
     def write(self, key: bytes, entry: Entry, use: Use) -> bool:

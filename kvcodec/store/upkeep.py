@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from kvcodec import codec
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store.entry import Entry, Head
-from kvcodec.store.tier import Listed, SharedTier
+from kvcodec.store.tier import Listed, SharedTier, eviction_order
 from kvcodec.threads import Progress
 
 
@@ -19,6 +18,12 @@ class Contents(NamedTuple):
     ratio: float | None
     budget: int | None
     longest_idle: float | None  # in seconds
+
+
+class Fault(NamedTuple):
+    entry: Listed
+    kind: Literal["damaged", "unknown", "unreadable"]  # only the first is known to be unsound
+    cause: Exception
 
 
 def _batches(listed: Sequence[Listed], size: int) -> Iterator[list[bytes]]:
@@ -43,31 +48,39 @@ def contents(tier: SharedTier) -> Contents:
 
 def faults(
     tier: SharedTier, listed: Sequence[Listed], progress: Progress | None = None
-) -> Iterator[tuple[Listed, KVCodecError]]:
-    """Checks every checksum and decodes every stream. What is evicted meanwhile is no fault.
-
-    An entry of a later kvcodec comes with an `UnknownFormatError`, and is not damaged.
-    """
+) -> Iterator[Fault]:
+    """Checks every checksum and decodes every stream. What is evicted meanwhile is no fault."""
     for done, each in enumerate(listed, 1):
         (data,) = tier.read([each.key])
-        try:
-            if data is not None and (stored := Entry.checked(each.key, data).container):
-                codec.verify(stored)
-        except KVCodecError as error:
-            yield each, error
+        if data is not None and (fault := _fault(each, data)):
+            yield fault
         if progress:
             progress(done, len(listed))
+
+
+def _fault(listed: Listed, data: object) -> Fault | None:
+    if isinstance(data, MemoryError):
+        raise data
+    if isinstance(data, OSError):
+        return Fault(listed, "unreadable", data)
+    try:
+        entry = Entry.checked(listed.key, data)
+    except UnknownFormatError as error:
+        return Fault(listed, "unknown", error)
+    except KVCodecError as error:
+        return Fault(listed, "damaged", error)
+    cause = entry.decoding_fault()
+    return Fault(listed, "damaged", cause) if cause else None
 
 
 def surplus(listed: Sequence[Listed], max_bytes: int | None, idle: float | None) -> list[Listed]:
     """The least recently used: as many as are over `max_bytes`, and all unused for `idle` s."""
     excess = 0 if max_bytes is None else sum(each.size for each in listed) - max_bytes
     chosen = []
-    for each in sorted(listed):
-        if excess <= 0 and (idle is None or time.time() - each.stamp / 1e9 < idle):
-            break
-        chosen.append(each)
-        excess -= each.size
+    for each in sorted(listed, key=eviction_order()):
+        if excess > 0 or (idle is not None and time.time() - each.stamp / 1e9 >= idle):
+            chosen.append(each)
+            excess -= each.size
     return chosen
 
 

@@ -6,6 +6,7 @@ conversation stores some of those rows again. A mark tells a look-up in which ch
 length.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +14,16 @@ from typing import Any
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
-from kvcodec.errors import KVCodecError, damaged
+from kvcodec.container import Container
+from kvcodec.errors import DamagedDataError, KVCodecError, damaged
 from kvcodec.layout import ArrayLayout, Layout, each_layer
-from kvcodec.store.chunks import Coding, cut, decode_leading
+from kvcodec.store.chunks import Coding, chunk_in, cut, decode_leading, signature_of
 from kvcodec.store.entry import Entry
 from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label
 from kvcodec.store.stack import Found, Stack
+from kvcodec.store.survey import Wanted
 
-Wanted = tuple[bytes, Any]  # a key, and a call that makes its entry
+_log = logging.getLogger("kvcodec.store")
 
 
 def has_wrapped(cache: KVCache) -> bool:
@@ -52,11 +55,22 @@ class Windows:
         def part(key: bytes, chunk: int) -> Entry:
             return self.coding.entry(key, cut(cache, chunk * span, (chunk + 1) * span, full), span)
 
-        keys, _ = self._parts(chain.tokens, full)
-        wanted: list[Wanted] = [(key, partial(part, key, i)) for i, key in enumerate(keys)]
+        keys, whole = self._parts(chain.tokens, full)
+        layout, wanted = cache.layout(), []
+        of_all, of_parts = signature_of(layout), signature_of(layout, full)
+        for chunk, key in enumerate(keys):
+            opener = partial(chunk_in, start=chunk * span, tokens=span)
+            if chunk < whole:  # it cannot be made again, as the windows have slid past it
+                wanted.append(Wanted(key, None, opener, of_all))
+            else:
+                wanted.append(Wanted(key, partial(part, key, chunk), opener, of_parts))
         mark, key = self._last_keys(chain.tokens)
         window = partial(self._window, key, cache)
-        return [*wanted, (mark, partial(Entry.sealed, mark)), (key, window)]
+        return [
+            *wanted,
+            Wanted(mark, partial(Entry.sealed, mark)),
+            Wanted(key, window, partial(self._window_in, chain.tokens), of_all),
+        ]
 
     def _window(self, key: bytes, cache: KVCache) -> Entry:
         layout, boundary = cache.layout(), self.chain.chunks * self.chain.chunk_tokens
@@ -66,7 +80,7 @@ class Windows:
         starts = each_layer(cache.start, len(cache.keys))
         rest.start = [start or boundary for start in starts]
         rest.metadata = {"starts": starts, "metadata": cache.metadata}
-        options = {"lossless": True, "threads": self.coding.decoding["threads"]}
+        options = {"lossless": True, "threads": self.coding.threads}
         return Entry.coded(key, rest, self.chain.tokens - boundary, options)
 
     def _parts(self, length: int, full: list[int]) -> tuple[list[bytes], int]:
@@ -103,18 +117,23 @@ class Windows:
         found = self.stack.fetch(self._last_keys(length))
         if len(found) < 2:
             return None
+        try:
+            return found, self._window_in(length, found[1].entry).header.layout
+        except DamagedDataError as error:
+            self.stack.discard(found[1], error)
+            return None
+
+    def _window_in(self, length: int, entry: Entry) -> Container:
         boundary = length - length % self.chain.chunk_tokens
-        if stored := found[1].entry.container:
+        if stored := entry.container:
             layout = stored.header.layout
             match layout.attributes.metadata:
                 case {"starts": list(starts), "metadata": dict()}:
                     ends = {array.start + array.tokens for array in layout.arrays}
                     firsts = [start or boundary for start in starts]
                     if firsts == layout.attributes.start and ends == {length}:
-                        return found, layout
-        cause = damaged("it is not the window that its key stands for")
-        self.stack.discard(found[1].key, found[1].tier, cause)
-        return None
+                        return stored
+        raise damaged("it is not the window that its key stands for")
 
     def restore(self, length: int, device: str) -> tuple[KVCache, list[Found]] | None:
         import torch
@@ -128,6 +147,13 @@ class Windows:
         found = self.stack.fetch(keys)
         if len(found) < len(keys):
             return None
+        expected = signature_of(layout, full)
+        for chunk, each in enumerate(found):
+            if stored := each.entry.container:  # `decode_leading` discards one that has none
+                if signature_of(stored.header.layout, full if chunk < whole else None) != expected:
+                    self.stack.suspect(each.key)
+                    _log.warning("a window differs from chunk %d in shape, dtype or scale", chunk)
+                    return None
 
         def decode(data: Any, layers: list[int] | None = None) -> KVCache:
             return codec.decompress(data, device=device, layers=layers, **self.coding.decoding)
@@ -135,8 +161,8 @@ class Windows:
         positions, pieces = range(0, length, span), []
         for first, end, layers in ((0, whole, full), (whole, len(keys), None)):
             if run := found[first:end]:
-                each = partial(decode, layers=layers)
-                pieces.append(decode_leading(self.stack, run, positions[first:], each))
+                decode_run = partial(decode, layers=layers)
+                pieces.append(decode_leading(self.stack, run, positions[first:], decode_run))
                 if len(run) < end - first:
                     return None
 
@@ -146,15 +172,14 @@ class Windows:
             within = array._replace(layer=full.index(array.layer))
             shape = (*array.shape[:-2], -1, array.dim)  # with or without a batch axis
             earlier = [piece.array(within).view(shape) for piece in pieces if piece]
-            return torch.cat([*earlier, rest.array(array)], -2)
+            with torch.autocast(torch.device(device).type, enabled=False):  # it refuses some types
+                return torch.cat([*earlier, rest.array(array)], -2)
 
         try:
             rest = decode(last[1].entry.container)
         except KVCodecError:
-            try:
-                codec.verify(last[1].entry.container)
-            except KVCodecError as error:
-                self.stack.discard(last[1].key, last[1].tier, error)
+            if fault := last[1].entry.decoding_fault():
+                self.stack.discard(last[1], fault)
                 return None
             raise
         cache = KVCache.assemble(layout, joined)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvcodec._native import lib, pointer
 from kvcodec.arrays import Bytes, Integers, as_bytes
-from kvcodec.errors import KVCodecError, damaged
+from kvcodec.errors import DamagedDataError, KVCodecError, damaged
 from kvcodec.tkv1.prior import CLASSES
 from kvcodec.tkv1.settings import LIMIT, MAX_TOKENS, Channels, Settings
 
@@ -53,7 +53,7 @@ def parse(stream: Any) -> Stream:
 
 def require_magic(start: bytes) -> None:
     if not MAGIC.startswith(start[:4]):
-        raise KVCodecError("this is not a TKV1 stream: it does not start with TKV1")
+        raise DamagedDataError("this is not a TKV1 stream: it does not start with TKV1")
 
 
 def parse_header(data: Bytes) -> tuple[Header, int]:
