@@ -4,11 +4,13 @@ The official client makes the connections. Its cluster class is passed over: it 
 for each command of a failed pipeline in turn, and does not check certificates' host names.
 """
 
+import contextlib
+import math
 import re
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import valkey
@@ -17,6 +19,9 @@ from valkey.crc import key_slot
 Address = tuple[str, int]
 _REDIRECT = re.compile(r"(MOVED|ASK) [0-9]+ (.*):([0-9]{1,5})")
 _MOST_REDIRECTS = 3
+# A line of CLUSTER NODES: an id, then ip:port@bus port, perhaps ",host name", then flags.
+_NODE = re.compile(r"^[0-9a-f]{40} (\S+):([1-9][0-9]{0,4})@[0-9]+(?:,([^, ]*))?", re.MULTILINE)
+_REPLICA_SEARCH_SECONDS = 10
 
 
 class Command(NamedTuple):
@@ -30,6 +35,7 @@ _ASKING = Command(("ASKING",))
 class _Owners(NamedTuple):
     last_slots: list[int]  # of each range, in order
     addresses: list[Address]
+    expires: float = math.inf  # when to ask again, by the monotonic clock
 
 
 class Nodes:
@@ -63,8 +69,8 @@ class Nodes:
             raise ConnectionError(str(error)) from None
 
     def route(self, commands: Sequence[Command]) -> list[Any]:
-        """Each command goes to the owner of its key."""
-        last_slots, addresses = self._map()
+        """Each command goes to the owner of its key. They must be safe to send twice."""
+        last_slots, addresses, _ = self._map()
         replies: list[Any] = [None] * len(commands)
         waiting: dict[tuple[Address, bool], list[int]] = defaultdict(list)
         for index, (words, _) in enumerate(commands):
@@ -82,7 +88,33 @@ class Nodes:
                         waiting[target, to[1] == "ASK"].append(index)
                         if to[1] == "MOVED":
                             self._owners = None
+        if len(addresses) == 1 and _read_only(replies):
+            return self._send_to_new_primary(addresses[0], commands) or replies
         return replies
+
+    def _send_to_new_primary(
+        self, replica: Address, commands: Sequence[Command]
+    ) -> list[Any] | None:
+        """After a failover outside a cluster. The first server that takes the commands is kept.
+
+        Until one does, loads go on from the replica.
+        """
+        self._disconnect(replica)  # its name or a proxy may lead to the new primary by now
+        for address in self._possible_primaries(replica):
+            with contextlib.suppress(OSError):
+                if not _read_only(replies := self.send(address, commands)):
+                    self._failed.setdefault(address, 0.0)
+                    self._owners = _Owners([0], [address])
+                    return replies
+        return None
+
+    def _possible_primaries(self, replica: Address) -> Iterator[Address]:
+        """The servers that are known, and lastly the one that the replica says it follows."""
+        yield from (known := sorted(self._failed.copy(), key=self._failed.__getitem__))
+        match self.send(replica, [Command(("ROLE",))]):
+            case [[b"slave", bytes(host), int(port), *_]]:
+                if (followed := (host.decode(errors="replace"), port)) not in known:
+                    yield followed
 
     def primaries(self) -> list[Address]:
         return sorted(set(self._map().addresses))
@@ -90,7 +122,7 @@ class Nodes:
     def _map(self) -> _Owners:
         """Asks the node that failed longest ago, and others for as long as failing is quick."""
         if owners := self._owners:
-            return owners
+            return owners if time.monotonic() < owners.expires else self._ask(owners.addresses[0])
         started = time.monotonic()
         *others, last = sorted(self._failed.copy(), key=self._failed.__getitem__)
         for address in others:
@@ -104,23 +136,48 @@ class Nodes:
     def _ask(self, address: Address) -> _Owners:
         (reply,) = self.send(address, [Command(("CLUSTER", "SLOTS"))])
         if isinstance(reply, Exception) or not reply:  # it stands alone
-            ranges = [(0, address)]
-        else:
-            try:
-                ranges = sorted(
-                    (int(last), ((host or b"").decode() or address[0], int(port)))
-                    for _, last, (host, port, *_), *_ in reply
+            self._owners = owners = _Owners([0], [address])
+            return owners
+        try:
+            ranges = sorted(
+                (
+                    int(last),
+                    [((host or b"").decode() or address[0], int(port)) for host, port, *_ in nodes],
                 )
-            except (AttributeError, TypeError, ValueError):
-                raise ConnectionError("its map of the cluster is not understood") from None
-        for _, owner in ranges:
-            self._failed.setdefault(owner, 0.0)
-        self._owners = owners = _Owners([last for last, _ in ranges], [to for _, to in ranges])
+                for _, last, *nodes in reply  # the primary, then its replicas
+            )
+            owners = _Owners([last for last, _ in ranges], [nodes[0] for _, nodes in ranges])
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise ConnectionError("its map of the cluster is not understood") from None
+        known = [node for _, nodes in ranges for node in nodes]
+        if len(set(owners.addresses)) == 1:
+            # Once the only primary is down, only a replica that is already known can name its heir.
+            owners = owners._replace(expires=time.monotonic() + _REPLICA_SEARCH_SECONDS)
+            if len(set(known)) == 1:
+                known += self._members(address)
+        for node in known:
+            self._failed.setdefault(node, 0.0)
+        self._owners = owners
         return owners
 
+    def _members(self, address: Address) -> list[Address]:
+        """Unlike CLUSTER SLOTS, this has the replicas that have not copied anything yet."""
+        (reply,) = self.send(address, [Command(("CLUSTER", "NODES"))])
+        text = reply.decode(errors="replace") if isinstance(reply, bytes) else ""
+        return [(name or ip, int(port)) for ip, port, name in _NODE.findall(text)]
+
+    def _disconnect(self, address: Address) -> None:
+        """Connections that are in use stay: closing one under its reader would crash that."""
+        if client := self._clients.get(address):
+            client.connection_pool.disconnect(inuse_connections=False)
+
     def close(self) -> None:
-        for client in list(self._clients.values()):
-            client.close()
+        for address in list(self._clients):
+            self._disconnect(address)
+
+
+def _read_only(replies: Sequence[object]) -> bool:
+    return any(isinstance(reply, valkey.ReadOnlyError) for reply in replies)
 
 
 def _reply(connection: Any, into: memoryview | None) -> Any:
