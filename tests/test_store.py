@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import threading
@@ -5,6 +6,8 @@ import threading
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 from support import ROOT, arrays, assert_same, moved, pieces_of, real, resealed, rms, same_bits
 
 import kvcodec
@@ -119,6 +122,12 @@ def test_a_profile_is_part_of_the_key(tmp_path, device):
         assert rms(a, b) < 0.3 * b.float().std()
     assert opened(tmp_path, chunk_tokens=span).lookup(ids) == 0
     assert opened(tmp_path, profile=profile, chunk_tokens=span).lookup(ids) == 0
+    with safe_open(golden / "profile.safetensors", "pt") as file:
+        description = json.loads(file.metadata()["kvcodec.profile"])
+    tensors = load_file(golden / "profile.safetensors")
+    for shift, stored in [(0, 2 * span), (1, 0)]:  # the same profile again, and another
+        other = kvcodec.Profile(description, tensors | {"mean": tensors["mean"] + shift})
+        assert opened(tmp_path, profile=other, chunk_tokens=span, kl=1e-4).lookup(ids) == stored
 
 
 def test_a_scheduler_sees_what_every_shard_has(tmp_path, small):
