@@ -1,8 +1,9 @@
 """Reads a model's RoPE out of its config, without importing transformers."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,99 +11,141 @@ from kvcodec.arrays import Doubles
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.layout import MAX_LAYERS, one_if_alike
 from kvcodec.rope import MAX_DIM, Rope
+from kvcodec.rope_families import Family, Settings, family_of, in_usual_names
 
-# Only the model's code knows its pairing. These turn neighbouring channels.
-_INTERLEAVED = frozenset(
-    {"blt", "codegen", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "ernie4_5"}
-    | {"ernie4_5_moe", "glm", "glm4", "glm4v_text", "gptj", "helium", "llama4_text"}
-)
-_FIXED_BASE = {"gptj": 1e4, "codegen": 1e4}
-_NO_ROPE_ON_FULL_ATTENTION = frozenset({"cohere2", "cohere2_moe"})
+Ropes = Rope | list[Rope | None] | None
 
-Settings = Mapping[str, Any]
+# Where multimodal configs keep that of their text model, the outermost first.
+_NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
+_NO_ROPE = "none"  # as a layer's "rope_type"
 
 
-def rope_of_model(config: Any, tokens: int | None) -> Rope | list[Rope | None] | None:
-    settings = _text_settings(config)
+def rope_of_model(config: object, tokens: int | None, family: Family | None = None) -> Ropes:
+    """`family` is what the model's code does; by default, what that of transformers does."""
+    settings = text_settings(config)
+    family = family or family_of(settings)
+    layers = layers_of(settings, family)
+    return one_if_alike([rope_of_layer(layer, family, tokens or 0) for layer in layers])
+
+
+def key_width(config: object) -> int | None:
+    """The channels in a head of keys, unless the model keeps a latent or does not say."""
+    found = _without_none(text_settings(config))
     try:
-        layers = settings.get("num_hidden_layers") or settings.get("n_layer") or 1
-        whole_number("the number of layers", layers, 1, MAX_LAYERS)
-        ropes = [_rope_of_layer(settings, layer, tokens or 0) for layer in range(layers)]
+        return None if found.get("kv_lora_rank") else head_dim(in_usual_names(found))
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return None
+
+
+def text_settings(config: object) -> Settings:
+    """Those of the text model, from a transformers config or a parsed `config.json`."""
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(settings, Mapping):
+        raise KVCodecError(f"expected a transformers config or a dict, not {type(config).__name__}")
+    for name in _NESTED_CONFIGS:
+        if (inner := settings.get(name)) and isinstance(inner, Mapping):
+            settings = {"model_type": settings.get("model_type"), **inner}
+    # Some tools write every number with a point.
+    return {k: int(v) if type(v) is float and v.is_integer() else v for k, v in settings.items()}
+
+
+def layers_of(settings: Settings, family: Family) -> Iterator[Settings]:
+    """The settings of each layer of the cache, with its RoPE parameters among them."""
+    with _reading_a_config():
+        count = settings.get("num_hidden_layers") or settings.get("n_layer") or 1
+        whole_number("the number of layers", count, 1, MAX_LAYERS)
+        indices = family.cache_layers(settings) if family.cache_layers else range(count)
+        whole_number("the number of layers", len(indices), 1, MAX_LAYERS)
+        overrides = {int(i): own for i, own in (settings.get("per_layer_config") or {}).items()}
+        for index in indices:
+            yield family.restate(_layer_settings({**settings, **overrides.get(index, {})}, index))
+
+
+def _layer_settings(settings: Settings, index: int) -> Settings:
+    layer_type = settings["layer_types"][index] if settings.get("layer_types") else None
+    if layer_type is None and type(period := settings.get("sliding_window_pattern")) is int:
+        layer_type = "sliding_attention" if (index + 1) % period else "full_attention"
+    given = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    given = given.get(layer_type, given)
+    left_out = settings.get("no_rope_layers") and not settings["no_rope_layers"][index]
+    if given is None or left_out or settings.get("alibi"):
+        given = {"rope_type": _NO_ROPE}
+    elif layer_type == "sliding_attention" and settings.get("rope_local_base_freq"):
+        given = {"rope_theta": settings["rope_local_base_freq"]}
+    own = {
+        "layer_index": index,
+        "layer_type": layer_type,
+        "rope_type": given.get("rope_type", given.get("type")),
+    }
+    return _without_none({**settings, **_without_none(given), **own})
+
+
+def rope_of_layer(layer: Settings, family: Family, tokens: int) -> Rope | None:
+    with _reading_a_config():
+        theta = layer.get("rope_theta") or layer.get("rotary_emb_base")
+        if not theta or layer.get("rope_type") == _NO_ROPE or not family.has_rope(layer):
+            return None
+        width = layer["qk_rope_head_dim"] if is_latent(layer) else head_dim(layer)
+        rope = _plain_rope(layer, theta, width, tokens)
+        if rope is None:
+            return None
+        rope = replace(rope, interleaved=family.interleaved, on_values=is_latent(layer))
+        if family.backwards:
+            rope = _with_table(rope, -rope.pairs(width)[2])
+        return on_last_channels(rope, rope.pairs(width)[2], width) if family.trailing else rope
+
+
+def on_last_channels(rope: Rope, frequencies: Doubles, width: int) -> Rope:
+    """An interleaved RoPE whose pairs are the last of `width` channels."""
+    return _with_table(rope, np.pad(frequencies, (width // 2 - len(frequencies), 0)))
+
+
+def is_latent(layer: Settings) -> bool:
+    return bool(layer.get("kv_lora_rank") and layer.get("qk_rope_head_dim"))
+
+
+def head_dim(layer: Settings) -> int:
+    if "head_dim" in layer:
+        return int(layer["head_dim"])
+    hidden = layer.get("hidden_size") or layer["n_embd"]
+    return int(hidden // (layer.get("num_attention_heads") or layer["n_head"]))
+
+
+@contextmanager
+def _reading_a_config() -> Iterator[None]:
+    try:
+        yield
     except KVCodecError as error:
         raise KVCodecError(f"in the config, {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise KVCodecError(
             f"cannot read the config's RoPE settings ({brief(error)}); build a Rope by hand"
         ) from None
-    return one_if_alike(ropes)
 
 
-def key_width(config: Any) -> int | None:
-    """The channels in a head of keys, unless the model keeps a latent or does not say."""
-    found = {name: value for name, value in _text_settings(config).items() if value is not None}
-    try:
-        return None if found.get("kv_lora_rank") else _head_dim(found)
-    except (ArithmeticError, LookupError, TypeError, ValueError):
-        return None
+def _without_none(settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if value is not None}
 
 
-def _text_settings(config: Any) -> Settings:
-    settings = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(settings, Mapping):
-        raise KVCodecError(f"expected a transformers config or a dict, not {type(config).__name__}")
-    text = settings.get("text_config")
-    settings = text if text and isinstance(text, Mapping) else settings
-    # Some tools write every number with a point.
-    return {k: int(v) if type(v) is float and v.is_integer() else v for k, v in settings.items()}
+def _with_table(rope: Rope, frequencies: Doubles) -> Rope:
+    return replace(rope, theta=None, dim=None, frequencies=frequencies.tolist())
 
 
-def _rope_of_layer(settings: Settings, layer: int, tokens: int) -> Rope | None:
-    model = settings.get("model_type", "")
-    layer_type = settings["layer_types"][layer] if settings.get("layer_types") else None
-    if layer_type is None and type(period := settings.get("sliding_window_pattern")) is int:
-        layer_type = "sliding_attention" if (layer + 1) % period else "full_attention"
-    if settings.get("no_rope_layers") and not settings["no_rope_layers"][layer]:
-        return None
-    if model in _NO_ROPE_ON_FULL_ATTENTION and layer_type == "full_attention":
-        return None
-    overrides = settings.get("per_layer_config") or {}
-    settings = {**settings, **{int(i): own for i, own in overrides.items()}.get(layer, {})}
-    given = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    given = given.get(layer_type, given)
-    if given is None or settings.get("alibi"):
-        return None
-    if layer_type == "sliding_attention" and settings.get("rope_local_base_freq"):
-        given = {"rope_theta": settings["rope_local_base_freq"]}
-    found = {
-        name: value for name, value in (*settings.items(), *given.items()) if value is not None
-    }
-    theta = found.get("rope_theta") or found.get("rotary_emb_base") or _FIXED_BASE.get(model)
-    if theta is None:
-        return None
-
-    latent = bool(found.get("kv_lora_rank") and found.get("qk_rope_head_dim"))
-    width = found["qk_rope_head_dim"] if latent else _head_dim(found)
-    share = 1 if latent else found.get("partial_rotary_factor", found.get("rotary_pct", 1))
-    dim = (found.get("rotary_dim") or int(width * share)) // 2 * 2
+def _plain_rope(layer: Settings, theta: float, width: int, tokens: int) -> Rope | None:
+    """The layer's frequencies, on channels that are paired as Llama's are."""
+    share = layer.get("partial_rotary_factor", layer.get("rotary_pct", 1))
+    dim = (layer.get("rotary_dim") or int(width * (1 if is_latent(layer) else share))) // 2 * 2
     whole_number("the head dimension", max(width, dim), 1, MAX_DIM)
-    common: dict[str, Any] = {"interleaved": model in _INTERLEAVED, "on_values": latent}
-    kind = given.get("rope_type", given.get("type"))
+    kind = layer.get("rope_type")
     if kind == "proportional":
-        table = _powers(theta, width) / found.get("factor", 1)
+        table = _powers(theta, width) / layer.get("factor", 1)
         table[dim // 2 :] = 0
-        return Rope(frequencies=table.tolist(), **common)
+        return Rope(frequencies=table.tolist())
     if kind in _SCALED:
-        table, scale = _SCALED[kind](found, theta, dim, tokens)
+        table, scale = _SCALED[kind](layer, theta, dim, tokens)
         # Models hold the table in f32, whose last digits matter at large positions.
-        return Rope(frequencies=table.astype(np.float32).tolist(), scale=scale, **common)
-    return Rope(theta, dim=dim if dim < width else None, **common) if dim else None
-
-
-def _head_dim(found: Settings) -> int:
-    if "head_dim" in found:
-        return int(found["head_dim"])
-    hidden = found.get("hidden_size") or found["n_embd"]
-    return int(hidden // (found.get("num_attention_heads") or found["n_head"]))
+        return Rope(frequencies=table.astype(np.float32).tolist(), scale=scale)
+    return Rope(theta, dim=dim if dim < width else None) if dim else None
 
 
 def _powers(theta: float, dim: int) -> Doubles:
@@ -124,6 +167,10 @@ def _linear(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubl
 def _dynamic(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
     excess = max(tokens / found["max_position_embeddings"] - 1, 0)
     return _powers(theta * (1 + found["factor"] * excess) ** (dim / (dim - 2)), dim), 1.0
+
+
+def _ntk_alpha(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
+    return _powers(theta * found["alpha"] ** (dim / (dim - 2)), dim), 1.0
 
 
 def _llama3(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
@@ -161,6 +208,7 @@ def _longrope(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Dou
 _SCALED = {
     "linear": _linear,
     "dynamic": _dynamic,
+    "ntk_alpha": _ntk_alpha,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

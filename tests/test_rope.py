@@ -39,6 +39,7 @@ MODELS = {
     "interleaved": ("cohere", {}),
     "partial, interleaved": ("glm4", {"head_dim": 32}),
     "gptj": ("gptj", {"rotary_dim": 8, "max_position_embeddings": 128}),
+    "no setting names it": ("roformer", {"is_decoder": True, "max_position_embeddings": 128}),
     "sliding layer": ("gemma3_text", {"head_dim": 32, "layer_types": ["sliding_attention"]}),
     "full layer": ("gemma3_text", {"head_dim": 32, "layer_types": ["full_attention"]}),
     "none in this layer": ("smollm3", {"no_rope_layers": [0]}),

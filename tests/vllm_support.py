@@ -57,3 +57,23 @@ def engine_config(workers=1, role="kv_both", **options):
 def settings(config=None, layer=None, layers=3):
     group = Fields(layer_names=names(layers), kv_cache_spec=layer or spec())
     return Settings.of(config or engine_config(), Fields(kv_cache_groups=[group]))
+
+
+def serving(described, layers, module, *, native=True, latent=False):
+    """vLLM's config of an engine with this model config, as a dict, and these attention layers."""
+    hf_config = Fields(to_dict=lambda: described)
+    model = Fields(
+        hf_config=hf_config,
+        hf_text_config=hf_config,
+        using_transformers_backend=lambda: not native,
+        use_mla=latent,
+        model_impl="auto",
+        dtype=torch.bfloat16,
+        max_model_len=4096,
+        **dict.fromkeys(["multimodal_config", "quantization", "quantization_config"]),
+    )
+    return Fields(
+        model_config=model,
+        speculative_config=None,
+        compilation_config=Fields(static_forward_context=dict.fromkeys(layers, module)),
+    )

@@ -1,6 +1,5 @@
 """vLLM's connector interface, in terms of `Scheduler` and `Worker`."""
 
-import contextlib
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +15,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.logger import init_logger
 
-from kvcodec.errors import KVCodecError
-from kvcodec.integrations.vllm.identity import Prompts, namespace_of
-from kvcodec.integrations.vllm.pages import paged_cache
+from kvcodec.integrations.vllm.identity import Prompts
+from kvcodec.integrations.vllm.registration import register
 from kvcodec.integrations.vllm.scheduling import Answer, Scheduler, Step
 from kvcodec.integrations.vllm.settings import Settings
 from kvcodec.integrations.vllm.worker import Worker
-from kvcodec.rope import Rope
 
 logger = init_logger("vllm.kvcodec")  # vLLM shows information from its own loggers only
 
@@ -104,20 +101,15 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, settings, rope = self._vllm_config, self._settings, None
-        with contextlib.suppress(KVCodecError):  # it is only a hint
-            rope = Rope.from_config(
-                config.model_config.hf_text_config, tokens=config.model_config.max_model_len
-            )
-        attention = config.compilation_config.static_forward_context
-        pages = paged_cache(kv_caches, settings.specs, attention, rope)
-        namespace = namespace_of(config, vllm.__version__, pages, settings.weights)
+        config, settings = self._vllm_config, self._settings
+        pages, namespace, adapt = register(config, vllm.__version__, kv_caches, settings)
         tensor, pipeline = get_tp_group(), get_pp_group()
         shard = settings.shard(
             tensor.rank_in_group, tensor.world_size, pipeline.rank_in_group, pipeline.world_size
         )
         self.shutdown()
-        self._worker = Worker(settings.for_rank(tensor.rank_in_group), pages, namespace, shard)
+        own = settings.for_rank(tensor.rank_in_group)
+        self._worker = Worker(own, pages, namespace, shard, adapt)
         logger.info("kvcodec stores %s in namespace %s", shard, namespace)
 
     def bind_connector_metadata(self, connector_metadata: ToWorkers) -> None:

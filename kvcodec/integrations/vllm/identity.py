@@ -14,6 +14,7 @@ import xxhash
 from kvcodec.arrays import Integers
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.rope_families import Family, Settings, if_it_slides
 
 logger = logging.getLogger("kvcodec.vllm")
 
@@ -22,6 +23,11 @@ _FORMATS_READ_ELSEWHERE = ("dummy", "tensorizer")
 _PICKLED_FORMATS = ("pt", "npcache")
 _NAMES_IN_CONFIGS = ("_name_or_path", "_commit_hash", "transformers_version")
 _ROPE_BY_LENGTH = ('"longrope"', '"su"', '"dynamic"')
+
+_INTERLEAVED_IN_KEYS = (
+    *("blt", "codegen", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "ernie4_5"),
+    *("ernie4_5_moe", "glm", "glm4", "glm4v_text", "gptj", "helium", "llama4_text"),
+)
 
 
 class Prompt(NamedTuple):
@@ -55,6 +61,18 @@ def namespace_of(config: Any, version: str, cache: KVCache, weights: str | None)
         cache.layout(slots=1).to_json(),
     ]
     return "vllm-" + hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
+
+
+def family_in_keys(settings: Settings) -> Family:
+    """How to read the RoPE that goes into the namespace, as part of the pages' layout.
+
+    This reading is part of the store's format: to change it would turn sound entries into misses.
+    It is wrong for some models, which does no harm, as chunks are not coded by it.
+    """
+    name = settings.get("model_type")
+    defaults = {"rope_theta": 1e4} if name in ("codegen", "gptj") else {}
+    family = Family(name in _INTERLEAVED_IN_KEYS, restate=lambda layer: {**defaults, **layer})
+    return family._replace(has_rope=if_it_slides) if name in ("cohere2", "cohere2_moe") else family
 
 
 class Prompts:

@@ -43,15 +43,28 @@ def paged_cache(
     specs: Mapping[str, Any],
     attention: Mapping[str, Any],
     rope: Rope | list[Rope | None] | None,
+    *,
+    interleave_latents: bool = True,
 ) -> KVCache:
-    """Views of a worker's pages, given its layers' cache specs and attention modules by name."""
+    """Views of a worker's pages, given its layers' cache specs and attention modules by name.
+
+    vLLM's own MLA models pair neighbouring channels, so a latent's `rope` is made to do the same,
+    unless `interleave_latents` is false.
+    """
     layers: dict[int, Layer] = {}
     for name in sorted(specs, key=lambda name: (_numbers(name), name)):
         try:
-            layer = _layer(pages[name], specs[name], attention[name], _rope_of(name, rope))
+            own = _rope_of(name, rope)
+            layer = _layer(pages[name], specs[name], attention[name], own, interleave_latents)
         except KVCodecError as error:
             raise KVCodecError(f"kvcodec does not know the pages of {name}: {error}") from None
         layers.setdefault(layer.keys.data_ptr(), layer)  # some layers use another's pages
+    for name, tensor in pages.items():
+        if tensor.data_ptr() not in layers:
+            raise KVCodecError(
+                f"vLLM has pages for {name} but does not describe them, so a hit would leave them "
+                "empty; leave the connector out"
+            )
     keys, values, key_scales, value_scales, ropes = map(list, zip(*layers.values(), strict=True))
     return KVCache(keys, values, rope=ropes, key_scale=key_scales, value_scale=value_scales)
 
@@ -62,7 +75,9 @@ def slots_of(blocks: Sequence[int], block_size: int) -> Integers:
     return np.where(ids == NULL_BLOCK, -1, ids * block_size + np.arange(block_size)).ravel()
 
 
-def _layer(pages: torch.Tensor, spec: Any, attention: Any, rope: Rope | None) -> Layer:
+def _layer(
+    pages: torch.Tensor, spec: Any, attention: Any, rope: Rope | None, interleave_latents: bool
+) -> Layer:
     backend = attention.get_attn_backend().get_name()
     known = (*_ROW_BACKENDS, *_MLA_BACKENDS, _CPU_BACKEND)
     if backend not in known:
@@ -77,7 +92,8 @@ def _layer(pages: torch.Tensor, spec: Any, attention: Any, rope: Rope | None) ->
     if backend in _MLA_BACKENDS:
         dims = (attention.kv_lora_rank, attention.qk_rope_head_dim)
         scales = (scales[0], scales[0])
-        rope = rope and replace(rope, interleaved=True, on_values=True)
+        if rope is not None:
+            rope = replace(rope, interleaved=rope.interleaved or interleave_latents, on_values=True)
     else:
         dims = (spec.head_size, spec.head_size_v)
     expected = (spec.num_kv_heads, sum(dims))

@@ -6,7 +6,7 @@ before the step ends, since vLLM may reuse the pages after it; the store writes 
 
 import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -31,10 +31,19 @@ class Loaded(NamedTuple):
 
 
 class Worker:
-    def __init__(self, settings: Settings, pages: KVCache, namespace: str, shard: str) -> None:
+    """`adapt` turns a profile, which is of transformers' cache, into one of these pages."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        pages: KVCache,
+        namespace: str,
+        shard: str,
+        adapt: Callable[[Profile], Profile] = lambda profile: profile,
+    ) -> None:
         options = dict(settings.store)
         if "profile" in options:
-            options["profile"] = Profile.load(options["profile"])
+            options["profile"] = adapt(Profile.load(options["profile"]))
         self._pages, self._block_size = pages, settings.block_size
         self._device = pages.keys[0].device
         self._rehearse(settings.chunk_tokens, options)
