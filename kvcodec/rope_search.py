@@ -20,8 +20,7 @@ from kvcodec.cache import KVCache
 from kvcodec.layout import each_layer, one_if_alike
 from kvcodec.rate import SINKS
 from kvcodec.rope import Rope
-
-Ropes = Rope | list[Rope | None] | None
+from kvcodec.rope_config import Ropes as Ropes
 
 FEWEST_TOKENS = 12
 _WIDEST = 1024
@@ -139,6 +138,18 @@ def checked_rope(cache: KVCache, rope: Ropes) -> tuple[Ropes, bool]:
     if gains[1] > max(gains[0], 0) + noise:
         return one_if_alike(swapped), True
     return rope, bool(gains[0] >= -noise)
+
+
+def likeliest(readings: Sequence[tuple[Array, Rope | None]]) -> int:
+    """Which of several readings of one layer's keys, each with its RoPE, the numbers bear out.
+
+    It is the first, unless another is better by more than chance.
+    """
+    if len(readings) == 1 or not all(_is_usable(array) for array, _ in readings):
+        return 0
+    samples = [_Sample.of(array, spread=True) for array, _ in readings]
+    gains = np.array([each.gain(rope) for each, (_, rope) in zip(samples, readings, strict=True)])
+    return int(gains.argmax()) if gains.max() > gains[0] + samples[0].noise else 0
 
 
 def _find(arrays: Sequence[Array], on_values: bool) -> Fit:

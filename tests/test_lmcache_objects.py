@@ -6,7 +6,9 @@ import pytest
 import torch
 from support import ROOT, real, rms, same_bits
 
-from kvcodec import KVCodecError, Rope
+import kvcodec
+from kvcodec import KVCache, KVCodecError, Rope
+from kvcodec.errors import UnknownFormatError
 from kvcodec.integrations.lmcache.objects import Heads, ObjectCoder
 
 LLAMA = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "rope_theta": 1e5}
@@ -118,13 +120,61 @@ def test_wrong_objects_are_never_served(small, model):
         (group.view(torch.uint8).flatten(), group, "key", "did not write"),
         (stored, group, "another key", "another key or shape"),
         (stored, group.half(), "key", "another key or shape"),
+        (stored, group[:, :, :-1], "key", "another key or shape"),
+        (encoded(LOSSLESS, group), group, "key", "another key or shape"),
+        (stored[:16].index_fill(0, torch.tensor(0), 0), group, "key", "did not write"),
+        (stored.index_fill(0, torch.tensor(4), 0), group, "key", "did not write"),
     ]:
         with pytest.raises(KVCodecError, match=message):
             decoded(options, bad, like, name=name)
 
 
+@pytest.mark.parametrize("version_at", [4, 20], ids=["of the frame", "of the .kvc"])
+def test_a_later_version_is_refused_as_such_and_nothing_is_written(small, version_at):
+    group = as_object(small, "planes")
+    stored, destination = encoded(LOSSLESS, group), torch.zeros_like(group)
+    stored[version_at] = 99
+    with pytest.raises(UnknownFormatError, match="version 99.*newer kvcodec"):
+        ObjectCoder(LOSSLESS).decode(stored, [destination], "key")
+    assert not destination.any()
+
+
+@pytest.mark.parametrize("lossless", [True, False])
+def test_a_destination_with_gaps_is_filled_itself(small, model, lossless):
+    group, options = as_object(small, "planes"), LOSSLESS if lossless else {"model": model}
+    destination = torch.zeros_like(group.repeat(1, 2, 1, 1))[:, : group.shape[1]]
+    ObjectCoder(options).decode(encoded(options, group), [destination], "key")
+    assert rms(destination, group) < 0.05 * rms(group, group * 0)
+
+
 @pytest.mark.parametrize(
-    ("shape", "message"), [((2, 1, 256, 100), "heads of 64"), ((256, 128), "not a known KV layout")]
+    "part",
+    [
+        lambda keys, values: (keys, None),
+        lambda keys, values: (keys, [*values[:-1], None]),
+        lambda keys, values: (keys[:-1], values[:-1]),
+        lambda keys, values: ([x[:, :-1] for x in keys], [x[:, :-1] for x in values]),
+    ],
+    ids=["no values", "a layer without values", "a layer short", "a token short"],
+)
+def test_an_object_that_would_fill_only_a_part_is_no_hit(small, model, part):
+    group, options = as_object(small, "planes"), {"model": model}
+    stored = encoded(options | {"error": 0.07, "pad": False}, group)
+    whole = kvcodec.decompress(stored[16:])
+    data = kvcodec.compress(KVCache(*part(whole.keys, whole.values), metadata=whole.metadata))
+    framed = stored[:8].numpy().tobytes() + len(data).to_bytes(8, "little") + data
+    with pytest.raises(KVCodecError, match="damaged"):
+        decoded(options, torch.frombuffer(bytearray(framed), dtype=torch.uint8), group)
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((2, 1, 256, 100), "heads of 64"),
+        ((256, 128), "not a known KV layout"),
+        ((3, 1, 256, 128), "not a known KV layout"),
+        ((2, 0, 256, 128), "not a known KV layout"),
+    ],
 )
 def test_unknown_shapes_are_refused(model, shape, message):
     with pytest.raises(KVCodecError, match=message):
@@ -143,6 +193,8 @@ def test_unknown_shapes_are_refused(model, shape, message):
         ({"pad": "false"}, "true or false"),
         ({"profile": "p"}, "unknown option 'profile'"),
         ({**LOSSLESS, "fp8": "e3m4"}, '"e4m3" or "e5m2"'),
+        ({**LOSSLESS, "threads": 0}, "threads"),
+        ({**LOSSLESS, "max_workers": 10**6}, "max_workers"),
     ],
 )
 def test_bad_options_are_refused(options, message):

@@ -8,18 +8,18 @@ key and then its value, or else there is one MLA latent.
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import xxhash
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
-from kvcodec.describe import info
-from kvcodec.errors import KVCodecError, brief, damaged, whole_number
+from kvcodec.container import Container
+from kvcodec.errors import KVCodecError, UnknownFormatError, brief, damaged, whole_number
+from kvcodec.integrations.lmcache.heads import Heads, split_heads
+from kvcodec.layout import Layout
 from kvcodec.rate import Setting
-from kvcodec.rope import Rope
 
 DEFAULT_BITS = 4
 _FRAME = struct.Struct("<4sIQ")  # magic, version, bytes of the .kvc that follows
@@ -28,61 +28,6 @@ _SETTINGS = ("bits", "error", "max_error", "lossless")
 _OPTIONS = (*_SETTINGS, "model", "pad", "fp8", "threads", "max_workers")
 _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, *_FP8.values())
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-
-
-class Heads(NamedTuple):
-    """What LMCache does not tell a serde: how a token's row divides, and how its keys turn."""
-
-    key_dim: int
-    value_dim: int
-    rope: Rope | None
-
-    @staticmethod
-    def of_model(model: str) -> "Heads":
-        from transformers import AutoConfig
-
-        try:
-            config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise KVCodecError(f"cannot read the config of {brief(model)}: {error}") from None
-        return Heads.of_config(config.get_text_config().to_dict())
-
-    @staticmethod
-    def of_config(config: Mapping[str, Any]) -> "Heads":
-        # LMCache passes a recurrent state off as pages of numbers, and rounding would ruin it.
-        others = set(config.get("layer_types") or ()) - _ATTENTION_LAYERS
-        if others or any("mamba" in name or name.startswith("linear_") for name in config):
-            raise KVCodecError('this model has layers that are not attention; use "lossless"')
-        rope = Rope.from_config(config)
-        if isinstance(rope, list):  # a group does not say which layers it holds
-            rope = max(rope, key=rope.count)
-        if config.get("kv_lora_rank"):
-            rope = rope and replace(rope, interleaved=True)
-            return Heads(config["kv_lora_rank"], config["qk_rope_head_dim"], rope)
-        try:
-            hidden = config.get("hidden_size") or config["n_embd"]
-            heads = config.get("num_attention_heads") or config["n_head"]
-        except KeyError:
-            raise KVCodecError('this model\'s config names no heads; use "lossless"') from None
-        dim = config.get("head_dim") or hidden // heads
-        return Heads(dim, config.get("v_head_dim") or dim, rope)
-
-    def split(self, group: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Views of the keys and of the values, as `[layers, heads, tokens, dim]`."""
-
-        def by_head(plane: torch.Tensor, dim: int) -> torch.Tensor:
-            if plane.shape[-1] % dim:
-                raise KVCodecError(
-                    f"rows of {plane.shape[-1]} numbers do not divide into heads of {dim}; "
-                    'the serde\'s "model" must be the one that is served'
-                )
-            return plane.unflatten(-1, (-1, dim)).transpose(1, 2)
-
-        if len(group) == 2:
-            return by_head(group[0], self.key_dim), by_head(group[1], self.value_dim)
-        both = by_head(group[0], self.key_dim + self.value_dim)
-        return both[..., : self.key_dim], both[..., self.key_dim :]
 
 
 class ObjectCoder:
@@ -137,15 +82,16 @@ class ObjectCoder:
         return len(out)
 
     def decode(self, stored: torch.Tensor, groups: Sequence[torch.Tensor], name: str) -> None:
-        if len(stored) < _FRAME.size:
-            raise damaged("an object is cut short")
-        magic, version, size = _FRAME.unpack_from(stored.numpy().data)
-        if (magic, version) != (_MAGIC, _VERSION):
-            raise KVCodecError("this serde did not write that object; give it storage of its own")
-        data, cache = stored[_FRAME.size :][: min(size, len(stored))], self._cache(groups, name)
-        if info(data).metadata != cache.metadata:
+        """Fills all of `groups`, or raises."""
+        chunk = Container(_unframed(stored))
+        layout = chunk.header.layout
+        if layout.attributes.metadata != self._metadata(groups, name):
             raise KVCodecError("an object was stored for another key or shape; delete it")
-        codec.decompress_into(data, cache.keys, cache.values, threads=self._threads)
+        planes = [self._planes(group) for group in groups]
+        cache = _each_plane_as_keys(planes) if self._heads is None else _as_stored(planes, layout)
+        if _shapes(cache.layout()) != _shapes(layout):
+            raise damaged("an object's arrays do not make up the shape that it was stored for")
+        codec.decompress_into(chunk, cache.keys, cache.values, threads=self._threads)
 
     def _cache(self, groups: Sequence[torch.Tensor], name: str) -> KVCache:
         """A view of the object.
@@ -153,26 +99,20 @@ class ObjectCoder:
         Its positions are unknown, but RoPE still helps: undoing it from position 0 leaves all of
         the chunk's keys turned by the same angles.
         """
-        keys: list[torch.Tensor] = []
-        values: list[torch.Tensor | None] = []
-        for group in map(self._planes, groups):
-            if self._heads is None:
-                layers = group.flatten(0, 1)[:, None]
-                keys.extend(layers)
-                values += [None] * len(layers)
-            else:
-                k, v = self._heads.split(group)
-                keys.extend(k)
-                values.extend(v)
+        planes = [self._planes(group) for group in groups]
+        cache = _each_plane_as_keys(planes) if self._heads is None else self._heads.cache_of(planes)
+        cache.metadata = self._metadata(groups, name)
+        return cache
+
+    def _metadata(self, groups: Sequence[torch.Tensor], name: str) -> dict[str, str]:
         forms = [(list(group.shape), str(group.dtype)) for group in groups]
-        identity = xxhash.xxh3_128_hexdigest(repr((name, forms, self._heads is None)).encode())
-        rope = self._heads.rope if self._heads else None
-        return KVCache(keys, values, rope=rope, metadata={"object": identity})
+        identity = repr((name, forms, self._heads is None))
+        return {"object": xxhash.xxh3_128_hexdigest(identity.encode())}
 
     def _planes(self, group: torch.Tensor) -> torch.Tensor:
         if group.ndim == 3:
             group = group[None]
-        if group.ndim != 4 or len(group) > 2:
+        if group.ndim != 4 or len(group) > 2 or not group.numel():
             raise KVCodecError(f"an object of shape {list(group.shape)} is not a known KV layout")
         if group.dtype in _FLOATS:
             return group
@@ -184,3 +124,43 @@ class ObjectCoder:
                 'cache say "fp8": "e4m3" or "e5m2"'
             )
         return group.view(self._fp8)
+
+
+def _unframed(stored: torch.Tensor) -> torch.Tensor:
+    """The .kvc in a stored object."""
+    if len(stored) < _FRAME.size:
+        raise damaged("an object is cut short")
+    magic, version, size = _FRAME.unpack_from(stored.numpy().data)
+    if magic != _MAGIC or version < _VERSION:
+        raise KVCodecError("this serde did not write that object; give it storage of its own")
+    if version > _VERSION:
+        raise UnknownFormatError(
+            f"this object is of version {version}, and only version {_VERSION} is known; "
+            "it needs a newer kvcodec"
+        )
+    return stored[_FRAME.size :][: min(size, len(stored))]
+
+
+def _each_plane_as_keys(groups: Sequence[torch.Tensor]) -> KVCache:
+    """Lossless coding need not tell heads apart, nor keys from values."""
+    layers = [layer[None] for group in groups for plane in group for layer in plane]
+    return KVCache(layers, [None] * len(layers))
+
+
+def _as_stored(groups: Sequence[torch.Tensor], layout: Layout) -> KVCache:
+    """Views with the heads that the writer chose, which need not be those that we would."""
+    keys: list[torch.Tensor] = []
+    values: list[torch.Tensor] = []
+    dims = {(array.layer, array.kind): array.dim for array in layout.arrays}
+    for group in groups:
+        key_dim, value_dim = (dims.get((len(keys), kind)) for kind in ("keys", "values"))
+        if key_dim is None or value_dim is None:
+            raise damaged("an object lacks the keys or values of a layer")
+        own_keys, own_values = split_heads(group, key_dim, value_dim)
+        keys.extend(own_keys)
+        values.extend(own_values)
+    return KVCache(keys, values)
+
+
+def _shapes(layout: Layout) -> list[tuple[int, str, tuple[int, ...]]]:
+    return [(array.layer, array.kind, array.shape) for array in layout.arrays]
