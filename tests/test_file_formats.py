@@ -150,8 +150,9 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(tensors, flag):
 def test_a_guess_is_never_silent(tensors, doubt):
     write({name: x.contiguous().clone() for name, x in tensors.items()})
     assert doubt in " ".join(compress_file("in", "out").doubts)
-    with pytest.warns(UserWarning, match=doubt):
+    with pytest.warns(UserWarning, match="^in: ") as caught:
         load("in")
+    assert doubt in str(caught[0].message)
 
 
 def header_of(path):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import zip_longest
 from typing import NamedTuple
@@ -13,6 +13,7 @@ _MAX_NAME = 1024
 _KINDS = dict.fromkeys(["k", "key", "keys"], "keys")
 _KINDS |= dict.fromkeys(["v", "val", "vals", "value", "values"], "values")
 _NO_CACHE = {"bias", "biases", "mask", "scale", "scales", "weight", "zero", "zeros"}
+_CACHE_WORDS = {"cache", "caches", "past", "present", "presents"}
 _BOTH = re.compile(r"(?<![a-z])(past)?(keys?[^a-z0-9]?values?|k_v)(?![a-z])")
 _WORDS = re.compile(r"[0-9]{1,18}|[kv](?=cache)|(?:key|value)(?=cache|states)|[^\W0-9_]+")
 _REMEDY = "say which with --keys PATTERN and --values PATTERN"
@@ -29,6 +30,25 @@ class Matching(NamedTuple):
     matches: list[Match]
     named: bool  # whether the names say that `keys` holds keys only
     doubt: str = ""
+    several: bool = False  # whether the layers are those of more than one cache
+
+    @property
+    def may_be_paired(self) -> bool:
+        """Whether tensors without telling names may be keys and values by turns.
+
+        That is so for two tensors, and for the entries of a flat list.
+        """
+        is_list = all(re.search(r"(^|\.)[0-9]+$", match.keys) for match in self.matches)
+        count = len(self.matches)
+        return not self.named and (count == 2 or (is_list and not count % 2))
+
+    def paired(self) -> "Matching":
+        names = [match.keys for match in self.matches]
+        doubt = (
+            f"the names do not say that {brief(names[0])} holds keys and {brief(names[1])} values; "
+            "--keys and --values settle it"
+        )
+        return Matching(list(map(Match, names[::2], names[1::2])), True, doubt, self.several)
 
 
 class _Name(NamedTuple):
@@ -36,6 +56,10 @@ class _Name(NamedTuple):
     words: tuple[str, ...]  # with "#" for a number, and without the one that gave `kind`
     numbers: tuple[int, ...]
     kind: str | None
+    by_number: bool = False  # whether a 0 or a 1 gave `kind`, for want of a word
+
+
+_Family = list[_Name]  # names that differ only in their numbers and their kind
 
 
 def words_of(name: str) -> list[str]:
@@ -43,31 +67,57 @@ def words_of(name: str) -> list[str]:
     return _WORDS.findall(_BOTH.sub("kv", spaced.lower()))
 
 
-def match(names: Sequence[str], keys: str | None, values: str | None) -> Matching:
-    """`names` are those of the tensors whose type and shape could be a cache's."""
+def is_telling(name: str) -> bool:
+    """Whether it has a word for keys, for values or for both."""
+    words = words_of(name)
+    return _NO_CACHE.isdisjoint(words) and any(word in _KINDS or word == "kv" for word in words)
+
+
+def match(
+    shapes: Mapping[str, tuple[int, ...]], keys: str | None, values: str | None, *, nested: bool
+) -> Matching:
+    """Picks the cache's tensors.
+
+    Args:
+        shapes: by name, of the tensors whose type and shape could be a cache's.
+        nested: the names are paths through containers. Each container then holds its own cache,
+            where flat names that differ in some word leave it open which the cache is.
+    """
     if keys is not None or values is not None:
-        return _by_patterns(names, keys, values)
-    families = defaultdict(list)
-    for name in map(_parsed, names):
+        return _by_patterns(list(shapes), keys, values)
+    by_words = defaultdict(list)
+    for name in map(_parsed, shapes):
         if _NO_CACHE.isdisjoint(name.words):
-            families[name.words, name.kind is not None].append(name)
-    found = list(families.values())
-    telling = [family for family in found if family[0].kind]
-    if not any(name.kind == "keys" for family in telling for name in family):
-        telling = telling or [family for family in found if _are_pairs(family)]
-    found = telling or [family for family in found if "kv" in family[0].words] or found
-    if not found:
+            by_words[name.words, name.kind is not None].append(name)
+    families = _likeliest([_with_kinds(family, shapes) for family in by_words.values()])
+    if not families:
         raise KVCodecError(f"no tensor's name looks like a cache's; {_REMEDY}")
-    if len(found) > 1:
-        raise _ambiguous(family[0].text for family in found)
-    (family,) = found
-    if not family[0].kind and _are_pairs(family):
-        family = [
-            name._replace(numbers=name.numbers[:-1], kind=("keys", "values")[name.numbers[-1]])
-            for name in family
-            if name.numbers[-1] < 2
-        ]
-    return _by_layer(family)
+    if len(families) > 1 and not (nested and all(map(_is_complete, families))):
+        raise _ambiguous(family[0].text for family in families)
+    each = [_by_layer(family) for family in families]
+    if len(each) == 1:
+        return each[0]
+    return Matching([match for found in each for match in found.matches], True, several=True)
+
+
+def _likeliest(families: list[_Family]) -> list[_Family]:
+    """Words for keys count most. Those for values alone may be anything, as in `pixel_values`."""
+    worded = [family for family in families if family[0].kind and not family[0].by_number]
+    if any(map(_is_complete, worded)):
+        return [family for family in worded if any(name.kind == "keys" for name in family)]
+    if any(name.kind == "keys" for family in worded for name in family):
+        return worded
+    return (
+        [family for family in families if family[0].by_number]
+        or [family for family in families if "kv" in family[0].words]
+        or [family for family in families if not _CACHE_WORDS.isdisjoint(family[0].words)]
+        or worded
+        or families
+    )
+
+
+def _is_complete(family: _Family) -> bool:
+    return {name.kind for name in family} == {"keys", "values"}
 
 
 def _parsed(text: str) -> _Name:
@@ -79,17 +129,41 @@ def _parsed(text: str) -> _Name:
     return _Name(text, tuple(words), numbers, kind)
 
 
-def _are_pairs(family: list[_Name]) -> bool:
-    """As in `past.3.0` and `past.3.1`. An encoder-decoder's have a 2 and a 3 as well."""
-    if len(family[0].numbers) < 2 or family[0].words[-1] != "#":
-        return False
-    return {name.numbers[-1] for name in family} in ({0, 1}, {0, 1, 2, 3})
+def _with_kinds(family: _Family, shapes: Mapping[str, tuple[int, ...]]) -> _Family:
+    """Where no word tells keys from values, one of the last two numbers may: 0 and 1.
+
+    It is the last in `past.3.0`, where an encoder-decoder's cross-attention has a 2 and a 3 as
+    well. It is the one before if there is a list of all keys and a list of all values.
+    """
+    if family[0].kind or len(family[0].numbers) < 2 or family[0].words[-1] != "#":
+        return family
+    outer, inner = ({name.numbers[at] for name in family} for at in (-2, -1))
+    are_two_lists = outer == {0, 1} and family[0].words[-2] == "#"
+    first = [shapes[name.text] for name in sorted(family, key=lambda name: name.numbers)[:4]]
+    has_cross_attention = inner == {0, 1, 2, 3} and (
+        not are_two_lists or first[0] == first[1] != first[2] == first[3]
+    )
+    if inner == {0, 1} or has_cross_attention:
+        at = len(family[0].numbers) - 1
+    elif are_two_lists:
+        at = len(family[0].numbers) - 2
+    else:
+        return family
+    return [
+        name._replace(
+            numbers=name.numbers[:at] + name.numbers[at + 1 :],
+            kind=("keys", "values")[name.numbers[at]],
+            by_number=True,
+        )
+        for name in family
+        if name.numbers[at] < 2
+    ]
 
 
-def _by_layer(family: list[_Name]) -> Matching:
+def _by_layer(family: _Family) -> Matching:
     columns = [set(each) for each in zip(*(name.numbers for name in family), strict=True)]
     varying = [column for column in columns if len(column) > 1]
-    if len(varying) > 1:
+    if len(varying) > 1 and not _is_complete(family):
         raise KVCodecError(
             f"names such as {brief(family[0].text)} have several numbers that could be the "
             f"layer's; {_REMEDY}"
@@ -101,13 +175,16 @@ def _by_layer(family: list[_Name]) -> Matching:
     for layer in layers.values():
         if "keys" not in layer:
             raise KVCodecError(f"the values {brief(layer['values'])} have no keys; {_REMEDY}")
+    matches = [Match(**layer) for layer in layers.values()]
+    if len(varying) > 1:
+        return Matching(matches, True, several=True)
     numbers, doubt = varying[0] if varying else {0}, ""
     if max(numbers) - min(numbers) >= len(numbers) or min(numbers) > 1:
         doubt = (
             f"the names number {len(numbers)} layers from {min(numbers)} to {max(numbers)}; "
             "they are taken in order, from 0"
         )
-    return Matching([Match(**layer) for layer in layers.values()], bool(family[0].kind), doubt)
+    return Matching(matches, bool(family[0].kind), doubt)
 
 
 def _by_patterns(names: Sequence[str], keys: str | None, values: str | None) -> Matching:

@@ -1,8 +1,8 @@
 """Tensors as places in a file's bytes. Reading a cache and restoring one both go through these."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from kvcodec.errors import KVCodecError, brief
 
 FLOAT_SIZES = ITEM_SIZES | {"float64": 8}
 INTEGER_SIZES = {"int32": 4, "int64": 8}
-_SIZES = FLOAT_SIZES | INTEGER_SIZES
+SIZES = FLOAT_SIZES | INTEGER_SIZES
 _VALUES_AT_A_TIME = 1 << 22
 
 
@@ -25,12 +25,12 @@ class Region(NamedTuple):
 
     @staticmethod
     def dense(offset: int, shape: Sequence[int], dtype: str) -> "Region":
-        strides = [_SIZES[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        strides = [SIZES[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return Region(offset, tuple(shape), tuple(strides), dtype)
 
     @property
     def item(self) -> int:
-        return _SIZES[self.dtype]
+        return SIZES[self.dtype]
 
     @property
     def nbytes(self) -> int:
@@ -73,6 +73,14 @@ class Region(NamedTuple):
         shape = (*self.shape[:-2], end - first, self.shape[-1])
         return self._replace(offset=self.offset + first * self.strides[-2], shape=shape)
 
+    def unflattened(self, axis: int, outer: int, inner: int) -> "Region":
+        """With one axis as two, of these lengths."""
+        step = self.strides[axis]
+        return self._replace(
+            shape=(*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),
+            strides=(*self.strides[:axis], inner * step, step, *self.strides[axis + 1 :]),
+        )
+
     def in_heads(self, heads: int) -> "Region":
         """One wide head as several, if it divides."""
         *batch, one, tokens, width = self.shape
@@ -93,11 +101,14 @@ class Region(NamedTuple):
         import torch
 
         if not self.nbytes:
-            return torch.empty(self.shape, dtype=getattr(torch, self.dtype))
+            return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
         bits = self.bits(data)
         bits = bits.view(f"i{self.item}") if self.is_plain else bits.astype(f"i{self.item}")
-        with warnings.catch_warnings(action="ignore"):  # that torch has no read-only tensors
-            return torch.from_numpy(bits).view(getattr(torch, self.dtype))
+        # torch warns of a read-only array, and a filter for that would hold in every thread. So it
+        # gets a view of the same memory that does not say that it is read-only.
+        interface = bits.__array_interface__ | {"data": (bits.ctypes.data, False)}
+        unmarked = np.asarray(SimpleNamespace(__array_interface__=interface, owner=bits))
+        return torch.from_numpy(unmarked).view(getattr(torch, self.dtype))
 
     def write(self, data: Bytes, rows: Any) -> None:
         import torch
