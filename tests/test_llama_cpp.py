@@ -94,6 +94,75 @@ def test_state_that_is_not_understood_is_kept(sample, tmp_path):
     assert "200 bytes" in info((tmp_path / "out.kvc").read_bytes()).origin.caveat
 
 
+def sized(*states):
+    return b"".join(struct.pack("<Q", len(state)) + state for state in states)
+
+
+def checkpoints(*each):
+    """Each is the states of the model, the draft model and the speculator."""
+    records = (struct.pack("<qii", 40, 0, 39) + sized(*states) for states in each)
+    return b"SCKP" + struct.pack("<II", 1, len(each)) + b"".join(records)
+
+
+def state_of(name):
+    """A slot file's caches, as llama.cpp keeps them in memory."""
+    data = (FILES / name).read_bytes()
+    (tokens,) = struct.unpack_from("<I", data, 8)
+    return struct.pack("<Ii", 0xAF143CD8, 0) + data[12 + 4 * tokens :]
+
+
+SLIDING, DRAFT = state_of("sliding.bin"), state_of("slot.bin")
+RECURRENT = struct.pack("<IiIIIiQ", 1, 39, 0, 0, 1, 0, 256) + bytes(range(256))
+
+
+@pytest.mark.parametrize(
+    ("tail", "layers"),
+    [
+        (checkpoints(*[(SLIDING, b"", b"")] * 3), 8),
+        (checkpoints((SLIDING[8:], DRAFT, b"spec")), 6),
+        (RECURRENT + checkpoints((SLIDING[:8] + RECURRENT, DRAFT, b"")), 4),
+        (checkpoints((SLIDING, b"", b"")) + b"SDFT\1\0\0\0" + sized(DRAFT, b""), 6),
+        (b"SDFT\1\0\0\0" + sized(DRAFT, b""), 4),
+    ],
+    ids=["checkpoints", "without a magic", "hybrid", "and a draft", "a draft"],
+)
+def test_the_caches_that_the_server_appends_are_compressed_too(tail, layers, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcodec.files.llama_files._SEARCH_BYTES", len(RECURRENT) // 2 + 1)
+    (tmp_path / "in").write_bytes(data := (FILES / "sliding.bin").read_bytes() + tail)
+    described = there_and_back(tmp_path / "in", tmp_path / "out").info
+    assert (described.layers, described.ratio > 2.9) == (layers, True)
+    assert (tmp_path / "out").read_bytes().count(RECURRENT) == data.count(RECURRENT)
+    assert there_and_back(tmp_path / "out", tmp_path / "again", heads=3).info.layers == layers
+    there_and_back(tmp_path / "in", tmp_path / "out", lossless=True, heads=3)
+    assert (tmp_path / "out").read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        checkpoints((SLIDING, b"", b""))[:-1000],
+        checkpoints((SLIDING[:-1000], DRAFT[:3000], b"")).replace(SLIDING[8:16], b"\xff" * 8),
+        checkpoints((SLIDING, b"", b"")).replace(b"SCKP\1", b"SCKP\2"),
+        b"SCKP\1\0\0\0\xff\xff\xff\xff",
+    ],
+    ids=["cut short", "damaged", "later version", "too many"],
+)
+def test_checkpoints_that_are_not_understood_are_kept(tail, tmp_path):
+    (tmp_path / "in").write_bytes((FILES / "slot.bin").read_bytes() + tail)
+    assert there_and_back(tmp_path / "in", tmp_path / "out", heads=3).info.layers == 2
+    assert (tmp_path / "out").read_bytes().endswith(tail)
+
+
+def test_checkpoints_past_the_limit_of_layers_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcodec.files.llama_files.MAX_LAYERS", 5)
+    tail = checkpoints(*[(DRAFT, b"", b"")] * 2)
+    (tmp_path / "in").write_bytes((FILES / "slot.bin").read_bytes() + tail)
+    packed = there_and_back(tmp_path / "in", tmp_path / "out", heads=3)
+    assert (packed.info.layers, (tmp_path / "out").read_bytes().count(DRAFT)) == (4, 1)
+    with pytest.raises(KVCodecError, match="checkpoints"):
+        load(tmp_path / "out")
+
+
 @pytest.mark.parametrize("name", ["session.bin", "slot.bin"])
 def test_a_file_cut_short_or_of_another_version_is_refused(name, tmp_path):
     data = (FILES / name).read_bytes()

@@ -1,6 +1,8 @@
 """llama.cpp's session and slot files, and ggml's types in them (docs/files.md)."""
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,6 +16,10 @@ from kvcodec.layout import MAX_LAYERS, one_if_alike
 
 SESSION, SLOT = b"nsgg", b"qsgg"
 _VERSIONS = {SESSION: range(9, 12), SLOT: range(2, 5)}
+_CHECKPOINTS, _DRAFT = b"SCKP\1\0\0\0", b"SDFT\1\0\0\0"  # a slot's appendices, of version 1
+_STATE_MAGIC = struct.pack("<I", 0xAF143CD8)  # starts a state that was made in memory
+_MAX_CHECKPOINTS = 1024  # as in llama.cpp
+_SEARCH_BYTES = 1 << 20
 _FLOATS = {0: "float32", 1: "float16", 30: "bfloat16"}
 _GGML_TYPES = 256  # with room for those to come
 _MAX_SEQUENCES = 256
@@ -44,6 +50,12 @@ class _Cursor:
         self.at += size
         return self.at - size
 
+    def accept(self, tag: bytes) -> bool:
+        """Skips these bytes, if they come next."""
+        if is_next := self.data[self.at : self.at + len(tag)].tobytes() == tag:
+            self.at += len(tag)
+        return is_next
+
     def number(self, low: int = 0, high: int = 2**64, code: str = "<I") -> int:
         (number,) = struct.unpack_from(code, self.data.data, self.skip(struct.calcsize(code)))
         if not low <= number <= high:
@@ -63,24 +75,90 @@ def read(data: Bytes) -> Contents:
         cursor.skip(4 * cursor.number())  # the prompt
         if magic == SESSION:
             cursor.skip(cursor.number(1, 256))  # the architecture's name
-        streams = _cache(cursor)
+        streams = _caches(cursor)
     except _Mismatch:
         raise KVCodecError(
             f"this {format} is cut short or damaged, or its model keeps no keys and values"
         ) from None
+    if _layers(streams) > MAX_LAYERS:
+        raise _too_many_layers()
+    appended = _appended(data, cursor.at, MAX_LAYERS - _layers(streams)) if magic == SLOT else []
+    return _contents(Contents(format, data, [], ""), streams, appended, len(data) - cursor.at)
+
+
+def _layers(streams: list[_Stream]) -> int:
+    return sum(len(stream.keys) for stream in streams)
+
+
+def _too_many_layers() -> KVCodecError:
+    return KVCodecError(f"its sequences have more than {MAX_LAYERS:,} layers together")
+
+
+def _caches(cursor: _Cursor) -> list[_Stream]:
+    """One cache, and any that follow it directly. The cursor ends after the last."""
+    streams = _cache(cursor)
     for _ in range(_MAX_CACHES - 1):
-        following = _Cursor(data, cursor.at)
+        end = cursor.at
         try:
-            streams += _cache(following)
+            streams += _cache(cursor)
         except _Mismatch:
+            cursor.at = end
             break
-        cursor = following
-    return _contents(Contents(format, data, [], ""), streams, len(data) - cursor.at)
+    return streams
 
 
-def _contents(contents: Contents, streams: list[_Stream], unread: int) -> Contents:
+def _appended(data: Bytes, start: int, room: int) -> list[_Stream]:
+    """The caches in the states that the server appends to a slot, as far as `room` layers go.
+
+    llama.cpp restores a slot without these states if they are damaged, so none is an error here.
+    What is not understood, such as a recurrent model's state, is kept exactly.
+    """
+    found: list[_Stream] = []
+    for first, end in _appended_states(data, start):
+        cursor = _Cursor(data[:end], first)
+        try:
+            if cursor.accept(_STATE_MAGIC):
+                cursor.skip(4)  # the sequence's id
+            streams = _caches(cursor)
+        except (_Mismatch, KVCodecError):
+            continue
+        if (room := room - _layers(streams)) < 0:
+            break
+        found += streams
+    return found
+
+
+def _appended_states(data: Bytes, start: int) -> Iterator[tuple[int, int]]:
+    """Where they lie. A recurrent state, whose length only its model knows, may come first."""
+    cursor = _Cursor(data, _next_appendix(data, start))
+
+    def states(count: int) -> Iterator[tuple[int, int]]:
+        for _ in range(count):
+            yield cursor.skip(cursor.number(code="<Q")), cursor.at
+
+    with contextlib.suppress(_Mismatch):
+        if cursor.accept(_CHECKPOINTS):
+            for _ in range(cursor.number(0, _MAX_CHECKPOINTS)):
+                cursor.skip(16)  # its number of tokens, and its first and last position
+                yield from states(3)  # the model's, the draft model's and the speculator's
+        if cursor.accept(_DRAFT):
+            yield from states(2)  # the draft model's and the speculator's
+
+
+def _next_appendix(data: Bytes, start: int) -> int:
+    """The end of the file, if there is none."""
+    for at in range(start, len(data), _SEARCH_BYTES):
+        text = data[at : at + _SEARCH_BYTES + len(_CHECKPOINTS)].tobytes()
+        if found := [place for tag in (_CHECKPOINTS, _DRAFT) if (place := text.find(tag)) >= 0]:
+            return at + min(found)
+    return len(data)
+
+
+def _contents(
+    contents: Contents, streams: list[_Stream], appended: list[_Stream], unread: int
+) -> Contents:
     starts, caveats = [], []
-    for stream in streams:
+    for stream in streams + appended:
         order = np.argsort(stream.positions, kind="stable")
         cuts = [0, *(np.flatnonzero(np.diff(order) != 1)[:_MAX_RUNS] + 1).tolist(), len(order)]
         runs = [(int(order[first]), int(order[end - 1]) + 1) for first, end in pairwise(cuts)]
@@ -98,6 +176,8 @@ def _contents(contents: Contents, streams: list[_Stream], unread: int) -> Conten
                 starts.append(max(int(stream.positions.min()), 0))
     if len(streams) > 1:
         caveats.append("it holds several sequences, or keeps sliding-window layers apart")
+    if appended:
+        caveats.append("it holds checkpoints, or a draft model's cache, as well")
     if unread:
         caveats.append(f"{unread:,} bytes of other state follow the keys and values")
     contents.caveat = caveats[0] if caveats else ""
@@ -106,8 +186,8 @@ def _contents(contents: Contents, streams: list[_Stream], unread: int) -> Conten
     start = one_if_alike(starts)
     contents.attributes, contents.merged_heads = contents.attributes._replace(start=start), True
     contents.reading = "keys as [tokens, heads * dim]"
-    if streams[0].values:
-        across = streams[0].transposed
+    if (first := (streams + appended)[0]).values:
+        across = first.transposed
         contents.reading += ", values as [heads * dim, tokens]" if across else ", values likewise"
     return contents
 
@@ -117,8 +197,8 @@ def _cache(cursor: _Cursor) -> list[_Stream]:
     for _ in range(cursor.number(1, _MAX_SEQUENCES)):
         if cells := cursor.number():
             streams.append(_stream(cursor, cells))
-            if sum(len(stream.keys) for stream in streams) > MAX_LAYERS:
-                raise KVCodecError(f"its sequences have more than {MAX_LAYERS:,} layers together")
+            if _layers(streams) > MAX_LAYERS:
+                raise _too_many_layers()
     return streams
 
 
