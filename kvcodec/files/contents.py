@@ -1,5 +1,6 @@
 """What a reader found in a file, and the user's hints that it went by."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -38,6 +39,8 @@ class Contents:
     Attributes:
         reading: for people: which tensors were taken, and with which axes.
         stacks: tensors whose every element is in some array.
+        exclusive: sorted ranges of bytes in which no reader of the file sees anything but the
+            cache's arrays, though they are larger, such as the storage of a sliding window's view.
         dtypes: the cache's, by layer and kind, where the file holds wider ones.
         merged_heads: whether the file does not tell where one head ends and the next begins.
         doubts: guesses that the user should check.
@@ -50,6 +53,7 @@ class Contents:
     reading: str
     attributes: Attributes = field(default_factory=no_attributes)
     stacks: list[Region] = field(default_factory=list)
+    exclusive: list[tuple[int, int]] = field(default_factory=list)
     dtypes: dict[tuple[int, str], str] = field(default_factory=dict)
     merged_heads: bool = False
     deflated: bool = False
@@ -60,6 +64,17 @@ class Contents:
         """The whole file is then kept exactly. A .kvc needs a layer, so this has an empty one."""
         empty = Layer((Region.dense(0, (1, 0, 1), "float32"),), None)
         return Contents(self.format, self.data, [empty], "", deflated=self.deflated, caveat=why)
+
+    def kept(self, first: int, end: int) -> Bytes:
+        """These bytes of the file, with zeros for those that are `exclusive`."""
+        kept = self.data[first:end]
+        after = bisect_right(self.exclusive, first, key=lambda each: each[1])
+        before = bisect_left(self.exclusive, end, key=lambda each: each[0])
+        if after < before:
+            kept = kept.copy()
+            for start, stop in self.exclusive[after:before]:
+                kept[max(start - first, 0) : stop - first] = 0
+        return kept
 
     def parts(self, array: ArrayLayout) -> Parts:
         return getattr(self.layers[array.layer], array.kind)

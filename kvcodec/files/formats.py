@@ -106,9 +106,7 @@ def _read_zip(data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
         data = workspace.map(file)
     entries = zips.entries(data)
     if pickle := torch_files.pickle_of(entries):
-        with workspace.temporary() as file:
-            file.write(data.data)
-        contents = torch_files.read(file, data, entries, pickle, hints)
+        contents = torch_files.read(data, entries, pickle, hints)
     else:
         contents = numpy_files.read_npz(data, entries, hints)
     zips.check_crcs(data, entries)

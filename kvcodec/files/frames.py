@@ -38,7 +38,7 @@ def write(contents: Contents, file: BinaryIO) -> None:
             first, end = hole.tolist()
             stream.write(_RECORD.pack(first - at, end - first))
             for start in range(at, first, _CHUNK_BYTES):
-                stream.write(contents.data[start : min(start + _CHUNK_BYTES, first)].data)
+                stream.write(contents.kept(start, min(start + _CHUNK_BYTES, first)).data)
             at = end
 
 

@@ -4,7 +4,6 @@ import io
 import json
 import math
 import tokenize
-import warnings
 import zipfile
 from typing import IO, BinaryIO
 
@@ -60,10 +59,9 @@ def _array(data: Bytes, offset: int, size: int) -> tuple[Region | None, np.dtype
     try:
         formats = np.lib.format
         old = formats.read_magic(file) == (1, 0)
-        with warnings.catch_warnings(action="ignore"):  # about the spelling of old headers
-            header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
-            shape, fortran, dtype = header(file)
-    except (*malformed, LookupError, MemoryError, tokenize.TokenError) as error:
+        header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
+        shape, fortran, dtype = header(file)
+    except (*malformed, LookupError, MemoryError, Warning, tokenize.TokenError) as error:
         raise KVCodecError(f"not a valid npy array: {brief(str(error))}") from None
     start = offset + file.tell()
     if dtype.hasobject:

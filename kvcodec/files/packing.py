@@ -65,6 +65,8 @@ def compress_file(
             staged = contents.staged(workspace)
             if options.get("lossless") and not _is_exact(contents, staged):
                 staged = contents = contents.without_cache("f32 does not hold its numbers exactly")
+            if options.get("lossless"):
+                contents.exclusive = []  # even bytes that nothing sees come back
             geometry = Geometry(None, "file")
             if contents.reading:
                 geometry = settle(staged, rope, config, options.get("profile"))
