@@ -251,9 +251,9 @@ class QuantizedCache:
     def _integers(self, name: str, given: Any, count: int | None) -> Tensor:
         """int32 on the cache's device."""
         try:
-            tensor = given if isinstance(given, Tensor) else torch.tensor(given)
+            tensor = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
         except (TypeError, ValueError, RuntimeError):
-            tensor = torch.empty(())
+            tensor = torch.empty((), device="cpu")
         if (
             tensor.dtype not in (torch.int32, torch.int64)
             or tensor.ndim != 1

@@ -1,4 +1,10 @@
-"""A call on the CPU, a sequence at a time. As on the GPU, nothing counts until it is committed."""
+"""A call on the CPU, a sequence at a time. As on the GPU, nothing counts until it is committed.
+
+Attention is computed in f64, the one type whose matrix products neither autocast nor
+`torch.set_float32_matmul_precision` rounds.
+"""
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +14,9 @@ from kvcodec.attention.formats import HALF_MAX, rotate
 from kvcodec.attention.layer import WARM_UP, Call, Layer, Sight
 from kvcodec.attention.pages import write_rows
 
-_QUERIES = 128  # tokens whose logits are held at once
+_QUERIES = 64  # tokens whose logits are held at once
+
+_arange = partial(torch.arange, device="cpu")  # whatever torch's default device is
 
 
 def step(layer: Layer, call: Call, sight: Sight, out: Tensor | None) -> None:
@@ -34,7 +42,7 @@ def step(layer: Layer, call: Call, sight: Sight, out: Tensor | None) -> None:
 def dequantize(layer: Layer, t0: int, outs: tuple[Tensor, Tensor]) -> None:
     for sequence, length in enumerate(layer.positions[:, 0].tolist()):
         t1 = max(min(t0 + outs[0].shape[2], length), t0)
-        positions = torch.arange(t0, t1)
+        positions = _arange(t0, t1)
         exact = (positions < layer.sinks) | (positions >= length - layer.recent)
         for kind, out in enumerate(outs):
             out[sequence, :, t1 - t0 :] = 0
@@ -97,7 +105,7 @@ def _commit(layer: Layer, sequence: int, start: int, copies: Tensor) -> None:
     end = start + copies.shape[2]
     first = max(start, end - layer.ring, layer.sinks)
     if first < end:
-        layer.exact[sequence][:, :, layer.slots(torch.arange(first, end))] = copies[
+        layer.exact[sequence][:, :, layer.slots(_arange(first, end))] = copies[
             :, :, first - start :
         ]
     layer.positions[sequence, 0] = end
@@ -117,12 +125,12 @@ def _attend(
     if start == end:
         return
     first = 0 if sight.window_sinks else max(start - sight.window + 1, 0)
-    keys, values = (layer.coded(sequence, kind, first, end) for kind in range(2))
+    keys, values = (layer.coded(sequence, kind, first, end).double() for kind in range(2))
     for low in range(start, end, _QUERIES):
         high = min(low + _QUERIES, end)
-        rows = q[:, low - start : high - start].float().reshape(heads, -1, layer.dim) * sight.scale
+        rows = q[:, low - start : high - start].double().reshape(heads, -1, layer.dim) * sight.scale
         if layer.smooth:
-            offsets = rows @ layer.means[sequence, :, lib.KEYS, :, None]
+            offsets = rows @ layer.means[sequence, :, lib.KEYS, :, None].double()
             coded = rotate(rows) @ keys[:, : high - first].mT + offsets
         else:
             coded = rows @ keys[:, : high - first].mT
@@ -130,11 +138,9 @@ def _attend(
         logits = torch.cat([coded, rows @ copies[:, lib.KEYS].mT], -1)
         if sight.softcap:
             logits = sight.softcap * torch.tanh(logits / sight.softcap)
-        j, p = torch.cat([torch.arange(first, high), kept]), torch.arange(low, high)[:, None]
+        j, p = torch.cat([_arange(first, high), kept]), _arange(low, high)[:, None]
         seen = (j <= p) & ((j > p - sight.window) | (j < sight.window_sinks))
-        seen &= ((j < layer.sinks) | (j > p - layer.recent)) == (
-            torch.arange(len(j)) >= high - first
-        )
+        seen &= ((j < layer.sinks) | (j > p - layer.recent)) == (_arange(len(j)) >= high - first)
         logits.unflatten(1, (-1, high - low)).masked_fill_(~seen, -torch.inf)
         of_coded, of_kept = logits.softmax(-1).split([high - first, len(kept)], -1)
         x = of_coded @ values[:, : high - first]
@@ -147,11 +153,11 @@ def _attend(
 def _copies(
     layer: Layer, sequence: int, start: int, low: int, high: int, fresh: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The positions that queries `low` to `high` read exactly, and f32 `[heads, kind, n, dim]`."""
+    """The positions that queries `low` to `high` read exactly, and f64 `[heads, kind, n, dim]`."""
     sinks = min(layer.sinks, high)
     first = max(low - layer.recent + 1, sinks) if layer.recent else high
-    kept = torch.cat([torch.arange(sinks), torch.arange(first, high)])
+    kept = torch.cat([_arange(sinks), _arange(first, high)])
     copies = layer.exact[sequence][:, :, layer.slots(kept)]
     if fresh is not None:
         copies[:, :, kept >= start] = fresh[:, :, kept[kept >= start] - start]
-    return kept, copies.float()
+    return kept, copies.double()

@@ -45,7 +45,9 @@ class Format(NamedTuple):
         codes = codes.flatten(-2)[..., :dim].to(torch.int8).view(torch.uint8)
         if self.code_bits == 4:
             codes = codes[..., ::2] | codes[..., 1::2] << 4
-        return torch.cat([codes, torch.cat(scales, -1).flatten(-2).view(torch.uint8)], -1)
+        # Joined as bytes, since `cat` refuses fp16 under autocast to bf16.
+        scale_bytes = torch.cat([each.view(torch.uint8) for each in scales], -1)
+        return torch.cat([codes, scale_bytes.flatten(-2)], -1)
 
     def decode(self, rows: Tensor, dim: int) -> Tensor:
         if not self.scales:
