@@ -190,12 +190,36 @@ def test_a_copy_notices_that_the_model_left_our_attention():
         ("llama", {"sliding_window": 8}, "sliding_window"),  # which its masks ignore
         ("diffllama", {}, "alters its cached keys or values"),
         ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
+        ("doge", {}, "reads or changes its own mask"),
     ],
 )
 def test_models_that_attend_otherwise_are_refused(kind, settings, cause):
     model, ids = tiny(kind, **settings), prompts([9])["input_ids"]
     with torch.no_grad(), pytest.raises(KVCodecError, match=cause):
         model(ids, **{hf.cache_keyword(model): quantized(model)})
+
+
+@pytest.mark.parametrize(
+    "use", [lambda m: m.shape, lambda m: m[..., :3], lambda m: 1 - m, lambda m: torch.ones(1) + m]
+)
+@torch.no_grad()
+def test_any_use_of_the_mask_outside_attention_is_refused(use):
+    def read_mask(module, arguments, options):
+        assert not hasattr(options["attention_mask"], "device")
+        use(options["attention_mask"])
+
+    model, ids = tiny(), prompts([9])["input_ids"]
+    model.model.layers[0].register_forward_pre_hook(read_mask, with_kwargs=True)
+    with pytest.raises(KVCodecError, match="its own mask"):
+        model(ids, **{hf.cache_keyword(model): quantized(model)})
+
+
+def test_a_mask_that_no_layer_uses_is_not_refused():
+    """Qwen2-MoE makes one for a window of no tokens."""
+    experts = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    model, inputs = tiny("qwen2_moe", **experts), prompts([9])
+    stock = generate(model, **inputs)
+    assert_alike(generate(model, quantized(model, format="f16"), **inputs), stock)
 
 
 def test_learned_sinks_are_not_dropped_with_another_cache():

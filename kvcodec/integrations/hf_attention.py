@@ -5,7 +5,7 @@ is transformers' own "sdpa".
 """
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,12 +32,34 @@ class _Span(int):
     cached: Tensor | None  # which of the cached tokens are real
 
 
+class _MaskReadError(KVCodecError, AttributeError):
+    """It is an AttributeError too, so that `hasattr` works on a mask."""
+
+    def __init__(self) -> None:
+        super().__init__("this cache cannot serve a model that reads or changes its own mask")
+
+
 class _Padding:
     """Stands in for a mask: which tokens are real. One forward pass's layers share it."""
 
-    def __init__(self, real: Tensor | None, tokens: int, window: int | None) -> None:
+    def __init__(
+        self, real: Tensor | None, tokens: int, window: int | None, is_causal: bool
+    ) -> None:
         self.real = real  # bool [batch, all tokens so far]
-        self._tokens, self.window = tokens, window
+        self._tokens, self.window, self.is_causal = tokens, window, is_causal
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MaskReadError
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise _MaskReadError
+
+    __getitem__ = __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        raise _MaskReadError
 
     @cached_property
     def packing(self) -> tuple[Tensor, Tensor] | None:
@@ -126,7 +148,8 @@ class _Layer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.blocks is not None:
-            chosen = torch.arange(self.blocks.batch)[torch.as_tensor(indices).cpu()]
+            sequences = torch.arange(self.blocks.batch, device="cpu")
+            chosen = sequences[torch.as_tensor(indices, device="cpu")]
             self.blocks.select(chosen)
             self.real = None if self.real is None else self.real[chosen]
 
@@ -134,7 +157,8 @@ class _Layer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.blocks is not None:
-            self.batch_select_indices(torch.arange(self.blocks.batch).repeat_interleave(repeats))
+            sequences = torch.arange(self.blocks.batch, device="cpu")
+            self.batch_select_indices(sequences.repeat_interleave(repeats))
 
 
 class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
@@ -227,14 +251,13 @@ def _mask(**given: Any) -> Any:
     real, new = given.get("attention_mask"), given["q_length"]
     if real is not None and tuple(real.shape) != (given["batch_size"], span):
         raise KVCodecError(f"attention_mask must cover all {span} tokens, the cached ones too")
-    if given.get("use_vmap") or not _is_causal(**given):
-        raise KVCodecError("this cache serves causal and sliding-window masks only")
     if not _agree(span.cached, None if real is None else real[:, : span - new]):
         raise KVCodecError(
             "attention_mask differs from the one that the cached tokens came with, or pads a "
             "restored cache; padding is not stored, so it cannot change afterwards"
         )
-    return _Padding(real, new, given.get("local_size"))
+    is_causal = not given.get("use_vmap") and _is_causal(**given)
+    return _Padding(real, new, given.get("local_size"), is_causal)
 
 
 def _agree(old: Tensor | None, new: Tensor | None) -> bool:
@@ -277,6 +300,8 @@ def _attention(
             "this cache serves neither a 4D mask nor a model that alters its cached keys or "
             "values, or attends to them twice"
         )
+    if not mask.is_causal:  # refused only here, since some models make masks that no layer uses
+        raise KVCodecError("this cache serves causal and sliding-window masks only")
     for name in _UNSUPPORTED:
         if isinstance(value := options.get(name), Tensor) or value:
             raise KVCodecError(f"attention over this cache does not support {name}")
