@@ -90,3 +90,21 @@ def test_caches_that_the_model_cannot_continue_from(windowed):
             hf.to_transformers(kvcodec.decompress(data, **options), model.config)
     with pytest.raises(KVCodecError, match="run the model first"):
         hf.from_transformers(transformers.DynamicCache(config=model.config), model.config)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kept"),
+    [(12, (12, 5)), (50, (15, 20)), (12, (4, 9))],
+    ids=["full layer", "beside a wrapped window", "window too"],
+)
+def test_a_pruned_cache_comes_back_as_it_was(windowed, tokens, kept):
+    model, ids = windowed
+    past = feed(model, ids[:, :tokens])[1]
+    for layer, rows in zip(past.layers, kept, strict=True):
+        chosen = torch.randperm(layer.keys.shape[2])[:rows].sort().values
+        layer.keys, layer.values = layer.keys[:, :, chosen], layer.values[:, :, chosen]
+    data = kvcodec.compress(hf.from_transformers(past, model.config), lossless=True)
+    restored = hf.to_transformers(kvcodec.decompress(data), model.config)
+    assert torch.equal(feed(model, ids[:, :1], restored)[0], feed(model, ids[:, :1], past)[0])
+    with pytest.raises(KVCodecError, match="holds positions"):  # a part is not a pruned cache
+        hf.to_transformers(kvcodec.decompress(data, tokens=(2, 11)), model.config)

@@ -12,6 +12,7 @@ from kvcodec.rope import Rope
 
 GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _SHARING = "DummyLayer"  # stands in for a layer that reads another's cache
+_PRUNED = "pruned_spans"  # in the metadata: each layer's first position and end
 
 
 def from_transformers(
@@ -20,7 +21,7 @@ def from_transformers(
     """A view of a `DynamicCache` or `StaticCache`, with RoPE and positions filled in."""
     if not hasattr(past, "layers"):
         raise KVCodecError(f"expected a transformers Cache, not {type(past).__name__}")
-    keys, values, starts = [], [], []
+    keys, values, starts, has_pruned_window = [], [], [], False
     for index, layer in enumerate(_own_layers(past)):
         kind = type(layer).__name__
         if kind not in (*GROWING_LAYERS, "StaticLayer", "StaticSlidingWindowLayer"):
@@ -32,16 +33,21 @@ def from_transformers(
         keys.append(layer.keys[..., :held, :])
         values.append(layer.values[..., :held, :])
         starts.append(seen - held)
+        if kind == "DynamicSlidingWindowLayer" and held < min(seen, layer.sliding_window - 1):
+            has_pruned_window = True
     if not keys:
         raise KVCodecError("the cache is empty; run the model first")
     rope = Rope.from_config(config, tokens=starts[0] + keys[0].shape[-2])
-    return KVCache(
+    cache = KVCache(
         keys,
         values,
         rope=rope[: len(keys)] if isinstance(rope, list) else rope,
         start=starts if any(starts) else 0,
         metadata=metadata,
     )
+    if has_pruned_window:  # or it could not be told from a part of a cache, which lacks rows too
+        cache.metadata[_PRUNED] = _spans(cache)
+    return cache
 
 
 def to_transformers(cache: KVCache, config: Any) -> Any:
@@ -53,11 +59,14 @@ def to_transformers(cache: KVCache, config: Any) -> Any:
             f"the model needs keys and values for {len(layers)} layers, but the cache has "
             f"{len(layout.arrays)} arrays in {len(cache.keys)} layers"
         )
-    end = layout.origin + layout.tokens
-    for index, start in enumerate(each_layer(cache.start, len(layers))):
+    spans = _spans(cache)
+    latest = max(end for _, end in spans)
+    for index, (start, end) in enumerate(spans):
         layer, pair = layers[index], layout.arrays[2 * index : 2 * index + 2]
-        window = layer.sliding_window if layer.is_sliding else None
-        require_continuable(index, start, pair[0].tokens, end, window)
+        if not layer.is_sliding:  # it counts its own rows, so pruning may have left any number
+            require_continuable(index, start, end - start, end, None)
+        elif cache.metadata.get(_PRUNED) != spans:
+            require_continuable(index, start, end - start, latest, layer.sliding_window)
         layer.update(*(_states(cache, array) for array in pair))
         if layer.is_sliding:  # or the next token would be taken for an earlier position
             layer.cumulative_length = end
@@ -102,6 +111,11 @@ def _own_layers(past: Any) -> list[Any]:
     while layers and type(layers[-1]).__name__ == _SHARING:
         layers.pop()
     return layers
+
+
+def _spans(cache: KVCache) -> list[list[int]]:
+    starts = each_layer(cache.start, len(cache.keys))
+    return [[start, start + keys.shape[-2]] for start, keys in zip(starts, cache.keys, strict=True)]
 
 
 def _states(cache: KVCache, array: ArrayLayout) -> Any:
