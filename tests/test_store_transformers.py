@@ -7,50 +7,13 @@ import pytest
 import torch
 import transformers
 from support import ROOT, assert_same, real, rms
-from test_rope import TINY
 from test_store import files, flip, opened
 from test_transformers import feed
+from transformers_support import cached_model, generate, prompt, tiny
 
 from kvcodec import KVCache, KVCodecError
 from kvcodec.integrations import hf
-from kvcodec.integrations.hf_store import CachedModel, namespace_of
-
-SETTINGS = TINY | {"num_hidden_layers": 2, "head_dim": 32, "initializer_range": 0.2}
-SETTINGS |= {"pad_token_id": 0, "eos_token_id": None}
-SLIDING = {"sliding_window": 16}
-CONFIGS = {
-    "llama": lambda **more: transformers.LlamaConfig(**SETTINGS | more),
-    "gemma": lambda: transformers.Gemma3TextConfig(
-        **SETTINGS | SLIDING, layer_types=["sliding_attention", "full_attention"]
-    ),
-    "mistral": lambda: transformers.MistralConfig(**SETTINGS | SLIDING),
-}
-
-
-def tiny(kind="llama", **more):
-    return transformers.AutoModelForCausalLM.from_config(CONFIGS[kind](**more)).eval()
-
-
-def prompt(tokens):
-    return torch.randint(3, 16, (1, tokens))
-
-
-def cached_model(model, url, **options):
-    return CachedModel(model, url, **{"chunk_tokens": 8, "lossless": True} | options)
-
-
-def generate(cached, ids, salt=None, **arguments):
-    """Gives what the model alone would, and how many tokens were reused."""
-    arguments |= {"suppress_tokens": [0]}  # or the next turn would seem to have padding
-    arguments |= {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
-    ids = ids.to(cached.model.device)
-    torch.manual_seed(len(ids[0]))
-    expected = cached.model.generate(ids, **arguments)
-    torch.manual_seed(len(ids[0]))
-    found = cached.generate(input_ids=ids, salt=salt, **arguments)
-    assert torch.equal(found.sequences, expected.sequences)
-    assert torch.allclose(torch.stack(found.logits), torch.stack(expected.logits), atol=1e-3)
-    return found.sequences.cpu(), cached.reused
+from kvcodec.integrations.hf_store import CachedModel
 
 
 @pytest.mark.parametrize(("kind", "next_turn"), [("llama", 48), ("gemma", 49), ("mistral", 49)])
@@ -150,51 +113,60 @@ def test_calls_that_the_store_cannot_serve_go_to_the_model(caplog):
     ]:
         assert generate(cached, given, **arguments)[1] == 0
         assert f"not used with {cause}" in caplog.text
+        assert cached.bypassed.startswith(cause)
     assert cached.store.stats().tokens_stored == stored.tokens_stored
+    assert (generate(cached, ids)[1], cached.bypassed) == (24, None)
 
 
-def test_the_namespace_follows_the_weights_and_not_the_name(tmp_path):
-    model = tiny()
-    model.save_pretrained(tmp_path / "renamed")
-    renamed = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "renamed")
-    assert namespace_of(renamed) == namespace_of(model)
-    tuned, stretched = copy.deepcopy(model), copy.deepcopy(model)
-    tuned.model.layers[1].self_attn.k_proj.weight.data[-1, -1] += 1e-3
-    stretched.config.rms_norm_eps *= 2
-    assert len({*map(namespace_of, (model, tuned, stretched, renamed.bfloat16()))}) == 4
+@pytest.mark.parametrize("field", ["hidden_states", "attentions"])
+@pytest.mark.parametrize("where", ["argument", "given config", "model's config"])
+def test_outputs_for_each_token_cover_the_whole_prompt(field, where):
+    model, ids, asked = tiny(attn_implementation="eager"), prompt(30), {f"output_{field}": True}
+    cached = cached_model(model, "memory://")
+    generate(cached, ids)
+    asked |= {"return_dict_in_generate": True, "max_new_tokens": 1}
+    if where == "given config":
+        asked = {"generation_config": transformers.GenerationConfig(**asked)}
+    elif where == "model's config":
+        model.generation_config, asked = transformers.GenerationConfig(**asked), {}
+    assert cached.generate(ids, **asked)[field][0][0].shape[-2] == 30
+    assert cached.bypassed == f"output_{field}"
 
 
-def test_a_model_that_changes_in_use_misses():
-    model, ids = tiny(), prompt(30)
-    cached, projection = cached_model(model, "memory://"), model.model.layers[0].self_attn.k_proj
-
-    def require_new():
-        assert [bool(generate(cached, ids)[1]) for _ in range(2)] == [False, True]
-
-    require_new()
-    with torch.no_grad():
-        projection.weight.mul_(2)
-    require_new()
-    projection.merged_adapters = []  # as PEFT's layers have
-    for projection.active_adapters in (["french"], ["legal"]):
-        require_new()
-    with torch.autocast("cpu"):
-        cached.generate(ids, max_new_tokens=1)
-    assert cached.reused == 0
-
-
-def test_rope_that_depends_on_the_length():
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_longrope_keeps_short_and_long_prompts_apart(kind, tmp_path):
     factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "factor": 4.0}
-    longrope = {"rope_type": "longrope", "original_max_position_embeddings": 32, **factors}
-    model = tiny(rope_parameters={"rope_theta": 1e4, **longrope}, max_position_embeddings=128)
-    cached, ids = cached_model(model, "memory://"), prompt(60)
-    assert [generate(cached, ids[:, :n])[1] for n in (20, 30, 50, 60)] == [0, 16, 0, 48]
+    trained = {"original_max_position_embeddings": 32}
+    longrope = {"rope_type": "longrope", "rope_theta": 1e4} | trained | factors
+    model = tiny(kind, rope_parameters=longrope, max_position_embeddings=128, **trained)
+    ids = prompt(60)
+    with cached_model(model, tmp_path) as cached:
+        # The answer to 30 tokens runs past the trained length, and changes the RoPE.
+        lengths = (20, 30, 30, 35, 50, 60, 26)
+        assert [generate(cached, ids[:, :n])[1] for n in lengths] == [0, 16, 24, 0, 0, 48, 24]
+        assert generate(cached, ids, num_beams=2)[1] == 56
+    with cached_model(model, tmp_path) as cached:  # with the long frequencies in its buffer
+        assert generate(cached, ids)[1] == 56
+
+
+def test_dynamic_rope_is_served_below_its_trained_length():
     dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    cached = cached_model(tiny(rope_parameters=dynamic, max_position_embeddings=32), "memory://")
-    cached.generate(ids[:, :20], max_new_tokens=1)
-    for _ in range(2):
-        cached.generate(ids, max_new_tokens=1)
-        assert cached.reused == 0
+    model, ids = tiny(rope_parameters=dynamic, max_position_embeddings=32), prompt(60)
+    cached = cached_model(model, "memory://")
+    assert [generate(cached, ids[:, :30])[1] for _ in range(2)] == [0, 24]
+    for tokens in (60, 32):  # at 32, the frequencies are still those of the call before
+        cached.generate(ids[:, :tokens], max_new_tokens=1)
+        assert "RoPE depends on its length" in cached.bypassed
+    assert generate(cached, ids[:, :20])[1] == 16
+
+
+def test_the_result_has_the_form_that_was_asked_for():
+    model, ids = tiny(), prompt(20)
+    cached, config = cached_model(model, "memory://"), transformers.GenerationConfig(max_length=23)
+    for arguments in ({"max_length": 23, "past_key_values": None}, {"generation_config": config}):
+        found = cached.generate(ids, **arguments)
+        assert torch.equal(found, model.generate(ids, max_length=23))
+    assert (cached.reused, config.return_dict_in_generate) == (16, None)
 
 
 def test_a_cache_that_cannot_be_coded_does_not_fail_the_request(caplog):

@@ -4,150 +4,161 @@ import logging
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
-from kvcodec.integrations import hf
-from kvcodec.integrations.hf_identity import fingerprint, namespace_of, switches
+from kvcodec.integrations import hf, hf_calls, hf_identity
+from kvcodec.integrations.hf_check import PrefixCheck
+from kvcodec.integrations.hf_hooks import AlteredError, UserHooks
+from kvcodec.integrations.hf_identity import namespace_of
 from kvcodec.rope import Rope
 from kvcodec.store import PrefixStore
 
 __all__ = ["CachedModel", "namespace_of"]
 
-# Arguments of `generate`, beyond its config's, that leave the prompt's cache alone.
-_HARMLESS = {"attention_mask", "generation_config", "logits_processor", "stopping_criteria"}
-_HARMLESS |= {"prefix_allowed_tokens_fn", "streamer", "tokenizer", "synced_gpus"}
-_HARMLESS |= {"negative_prompt_ids", "negative_prompt_attention_mask"}
-# Settings with which `generate` does not just go on from a cache that it is given.
-_HARMFUL = ["cache_implementation", "token_healing", "prompt_lookup_num_tokens", "dola_layers"]
-_HARMFUL += ["assistant_early_exit", "penalty_alpha", "prefill_chunk_size", "use_mtp"]
+_ALTERING_HOOK = "a forward hook that changes what it is given"
+_VERY_LONG = 1 << 30  # tokens, beyond any model's trained length
 _log = logging.getLogger("kvcodec.store")
 
 
 class CachedModel:
     """A causal language model, and a `PrefixStore` for it. `url` and `options` are the store's.
 
+    A hit gives the model's own answer, up to the store's loss. Where it could not, the call goes
+    to the model unchanged, and a warning says why.
+
     Attributes:
         reused: how many tokens of the last prompt came from the store.
+        bypassed: why the last call did not use the store, or None if it did.
     """
 
     def __init__(self, model: Any, url: Any, *, namespace: Any = None, **options: Any) -> None:
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
             raise KVCodecError("expected a causal language model, as AutoModelForCausalLM gives")
         self.model, self.reused = model, 0
-        self._sliding = any(layer.is_sliding for layer in hf.plain_layers(self._empty()))
-        if self._sliding and options.get("profile"):
+        self.bypassed: str | None = None
+        self._check, self._hooks = PrefixCheck(model), UserHooks(model)
+        if self._check.windows and options.get("profile"):
             raise KVCodecError("a store cannot use a profile for a model with sliding windows")
         self._rope(0)  # refuses a config that it cannot read
         self._opened_as = namespace_of(model) if namespace is None else namespace
-        self._seen: tuple[object, str | None] = fingerprint(model), None
+        self._seen: tuple[object, str | None] = hf_identity.fingerprint(model), None
         self.store = PrefixStore(url, self._opened_as, **options)
         self._told: set[str] = set()
 
     @torch.no_grad()
     def generate(self, input_ids: Any = None, *, salt: Any = None, **arguments: Any) -> Any:
         """`model.generate`. A call that the store cannot serve goes to the model unchanged."""
-        self.reused, settings = 0, self._settings(arguments)
-        if obstacle := self._obstacle(input_ids, arguments, settings):
-            if obstacle not in self._told:
-                self._told.add(obstacle)
-                _log.warning("the store is not used with %s", obstacle)
-            return self.model.generate(*([] if input_ids is None else [input_ids]), **arguments)
+        self.reused, self.bypassed = 0, None
+        obstacle = hf_calls.obstacle_in_call(self.model, input_ids, arguments)
+        if obstacle := obstacle or self._known_obstacle(input_ids.shape[1]):
+            return self._bypass(obstacle, input_ids, arguments)
 
-        prompt, rope = input_ids.shape[1], self._rope(input_ids.shape[1])
-        salt = [salt, self._changed_weights(), switches(self.model), rope != self._rope(0)]
-        keyword = hf.cache_keyword(self._base())
+        prompt = input_ids.shape[1]
+        weights, switches = self._changed_weights(), hf_identity.switches(self.model)
+        variations = hf_identity.variations(self.model)
+        identity = repr([weights, switches, variations])
+        with self._hooks.muted():
+            obstacle = self._check.obstacle(identity, prompt)
+        try:
+            if obstacle:
+                return self._bypass(obstacle, input_ids, arguments)
+            has_long_rope = self._rope(prompt) != self._rope(0)
+            return self._serve(
+                input_ids, [salt, weights, switches, has_long_rope, *variations], arguments
+            )
+        finally:
+            self._check.note_call(identity)
 
-        def save(ids: Any) -> None:
-            length = past.get_seq_length()
-            if self._rope(length) == rope:
-                try:
-                    cache = hf.from_transformers(past, self.model.config)
-                    self.store.put(ids[0, :length], cache, salt=salt)
-                except KVCodecError as error:  # the answer is still good
-                    _log.warning("the cache is not stored: %s", error)
+    def _known_obstacle(self, prompt: int) -> str | None:
+        """What an experiment with a few other tokens could miss."""
+        if self.model.training:
+            return "a model in training mode"
+        if self._hooks.any_alters():
+            return _ALTERING_HOOK
+        adapters = hf_identity.adapter_configs(self.model).values()
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            return "an activated LoRA, whose start depends on later tokens"
+        # Doge keeps each query's best keys, and how it breaks ties depends on the call's length.
+        if prompt > getattr(self.model.config, "keep_window_size", prompt):
+            return "a prompt so long that the model drops keys"
+        # Dynamic RoPE keeps an earlier call's frequencies for a prompt of just the trained length.
+        longer, longest = self._rope(prompt + 1), self._rope(_VERY_LONG)
+        if longer not in (self._rope(0), longest):
+            return "a prompt so long that RoPE depends on its length"
+        return None
 
-        # The last token is always computed, since its logits are needed.
-        hit = self.store.get(input_ids, salt=salt, device=self.model.device, end=prompt - 1)
-        past, reused = self._empty(), 0
-        if hit and self._rope(hit.tokens) == rope:
-            past = hf.to_transformers(self._spread(hit), self.model.config)
-            reused = past.get_seq_length()
-        del hit
-        self.reused = reused
+    def _bypass(self, obstacle: str, ids: Tensor | None, arguments: dict[str, Any]) -> Any:
+        self._report(obstacle)
+        return self.model.generate(*([] if ids is None else [ids]), **arguments)
 
-        # A window slides on, and beams are reordered: such a prompt is saved while it is at hand.
+    def _report(self, obstacle: str) -> None:
+        self.reused, self.bypassed = 0, obstacle
+        if obstacle not in self._told:
+            self._told.add(obstacle)
+            _log.warning("the store is not used with %s", obstacle)
+
+    def _serve(self, ids: Tensor, salt: list[Any], arguments: dict[str, Any]) -> Any:
+        settings, prompt = hf_calls.settings_of(self.model, arguments), ids.shape[1]
         copies = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
+        rope, past = self._rope(prompt), self._load(ids, salt)
+        self.reused = past.get_seq_length()
+
+        # A window slides on, beams are reordered, and a long answer may change the RoPE. Such a
+        # prompt is saved while its cache is at hand.
+        is_fleeting = self._check.windows or copies > 1 or rope != self._rope(_VERY_LONG)
         boundary = prompt - 1 - (prompt - 1) % self.store.chunk_tokens
-        if (self._sliding or copies > 1) and reused < boundary and self._rope(boundary) == rope:
-            ids = input_ids[:, reused:boundary].to(self.model.device)
-            self._base().base_model(ids, use_cache=True, **{keyword: past})
-            save(input_ids)
+        if is_fleeting and self.reused < boundary and self._rope(boundary) == rope:
+            try:
+                with self._hooks.watched(interrupt=True):
+                    past = hf_calls.cache_in(hf_calls.prefill(self.model, ids[:, :boundary], past))
+            except AlteredError:
+                return self._bypass(_ALTERING_HOOK, ids, arguments)
+            self._save(ids, past, salt)
         if copies > 1:
             past.batch_repeat_interleave(copies)
 
-        arguments |= {"attention_mask": torch.ones_like(input_ids), keyword: past}
-        result = self.model.generate(input_ids, **arguments)
-        if copies == 1:
-            save(getattr(result, "sequences", result))
-        return result
+        try:
+            with self._hooks.watched(interrupt=past.get_seq_length() > 0):
+                output = hf_calls.generate_from(self.model, ids, past, arguments)
+        except AlteredError:
+            if arguments.get("streamer") is not None:
+                arguments = arguments | {"streamer": _ResumedStreamer(arguments["streamer"])}
+            return self._bypass(_ALTERING_HOOK, ids, arguments)
+        past = hf_calls.cache_in(output)
+        if copies == 1 and self._rope(past.get_seq_length()) == rope:
+            self._save(output.sequences, past, salt)
+        return output if settings.get("return_dict_in_generate") else output.sequences
 
-    def _settings(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        given = vars(arguments.get("generation_config") or self.model.generation_config)
-        chosen = {name: value for name, value in given.items() if value is not None}
-        return vars(self.model.generation_config) | chosen | arguments
+    def _load(self, ids: Tensor, salt: list[Any]) -> Any:
+        """The cache to go on from. The last token is always computed, for its logits."""
+        prompt = ids.shape[1]
+        hit = self.store.get(ids, salt=salt, device=self.model.device, end=prompt - 1)
+        if hit and self._rope(hit.tokens) == self._rope(prompt):
+            return hf_calls.restored_cache(self.model, hit)
+        return hf_calls.empty_cache(self.model)
 
-    def _obstacle(self, ids: Any, arguments: dict[str, Any], settings: dict[str, Any]) -> str:
-        known = _HARMLESS | vars(self.model.generation_config).keys()
-        unknown = [name for name in arguments.keys() - known if arguments[name] is not None]
-        for name in (*sorted(unknown), *filter(settings.get, _HARMFUL)):
-            return name
-        if settings.get("use_cache") is False:
-            return "use_cache=False"
-        if self.model.training:
-            return "a model in training mode"
-        if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or len(ids) != 1 or not ids.numel():
-            return "a batch, or no prompt"
-        mask, pad = arguments.get("attention_mask"), settings.get("pad_token_id")
-        if mask is None and pad is not None:  # as `generate` infers it
-            ends = settings.get("eos_token_id")
-            mask = None if pad in torch.as_tensor(-1 if ends is None else ends) else ids != pad
-        if mask is not None and (mask.shape != ids.shape or not mask.all()):
-            return "padding"
-        if self._rope(ids.shape[1]) not in (self._rope(0), self._rope(2 * ids.shape[1])):
-            return "a prompt so long that RoPE depends on its length"
-        return ""
+    def _save(self, ids: Tensor, past: Any, salt: list[Any]) -> None:
+        if self._hooks.any_alters():
+            if not self.reused:
+                self._report(_ALTERING_HOOK)
+            return
+        try:
+            cache = hf.from_transformers(past, self.model.config)
+            self.store.put(ids[0, : past.get_seq_length()], cache, salt=salt)
+        except KVCodecError as error:  # the answer is still good
+            _log.warning("the cache is not stored: %s", error)
 
     def _changed_weights(self) -> str | None:
         """Their digest, if they are not those that the store was opened for."""
-        now = fingerprint(self.model)
+        now = hf_identity.fingerprint(self.model)
         if now != self._seen[0]:
-            digest = namespace_of(self.model)
+            digest = hf_identity.digest_of(self.model)
             self._seen = now, None if digest == self._opened_as else digest
         return self._seen[1]
 
-    def _rope(self, tokens: int) -> Any:
+    def _rope(self, tokens: int) -> object:
         return Rope.from_config(self.model.config, tokens=tokens)
-
-    def _base(self) -> Any:
-        """The model within PEFT's wrapper."""
-        return getattr(self.model, "get_base_model", lambda: self.model)()
-
-    def _empty(self) -> Any:
-        return hf.import_transformers().DynamicCache(config=self.model.config)
-
-    def _spread(self, cache: KVCache) -> KVCache:
-        """Over the devices that the model's layers are on."""
-        devices = {
-            module.layer_idx: weight.device
-            for module in self.model.modules()
-            if hasattr(module, "layer_idx")
-            and (weight := next(module.parameters(), None)) is not None
-            and not weight.is_meta
-        }
-        return KVCache.assemble(
-            cache.layout(), lambda a: cache.array(a).to(devices.get(a.layer, self.model.device))
-        )
 
     def close(self) -> None:
         self.store.close()
@@ -157,3 +168,18 @@ class CachedModel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class _ResumedStreamer:
+    """For a streamer that was given the prompt by a call that then had to start again."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._expects_prompt = streamer, True
+
+    def put(self, ids: Tensor) -> None:
+        if not self._expects_prompt:
+            self._streamer.put(ids)
+        self._expects_prompt = False
+
+    def end(self) -> None:
+        self._streamer.end()

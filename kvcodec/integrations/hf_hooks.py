@@ -1,0 +1,116 @@
+"""The forward hooks that a user has put on a model.
+
+A hook that only looks must see the user's calls and no others. A hook that changes what it is
+given makes caches that no key describes. Only calling a hook tells which kind it is.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as torch_modules
+from torch.utils._pytree import tree_leaves
+
+from kvcodec.integrations.hf_identity import checksum
+
+# Their hooks are part of the model: they move tensors, apply adapters or collect outputs.
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate")
+
+
+class Hook(NamedTuple):
+    registry: dict[int, Callable[..., object]]
+    handle: int
+    function: Callable[..., object]
+    runs_before: bool
+
+
+class AlteredError(Exception):
+    """Stops a forward pass in which a hook changed something."""
+
+
+class UserHooks:
+    """Remembers which of a model's hooks have changed what they were given."""
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+        self._altering: set[int] = set()
+
+    def any_alters(self) -> bool:
+        """Whether such a hook is still on the model."""
+        if self._altering:
+            self._altering &= {hook.handle for hook in self._find()}
+        return bool(self._altering)
+
+    def muted(self) -> AbstractContextManager[None]:
+        """Within this, the current thread does not call the hooks."""
+        return self._intercepted(lambda hook, arguments: None)
+
+    def watched(self, *, interrupt: bool) -> AbstractContextManager[None]:
+        """Notes the hooks that alter. With `interrupt`, one that does so on its first call raises
+        `AlteredError`: that is in the prefill, while `generate` can still be started again."""
+        called: set[tuple[int, int]] = set()  # a global hook has a first call for each module
+
+        def watch(hook: Hook, arguments: tuple[object, ...]) -> object:
+            site = hook.handle, id(arguments[0])
+            is_first = site not in called
+            called.add(site)
+            result, altered = _call(hook, arguments)
+            if altered:
+                self._altering.add(hook.handle)
+                if interrupt and is_first:
+                    raise AlteredError
+            return result
+
+        return self._intercepted(watch)
+
+    def _find(self) -> Iterator[Hook]:
+        pairs = [(torch_modules._global_forward_pre_hooks, torch_modules._global_forward_hooks)]
+        pairs += [(each._forward_pre_hooks, each._forward_hooks) for each in self._model.modules()]
+        for before, after in pairs:
+            for registry in (before, after):
+                for handle, function in list(registry.items()):
+                    if _package_of(function) not in _LIBRARIES:
+                        yield Hook(registry, handle, function, registry is before)
+
+    @contextmanager
+    def _intercepted(self, instead: Callable[[Hook, tuple[object, ...]], object]) -> Iterator[None]:
+        hooks, threads = list(self._find()), {threading.get_ident()}
+
+        def stand_in(hook: Hook, *arguments: object) -> object:
+            if threading.get_ident() in threads:
+                return instead(hook, arguments)
+            return hook.function(*arguments)
+
+        for hook in hooks:
+            hook.registry[hook.handle] = partial(stand_in, hook)
+        try:
+            yield
+        finally:
+            threads.clear()  # another thread may still hold a stand-in
+            for hook in hooks:
+                if hook.handle in hook.registry:  # a hook may remove itself
+                    hook.registry[hook.handle] = hook.function
+
+
+def _package_of(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _call(hook: Hook, arguments: tuple[object, ...]) -> tuple[object, bool]:
+    """The hook's result, and whether it replaced anything or wrote to a tensor."""
+
+    def replaceable() -> list[object]:
+        return tree_leaves(arguments[1:] if hook.runs_before else arguments[-1])
+
+    tensors = [leaf for leaf in tree_leaves(arguments[1:]) if isinstance(leaf, Tensor)]
+    given, contents = replaceable(), checksum(tensors)
+    result = hook.function(*arguments)
+    passed_on = replaceable() if result is None else tree_leaves(result)
+    replaced = list(map(id, passed_on)) != list(map(id, given))
+    return result, replaced or checksum(tensors) != contents
