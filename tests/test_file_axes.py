@@ -133,6 +133,15 @@ def test_keys_alone_are_not_split_though_their_halves_differ_in_size(sample):
     assert torch.equal(load("in").keys[0], keys)
 
 
+@pytest.mark.parametrize("axes", ["heads, tokens, kv*dim", "kv, tokens, dim"])
+def test_small_values_are_found_though_a_bias_makes_them_like_keys(axes, sample):
+    stack = stack_of(sample)
+    stack[:, 1] += 0.05 * torch.randn(3, 1, 64)
+    write({"x": x for x in FORMS[axes][0](stack).values()})
+    with pytest.warns(UserWarning, match="--axes"):
+        assert_holds(load("in"), stack[:1])
+
+
 @pytest.mark.parametrize("hints", [{"axes": "tokens,heads,dim"}, {"keys": "kv_cache"}])
 def test_values_in_what_the_user_calls_keys_are_pointed_out(hints):
     write(FORMS["tokens, heads, kv*dim"][0](noise()))

@@ -28,6 +28,7 @@ _KV_CONTRAST = 0.12  # keys and their values have more in nearly every layer
 _SURE_CONTRAST = 0.2  # halves of keys and values that were cut along another axis have less
 _TWO_HEADS_CONTRAST = 0.35  # two heads of keys have less
 _KV_UNEVENNESS = 1.5  # halves that differ this much in size must not share a step
+_KV_DOMINANCE = 2  # the first half of a head of keys is at most about 1.2 times the second
 _LAYER_UNEVENNESS = 3  # the values of one layer's heads differ by up to about 2
 
 
@@ -67,6 +68,7 @@ class _Halves(NamedTuple):
     keys: float  # the first half's likeness along the tokens
     values: float
     unevenness: float
+    first_dominates: bool
 
     @property
     def contrast(self) -> float:
@@ -80,8 +82,12 @@ class _Halves(NamedTuple):
 
     @property
     def are_likely(self) -> bool:
-        """Halves of keys can differ in size too, but then both are like keys."""
-        return self.unevenness > _KV_UNEVENNESS and min(self.keys, self.values) < KEY_LIKENESS
+        """Halves of keys can differ in size too, but then both are like keys.
+
+        So are values with a large bias. But where keys are uneven, their later channels are larger.
+        """
+        could_be_values = min(self.keys, self.values) < KEY_LIKENESS or self.first_dominates
+        return self.unevenness > _KV_UNEVENNESS and could_be_values
 
 
 def guess(keys: Sequence[Region], values: Sequence[Region], data: Bytes, clues: Clues) -> Guess:
@@ -208,8 +214,11 @@ def _all_halves(
             for tensor, each in zip(tensors, lengths, strict=True)
         ]
         sample, kv = Sample.of(views, data), axis + is_inner
-        likeness = (sample.at(kv, half).likeness(tokens + (tokens > axis)) for half in (0, 1))
-        found.append(_Halves(split, next(likeness), next(likeness), sample.unevenness(kv)))
+        first, second, along = sample.at(kv, 0), sample.at(kv, 1), tokens + (tokens > axis)
+        is_of_heads = axis != dim and not split.is_whole  # any head of keys may be the largest
+        dominates = not is_of_heads and first.magnitude() > _KV_DOMINANCE * second.magnitude()
+        likeness = first.likeness(along), second.likeness(along)
+        found.append(_Halves(split, *likeness, sample.unevenness(kv), dominates))
     return found
 
 

@@ -59,6 +59,11 @@ class Sample(NamedTuple):
             return 0.0
         return agreement / steps
 
+    def magnitude(self) -> float:
+        """The median size of the numbers that are not zero; 0 if there is none."""
+        sizes = np.abs(np.concatenate([np.empty(0), *(b[b != 0] for b in self.blocks)]))
+        return float(np.median(sizes)) if sizes.size else 0.0
+
     def unevenness(self, axis: int) -> float:
         """How many times larger the numbers are at one index of the axis than at another."""
         ratios = [1.0]
