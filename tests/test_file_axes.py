@@ -137,7 +137,8 @@ def test_keys_alone_are_not_split_though_their_halves_differ_in_size(sample):
 def test_small_values_are_found_though_a_bias_makes_them_like_keys(axes, sample):
     stack = stack_of(sample)
     stack[:, 1] += 0.05 * torch.randn(3, 1, 64)
-    write({"x": x for x in FORMS[axes][0](stack).values()})
+    (tensor,) = FORMS[axes][0](stack).values()
+    write({"x": tensor})  # a name that gives no clue
     with pytest.warns(UserWarning, match="--axes"):
         assert_holds(load("in"), stack[:1])
 
