@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 
 from kvcodec.arrays import ITEM_SIZES, dtype_name, is_array
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
-from kvcodec.rope import MAX_DIM, Rope, rope_from_json, rope_to_json
+from kvcodec.json_limits import copy_metadata, require_few_values
+from kvcodec.rope import MAX_DIM, Rope, rope_from_json, rope_to_json, within_table_limit
 
 MAX_LAYERS = 4096
 MAX_TOKENS = 2**31 - 1
 MAX_CHANNELS = 1 << 22  # batch * heads * dim, in one stored array
+_MAX_ADDRESSABLE = 1 << 48  # the same in any array, even an empty one, whose strides could overflow
+# The coders make a table of channel pairs for each array, even before they read its bytes. Its
+# frequencies, which take far longer, are computed once for the arrays with the same RoPE and dim.
+MAX_TOTAL_DIM = 1 << 23
+MAX_DISTINCT_DIM = 1 << 20
 MAX_START = 1 << 48
 MAX_NESTING = 32  # of metadata
 
@@ -33,6 +39,7 @@ class Form(NamedTuple):
         whole_number("an array's dim", shape[-1], 1, MAX_DIM)
         for size in shape[:-2]:
             whole_number("an array's batch size and head count", size, 1, 2**32 - 1)
+        whole_number("batch * heads * dim", math.prod(shape[:-2]) * shape[-1], 1, _MAX_ADDRESSABLE)
         return Form(shape, dtype_name(dtype))
 
 
@@ -51,12 +58,14 @@ class Attributes(NamedTuple):
     ) -> "Attributes":
         if not isinstance(metadata, Mapping | None):
             raise KVCodecError(f"metadata must be a dict, not {type(metadata).__name__}")
+        rope = _check_each("rope", rope, layers, _check_rope)
+        within_table_limit(each_layer(rope, layers))
         return Attributes(
-            _check_each("rope", rope, layers, _check_rope),
+            rope,
             _check_each("start", start, layers, lambda n, v: whole_number(n, v, 0, MAX_START)),
             _check_each("key_scale", key_scale, layers, _check_scale),
             _check_each("value_scale", value_scale, layers, _check_scale),
-            _copy_json(metadata or {}, MAX_NESTING),
+            copy_metadata(metadata or {}, MAX_NESTING),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -116,6 +125,10 @@ class Layout:
             if array.scale is not None and ITEM_SIZES[array.dtype] != 1:
                 raise KVCodecError(f"{array.name} are {array.dtype}, but only fp8 takes a scale")
         whole_number("the span of the layers' positions", self.tokens, 0, MAX_TOKENS)
+        if (total := sum(array.dim for array in self.arrays)) > MAX_DISTINCT_DIM:
+            whole_number("the sum of all arrays' dims", total, 1, MAX_TOTAL_DIM)
+            distinct = sum(dim for _, dim in {(id(a.rope), a.dim) for a in self.arrays})
+            whole_number("the sum of the dims that differ in RoPE", distinct, 1, MAX_DISTINCT_DIM)
 
     @cached_property
     def arrays(self) -> tuple[ArrayLayout, ...]:
@@ -178,11 +191,17 @@ def one_if_alike(values: list[Any]) -> Any:
     return values[0] if len(set(values)) == 1 else values
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes, what: str = "the cache's description") -> Any:
+    """For JSON from a file, which must not take more memory or time than the limits allow."""
     try:
+        if isinstance(text, bytes):
+            text = text.decode(json.detect_encoding(text), "surrogatepass")
+        require_few_values(text)
         return json.loads(text)
-    except (ValueError, RecursionError):
-        raise KVCodecError("the cache's description is not valid JSON") from None
+    except KVCodecError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise KVCodecError(f"{what} is not JSON ({error})") from None
 
 
 def _check_each(name: str, value: Any, layers: int, check: Callable[[str, Any], Any]) -> Any:
@@ -207,24 +226,6 @@ def _check_scale(name: str, scale: Any) -> float | None:
     if not 1e-30 <= number <= 1e30:
         raise KVCodecError(f"{name} must be from 1e-30 to 1e30, not {number:g}")
     return number
-
-
-def _copy_json(value: Any, depth: int) -> Any:
-    """A deep copy, if JSON would give the value back unchanged."""
-    if isinstance(value, Mapping | list) and not depth:
-        raise KVCodecError(f"metadata may nest at most {MAX_NESTING} deep")
-    if isinstance(value, list):
-        return [_copy_json(entry, depth - 1) for entry in value]
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _copy_json(entry, depth - 1) for key, entry in value.items()}
-    if isinstance(value, float) and math.isfinite(value):
-        return value
-    if isinstance(value, str | None) or (isinstance(value, int) and value.bit_length() <= 4096):
-        return value
-    raise KVCodecError(
-        "metadata holds only strings, finite numbers, None, lists and dicts with string keys, "
-        f"not this {type(value).__name__}"
-    )
 
 
 def _form_from(entry: Any) -> Form:

@@ -1,6 +1,8 @@
 """How a model turned its keys. It is a hint: a wrong one costs bits, never correctness."""
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -10,6 +12,7 @@ from kvcodec.arrays import Doubles, Integers
 from kvcodec.errors import KVCodecError, brief, finite_number, positive_number, whole_number
 
 MAX_DIM = 1 << 16
+MAX_FREQUENCIES = 1 << 20  # in the tables of all layers together
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,22 @@ def _frequency_table(frequencies: Any) -> tuple[float, ...]:
     table = frequencies.tolist() if hasattr(frequencies, "tolist") else frequencies
     if not isinstance(table, list | tuple) or not 0 < len(table) <= MAX_DIM // 2:
         raise KVCodecError(f"Rope's frequencies must be a list of 1 to {MAX_DIM // 2} numbers")
+    if set(map(type, table)) <= {int, float}:  # as from a header, where the general check is slow
+        with contextlib.suppress(OverflowError):
+            if all(map(math.isfinite, table)):
+                return tuple(map(float, table))
     return tuple(finite_number("a RoPE frequency", value) for value in table)
+
+
+def within_table_limit(each_layer: Iterable[Rope | None]) -> list[Rope | None]:
+    """Lists the layers' RoPEs, but stops as soon as their tables are too long together."""
+    ropes, total = [], 0
+    for rope in each_layer:
+        ropes.append(rope)
+        total += len(rope.frequencies) if rope and rope.frequencies else 0
+        if total > MAX_FREQUENCIES:
+            raise KVCodecError(f"the layers have more than {MAX_FREQUENCIES:,} RoPE frequencies")
+    return ropes
 
 
 def rope_to_json(rope: Rope) -> dict[str, Any]:

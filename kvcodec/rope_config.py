@@ -10,13 +10,14 @@ import numpy as np
 from kvcodec.arrays import Doubles
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.layout import MAX_LAYERS, one_if_alike
-from kvcodec.rope import MAX_DIM, Rope
+from kvcodec.rope import MAX_DIM, Rope, within_table_limit
 from kvcodec.rope_families import Family, Settings, family_of, in_usual_names
 
 Ropes = Rope | list[Rope | None] | None
 
 # Where multimodal configs keep that of their text model, the outermost first.
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
+_MAX_SETTINGS = 1024  # they are copied for each layer
 _NO_ROPE = "none"  # as a layer's "rope_type"
 
 
@@ -25,7 +26,7 @@ def rope_of_model(config: object, tokens: int | None, family: Family | None = No
     settings = text_settings(config)
     family = family or family_of(settings)
     layers = layers_of(settings, family)
-    return one_if_alike([rope_of_layer(layer, family, tokens or 0) for layer in layers])
+    return one_if_alike(within_table_limit(rope_of_layer(x, family, tokens or 0) for x in layers))
 
 
 def key_width(config: object) -> int | None:
@@ -67,6 +68,7 @@ def _layer_settings(settings: Settings, index: int) -> Settings:
         layer_type = "sliding_attention" if (index + 1) % period else "full_attention"
     given = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     given = given.get(layer_type, given)
+    whole_number("the number of settings", len(settings) + len(given or ()), 0, _MAX_SETTINGS)
     left_out = settings.get("no_rope_layers") and not settings["no_rope_layers"][index]
     if given is None or left_out or settings.get("alibi"):
         given = {"rope_type": _NO_ROPE}

@@ -1,6 +1,5 @@
 """A model's config.json, from a file, a folder or the Hugging Face hub."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from kvcodec.atomic import StrPath
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files.inputs import first_bytes, read_whole
 from kvcodec.files.reading import MAX_INDEX_BYTES, naming
+from kvcodec.layout import parse_json
 from kvcodec.rope import Rope
 
 _SIGNS = {"model_type", "text_config", "num_hidden_layers", "n_layer", "rope_theta", "head_dim"}
@@ -21,10 +21,7 @@ def read_config(path: StrPath) -> dict[str, Any]:
         )
     text = read_whole(file, MAX_INDEX_BYTES)
     with naming(path):
-        try:
-            config = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise KVCodecError(f"it is not JSON ({error})") from None
+        config = parse_json(text, "it")
         if not isinstance(config, dict) or _SIGNS.isdisjoint(config):
             raise KVCodecError("it is JSON, but no model's config.json")
         Rope.from_config(config)

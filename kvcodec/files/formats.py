@@ -26,6 +26,7 @@ SUFFIXES = {
 }
 ZIPPED = ("npz", "torch.save")
 
+_INFLATED_UNSEEN = 16 << 20  # up to this, inflating a zip file costs no more than looking into it
 _MAGICS = {
     MAGIC: "kvc",
     b"\x93NUMPY": "npy",
@@ -100,7 +101,11 @@ def read(data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
 
 
 def _read_zip(data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
-    if deflated := zips.is_deflated(data):
+    members = zips.members(data)
+    if deflated := any(member.compress_type for member in members):
+        is_torch = any(member.filename.endswith("/data.pkl") for member in members)
+        if not is_torch and sum(member.file_size for member in members) > _INFLATED_UNSEEN:
+            numpy_files.check_npz(zips.previews(data, numpy_files.MAX_HEADER_BYTES))
         with workspace.temporary() as file:
             zips.repack(data, file, deflate=False)
         data = workspace.map(file)

@@ -1,11 +1,11 @@
 """Caches in NumPy's npz and npy files. NumPy has no bf16 or fp8, so those are written as f32."""
 
-import io
 import json
 import math
-import tokenize
+import re
 import zipfile
-from typing import IO, BinaryIO
+from collections.abc import Iterable
+from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -16,20 +16,63 @@ from kvcodec.files import named
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.reading import require_small_index
 from kvcodec.files.regions import FLOAT_SIZES, Region, write_in_order
-from kvcodec.files.zips import Entry
+from kvcodec.files.zips import Entry, Preview
 from kvcodec.layout import parse_json
 
 _DESCRIPTION = "kvcodec.npy"  # the npz entry with the metadata and the true dtypes, as JSON bytes
-_MAX_HEADER_BYTES = 10_016  # NumPy's own limit, with what precedes it
+MAX_HEADER_BYTES = 10_016  # NumPy's own limit, with what precedes it
+_RECORDS = re.compile(r"""['"]descr['"]\s*:\s*[\[(]""")
+_DESCR = re.compile(r"""['"]descr['"]\s*:\s*['"]([<>=|]?[\w?\[\]]{1,32})['"]""", re.ASCII)
+_ORDER = re.compile(r"""['"]fortran_order['"]\s*:\s*(True|False)\b""")
+# At most 64 sizes, which Python 2 wrote with an L.
+_SHAPE = re.compile(r"""['"]shape['"]\s*:\s*\(\s*+((?:[0-9]{1,20}+L?\s*+,?\s*+){0,64}+)\)""")
+
+
+class _Header(NamedTuple):
+    """What precedes an npy array's elements."""
+
+    nbytes: int
+    dtype: str  # NumPy's name for it, such as "float32" or "object"
+    shape: tuple[int, ...] = ()
+    fortran_order: bool = False
+    big_endian: bool = False
+
+    def region(self, offset: int) -> Region | None:
+        """Where the elements are, if they are floating-point. `offset` is the header's own."""
+        if self.dtype not in FLOAT_SIZES:
+            return None
+        shape, order = self.shape, range(len(self.shape))
+        if self.fortran_order:
+            shape, order = shape[::-1], order[::-1]
+        region = Region.dense(offset + self.nbytes, shape, self.dtype).transposed(order)
+        return region._replace(big_endian=self.big_endian)
 
 
 def read_npy(data: Bytes, hints: Hints) -> Contents:
-    region, dtype, _ = _array(data, 0, len(data))
-    if dtype.hasobject:
+    header = _header(data[:MAX_HEADER_BYTES].tobytes(), len(data))
+    if header.dtype == "object":
         raise KVCodecError("it holds pickled objects, which are never loaded")
-    if not region:
-        raise KVCodecError(f"its array is {brief(str(dtype))}, but a cache is floating-point")
+    if not (region := header.region(0)):
+        raise KVCodecError(f"its array is {brief(header.dtype)}, but a cache is floating-point")
     return named.read("npy", data, {"": region}, {}, hints)[0]
+
+
+def check_npz(previews: Iterable[Preview]) -> None:
+    """Refuses what the entries' sizes and first bytes show to be wrong, before any is inflated."""
+    dtypes = set()
+    for name, size, start in previews:
+        if name == _DESCRIPTION:
+            require_small_index("description", size)
+        if name.endswith(".npy"):
+            dtypes.add(_header(start, size).dtype)
+    if not dtypes:
+        raise _other_zip()
+    if dtypes.isdisjoint(FLOAT_SIZES):
+        raise KVCodecError("it holds no cache: none of its arrays is floating-point")
+
+
+def _other_zip() -> KVCodecError:
+    return KVCodecError("it is a zip file, but of neither NumPy nor torch; unpack it first")
 
 
 def read_npz(data: Bytes, entries: list[Entry], hints: Hints) -> Contents:
@@ -37,13 +80,17 @@ def read_npz(data: Bytes, entries: list[Entry], hints: Hints) -> Contents:
     strings: dict[str, str] = {}
     dtypes: dict[str, str] = {}
     for name, offset, size, *_ in entries:
+        if not name.endswith(".npy"):
+            continue
+        entry = data[offset : offset + size]
+        header = _header(entry[:MAX_HEADER_BYTES].tobytes(), size)
         if name == _DESCRIPTION:
             require_small_index("description", size)
-            strings, dtypes = _description(data[_array(data, offset, size)[2] : offset + size])
-        elif name.endswith(".npy"):
-            tensors[name.removesuffix(".npy")] = _array(data, offset, size)[0]
+            strings, dtypes = _description(entry[header.nbytes :])
+        else:
+            tensors[name.removesuffix(".npy")] = header.region(offset)
     if not tensors:
-        raise KVCodecError("it is a zip file, but of neither NumPy nor torch; unpack it first")
+        raise _other_zip()
     contents, sources = named.read("npz", data, tensors, strings, hints)
     for layer, match in enumerate(sources):
         for kind, name in match._asdict().items():
@@ -52,30 +99,34 @@ def read_npz(data: Bytes, entries: list[Entry], hints: Hints) -> Contents:
     return contents
 
 
-def _array(data: Bytes, offset: int, size: int) -> tuple[Region | None, np.dtype[np.generic], int]:
-    """Its region, if it is floating-point; its type; and where its elements start."""
-    file = io.BytesIO(data[offset : offset + min(size, _MAX_HEADER_BYTES)].data)
-    malformed = (ValueError, EOFError, RecursionError, OverflowError, SyntaxError, TypeError)
+def _header(start: bytes, size: int) -> _Header:
+    """Of an array that has `size` bytes with its header, and starts like this.
+
+    The header is a Python literal. NumPy's reader compiles it, which can take milliseconds for
+    each of thousands of arrays, and warns of old spellings. So its three fields are picked out.
+    """
+    text_at = 10 if start[6:7] == b"\1" else 12  # version 1 has two bytes for the length
+    nbytes = text_at + int.from_bytes(start[8:text_at], "little")
+    if not start.startswith(b"\x93NUMPY") or nbytes > len(start):
+        raise KVCodecError("not a valid npy array: its header is missing, cut short or too long")
+    text = start[text_at:nbytes].decode("latin-1")
+    if _RECORDS.search(text):
+        return _Header(nbytes, "structured")
+    descr, order, sizes = (pattern.search(text) for pattern in (_DESCR, _ORDER, _SHAPE))
     try:
-        formats = np.lib.format
-        old = formats.read_magic(file) == (1, 0)
-        header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
-        shape, fortran, dtype = header(file)
-    except (*malformed, LookupError, MemoryError, Warning, tokenize.TokenError) as error:
-        raise KVCodecError(f"not a valid npy array: {brief(str(error))}") from None
-    start = offset + file.tell()
+        dtype = np.dtype(descr[1]) if descr else None
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or not order or not sizes:
+        raise KVCodecError(f"not a valid npy array: its header is {brief(text)}")
     if dtype.hasobject:
-        return None, dtype, start
-    sound = len(shape) <= 64 and all(type(n) is int and 0 <= n < 1 << 48 for n in shape)
-    if not sound or math.prod(shape) * dtype.itemsize != offset + size - start:
+        return _Header(nbytes, "object")
+    shape = tuple(map(int, re.findall("[0-9]+", sizes[1])))
+    if max(shape, default=0) >= 1 << 48 or math.prod(shape) * dtype.itemsize != size - nbytes:
         raise KVCodecError(f"an array of shape {brief(list(shape))} does not fit the bytes present")
     # Two bytes of no type are how MLX and ml_dtypes save bf16.
     name = "bfloat16" if dtype == np.dtype("V2") else dtype.name
-    if name not in FLOAT_SIZES:
-        return None, dtype, start
-    region = Region.dense(start, shape[::-1] if fortran else shape, name)
-    region = region.transposed(range(len(shape))[::-1]) if fortran else region
-    return region._replace(big_endian=dtype.byteorder == ">"), dtype, start
+    return _Header(nbytes, name, shape, order[1] == "True", dtype.byteorder == ">")
 
 
 def _description(text: Bytes) -> tuple[dict[str, str], dict[str, str]]:

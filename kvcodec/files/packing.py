@@ -12,11 +12,13 @@ from kvcodec.cache import KVCache
 from kvcodec.compression import Compression, Options
 from kvcodec.container import checksum
 from kvcodec.describe import Info, info
+from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.files import formats, frames
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.geometry import Geometry, RopeChoice, settle
 from kvcodec.files.reading import check_output, naming
 from kvcodec.files.workspace import Workspace
+from kvcodec.layout import MAX_CHANNELS, Layout
 from kvcodec.origin import Origin
 from kvcodec.outputs import FileOutput
 from kvcodec.quality import Errors, measure_errors
@@ -62,6 +64,8 @@ def compress_file(
         data = workspace.input(source, formats.require_uncompressed)
         with naming(source):
             contents = formats.read(data, workspace, Hints(keys, values, axes, heads))
+            contents = _without_large_metadata(contents)
+            _require_few_channels(contents.layout(), len(data))
             staged = contents.staged(workspace)
             if options.get("lossless") and not _is_exact(contents, staged):
                 staged = contents = contents.without_cache("f32 does not hold its numbers exactly")
@@ -102,9 +106,28 @@ def compress_file(
     return Packed(described, errors, contents.reading, geometry.source, contents.doubts)
 
 
+def _without_large_metadata(contents: Contents) -> Contents:
+    if len(json.dumps(contents.attributes.metadata)) <= _MAX_METADATA_BYTES:
+        return contents
+    return replace(contents, attributes=contents.attributes._replace(metadata={}))
+
+
+def _require_few_channels(layout: Layout, file_bytes: int) -> None:
+    """The encoder keeps statistics for all channels at once, so a file must be able to fill them.
+
+    One that is deflated, or whose tensors repeat their storage, can claim far more than its bytes.
+    """
+    each = [array.heads * array.dim for array in layout.arrays]
+    whole_number("batch * heads * dim", max(each), 1, MAX_CHANNELS)
+    total = sum(count for count, array in zip(each, layout.arrays, strict=True) if array.tokens)
+    if total > max(file_bytes, MAX_CHANNELS):
+        raise KVCodecError(
+            f"its arrays have {total:,} channels together, which is more than it has bytes; "
+            "see --axes, or save it without deflating or expanding"
+        )
+
+
 def _cache(staged: Contents, device: str) -> KVCache:
-    if len(json.dumps(staged.attributes.metadata)) > _MAX_METADATA_BYTES:
-        staged = replace(staged, attributes=staged.attributes._replace(metadata={}))
     cache = staged.cache()
     return KVCache.assemble(cache.layout(), lambda array: cache.array(array).to(device))
 

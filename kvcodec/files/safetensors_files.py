@@ -11,6 +11,7 @@ from kvcodec.files import mlx_files, named
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.reading import require_few_tensors, require_small_index
 from kvcodec.files.regions import Region, write_in_order
+from kvcodec.layout import parse_json
 
 _DTYPES = {
     "F64": "float64",
@@ -24,7 +25,6 @@ _DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _MAX_AXES = 32
-_MAX_JSON_VALUES = 1 << 20  # far more than the most tensors need; JSON takes time by these
 
 
 def read(data: Bytes, hints: Hints) -> Contents:
@@ -42,12 +42,7 @@ def index(data: Bytes) -> tuple[named.Tensors, dict[str, str]]:
     require_small_index("header", size)
     text = data[8:start].tobytes()
     require_few_tensors(text.count(b'"data_offsets"'))
-    if sum(map(text.count, b",[{")) > _MAX_JSON_VALUES:
-        raise KVCodecError(f"its header has more than {_MAX_JSON_VALUES:,} commas and brackets")
-    try:
-        entries = json.loads(text.decode())
-    except (ValueError, RecursionError):
-        raise _invalid("its header is not JSON") from None
+    entries = parse_json(text, "not a valid safetensors file: its header")
     if not isinstance(entries, dict):
         raise _invalid("its header is not a JSON object")
     strings = entries.pop("__metadata__", None) or {}

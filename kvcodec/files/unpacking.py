@@ -4,7 +4,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from kvcodec.arrays import Bytes, dtype_name
 from kvcodec.atomic import StrPath
-from kvcodec.codec import plan, verify
+from kvcodec.codec import verify
 from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import formats, zips
@@ -17,7 +17,7 @@ from kvcodec.layout import Layout
 from kvcodec.origin import Origin, require_no_caveat
 from kvcodec.selection import Selection
 from kvcodec.threads import Progress
-from kvcodec.windows import windows
+from kvcodec.windows import require_decodable, windows
 
 ORIGINAL = "original"
 
@@ -61,7 +61,10 @@ def decompress_file(
             origin = stored.header.origin
             layout = extent.result(None if dtype is None else dtype_name(dtype))
             format = _chosen(format, out, origin, whole=tokens is None and dtype is None)
-            plan(data, tokens=(0, 0), profile=profile, device="cpu")  # refuses a wrong profile now
+            # The output is reserved whole, so first see that the bytes can fill it.
+            require_decodable(data, tokens=(extent.t0, extent.t1), profile=profile)
+            if origin and format == ORIGINAL:
+                _require_sound_frame(stored, origin)
         with workspace.output(out, overwrite) as file, naming(source):
             if origin and format == ORIGINAL:
                 _restore(data, origin, file, workspace, progress=progress, **options)
@@ -85,8 +88,12 @@ def verify_file(source: StrPath, **options: Any) -> None:
         with naming(source):
             verify(data, **options)
             if origin := (stored := Container(data)).header.origin:
-                for _ in Frame(stored, origin.size).chunks():
-                    pass
+                _require_sound_frame(stored, origin)
+
+
+def _require_sound_frame(stored: Container, origin: Origin) -> None:
+    for _ in Frame(stored, origin.size).chunks():
+        pass
 
 
 def _chosen(format: str | None, out: StrPath, origin: Origin | None, whole: bool) -> str:

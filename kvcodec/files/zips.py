@@ -28,6 +28,12 @@ class Entry(NamedTuple):
     crc_offsets: tuple[int, int]
 
 
+class Preview(NamedTuple):
+    name: str
+    size: int  # once it is inflated
+    start: bytes
+
+
 class _Reader(io.RawIOBase):
     """Bytes as a file. It refuses a directory past the limits, which zipfile reads in one go."""
 
@@ -88,9 +94,17 @@ def _check(members: list[zipfile.ZipInfo], size: int) -> None:
         raise KVCodecError(f"its entries claim more than {MAX_FILE_BYTES >> 40} TiB")
 
 
-def is_deflated(data: Bytes) -> bool:
+def members(data: Bytes) -> list[zipfile.ZipInfo]:
     with _archive(data) as archive:
-        return any(member.compress_type for member in archive.infolist())
+        return archive.infolist()
+
+
+def previews(data: Bytes, count: int) -> Iterator[Preview]:
+    """Inflates just the first `count` bytes of each entry."""
+    with _archive(data) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as entry:
+                yield Preview(member.filename, member.file_size, entry.read(count))
 
 
 def repack(data: Bytes, file: BinaryIO, *, deflate: bool) -> None:

@@ -15,8 +15,12 @@ from kvcodec.rope import Rope
 from kvcodec.threads import thread_count
 from kvcodec.tkv1.lanes import lane_decoder
 from kvcodec.tkv1.prior import prior
-from kvcodec.tkv1.stream import Header, parse
+from kvcodec.tkv1.stream import Stream, parse
 from kvcodec.tkv1.tables import Packed, Rows, Tables, Target, blocks_in
+
+# Each row's offset is computed, at some 40 bytes a row, and a stream's byte can claim 5,700 rows.
+_MAX_ROWS_PER_BYTE = 256
+_FREE_ROWS = 1 << 22  # allowed in a stream of any size
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Batch:
         hd = parsed.header.settings.hd
         t0, t1 = token_range(t0, t1, parsed.header.tokens)
         rope = None if placement.rope_theta is None else Rope(placement.rope_theta)
-        rows, wanted = _rows(parsed.header, placement, t0, t1)
+        rows, wanted = _rows(parsed, placement, t0, t1)
         extent = int(wanted.max(initial=-1))
         target = Target(
             t0,
@@ -127,14 +131,20 @@ class Batch:
         return self._packed
 
 
-def _rows(header: Header, placement: Placement, t0: int, t1: int) -> tuple[Rows, Integers]:
+def _rows(stream: Stream, placement: Placement, t0: int, t1: int) -> tuple[Rows, Integers]:
     """The lanes' rows, and the `[heads, t1 - t0]` rows that will be written."""
+    header = stream.header
     s, blocks = header.settings, blocks_in(header, t0, t1)
     if not blocks:
         nothing = np.zeros((0, s.heads), np.int64)
         return Rows(nothing, nothing), nothing
-    base = blocks.start * s.span
-    tokens = np.arange(base, min(blocks.stop * s.span, header.tokens))
+    base, end = blocks.start * s.span, min(blocks.stop * s.span, header.tokens)
+    if (count := s.heads * (end - base)) > max(_MAX_ROWS_PER_BYTE * len(stream.data), _FREE_ROWS):
+        raise KVCodecError(
+            f"a batch takes at most {_MAX_ROWS_PER_BYTE} rows for each byte of a stream, and this "
+            f"has {count:,} in {len(stream.data):,}; add fewer tokens, or use tkv1.decode"
+        )
+    tokens = np.arange(base, end)
     grid = np.broadcast_arrays(np.arange(s.heads)[:, None], tokens[None])
     rows = np.asarray(placement.row(*grid))
     if (
