@@ -90,6 +90,7 @@ def test_a_kernel_that_ignores_the_recent_window_fails_the_comparison(
     q, k, v = tensors(1, 1, 1, 16, 64, backend)
     layer = cache_for(k, recent=8)
     out = layer.attend(q, k, v)
+    # The upper bound, twice the values' spread, tells a four-bit error from NaN or garbage.
     assert 10 * TOLERANCE < worst_error(layer, out, q, k, v) < 2
 
 
@@ -157,6 +158,7 @@ def test_tile_shapes_agree_bit_for_bit(splits, backend):
     layer.append(k, v)
     shapes = [(4, 2, 64, 2, SHARED), (4, 1, 64, 2, SHARED), (1, 1, 64, 3, REGISTERS)]
     outs = [layer.attend(q, window=150, tiling=Tiling(*shape, splits)) for shape in shapes]
+    # Tripled queries sharpen the softmax, and triple what rounding to fp16 does to each logit.
     assert worst_error(layer, outs[0], q, k, v, window=150) < 3 * TOLERANCE
     assert all(torch.equal(out, outs[0]) for out in outs)
 
@@ -167,7 +169,8 @@ def test_the_result_has_the_queries_type(dtype, backend):
     layer = cache_for(k, recent=4)
     out = layer.attend(q, k.mT.contiguous().mT, v)
     assert (out.dtype, out.shape) == (dtype, q.shape)
-    assert worst_error(layer, out, q, k, v) < TOLERANCE + 4 * torch.finfo(dtype).eps
+    rounding = out.abs().max().item() * torch.finfo(dtype).eps / 2  # of the result to its type
+    assert worst_error(layer, out, q, k, v) < TOLERANCE + rounding
 
 
 def test_queries_beyond_fp16_work_and_nan_shows(backend):
@@ -188,5 +191,8 @@ def test_smoothing_hides_a_large_constant_in_the_keys(backend):
         layer = cache_for(k, smooth=smooth)
         layer.append(shifted, v)
         errors[constant, smooth] = (layer.dequantize()[0] - shifted)[:, :, 32:].std().item()
-        assert worst_error(layer, layer.attend(q[:, :, -2:]), q[:, :, -2:], shifted, v) < 0.1
+        # Unless smoothing takes the constant away, the kernels round keys near 300 to fp16's step
+        # of 0.25 there. That alone makes an error of 0.011.
+        bound = 6 * TOLERANCE if constant and not smooth else TOLERANCE
+        assert worst_error(layer, layer.attend(q[:, :, -2:]), q[:, :, -2:], shifted, v) < bound
     assert errors[300, True] < errors[0, False] < errors[300, False] / 5
