@@ -237,6 +237,16 @@ def test_rounding_that_picks_another_expert_is_no_reason_to_bypass(dtype, device
         assert cached.bypassed is None
 
 
+def test_a_difference_with_one_prompt_only_is_no_reason_to_bypass():
+    factors = [2.0]  # as if rounding had picked another expert, in the first decoding step
+
+    def differ_once(module, x):
+        return x * factors.pop() if factors and x.shape[1] == 1 else x
+
+    assert hits(cached_model(changed_by(differ_once), "memory://"), prompt(20)) == NEW
+    assert not factors
+
+
 @pytest.mark.model
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_real_model_that_magnifies_rounding_is_served(dtype, device):
