@@ -85,6 +85,11 @@ def test_shapes_settle_it_on_any_number_of_ranks(sliding_layers, sliding_heads):
     assert reading(GEMMA, *groups) == expected
 
 
+def test_an_object_may_hold_only_the_sliding_layers_in_several_groups():
+    groups = [group_of([None] * 2, 2, 256, mean=0)] * 2
+    assert reading(GEMMA, *groups) == [(2, 256, 256, LOCAL)] * 4
+
+
 def test_the_other_groups_show_the_number_of_ranks():
     config = GEMMA | {"num_key_value_heads": 8, "num_global_key_value_heads": 2}
     sliding, full = group_of([None] * 2, 4, 256, mean=0), group_of([None], 1, 512, mean=0)

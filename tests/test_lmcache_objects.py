@@ -1,6 +1,7 @@
 """The serde's coding, on tensors in LMCache's layouts. tests/engines has the real LMCache."""
 
 import json
+from types import SimpleNamespace as Fields
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from support import ROOT, real, rms, same_bits
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope
 from kvcodec.errors import UnknownFormatError
-from kvcodec.integrations.lmcache.objects import Heads, ObjectCoder
+from kvcodec.integrations.lmcache.objects import Heads, ObjectCoder, name_of
 
 LLAMA = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "rope_theta": 1e5}
 LOSSLESS = {"lossless": True, "pad": False}
@@ -94,6 +95,8 @@ def test_bytes_are_rounded_only_if_they_are_said_to_be_fp8(model):
     group, options = numbers.view(torch.uint8), {"model": model, "fp8": "e4m3"}
     with pytest.raises(KVCodecError, match='"fp8"'):
         encoded({"model": model}, group)
+    with pytest.raises(KVCodecError, match="torch.int8"):
+        encoded(options, group.view(torch.int8))
     [back] = decoded(options, encoded(options, group), group)
     assert rms(back.view(numbers.dtype).float(), numbers.float()) < 0.1
 
@@ -127,6 +130,17 @@ def test_wrong_objects_are_never_served(small, model):
     ]:
         with pytest.raises(KVCodecError, match=message):
             decoded(options, bad, like, name=name)
+
+
+def test_an_objects_name_has_every_field_of_its_key():
+    key = Fields(chunk_hash=b"\xab", model_name="m", kv_rank=1, object_group_id=2, cache_salt="s")
+    assert name_of(key) == "('ab', 'm', 1, 2, 's')"  # stored objects hold its hash
+
+
+def test_there_is_room_for_noise_that_takes_more_bits_than_it_had(model):
+    noise = torch.randn(2, 4, 256, 192, generator=torch.Generator().manual_seed(0))
+    noise, options = noise.to(torch.float8_e4m3fn), {"model": model, "error": 0.002, "pad": False}
+    assert len(encoded(options, noise)) > noise.nbytes + (1 << 16)
 
 
 @pytest.mark.parametrize("version_at", [4, 20], ids=["of the frame", "of the .kvc"])

@@ -182,6 +182,37 @@ def test_unknown_layouts_are_refused(width, dtype, module, message):
         views(layers, module=module)
 
 
+@pytest.mark.parametrize(
+    "shape", [(BLOCKS, 2, 16, 128), (BLOCKS, 3, 12, 128), (BLOCKS, 3, 16, 128, 1)]
+)
+def test_pages_of_another_shape_than_their_spec_are_refused(shape):
+    with pytest.raises(KVCodecError, match="a divisor of 16"):
+        views({names(1)[0]: torch.zeros(shape)})
+
+
+def test_pages_that_cannot_be_filled_in_place_are_refused():
+    _, scattered = pool("LBNHC", (1, BLOCKS, 3, 16, 128), torch.bfloat16, "cpu")
+    with pytest.raises(KVCodecError, match="not in one piece"):
+        views(scattered, module=cpu_attention(keys_transposed=True))
+    with pytest.raises(KVCodecError, match="neither on an NVIDIA GPU nor on the CPU"):
+        views({name: pages.to("meta") for name, pages in scattered.items()})
+
+
+def test_fp8_scales_are_those_of_the_layer_and_a_latent_has_one():
+    _, layers = pool("LBHNC", (1, BLOCKS, 3, 16, 128), torch.uint8, "cpu")
+    given = {"_k_scale_float": 0.25, "_v_scale_float": 3.0}
+    plain = views(layers, module=attention("FLASHINFER", "fp8", **given))
+    given |= {"kv_lora_rank": 64, "qk_rope_head_dim": 64}
+    latent = views(layers, module=attention("FLASHMLA", "fp8", **given))
+    assert plain.key_scale + plain.value_scale == [0.25, 3.0]
+    assert latent.key_scale + latent.value_scale == [0.25, 0.25]
+
+
+def test_a_draft_layer_beyond_the_models_gets_no_rope():
+    _, layers = pool("LBHNC", (LAYERS, 2, 3, 16, 128), torch.bfloat16, "cpu")
+    assert views(layers, rope=[None, ROPE]).rope == [None, ROPE, None]
+
+
 def test_layers_are_in_the_models_order_and_shared_pages_count_once():
     _, layers = pool("LBHNC", (12, 2, 3, 16, 128), torch.bfloat16, "cpu")
     starts = [pages.data_ptr() for pages in layers.values()]

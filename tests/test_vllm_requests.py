@@ -7,11 +7,22 @@ from types import SimpleNamespace as Fields
 
 import pytest
 import torch
+import xxhash
 from support import real, same_bits
-from vllm_support import attention, engine_config, names, pool, settings, spec
+from vllm_support import (
+    adapter,
+    attention,
+    engine_config,
+    image,
+    names,
+    pool,
+    request,
+    settings,
+    spec,
+)
 
 from kvcodec import KVCache, KVCodecError
-from kvcodec.integrations.vllm.identity import Prompts, namespace_of
+from kvcodec.integrations.vllm.identity import Prompts
 from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.scheduling import Scheduler
 from kvcodec.integrations.vllm.settings import Settings
@@ -20,36 +31,10 @@ from kvcodec.integrations.vllm.worker import Loaded, Worker
 FROM, TO = list(range(1, 8)), list(range(14, 7, -1))
 
 
-def request(name="a", length=100, **changes):
-    fields = {
-        "request_id": name,
-        "prompt_token_ids": list(range(length)),
-        "num_prompt_tokens": length,
-        "num_tokens": length,
-        "num_computed_tokens": 0,
-        "num_preemptions": 0,
-        "mm_features": [],
-        "resumable": False,
-        **dict.fromkeys(["prompt_embeds", "lora_request", "cache_salt"]),
-    }
-    return Fields(**fields | changes)
-
-
-def image(identifier, offset=40):
-    return [Fields(identifier=identifier, mm_position=Fields(offset=offset, length=30))]
-
-
-def adapter(directory, weights, number=1):
-    directory.mkdir(exist_ok=True)
-    (directory / "adapter_config.json").write_text("{}")
-    (directory / "adapter_model.safetensors").write_bytes(weights)
-    return Fields(lora_name="same", lora_int_id=number, lora_path=str(directory))
-
-
 class Engine:
     """Blocks of 16 tokens and chunks of 32. Each rank has its own numbers, and its own tier."""
 
-    def __init__(self, directory, ranks=1, role="kv_both"):
+    def __init__(self, directory, ranks=1, role="kv_both", namespace="model"):
         self.layers, self.workers = [], []
         for rank in range(ranks):
             url = (directory / f"rank{rank}").as_uri()
@@ -59,7 +44,7 @@ class Engine:
                 pages[FROM] = real(7, 3, 16, 128, skip=index + 5 * rank).bfloat16()
             cache = paged_cache(layers, chosen.specs, dict.fromkeys(layers, attention()), None)
             self.layers.append(list(layers.values()))
-            self.workers.append(Worker(chosen, cache, "model", chosen.shard(rank, ranks, 0, 1)))
+            self.workers.append(Worker(chosen, cache, namespace, chosen.shard(rank, ranks, 0, 1)))
         self.scheduler = Scheduler(chosen, Prompts(media_are_hashed=True))
 
     def step(self, scheduled=None, blocks=FROM):
@@ -146,6 +131,21 @@ def test_ranks_do_not_take_each_others_chunks(start, tmp_path):
     assert start(ranks=2).match(request()) == 0
 
 
+def test_another_model_misses(start):
+    start().compute(request())
+    assert start(namespace="another").match(request()) == 0
+
+
+def test_a_hit_waits_for_the_last_rank_and_is_never_negative(start):
+    scheduler = start(ranks=2).scheduler
+    assert scheduler.match(request(), 64) is None
+    [lookup] = scheduler.step({}, None).lookups
+    scheduler.answered([(lookup.ticket, 96)])
+    assert scheduler.match(request(), 64) is None
+    scheduler.answered([(lookup.ticket, 32)])
+    assert scheduler.match(request(), 64) == 0
+
+
 def test_a_damaged_chunk_is_reported_recomputed_and_stored_again(start, tmp_path):
     engine = start()
     engine.compute(request(length=32))
@@ -163,6 +163,21 @@ def test_a_damaged_chunk_is_reported_recomputed_and_stored_again(start, tmp_path
     engine.step({"b": 68})
     again.num_preemptions = 1
     assert engine.match(again) == 96
+
+
+def test_chunks_of_a_later_format_are_recomputed_and_kept(start, tmp_path):
+    start().compute(request())
+    for path in chunk_files(tmp_path):
+        data = bytearray(path.read_bytes())
+        data[data.index(b"\x89KVC") + 4] = 99
+        data[8:16] = xxhash.xxh3_64_intdigest(data[16:]).to_bytes(8, "little")
+        path.write_bytes(data)
+    later = {path: path.read_bytes() for path in chunk_files(tmp_path)}
+    engine, again = start(), request("b")
+    assert engine.load(again, engine.match(again)) == [Loaded("b", TO[:6], False)]
+    assert not engine.restored()
+    engine.step({"b": 100})
+    assert len(later) == 3 and all(path.read_bytes() == data for path, data in later.items())
 
 
 def test_a_store_that_raises_fails_no_request(start, monkeypatch, caplog):
@@ -188,10 +203,10 @@ def test_only_computed_chunks_of_the_prompt_are_saved(start):
     assert saved == [[], [32], [], [96], [], []]
 
 
-def test_blocks_that_left_a_window_are_neither_saved_nor_filled(start, tmp_path):
+def test_blocks_that_left_a_window_are_neither_saved_nor_filled(start, tmp_path, caplog):
     engine = start()
     engine.compute(request(), [0, 0, *FROM[2:]])
-    assert not chunk_files(tmp_path)
+    assert not chunk_files(tmp_path) and "not saved" not in caplog.text
     engine.compute(request())
     null, again, late = engine.layers[0][0][0].clone(), request("b"), request("c")
     assert engine.match(late) == 96
@@ -236,6 +251,8 @@ def test_after_a_reset_old_chunks_miss_and_running_requests_save_nothing(start):
     assert engine.match(request("b")) == 0
     engine.compute(request("b"))
     assert engine.match(request("c")) == 96
+    engine.scheduler.reset()
+    assert engine.match(request("d")) == 0
 
 
 def test_tenants_images_and_adapters_are_in_the_key(start, tmp_path):
@@ -257,85 +274,10 @@ def test_tenants_images_and_adapters_are_in_the_key(start, tmp_path):
     assert start().match(request(lora_request=adapter(tmp_path / "one", b"retrained"))) == 0
 
 
-def test_inputs_that_cannot_be_told_apart_get_no_key(tmp_path, caplog):
-    prompts, lora = Prompts(media_are_hashed=False), adapter(tmp_path, b"1")
-    assert prompts.of(request(lora_request=lora)) is not None
-    adapter(tmp_path, b"retrained")
-    missing = Fields(lora_name="gone", lora_int_id=2, lora_path=str(tmp_path / "gone"))
-    for inputs in (
-        {"prompt_embeds": torch.zeros(100, 8)},
-        {"resumable": True},
-        {"mm_features": image("0-image-0")},
-        *[{"lora_request": lora}, {"lora_request": missing}] * 2,
-    ):
-        assert prompts.of(request(**inputs)) is None
-    assert caplog.text.count("is not cached") == 2
-
-
-def namespace(directory, weights=b"w", config=(), load_format="auto", name=None, scale=1, **more):
-    if weights:
-        directory.mkdir(exist_ok=True)
-        (directory / "model.safetensors").write_bytes(weights)
-    described = {"_name_or_path": str(directory), "rope_theta": 1e4, **dict(config)}
-    model = {
-        "model": str(directory),
-        "hf_config": Fields(to_dict=lambda: described),
-        "dtype": torch.bfloat16,
-        "max_model_len": 4096,
-        **dict.fromkeys(["model_weights", "revision", "model_impl", "multimodal_config"]),
-        **dict.fromkeys(["quantization", "quantization_config"]),
-    }
-    engine = Fields(
-        model_config=Fields(**model | more),
-        load_config=Fields(load_format=load_format, download_dir=None),
-        speculative_config=None,
-    )
-    pages = KVCache([torch.zeros(2, 3, 16, 64).to(torch.float8_e4m3fn)], key_scale=scale)
-    return namespace_of(engine, "0.32.0", pages, name)
-
-
-def test_the_namespace_follows_weights_dtype_and_config_but_not_the_name(tmp_path):
-    usual, long = namespace(tmp_path / "a"), {"rope_parameters": {"rope_type": "longrope"}}
-    assert namespace(tmp_path / "b") == namespace(tmp_path / "a", max_model_len=512) == usual
-    changes = [
-        {"weights": b"x"},
-        {"dtype": torch.float16},
-        {"config": {"rope_theta": 1e5}},
-        {"quantization": "fp8"},
-        {"scale": 2},
-        {"config": long},
-        {"config": long, "max_model_len": 512},
-        {"name": "v2", "load_format": "dummy"},
-    ]
-    assert len({usual, *(namespace(tmp_path / "a", **change) for change in changes)}) == 9
-
-
-def test_weights_that_an_index_puts_in_a_folder_count(tmp_path):
-    index = '{"weight_map": {"x": "more/model.safetensors"}}'
-    (tmp_path / "model.safetensors.index.json").write_text(index)
-    found = set()
-    for weights in (b"1", b"2"):
-        namespace(tmp_path / "more", weights)
-        found.add(namespace(tmp_path))
-    assert len(found) == 2
-
-
-def test_weights_that_cannot_be_read_must_be_named(tmp_path):
-    for how in ({"weights": None}, {"load_format": "dummy"}, {"model_weights": "s3://b/model"}):
-        with pytest.raises(KVCodecError, match='set "weights"'):
-            namespace(tmp_path, **how)
-
-
 def test_each_rank_reads_its_own_profile():
     chosen = settings(engine_config(2, url="memory://", profile="{model}/{rank}.profile"))
     paths = [chosen.for_rank(rank).store["profile"] for rank in range(2)]
     assert paths == ["{model}/0.profile", "{model}/1.profile"]
-
-
-def test_ranks_that_hold_the_same_latent_share_a_shard():
-    mla, split = settings(layer=spec("MLAAttentionSpec", max_tp_shards=1)), settings()
-    assert len({mla.shard(rank, 4, stage, 2) for rank in range(4) for stage in range(2)}) == 2
-    assert len({split.shard(rank, ranks, 0, 1) for ranks in (2, 4) for rank in range(ranks)}) == 6
 
 
 @pytest.mark.parametrize(
@@ -344,6 +286,9 @@ def test_ranks_that_hold_the_same_latent_share_a_shard():
         ({"url": None}, 'needs a "url"'),
         ({"eror": 0.1}, "has 'eror'; known are"),
         ({"chunk_tokens": 24}, "multiple of the block size, 16"),
+        ({"chunk_tokens": 0}, "chunk_tokens must be a whole number"),
+        ({"chunk_tokens": (1 << 16) + 16}, "chunk_tokens must be a whole number"),
+        ({"weights": 5}, "must be a string"),
         ({"lossless": "false"}, "true or false"),
         ({"kl": 0.01}, "only a profile"),
         ({"bits": 0.001}, "cannot be met"),
@@ -361,6 +306,7 @@ def test_bad_options_are_refused_at_start_up(options, message):
     [
         ("kv_transfer_config", "kv_load_failure_policy", "fail", '"recompute"'),
         ("parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
+        ("parallel_config", "prefill_context_parallel_size", 2, "context parallelism"),
         ("model_config", "is_prefix_caching_supported", False, "cannot reuse"),
         (None, "weight_transfer_config", {}, "weights that change"),
     ],

@@ -77,3 +77,29 @@ def serving(described, layers, module, *, native=True, latent=False):
         speculative_config=None,
         compilation_config=Fields(static_forward_context=dict.fromkeys(layers, module)),
     )
+
+
+def request(name="a", length=100, **changes):
+    fields = {
+        "request_id": name,
+        "prompt_token_ids": list(range(length)),
+        "num_prompt_tokens": length,
+        "num_tokens": length,
+        "num_computed_tokens": 0,
+        "num_preemptions": 0,
+        "mm_features": [],
+        "resumable": False,
+        **dict.fromkeys(["prompt_embeds", "lora_request", "cache_salt"]),
+    }
+    return Fields(**fields | changes)
+
+
+def image(identifier, offset=40):
+    return [Fields(identifier=identifier, mm_position=Fields(offset=offset, length=30))]
+
+
+def adapter(directory, weights, number=1):
+    directory.mkdir(exist_ok=True)
+    (directory / "adapter_config.json").write_text("{}")
+    (directory / "adapter_model.safetensors").write_bytes(weights)
+    return Fields(lora_name="same", lora_int_id=number, lora_path=str(directory))

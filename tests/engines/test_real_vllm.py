@@ -14,7 +14,9 @@ import torch
 import transformers
 from support import ROOT
 
+import kvcodec
 from kvcodec import cli
+from kvcodec.integrations import hf
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("no vLLM here; `make test-engines` installs it", allow_module_level=True)
@@ -177,3 +179,26 @@ def test_two_ranks_use_their_own_profiles(tmp_path):
     assert again["logprob"] == pytest.approx(first["logprob"], abs=0.3)
     bf16_bytes = 3 * CHUNK * 12 * 2 * 768 * 2
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.kvs")) < bf16_bytes / 5
+
+
+def test_llama_4s_keys_are_transformers_in_halves_and_stored_with_that_rope(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.Llama4TextConfig(
+        **dict.fromkeys(["hidden_size", "intermediate_size", "intermediate_size_mlp"], 128),
+        **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 2),
+        **{"head_dim": 64, "vocab_size": 256, "max_position_embeddings": 512},
+        **{"no_rope_layers": [1, 0], "interleave_moe_layer_step": 3},
+    )
+    model, ids = transformers.Llama4ForCausalLM(config).eval(), list(range(3, CHUNK + 9))
+    model.save_pretrained(tmp_path / "model")
+    batches = {"one": [{"prompt_token_ids": ids}]}
+    run(tmp_path, batches, str(tmp_path / "model"), skip_tokenizer_init=True)
+    [entry] = [path.read_bytes() for path in tmp_path.rglob("*.kvs")]
+    stored = kvcodec.decompress(entry[entry.index(b"\x89KVC") :])
+    past = transformers.DynamicCache(config=config)
+    with torch.no_grad():
+        model(torch.tensor([ids[:CHUNK]]), **{hf.cache_keyword(model): past})
+    assert stored.rope == [kvcodec.Rope(5e5), None]
+    for keys, layer in zip(stored.keys, past.layers, strict=True):
+        halves = torch.cat([layer.keys[0, ..., 0::2], layer.keys[0, ..., 1::2]], -1)
+        assert torch.allclose(keys, halves, atol=1e-3)

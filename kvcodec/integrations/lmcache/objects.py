@@ -30,6 +30,12 @@ _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, *_FP8.values())
 
 
+def name_of(key: Any) -> str:
+    """The name of the object that has this `ObjectKey`."""
+    parts = (key.chunk_hash.hex(), key.model_name, key.kv_rank, key.object_group_id, key.cache_salt)
+    return repr(parts)
+
+
 class ObjectCoder:
     """Codes objects by the options of an L2 adapter's "serde" entry."""
 

@@ -13,7 +13,7 @@ from lmcache.v1.distributed.serde import (
     register_serde_factory,
 )
 
-from kvcodec.integrations.lmcache.objects import ObjectCoder
+from kvcodec.integrations.lmcache.objects import ObjectCoder, name_of
 
 
 class Serde(Serializer, Deserializer):  # type: ignore[misc]
@@ -24,10 +24,10 @@ class Serde(Serializer, Deserializer):  # type: ignore[misc]
         return self._coder.room(layout_desc.shapes, layout_desc.dtypes)
 
     def serialize(self, src: Any, dst: Any, key: Any) -> int:
-        return self._coder.encode(_groups(src), dst.tensor, _name(key))
+        return self._coder.encode(_groups(src), dst.tensor, name_of(key))
 
     def deserialize(self, src: Any, dst: Any, key: Any) -> None:
-        self._coder.decode(src.tensor, _groups(dst), _name(key))
+        self._coder.decode(src.tensor, _groups(dst), name_of(key))
 
 
 class FileAdapter(FSL2Adapter):  # type: ignore[misc]
@@ -48,11 +48,6 @@ class FileAdapter(FSL2Adapter):  # type: ignore[misc]
 
 def _groups(memory: Any) -> list[torch.Tensor]:
     return [memory.get_tensor(index) for index in range(len(memory.get_shapes()))]
-
-
-def _name(key: Any) -> str:
-    parts = (key.chunk_hash.hex(), key.model_name, key.kv_rank, key.object_group_id, key.cache_salt)
-    return repr(parts)
 
 
 def _processor(options: dict[str, Any]) -> Any:
