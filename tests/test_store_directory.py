@@ -8,6 +8,7 @@ import shutil
 import stat
 import tempfile
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,24 @@ def test_files_that_are_copied_in_count_in_the_budget(tmp_path, whole):
     assert len(files(target)) == 10 and held(opened(target), ["last"])
 
 
+def test_a_copy_is_noticed_within_one_tick_of_the_file_systems_clock(tmp_path, monkeypatch):
+    source, target, exact = tmp_path / "source", tmp_path / "target", Path.stat
+
+    def coarse(path, **options):
+        status = exact(path, **options)
+        if path != target / "entries":
+            return status
+        ticks = {"st_mtime_ns": status.st_mtime_ns // (2 * 10**9), "st_ctime_ns": 0}
+        return types.SimpleNamespace(st_mode=status.st_mode, st_ino=status.st_ino, **ticks)
+
+    put(source, range(3))
+    monkeypatch.setattr(Path, "stat", coarse)
+    put(target, "a", max_bytes=3 * ENTRY_BYTES)
+    for path in files(source):
+        shutil.copy(path, target / "entries")
+    assert put(target, "b").evicted == 2
+
+
 def test_files_that_are_deleted_make_room(tmp_path):
     with opened(tmp_path, max_bytes=6 * ENTRY_BYTES) as store:
         for salt in range(9):
@@ -68,6 +87,20 @@ def test_files_that_are_deleted_make_room(tmp_path):
                 for path in files(tmp_path)[:2]:
                     path.unlink()
         assert held(store, range(9)) == [1, 2, 3, 4, 7, 8]
+
+
+def test_a_file_that_cannot_be_deleted_does_not_stop_eviction(tmp_path, monkeypatch):
+    put(tmp_path, range(3), max_bytes=3 * ENTRY_BYTES)
+    stuck, unlink = files(tmp_path)[-1], Path.unlink
+
+    def failing(path, **options):
+        if path == stuck:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", failing)
+    put(tmp_path, [3])
+    assert held(opened(tmp_path), range(4)) == [0, 2, 3]
 
 
 def test_files_are_counted_again_only_when_in_doubt(tmp_path, monkeypatch):

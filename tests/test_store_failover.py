@@ -1,6 +1,8 @@
 """Saves and loads go on after a replica has taken its primary's place."""
 
 import contextlib
+import select
+import socket
 import threading
 
 import pytest
@@ -59,6 +61,46 @@ def test_saves_follow_a_primary_that_steps_down(tmp_path, small, named):
             for salt in range(3):
                 assert_same(store.get(IDS, salt=salt), head(small, 64))
         assert not store.stats().errors and not store.stats().dropped
+
+
+@contextlib.contextmanager
+def proxy(targets):
+    """Gives a port whose new connections lead to the last of the `targets`, as a name's would."""
+    listener, peers, done = socket.create_server(("127.0.0.1", 0)), {}, threading.Event()
+
+    def relay():
+        while not done.is_set():
+            for ready in select.select([listener, *peers], [], [], 0.02)[0]:
+                if ready is listener:
+                    near = listener.accept()[0]
+                    far = socket.create_connection(("127.0.0.1", targets[-1].port))
+                    peers.update({near: far, far: near})
+                elif data := ready.recv(1 << 16):
+                    peers[ready].sendall(data)
+                else:
+                    del peers[ready]
+                    ready.close()
+
+    thread = threading.Thread(target=relay)
+    thread.start()
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        done.set()
+        thread.join()
+        for each in (listener, *peers):
+            each.close()
+
+
+def test_saves_follow_an_address_that_moves_to_the_new_primary(tmp_path, small):
+    with several(tmp_path, 2) as (old, new):
+        old.client.execute_command("ACL SETUSER default -role")
+        with proxy(targets := [old]) as port, opened(f"redis://127.0.0.1:{port}") as store:
+            save(store, small, "before")
+            follow(old, new)
+            targets.append(new)
+            save(store, small, "after")
+        assert new.client.dbsize() == 2 and not store.stats().dropped
 
 
 def test_a_replica_serves_loads_until_another_is_promoted(tmp_path, small):

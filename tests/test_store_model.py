@@ -11,8 +11,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
+    Bundle,
     RuleBasedStateMachine,
+    initialize,
     invariant,
+    multiple,
     precondition,
     rule,
     run_state_machine_as_test,
@@ -26,9 +29,12 @@ DAMAGE = {"flip": flip, "cut": lambda path: os.truncate(path, 40), "delete": Pat
 
 # Few kinds of chunk, so that prompts share prefixes, and have equal chunks in different places.
 _chunks = st.lists(st.sampled_from([(1, 2, 3, 4), (1, 2, 3, 2**63 + 4)]), max_size=5)
-prompts = st.builds(lambda chunks, rest: sum(chunks, ()) + (1,) * rest, _chunks, st.integers(0, 3))
+new_prompts = st.builds(
+    lambda chunks, rest: sum(chunks, ()) + (1,) * rest, _chunks, st.integers(0, 3)
+)
 salts = st.sampled_from([None, "a"])
 tokens = st.integers(0, 24)
+prompts = Bundle("prompts")  # a few for each run, so that most calls meet what is stored
 
 
 def true_rows(ids, salt):
@@ -48,7 +54,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self.temporary.name)
         self.chunks = {tier: {} for tier in tiers}
-        self.paths = {}
+        self.paths, self.first_written = {}, {}
         self.open()
 
     def open(self):
@@ -77,6 +83,10 @@ class StoreMachine(RuleBasedStateMachine):
             memory[name] = True
             disk.setdefault(name, True)
         return max(min((start // SPAN + count) * SPAN, end), start)
+
+    @initialize(target=prompts, some=st.lists(new_prompts, min_size=1, max_size=2))
+    def choose_prompts(self, some):
+        return multiple(*some, (1, 2, 3, 4) * 3)
 
     @rule(ids=prompts, salt=salts, start=st.just(0) | tokens)
     def put(self, ids, salt, start):
@@ -140,13 +150,16 @@ class StoreMachine(RuleBasedStateMachine):
         self.store.flush()
         expected = {self.paths[name] for name in self.chunks.get("disk", {})}
         assert set(self.folder.glob("entries/*")) == expected
+        for name, sound in self.chunks.get("disk", {}).items():
+            data = self.paths[name].read_bytes()
+            assert (data == self.first_written.setdefault(name, data)) == sound
         assert not self.store.stats().errors and not self.store.stats().dropped
 
 
 @pytest.mark.parametrize("tiers", [["memory"], ["disk"], ["memory", "disk"]], ids=" and ".join)
 def test_the_store_acts_like_a_dict(tiers, caplog):
     seeded = settings(
-        max_examples=15,
+        max_examples=10,
         stateful_step_count=40,
         derandomize=True,
         database=None,

@@ -181,9 +181,10 @@ class DiskTier(SharedTier):
                 balance.used, fruitless = self._count(), True
                 continue
             stamp, key, _ = self._oldest.pop()
-            if key not in use.keys and self._unlink(balance, key, stamp):
-                self.evicted += 1
-                fruitless = False
+            with contextlib.suppress(OSError):  # a file that cannot go must not shield the others
+                if key not in use.keys and self._unlink(balance, key, stamp):
+                    self.evicted += 1
+                    fruitless = False
         return True
 
     def _count(self) -> int:
@@ -196,7 +197,7 @@ class DiskTier(SharedTier):
         with os.scandir(self._entries) as files:
             for file in files:
                 if (name := _NAME.fullmatch(file.name)) and not file.is_dir(follow_symlinks=False):
-                    with contextlib.suppress(FileNotFoundError):
+                    with contextlib.suppress(OSError):  # it is gone, or its inode is unreadable
                         status = file.stat(follow_symlinks=False)
                         key = bytes.fromhex(name[1])
                         yield Listed(status.st_mtime_ns, key, _cost(status.st_size))
