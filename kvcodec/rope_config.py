@@ -1,4 +1,8 @@
-"""Reads a model's RoPE out of its config, without importing transformers."""
+"""Reads a model's RoPE out of its config, without importing transformers.
+
+What is particular to a family belongs in `rope_families`. The vLLM connector's keys hold a RoPE
+that this module reads, so a change to the rules here can turn stored entries into misses.
+"""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -80,7 +80,6 @@ CASES = {
     "dbrx": DBRX,
     "deepseek_v2": {},
     "deepseek_v3": {},
-    "jetmoe": {"kv_channels": 32},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "minimax_m3_vl_text": {"rotary_dim": 8},
 }
@@ -147,6 +146,7 @@ EVERY_OTHER = [Rope(1e4), None] * 2
             EVERY_OTHER,
         ),
         ({"model_type": "llama4", "text_config": PLAIN}, Rope(1e4, interleaved=True)),
+        (PLAIN | {"kv_channels": 64, "partial_rotary_factor": 0.5}, Rope(1e4, dim=32)),
         ({"thinker_config": {"text_config": PLAIN}}, Rope(1e4)),
         (
             PLAIN | WINDOWS | {"global_head_dim": 64, "partial_rotary_factor": 0.5},
