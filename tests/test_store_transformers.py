@@ -157,7 +157,7 @@ def test_dynamic_rope_is_served_below_its_trained_length():
     for tokens in (60, 32):  # at 32, the frequencies are still those of the call before
         cached.generate(ids[:, :tokens], max_new_tokens=1)
         assert "RoPE depends on its length" in cached.bypassed
-    assert generate(cached, ids[:, :20])[1] == 16
+    assert [generate(cached, ids[:, :20])[1] for _ in range(2)] == [16, 16]
 
 
 def test_the_result_has_the_form_that_was_asked_for():

@@ -131,7 +131,7 @@ def bidirectional_beyond_30_tokens():
     "make",
     [
         lambda: tiny("moshi", sliding_window=30, ffn_dim=32),
-        lambda: tiny("doge", keep_window_size=30),
+        lambda: tiny("doge", keep_window_size=30, attn_implementation="eager"),
         bidirectional_beyond_30_tokens,
     ],
     ids=["moshi", "doge", "bidirectional"],

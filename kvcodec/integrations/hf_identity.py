@@ -138,21 +138,21 @@ def attributes(model: Module) -> object:
 
 
 def _weights(model: Module) -> Iterator[tuple[str, Tensor]]:
-    tensors = dict(chain(model.state_dict().items(), model.named_buffers()))
+    tensors = dict(chain(model.state_dict().items(), model.named_buffers(), _initial_rope(model)))
     for name in sorted(tensors):
-        # Some kinds of RoPE leave the last call's frequencies in their buffer.
-        original = _original_frequencies(model, name) if name.endswith("inv_freq") else None
-        for tensor in _plain(tensors[name] if original is None else original):
+        for tensor in _plain(tensors[name]):
             yield name, tensor
 
 
-def _original_frequencies(model: Module, name: str) -> Tensor | None:
-    path, _, buffer = name.rpartition(".")
-    module = next((each for at, each in model.named_modules() if at == path), None)
-    kinds = str(getattr(module, "rope_type", ""))  # one, or one for each type of layer
-    if "dynamic" not in kinds and "longrope" not in kinds:
-        return None
-    return getattr(module, buffer.replace("inv_freq", "original_inv_freq"), None)
+def _initial_rope(model: Module) -> Iterator[tuple[str, Tensor]]:
+    """The buffers of a RoPE that follows each call's length, as they were before any call."""
+    for path, module in model.named_modules():
+        kinds = str(vars(module).get("rope_type"))  # one, or one for each type of layer
+        if "dynamic" in kinds or "longrope" in kinds:
+            for name, buffer in module.named_buffers(path, recurse=False, remove_duplicate=False):
+                if name.endswith("original_inv_freq"):
+                    yield name, buffer
+                    yield name.removesuffix("original_inv_freq") + "inv_freq", buffer
 
 
 def _plain(value: object) -> Iterator[Tensor]:
