@@ -8,6 +8,7 @@ import random
 import struct
 import warnings
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -45,6 +46,23 @@ def with_header(text):
     return struct.pack("<Q", len(text)) + text
 
 
+def with_empty_tensor(shape):
+    entry = {"dtype": "F16", "shape": shape, "data_offsets": [0, 0]}
+    return with_header(json.dumps({"keys": entry}).encode())
+
+
+def npy_with(fields, length=118):
+    text = f"{{'descr': '<f2', 'fortran_order': False, {fields}}}".ljust(length)
+    return b"\x93NUMPY\1\0" + struct.pack("<H", length) + text.encode()
+
+
+def with_central_field(content, offset, format, *values):
+    """A zip file with another value in the last record of its directory."""
+    content = bytearray(content)
+    struct.pack_into(format, content, content.rindex(b"PK\1\2") + offset, *values)
+    return bytes(content)
+
+
 def nested(inner, depth, width=1):
     for _ in range(depth):
         inner = [inner] * width
@@ -53,6 +71,7 @@ def nested(inner, depth, width=1):
 
 NPY, NPZ = written(np.save, X.numpy()), written(np.savez, **TENSORS)
 SAFETENSORS, TORCH = safetensors.torch.save(TENSORS, {"rope_theta": "1e4"}), pickled(TENSORS)
+ZIP = zipped({"k.npy": NPY})
 ENTRY = b'"%d":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
 BAD = {
     "is empty": lambda: b"",
@@ -73,11 +92,17 @@ BAD = {
     "more than 32,768 tensors": lambda: with_header(
         b"{%s}" % b",".join(ENTRY % i for i in range(33_000))
     ),
+    "'keys' does not describe": lambda: with_empty_tensor([0] + [1] * 32),
+    "entry of 'keys' does not": lambda: with_empty_tensor([2**48, 0, 4]),
     "holds no cache": lambda: safetensors.torch.save({"weight": torch.ones(4, 4)}),
     "layers must be": lambda: written(np.save, np.ones((5000, 2, 1, 1, 1), "f2")),
     "pickled": lambda: written(np.save, np.array([{}])),
     "bytes present": lambda: NPY[:-1],
     "does not fit": lambda: NPY.replace(b"16), }" + b" " * 12, b"16" + b"0" * 12 + b"), }"),
+    "0, 4. does not fit": lambda: npy_with(f"'shape': ({2**48}, 0, 4)"),
+    "its header is .{'descr": lambda: npy_with(f"'shape': {(0,) * 65}", 300),
+    "or too long": lambda: npy_with("'shape': (1, 0, 4)", 10_100),
+    "description has .* 16 MiB": lambda: written(np.savez, kvcodec=np.zeros(16 << 20, "u1")),
     "int64": lambda: written(np.save, np.ones((1, 2, 4), int)),
     "neither NumPy nor torch": lambda: zipped({"a.txt": b""}),
     "or cut short": lambda: NPZ[:-9],
@@ -86,6 +111,12 @@ BAD = {
     "claims more bytes": lambda: zipped({"k.npy": NPY}, zipfile.ZIP_DEFLATED).replace(
         struct.pack("<IH", len(NPY), 5), struct.pack("<IH", 2**31, 5)
     ),
+    "directory has .* 16 MiB": lambda: zipped({f"{i:60000}": b"" for i in range(300)}),
+    "'k.npy' claims more": lambda: with_central_field(ZIP, 42, "<I", 2**31),
+    "more bytes than it has": lambda: with_central_field(ZIP, 20, "<II", 2**20, 2**20),
+    "not where it should be": lambda: with_central_field(ZIP, 20, "<II", *[len(NPY) + 9] * 2),
+    "is encrypted": lambda: with_central_field(ZIP, 8, "<H", 1),
+    "the same name": lambda: zipped({"k.npy": NPY, "v.npy": NPY}).replace(b"v.npy", b"k.npy"),
     "not deflated": lambda: zipped({"k.npy": NPY}, zipfile.ZIP_BZIP2),
     "limit is 4 MiB": lambda: pickled(["x" * (5 << 20), X]),
     "nests 32 deep": lambda: pickled(nested(X, 40)),
@@ -101,6 +132,25 @@ def test_a_bad_file_is_refused_by_name_and_cause(cause, tmp_path):
         with pytest.raises(KVCodecError, match=f"bad: .*{cause}"):
             read(path)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_zip_file_may_not_inflate_past_the_limit_for_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcodec.files.zips.MAX_FILE_BYTES", 2 * len(NPY) - 1)
+    (tmp_path / "in").write_bytes(zipped({"k.npy": NPY, "v.npy": NPY}, zipfile.ZIP_DEFLATED))
+    with pytest.raises(KVCodecError, match="its entries claim more than"):
+        load(tmp_path / "in")
+
+
+def test_a_disk_without_room_is_not_filled_first(tmp_path, monkeypatch):
+    (tmp_path / "in").write_bytes(zipped({"k.npy": NPY, "v.npy": NPY}, zipfile.ZIP_DEFLATED))
+    kvcodec.save(kvcodec.KVCache([X]), tmp_path / "a.kvc")
+    monkeypatch.setattr(
+        os, "fstatvfs", lambda _: SimpleNamespace(f_blocks=9, f_bfree=1, f_frsize=1)
+    )
+    with pytest.raises(KVCodecError, match="No space left on device for 1,024 bytes"):
+        load(tmp_path / "in")
+    with pytest.raises(KVCodecError, match="No space left on device for 384 bytes"):
+        decompress_file(tmp_path / "a.kvc", tmp_path / "out.npy")
 
 
 def mangled(content, rng, front):
@@ -185,23 +235,30 @@ def forge(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "cause"),
     [
-        {"size": 1 << 39},
-        {"size": len(NPZ) + 1},
-        {"size": 100},
-        {"size": "1"},
-        {"format": "../x"},
-        {"frame_checksum": "0" * 16},
-        {"frame_bytes": 1},
-        {"future": 1},
+        ({"size": 1 << 39}, "size of the original file"),
+        ({"size": len(NPZ) + 1}, "inconsistent"),
+        ({"size": 100}, "outside the file"),
+        ({"size": "1"}, "does not describe a file"),
+        ({"format": "../x"}, "a newer kvcodec"),
+        ({"frame_checksum": "0" * 16}, "fails its checksum"),
+        ({"frame_bytes": 1}, "follow its end"),
+        ({"future": 1}, "does not describe a file"),
     ],
     ids=str,
 )
-def test_a_false_origin_is_refused(forge, fields):
+def test_a_false_origin_is_refused(forge, fields, cause):
     plain, decompress_with = forge
-    with pytest.raises(KVCodecError):
+    with pytest.raises(KVCodecError, match=cause):
         decompress_with(plain, **fields)
+
+
+def test_a_frame_has_a_limited_number_of_holes(forge, monkeypatch):
+    plain, decompress_with = forge
+    monkeypatch.setattr("kvcodec.files.frames._MAX_HOLES", 1)  # it has two
+    with pytest.raises(KVCodecError, match="inconsistent"):
+        decompress_with(plain)
 
 
 def test_a_mangled_frame_raises_nothing_but_refusals(forge):

@@ -80,6 +80,13 @@ def test_kvc_files_hold_what_compress_gives(small, codec, tmp_path):
         save(small, tmp_path / "a.npz", error=0.2)
 
 
+@pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "a.kvc"])
+def test_a_file_that_could_not_be_loaded_is_not_saved(name, tmp_path):
+    with pytest.raises(KVCodecError, match="16 MiB"):
+        save(KVCache([real(1, 2, 4)], metadata={"text": "x" * (16 << 20)}), tmp_path / name)
+    assert not any(tmp_path.iterdir())
+
+
 def test_files_of_other_writers(tmp_path):
     tensors = {
         f"layers.{i}.{k}": real(1, 3, 4, skip=i) for i in range(11) for k in ("keys", "values")

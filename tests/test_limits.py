@@ -15,7 +15,7 @@ from support import arrays, assert_same, pieces_of, real, resealed
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, container, json_limits, tkv1, windows
-from kvcodec.files import compress_file, configs, decompress_file, verify_file, zips
+from kvcodec.files import compress_file, configs, decompress_file, frames, verify_file, zips
 from kvcodec.files.workspace import Workspace
 from kvcodec.layout import parse_json
 from kvcodec.origin import Origin
@@ -252,6 +252,13 @@ def test_a_frame_is_read_before_room_is_taken(claim, no_room):
     for read in (verify_file, lambda path: decompress_file(path, "out")):
         with pytest.raises(KVCodecError, match=cause):
             read("in")
+
+
+def test_a_record_beyond_the_files_end_is_not_even_read():
+    with_frame(plain_frame([(2048, 0)]), 1024)
+    frame = frames.Frame(container.Container(Path("in").read_bytes()), 1024)
+    with pytest.raises(KVCodecError, match="inconsistent"):
+        next(frame.chunks())
 
 
 def test_a_file_over_a_tebibyte_is_refused_unread():

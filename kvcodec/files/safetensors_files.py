@@ -40,9 +40,7 @@ def index(data: Bytes) -> tuple[named.Tensors, dict[str, str]]:
     if (start := 8 + size) > len(data):
         raise _invalid("its header is cut short")
     require_small_index("header", size)
-    text = data[8:start].tobytes()
-    require_few_tensors(text.count(b'"data_offsets"'))
-    entries = parse_json(text, "not a valid safetensors file: its header")
+    entries = parse_json(data[8:start].tobytes(), "not a valid safetensors file: its header")
     if not isinstance(entries, dict):
         raise _invalid("its header is not a JSON object")
     strings = entries.pop("__metadata__", None) or {}
