@@ -12,6 +12,7 @@ INTERFACE = [
     "gpu/tkv2_jobs.h",
     "gpu/attention_call.h",
     "native/api.h",
+    "native/lease.h",
 ]
 
 builder = FFI()
@@ -19,7 +20,7 @@ for header in INTERFACE:
     builder.cdef(re.sub(r"(?m)^#.*$", "", Path(header).read_text()))
 builder.set_source(
     "kvcodec._c",
-    '#include "api.h"',
+    '#include "api.h"\n#include "lease.h"',
     sources=sorted(map(str, Path("native").glob("*.c"))),
     depends=sorted(str(path) for folder in ("gpu", "native") for path in Path(folder).glob("*.h")),
     include_dirs=["native", "gpu"],

@@ -1,10 +1,13 @@
 """Another program rewrites an input while it is being read."""
 
+import contextlib
+import ctypes
 import errno
 import fcntl
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +123,23 @@ def test_a_writer_in_another_process_succeeds(leased, monkeypatch):
     with pytest.raises(KVCodecError, match=CHANGED):
         kvcodec.load("in.safetensors")
     assert Path("in.safetensors").read_text() == "new"
+
+
+def test_so_does_one_that_holds_the_gil_as_torch_save_does(leased):
+    libc = ctypes.PyDLL(None)  # its calls keep the GIL
+    flags, interval = os.O_WRONLY | os.O_NONBLOCK, sys.getswitchinterval()
+    with Path("in.kvc").open("rb") as file, contextlib.closing(inputs.Lease(file)):
+        time.sleep(0.05)  # the watcher has started
+        sys.setswitchinterval(60)
+        try:
+            for _ in range(1000):
+                if (descriptor := libc.open(b"in.kvc", flags)) >= 0:
+                    break
+                libc.usleep(10_000)
+        finally:
+            sys.setswitchinterval(interval)
+        assert descriptor >= 0
+        os.close(descriptor)
 
 
 def test_replacing_an_input_by_a_rename_disturbs_nothing(leased, small, monkeypatch):

@@ -5,7 +5,6 @@ file first cuts it to nothing. So an input is either copied, or mapped under a `
 """
 
 import contextlib
-import ctypes
 import fcntl
 import mmap
 import os
@@ -17,14 +16,13 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
+from kvcodec._native import ffi, lib, pointer
 from kvcodec.arrays import Bytes
 from kvcodec.atomic import StrPath
 from kvcodec.errors import KVCodecError
 from kvcodec.files.reading import naming, opened, require_small_index
 
 _CHUNK_BYTES = 1 << 20
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's values, which Python's mmap module lacks
-ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE  # take no memory until written
 
 
 def changed() -> KVCodecError:
@@ -92,9 +90,9 @@ def read_errors() -> Iterator[None]:
 class Lease:
     """A mapped file that Linux lets nobody open for writing until we let go of it (fcntl(2)).
 
-    A writer waits in its `open` meanwhile. `yield_to_writer` must be called often, so that it
-    hardly notices. To let go, zeros are mapped in the file's place: threads that are reading it
-    then come to no harm, and `require_intact` refuses what they make of it.
+    A writer waits in its `open` meanwhile, so a thread looks out for one, and lets go at once. It
+    first maps zeros in the file's place: threads that are reading it then come to no harm, and
+    `require_intact` refuses what they make of it.
 
     Raises:
         OSError: there is no lease on another user's file, on one that is open for writing, or on
@@ -107,29 +105,19 @@ class Lease:
         fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(file, fcntl.F_SETOWN, 0)
-        self._file, self._stamp = file, _stamp(file)
-        self._lock, self._held = threading.Lock(), True
+        self._file, self._stamp, self._held = file, _stamp(file), ffi.new("int*", 1)
         self.mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.data: Bytes = np.frombuffer(self.mapping, np.uint8)
-
-    def yield_to_writer(self) -> None:
-        with self._lock:
-            if self._held and fcntl.fcntl(self._file, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
-                self._let_go()
+        self._stop = os.eventfd(0)
+        arguments = (file.fileno(), self._stop, pointer(self.data), len(self.data), self._held)
+        self._watcher = threading.Thread(target=lib.hold_lease, args=arguments, daemon=True)
+        self._watcher.start()
 
     def require_intact(self) -> None:
-        with self._lock:
-            if not self._held or _stamp(self._file) != self._stamp:
-                raise changed()
+        if not self._held[0] or _stamp(self._file) != self._stamp:
+            raise changed()
 
     def close(self) -> None:
-        with self._lock:
-            if self._held:
-                self._let_go()
-
-    def _let_go(self) -> None:
-        self._held = False
-        place = ctypes.c_void_p(self.data.ctypes.data), ctypes.c_size_t(len(self.data))
-        ctypes.CDLL(None).mmap(*place, mmap.PROT_READ, ZEROS | _MAP_FIXED, -1, ctypes.c_long(0))
-        with contextlib.suppress(OSError):  # Linux has ended it, if we were stopped for long
-            fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        os.eventfd_write(self._stop, 1)
+        self._watcher.join()
+        os.close(self._stop)

@@ -28,7 +28,8 @@ from kvcodec.origin import MAX_FILE_BYTES
 
 START_BYTES = 64  # enough to tell a file's type by
 _MAX_IN_MEMORY = 64 << 20  # larger inputs are mapped
-_WATCH_SECONDS = 0.02
+_SHED_SECONDS = 0.02
+_MAP_NORESERVE = 0x4000  # Linux's value, which Python's mmap module lacks before 3.13
 
 
 class Workspace(contextlib.ExitStack):
@@ -37,7 +38,7 @@ class Workspace(contextlib.ExitStack):
     Temporary files have no names, so they go even if the process is killed.
 
     The system counts every page of a mapped file that was ever touched as the process's. So a
-    thread hands them back to the page cache all the time. It also watches the input's lease.
+    thread hands them back to the page cache all the time.
     """
 
     def __enter__(self) -> Self:
@@ -46,10 +47,10 @@ class Workspace(contextlib.ExitStack):
         self._access: list[Access] = []  # the input's, unless that is a pipe
         self._lease: inputs.Lease | None = None
         done = threading.Event()
-        watcher = threading.Thread(target=self._watch, args=[done], daemon=True)
-        watcher.start()
+        shedding = threading.Thread(target=self._shed, args=[done], daemon=True)
+        shedding.start()
         self.callback(self._mappings.clear)  # a mapped output would count as open for writing
-        self.callback(watcher.join)
+        self.callback(shedding.join)
         self.callback(done.set)
         return self
 
@@ -65,10 +66,8 @@ class Workspace(contextlib.ExitStack):
         finally:
             super().__exit__(kind, error, traceback)
 
-    def _watch(self, done: threading.Event) -> None:
-        while not done.wait(_WATCH_SECONDS):
-            if lease := self._lease:
-                lease.yield_to_writer()
+    def _shed(self, done: threading.Event) -> None:
+        while not done.wait(_SHED_SECONDS):
             for mapping in self._mappings:
                 with contextlib.suppress(OSError):  # locked pages stay
                     mapping.madvise(mmap.MADV_DONTNEED)
@@ -138,7 +137,10 @@ class Workspace(contextlib.ExitStack):
             _require_kvc(start := file.read(START_BYTES))
             header_bytes, pieces = struct.unpack_from("<QQ", start.ljust(START_BYTES), 16)
             size, front = _checked_size(file), START_BYTES + header_bytes + 16 * pieces
-            data = np.frombuffer(mmap.mmap(-1, max(size, 1), inputs.ZEROS), np.uint8)[:size]
+            zeros = mmap.mmap(
+                -1, max(size, 1), mmap.MAP_PRIVATE | _MAP_NORESERVE
+            )  # free until used
+            data = np.frombuffer(zeros, np.uint8)[:size]
             is_possible = header_bytes <= MAX_HEADER_BYTES and front <= size + START_BYTES
             os.preadv(file.fileno(), [data[: front if is_possible else START_BYTES].data], 0)
         return data
@@ -190,9 +192,7 @@ class Workspace(contextlib.ExitStack):
     def _finish_input(self) -> None:
         """The output is complete, so what becomes of the input from here on does not matter."""
         self._require_intact()
-        if self._lease:
-            self._lease.close()
-            self._lease = None
+        self._lease = None
 
 
 def require_room(file: BinaryIO, size: int) -> None:
