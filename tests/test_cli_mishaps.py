@@ -1,6 +1,7 @@
 """Shell patterns, odd paths, broken standard streams, and flags that take lists."""
 
 import gzip
+import io
 import os
 import pickle
 import subprocess
@@ -166,6 +167,13 @@ def test_closed_full_and_dead_standard_streams(line, status, out, error):
     assert (done.returncode, done.stdout) == (status, out)
     assert error in done.stderr
     assert done.stderr.count("\n") == bool(error)
+
+
+@pytest.mark.parametrize("command", ["compress - out", "decompress - out", "verify -", "info -"])
+def test_a_pipe_of_something_else_is_refused_by_its_first_bytes(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(pipe := io.BytesIO(b"y\n" * 10_000)))
+    assert main(command.split()) == 1
+    assert 0 < pipe.tell() <= 64
 
 
 def parsed(line):

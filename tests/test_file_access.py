@@ -5,10 +5,11 @@ import stat
 import struct
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import real
+from support import ROOT, real
 
 import kvcodec
 from kvcodec import atomic, tkv1
@@ -55,6 +56,23 @@ def test_every_command_keeps_a_private_input_private(command):
     Path(command.split()[1]).chmod(0o600)
     assert main(command.split()) == 0
     assert mode_of("out") == 0o600
+
+
+def test_a_profile_is_as_private_as_each_of_its_texts(monkeypatch):
+    profile = kvcodec.Profile.load(ROOT / "tests/golden/profile_v1/profile.safetensors")
+    learnt = []
+    monkeypatch.setattr(
+        "kvcodec.evaluation.model.Model.load", lambda *_: SimpleNamespace(model=0, tokenizer=0)
+    )
+    monkeypatch.setattr(
+        "kvcodec.profile.calibration.calibrate", lambda *given, **_: learnt.append(given) or profile
+    )
+    Path("a.txt").write_text("public")
+    Path("b.txt").write_text("private")
+    Path("b.txt").chmod(0o600)
+    assert main(["calibrate", "--model", "m", "out", "--text", "a.txt", "b.txt"]) == 0
+    assert learnt == [(0, 0, ["public", "private"])]
+    assert (mode_of("out"), kvcodec.Profile.load("out").hash) == (0o600, profile.hash)
 
 
 @pytest.mark.parametrize(
