@@ -96,7 +96,7 @@ class PrefixStore:
                 # A whole chunk turned out to be lost, so parts must serve from there on.
                 survey = Survey(self._stack, wanted := plan(), layout.nbytes)
             use = Use([each.key for each in wanted], device_of(cache.keys[0]))
-            self._stack.refresh(use, survey.held, at_hand={}, examined=survey.examined)
+            self._stack.refresh(use, survey.held)
             return self._save(survey.lacking, use)
 
     def _save(self, lacking: Sequence[Wanted], use: Use) -> int:

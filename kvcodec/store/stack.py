@@ -29,6 +29,19 @@ class Found(NamedTuple):
     tier: Tier | None  # None if it is still in the queue
 
 
+class Held(NamedTuple):
+    """Entries that are in use, and that every tier should have.
+
+    Attributes:
+        at_hand: those that need not be read again to be copied.
+        examined: for those whose other copies are to be checked, the nearest tier with a sound one.
+    """
+
+    keys: Sequence[bytes]
+    at_hand: Mapping[bytes, Entry]
+    examined: Mapping[bytes, Tier]
+
+
 class _Read(NamedTuple):
     found: dict[bytes, Found]
     unknown: bool  # whether an entry of a later kvcodec was met
@@ -146,39 +159,20 @@ class Stack:
         names = [each.tier.name if each.tier else "queue" for each in found]
         self.counters.read(names, sum([each.entry.size for each in found]))
         far = {each.key: each.entry for each in found if each.tier not in (None, self._tiers[0])}
-        self.refresh(use, [each.key for each in found], at_hand=far, examined={})
+        self.refresh(use, Held([each.key for each in found], at_hand=far, examined={}))
 
-    def refresh(
-        self,
-        use: Use,
-        held: Sequence[bytes],
-        *,
-        at_hand: Mapping[bytes, Entry],
-        examined: Mapping[bytes, Tier],
-    ) -> None:
-        """Notes a use, and has the `held` entries copied to the tiers that lack them.
-
-        Args:
-            at_hand: entries that need not be read again for that.
-            examined: for entries whose other copies are to be checked too, the nearest tier that
-                has a sound one.
-        """
+    def refresh(self, use: Use, held: Held) -> None:
+        """Notes a use, and has the `held` entries copied to the tiers that lack them."""
         for tier in self._tiers:
             if not tier.remote:
                 tier.touch(use)
-        if held and (len(self._tiers) > 1 or self._tiers[0].remote):
-            size = _KEY_BYTES * len(use.keys) + sum(entry.size for entry in at_hand.values())
-            spread = partial(self._spread, use, held, at_hand, examined)
-            if not self._background.submit(spread, size, 0):
+        if held.keys and (len(self._tiers) > 1 or self._tiers[0].remote):
+            size = _KEY_BYTES * len(use.keys) + sum(entry.size for entry in held.at_hand.values())
+            if not self._background.submit(partial(self._spread, use, held), size, 0):
                 self.counters.add(dropped=1)
 
-    def _spread(
-        self,
-        use: Use,
-        held: Sequence[bytes],
-        at_hand: Mapping[bytes, Entry],
-        examined: Mapping[bytes, Tier],
-    ) -> None:
+    def _spread(self, use: Use, held: Held) -> None:
+        keys, at_hand, examined = held
         for depth, tier in enumerate(self._tiers):
             if tier.remote:
                 self._try(tier, partial(tier.touch, use), writing=True)
@@ -188,8 +182,8 @@ class Stack:
             for key, sound in examined.items():
                 if sound in nearer:
                     self._read([key], [tier], mending=True)
-            flags = self._try(tier, partial(tier.holds, held))
-            for key, there in zip(held, flags or (), strict=False):
+            flags = self._try(tier, partial(tier.holds, keys))
+            for key, there in zip(keys, flags or (), strict=False):
                 if there or tier in use.refused:
                     continue
                 sources = [examined[key]] if key in examined else nearer

@@ -15,7 +15,7 @@ from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError
 from kvcodec.store.chunks import Signature, signature_of
 from kvcodec.store.entry import Entry, Head
-from kvcodec.store.stack import Found, Stack
+from kvcodec.store.stack import Found, Held, Stack
 from kvcodec.store.tier import Tier
 
 SMALL_CACHE_BYTES = 32 << 20  # raw; reading that much takes milliseconds, even from a server
@@ -41,8 +41,7 @@ class Survey:
 
     Attributes:
         lacking: those that are not stored, head first.
-        held: the keys of the others.
-        examined: for those that were read and are sound, the tier that they were read from.
+        held: the others.
     """
 
     def __init__(self, stack: Stack, wanted: Sequence[Wanted], cache_bytes: int) -> None:
@@ -51,7 +50,7 @@ class Survey:
         self._absent = {key for key, held in zip(keys, stack.holds(keys), strict=True) if not held}
         self._differing: dict[bytes, Head] = {}  # sound, but not to be joined with this cache's
         self._some_agree = False
-        self.examined: dict[bytes, Tier] = {}
+        self._examined: dict[bytes, Tier] = {}  # where each sound one was read
 
         after_a_gap = False
         for each in wanted[0 if small else self._count_trusted(wanted) :]:
@@ -60,7 +59,8 @@ class Survey:
         if self._differing:
             self._settle_differences(wanted)
         self.lacking = [each for each in wanted if each.key in self._absent]
-        self.held = [key for key in keys if key not in self._absent]
+        stored = [key for key in keys if key not in self._absent]
+        self.held = Held(stored, at_hand={}, examined=self._examined)
 
     def _count_trusted(self, wanted: Sequence[Wanted]) -> int:
         """How many leading entries of a large cache need no further reading."""
@@ -98,7 +98,7 @@ class Survey:
         if fault:
             raise fault
         if found.tier:
-            self.examined[wanted.key] = found.tier
+            self._examined[wanted.key] = found.tier
 
     def _settle_differences(self, wanted: Sequence[Wanted]) -> None:
         """A sound prefix with another signature is kept. In a mixed one, this cache's wins."""
