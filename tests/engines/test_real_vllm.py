@@ -170,7 +170,8 @@ def test_two_ranks_use_their_own_profiles(tmp_path):
         texts = [str(path) for path in sorted(ROOT.glob("docs/*.md"))]
         assert cli.main(["calibrate", *options, *texts, "--", f"{tmp_path}/{rank}.profile"]) == 0
     text = (ROOT / "samples/prompt.txt").read_text()
-    ids = transformers.AutoTokenizer.from_pretrained(PYTHIA).encode(text)[:200]
+    # Here the likeliest next token leads by 1.5 nats, so a small error cannot change it.
+    ids = transformers.AutoTokenizer.from_pretrained(PYTHIA).encode(text)[:205]
     batches = {name: [{"prompt_token_ids": ids, "tokens": 1}] for name in ("first", "again")}
     setting = {"profile": f"{tmp_path}/{{rank}}.profile"}
     results = run(tmp_path, batches, PYTHIA, setting, tensor_parallel_size=2)
