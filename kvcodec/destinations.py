@@ -25,8 +25,10 @@ def _last_seen(extent: Extent) -> list[Any]:
 
 def places_for(extent: Extent, device: str, keys: Any, values: Any, slots: Slots | None) -> Records:
     given = {"keys": _by_layer(extent, "keys", keys)}
-    if len(extent.arrays) > len(extent.layers):
+    if len(extent.arrays) > len(extent.layers) or _is_given(values):
         given["values"] = _by_layer(extent, "values", values)
+        if len(extent.arrays) < 2 * len(extent.layers):
+            _refuse_unfilled(extent, given["values"])
     outs = [given[array.kind][array.layer] for array in extent.arrays]
     forms, seen = _forms(device, outs, slots), _last_seen(extent)
     last_forms, places = seen[0]
@@ -46,6 +48,23 @@ def places_for(extent: Extent, device: str, keys: Any, values: Any, slots: Slots
     return places
 
 
+def _is_given(values: Any) -> bool:
+    if isinstance(values, Sequence):
+        return any(array is not None for array in values)
+    return values is not None
+
+
+def _refuse_unfilled(extent: Extent, values: Any) -> None:
+    """A caller who passes a tensor will take it for filled."""
+    stored = {array.layer for array in extent.arrays if array.kind == "values"}
+    for layer in extent.layers:
+        if layer not in stored and values[layer] is not None:
+            raise KVCodecError(
+                f"the cache has no values in layer {layer}, so their destination would stay "
+                "unfilled; pass None in its place"
+            )
+
+
 def _forms(device: str, outs: list[Array], slots: Slots | None) -> Any:
     """All that a place depends on but the address; None unless the destinations are tensors."""
     if not is_tensor(outs[0]):
@@ -53,6 +72,8 @@ def _forms(device: str, outs: list[Array], slots: Slots | None) -> Any:
     try:
         forms = [(out.shape, out.stride(), out.dtype, out.get_device()) for out in outs]
     except AttributeError:
+        return None
+    if device == "cpu" and not all(out.is_cpu for out in outs):  # a meta tensor has the same number
         return None
     return device, None if slots is None else len(slots.array), forms
 

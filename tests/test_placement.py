@@ -191,6 +191,32 @@ def test_a_plan_runs_many_times_without_its_bytes(stored, device):
         assert_same(KVCache(*out, rope=ROPE, start=7), expected)
 
 
+@pytest.mark.parametrize("slots", [None, range(9)])
+def test_a_destination_that_would_stay_unfilled_is_refused(slots, codec, device):
+    x = real(2, 9, 8)
+    keys, values = blank(2, 2, 1, 2, 9, 8, device=device)
+    for stored_values, given in [(None, values), ([x, None], values), (None, [None, values[1]])]:
+        data = compress(KVCache([x, x], stored_values), codec=codec)
+        with pytest.raises(KVCodecError, match="no values in layer"):
+            decompress_into(data, keys, given, slots=slots)
+        with pytest.raises(KVCodecError, match="no values in layer"):
+            kvcodec.plan(data, device=device).run(keys, given, slots=slots)
+        assert (keys == 77).all()
+    decompress_into(data, keys, [None, None], slots=slots)
+    data = compress(KVCache([x, x], [x, None]), codec=codec)
+    decompress_into(data, keys, [values[0], None], slots=slots)
+    decompress_into(data, keys, values, slots=slots, layers=[0])
+    assert (values[0] != 77).all()
+
+
+def test_a_destination_without_memory_is_refused_after_one_with(codec):
+    x = real(2, 9, 8)
+    data = compress(KVCache([x], [x]), codec=codec)
+    decompress_into(data, [x.clone()], [x.clone()])
+    with pytest.raises(KVCodecError, match="is on meta"):
+        decompress_into(data, [x.clone()], [torch.empty_like(x, device="meta")])
+
+
 def test_decode_only_does_all_the_work_and_stores_nothing(stored, device):
     data, whole = stored
     ready, out = kvcodec.plan(data, device=device), blank(*whole.shape, device=device)
