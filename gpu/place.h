@@ -30,3 +30,26 @@ typedef struct {
   uint64_t frequency;     // turns per token, in units of 2^-64
   int32_t first, second;  // channels, or -1 for padding
 } Pair;
+
+// A small row (small_rows.h) is multiples of its peak divided by this.
+enum { SMALL_ROW_UNITS = 127 };
+
+// A small row that the container carries beside the streams.
+typedef struct {
+  uint64_t offset;  // of its `dim` bytes in `multiples`
+  uint32_t place, head, row, dim;
+  float unit;
+} SmallRow;
+
+typedef struct {
+  const SmallRow* rows;  // sorted by place, head and row
+  uint64_t count;
+} SmallRows;
+
+typedef struct {
+  SmallRows small;
+  const int8_t* multiples;
+  uint32_t* status;  // faults, then the digest
+  SlotMap slots;
+  uint32_t first_place, decode_only;
+} SmallRowsLaunch;

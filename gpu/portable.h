@@ -23,6 +23,7 @@ typedef unsigned long uint64_t;
 #define NO_UNROLL _Pragma("unroll 1")
 INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }
 INLINE float float_of(uint32_t bits) { return __uint_as_float(bits); }
+INLINE uint32_t count_ones(uint32_t bits) { return __popc(bits); }
 
 #else
 
@@ -45,6 +46,7 @@ INLINE float float_of(uint32_t bits) {
   memcpy(&value, &bits, 4);
   return value;
 }
+INLINE uint32_t count_ones(uint32_t bits) { return __builtin_popcount(bits); }
 
 #endif
 

@@ -1,6 +1,7 @@
 // The last stage of decoding with a profile: scales the products' rows, adds the mean, applies RoPE
 // and stores them. It uses TKV2's jobs and tiles. The plain twin is in tests/test_profile.py.
 #pragma once
+#include "small_rows.h"
 #include "tkv2_rows.h"
 
 #ifdef __CUDACC__
@@ -74,10 +75,12 @@ INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const
           peak = farthest(peak, values[i][k]);
         }
       if (UNLIKELY(work->decode_only))
-        EACH_CHANNEL_SELDOM(i)
-          EACH_LANE(l) {
+        EACH_LANE(l) {
+          const uint32_t head = (tile.first_lane + l) / job->quads;
+          if (is_small_row(from->small, job->place, head, job->row + token)) continue;
+          EACH_CHANNEL_SELDOM(i)
             if (rows.at[i][OWNED(l)] != NO_CHANNEL) outcome.digest += bits_of(LANE(values[i], l));
-          }
+        }
       if (addresses[batch + r]) store_values(&rows, addresses[batch + r], rows.coupled, values);
     }
   }

@@ -130,6 +130,17 @@ INLINE uint32_t code_of(float value, uint32_t dtype) {
                                 : narrow(value, 4, 3);
 }
 
+// For a destination of another type. Unlike a lossy value, this one may be infinite or a NaN.
+INLINE uint32_t converted(uint32_t code, uint32_t from, const Place* to, uint32_t* faults) {
+  const float value = value_of(code, from), limit = largest_finite(to->dtype);
+  const uint32_t magnitude = bits_of(value) & 0x7fffffff, sign = code_bits(to->dtype) - 1;
+  if (magnitude >= F32_INFINITY)
+    return bits_of(value) >> 31 << sign |
+           (magnitude > F32_INFINITY ? (1u << sign) - 1 : infinite_code(to->dtype));
+  if (overflows(fabsf(value * to->gain), limit, 0)) *faults |= FAULT_OVERFLOW;
+  return code_of(MIN(MAX(value * to->gain, -limit), limit), to->dtype);
+}
+
 INLINE uint32_t load_code(const char* at, uint32_t dtype) {
   return dtype == FLOAT32    ? *(const uint32_t*)at
          : dtype <= BFLOAT16 ? *(const uint16_t*)at

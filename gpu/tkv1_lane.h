@@ -9,7 +9,7 @@
 // The host has checked the tables. The stream's bytes and the slot map are not trusted.
 #pragma once
 #include "rope.h"
-#include "rows.h"
+#include "small_rows.h"
 #include "tkv1_tables.h"
 
 #ifdef __CUDACC__
@@ -190,7 +190,9 @@ INLINE Outcome decode_lane(const Tkv1Tables* tables, uint32_t index, const Place
     if (token < entry->t0 || token >= entry->t1) continue;
 
     char* row = 0;
-    if (!decode_only) {
+    if (decode_only) {  // a batch with small rows has its rows in order
+      if (is_small_row(tables->small, entry->place, side->head, lane->row + t)) continue;
+    } else {
       const int64_t number =
           entry->listed_rows < 0
               ? joined(side->row, lane->row) + t * joined(side->row_step, lane->row_step)

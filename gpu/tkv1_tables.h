@@ -60,6 +60,7 @@ typedef struct {
   const Tkv1Entry* entries;
   const Pair* pairs;
   const int64_t* rows;
+  SmallRows small;
 } Tkv1Tables;
 
 // One warp's work: `count` lanes from `order[first]` on, with shared memory from word `shared` on.

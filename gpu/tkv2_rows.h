@@ -50,14 +50,16 @@ INLINE void open_rows(Rows* rows, const Tkv2Work* work, const Tile* tile, const 
   open_couples(&rows->couples, first_word, second_word, tile->lanes, queue);
 }
 
-// Row loops are compiled for each value of `coupled`. The GPU has one more for plain bf16.
+// Row loops are compiled for each value of `coupled`. The GPU has one more for plain bf16 in a tile
+// without zero rows.
 #define USUAL 2
-#define WITH_COUPLING(rows, coupled, function, ...)                                 \
-  if (VECS == 1 && (coupled) && !(rows).crossed && (rows).place->dtype == BFLOAT16) \
-    function(USUAL, __VA_ARGS__);                                                   \
-  else if (coupled)                                                                 \
-    function(1, __VA_ARGS__);                                                       \
-  else                                                                              \
+#define WITH_COUPLING(rows, coupled, has_zeros, function, ...)     \
+  if (VECS == 1 && (coupled) && !(has_zeros) && !(rows).crossed && \
+      (rows).place->dtype == BFLOAT16)                             \
+    function(USUAL, __VA_ARGS__);                                  \
+  else if (coupled)                                                \
+    function(1, __VA_ARGS__);                                      \
+  else                                                             \
     function(0, __VA_ARGS__)
 
 // Looks up the rows of tokens [t, t + GROUP) of the tile.

@@ -9,6 +9,7 @@
 #define TOKEN_CAP 2.0f   // nor much more than the usual token's
 #define NOISE 0x1p-20f   // a channel that varies less, relative to the largest mean, is constant
 #define VERBATIM_CLASS 13
+#define NARROW_DIM 8  // in fewer channels, ordinary rows would often look small by chance
 
 INLINE int exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) {
   return channel_of(pairs_of(work, job, c / 4), c % 4) >= 0;
@@ -93,7 +94,10 @@ INLINE float step_of(const Tkv2Setting* setting, const Tkv2Job* job, float gain,
   } else if (!spread) {  // a power of two, so that constants come back exactly
     step = float_of(bits_of(peak) & F32_INFINITY) * 0x1p-21;
   }
-  const double finest = peak * (job->rotated && spread ? 0x1p-20 : 0x1p-23);
+  // `max_error` has left room for f32's rounding above. An RMS bound needs that rounding to be
+  // small.
+  const double margin = spread && !setting->max_error ? 8 : 1;
+  const double finest = peak * margin * (job->rotated && spread ? 0x1p-20 : 0x1p-23);
   if (!(step >= finest && step >= 0x1p-120 && peak <= 0x1p124f)) return 0;
   // Few bits, so that the order in which a team added up the spread makes no difference.
   return float_of(bits_of((float)MIN(step, 0x1p124)) & 0xfffff000);
@@ -184,6 +188,18 @@ INLINE void fit_fields(const Tkv2Work* work, const Tkv2Channel* channels, uint32
     head->class_offset++;
 }
 
+// In an ordinary row, the mean of the lanes' peaks is about 1.4 times the RMS. That mean is the
+// measure of a row's size since a sink may have a large channel or two. A head that is small as a
+// whole is no sink, so the limit goes by the head's own RMS where that is under the spread.
+INLINE float small_limit_of(const Tkv2Job* job, const Tkv2Channel* head, float spread) {
+  double squares = 0;
+  PARTLY_UNROLL for (uint32_t c = 0; c < 4 * job->quads; c++) squares +=
+      (double)head[c].mean * head[c].mean + (double)head[c].deviation * head[c].deviation;
+  const float limit = TKV2_SMALL_PERCENT / 100.0f * MIN(spread, (float)sqrt(squares / job->dim));
+  // Few bits, as in the step.
+  return float_of(bits_of(limit * MIN(job->dim, NARROW_DIM) / NARROW_DIM) & 0xffff0000);
+}
+
 // `job` is the array's first, and its table has room for means of four bytes.
 INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
   const uint32_t lanes = job->heads * job->quads, strips = strips_of(job),
@@ -201,6 +217,10 @@ INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
   const uint32_t real_count = job->heads * job->dim;
   const float spread = within_usual_jumps(spread_of(channels, 4 * lanes, real_count), channels,
                                           4 * lanes, real_count, moments, blocks * strips);
+
+  EACH_OF(h, job->heads)
+    work->small_limits[job->first_channel / 4 + h] =
+        small_limit_of(job, channels + 4 * job->quads * h, spread);
 
   const Tkv2Setting* setting = &work->setting;
   Tkv2Table head = {setting->lossless ? 0 : step_of(setting, job, gain, spread, float_of(peak)), 0,

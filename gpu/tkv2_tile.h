@@ -51,6 +51,42 @@ INLINE Tile tile_of(const Tkv2Job* job, uint32_t number) {
   return tile;
 }
 
+// The heads that a tile reaches into are numbered from 0, and so are its lanes, in all of these.
+INLINE uint32_t first_head(const Tile* tile) { return tile->first_lane / tile->job->quads; }
+
+// Lanes that do not exist count as the last one.
+INLINE uint32_t head_of(const Tile* tile, uint32_t lane) {
+  return (tile->first_lane + MIN(lane, tile->lanes - 1)) / tile->job->quads - first_head(tile);
+}
+
+INLINE uint32_t heads_in(const Tile* tile) { return head_of(tile, LANES - 1) + 1; }
+
+// The lanes that a head has in a tile.
+typedef struct {
+  uint32_t first_lane, lanes;
+  uint32_t number;  // how many tiles hold earlier lanes of the head
+} HeadPart;
+
+INLINE HeadPart part_of(const Tile* tile, uint32_t head) {
+  const uint32_t quads = tile->job->quads, begin = (first_head(tile) + head) * quads;
+  const uint32_t first = MAX(begin, tile->first_lane) - tile->first_lane,
+                 end = begin + quads - tile->first_lane;
+  const HeadPart part = {first, MIN(end, LANES) - first, tile->first_lane / LANES - begin / LANES};
+  return part;
+}
+
+// The sizes of the tile's part of a head's rows, from the tile's first token on.
+INLINE Tkv2RowSize* row_sizes_of(const Tkv2Work* work, const Tile* tile, uint32_t head) {
+  const Tkv2Job* job = tile->job;
+  const uint64_t line =
+      (uint64_t)(first_head(tile) + head) * job->row_parts + part_of(tile, head).number;
+  return work->row_sizes + job->first_row_size + line * job->array_tokens + tile->first;
+}
+
+INLINE int is_zero_row(Tkv2RowSize size) { return !(size & 0xffff); }
+INLINE float peak_of(Tkv2RowSize size) { return float_of(size << 16); }
+INLINE float sum_of_peaks(Tkv2RowSize size) { return float_of(size & 0xffff0000); }
+
 // The two pairs of a lane that exists.
 INLINE const Pair* pairs_of(const Tkv2Work* work, const Tkv2Job* job, uint32_t lane) {
   return work->pairs + job->pairs + 2 * (lane % job->quads);
@@ -69,7 +105,11 @@ INLINE uint32_t table_bytes_of(uint32_t lanes, uint32_t mean_bytes) {
 }
 
 typedef struct {
-  Uints table[4][VECS], shift[4][VECS];
+  Uints table[4][VECS];  // where each channel's table starts in the family
+  Uints shift[4][VECS];
+  uint32_t table_size;  // from one table's start to the next
+  Uints usual_tables[VECS],
+      usual_shifts[VECS];  // a byte a channel, since zero rows change the above
   // In steps, as f32. For elements' bits: twice the exponent of symbol 0, plus its sign.
   Uints mean[4][VECS];
   Uints rho[4][VECS];
@@ -81,8 +121,9 @@ typedef struct {
   int quantised;
 } Model;
 
-// Gives 0 if the table is not sound.
-INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile) {
+// Gives 0 if the table is not sound. `table_size` is the number of entries in a table of the
+// family.
+INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile, uint32_t table_size) {
   const Tkv2Job* job = tile->job;
   const Tkv2Table head = *(const Tkv2Table*)(work->bytes + job->table);
   const uint32_t lanes = job->heads * job->quads, width = head.means & 15;
@@ -95,7 +136,7 @@ INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile) {
       (quantised ? bits_of(head.step) - 1 >= F32_INFINITY - 1 : head.extra > mantissa))
     return 0;
   model->sinks = quantised && !tile->first ? head.extra : 0;
-  model->dropped = head.extra;
+  model->dropped = head.extra, model->table_size = table_size * OFFSETS_PER_ENTRY;
   const uint8_t* means = work->bytes + job->table + sizeof(Tkv2Table);
   const uint8_t* bytes = means + 4 * lanes * width;
   const uint32_t bias = (1u << (code_bits(job->dtype) - mantissa - 2)) - 1;
@@ -129,8 +170,15 @@ INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile) {
     }
   }
   Uints most_shift = splat(0);
-  EACH_CHANNEL(i)
-    EACH_VEC(k) most_shift = most(most_shift, model->shift[i][k]);
+  EACH_VEC(k) {
+    model->usual_tables[k] = model->usual_shifts[k] = splat(0);
+    EACH_CHANNEL(i) {
+      most_shift = most(most_shift, model->shift[i][k]);
+      model->usual_tables[k] |= model->table[i][k] << 8 * i;
+      model->usual_shifts[k] |= model->shift[i][k] << 8 * i;
+      model->table[i][k] *= model->table_size;
+    }
+  }
   model->most_shift = highest(most_shift);
   return 1;
 }
@@ -145,5 +193,6 @@ INLINE Uints half_of(Uints shift) { return splat(1) << shift >> 1; }
 
 // `count` for the channels that exist, and 0 for the others.
 INLINE Uints where_present(const Model* model, int i, int k, uint32_t count) {
-  return pick(equal(model->table[i][k], splat(TKV2_TABLES)), splat(0), splat(count));
+  return pick(equal(model->table[i][k], splat(TKV2_TABLES * model->table_size)), splat(0),
+              splat(count));
 }

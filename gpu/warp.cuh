@@ -38,6 +38,13 @@ INLINE uint32_t highest(Uints x) { return __reduce_max_sync(ALL_LANES, x); }
 INLINE uint32_t total(Uints x) { return __reduce_add_sync(ALL_LANES, x); }
 INLINE uint32_t union_of(Uints x) { return __reduce_or_sync(ALL_LANES, x); }
 
+INLINE Uints precomputed(Uints x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+INLINE Reals magnitude(Reals x) { return fabsf(x); }
+
 INLINE Reals farthest(Reals peak, Reals x) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(x)));
   return peak;
@@ -77,8 +84,11 @@ typedef struct {
   const uint2* reciprocals;
 } Family;
 
-INLINE Uints look_up(Family family, Uints table, uint32_t size, Uints index) {
-  return family.entries[table * size + index];
+// A table is given by its offset in bytes, which saves an instruction for each symbol.
+#define OFFSETS_PER_ENTRY 4
+
+INLINE Uints look_up(Family family, Uints table, Uints index) {
+  return *(const uint32_t*)((const char*)family.entries + (table + 4 * index));
 }
 
 // Exact: the reciprocal is under 1 too large, which adds under x / 2^42 <= 1 / divisor.

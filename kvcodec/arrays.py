@@ -13,6 +13,7 @@ Bytes: TypeAlias = npt.NDArray[np.uint8]
 Floats: TypeAlias = npt.NDArray[np.float32]
 Doubles: TypeAlias = npt.NDArray[np.float64]
 Integers: TypeAlias = npt.NDArray[np.int64]
+Halves: TypeAlias = npt.NDArray[np.uint16]  # the bits of bf16 numbers
 Words: TypeAlias = npt.NDArray[np.uint32]
 Records: TypeAlias = npt.NDArray[Any]  # structs that C and CUDA read
 
@@ -89,6 +90,15 @@ def as_tensor(array: Array) -> Any:
     # By way of integers, since torch does not know NumPy's bf16 and fp8 extension types.
     bits = torch.from_numpy(native.view(f"i{array.itemsize}"))
     return bits.view(getattr(torch, dtype_name(array.dtype)))
+
+
+def from_bf16(bits: Halves) -> Floats:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def to_bf16(numbers: Floats) -> Halves:
+    """Rounds towards zero."""
+    return (numbers.view(np.uint32) >> 16).astype(np.uint16)
 
 
 def check_byte_tensor(tensor: Any) -> Any:

@@ -12,6 +12,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.outputs import BufferOutput, FileOutput
 from kvcodec.planning import Plan
 from kvcodec.selection import Selection
+from kvcodec.small_rows import SmallRows
 from kvcodec.threads import Progress, thread_count
 
 if TYPE_CHECKING:  # importing it imports torch
@@ -26,7 +27,8 @@ def compress(cache: KVCache, **options: Unpack[Options]) -> bytes:
 
     Args:
         codec: "tkv2", or "tkv1".
-        error: the RMS error of each layer's keys, and of its values, as a share of their spread.
+        error: bounds the RMS error of each layer's keys, and of its values, as a share of their
+            spread.
         bits: the most bits per value, counting every byte.
         max_error: the largest error of any value, before it is rounded to the output type.
         kl: the divergence of the model's predictions, in nats, by the profile's estimate.
@@ -143,6 +145,7 @@ def verify(data: Any, *, threads: int | None = None, progress: Progress | None =
             stored.frame()
     if selection.extent.headers[0].transform:
         selection.first_position(verify=True)
+        SmallRows(selection, "cpu", verify=True, lasting=True)
         selection = selection.coefficients(len(selection.extent.layers))
     ready = _plan(selection, None, "cpu", True, threads, False)
     ready.run(decode_only=True, progress=progress)

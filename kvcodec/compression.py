@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from kvcodec import container
+from kvcodec import container, small_rows
 from kvcodec.cache import KVCache
 from kvcodec.coders import checked_profile, coder_named
 from kvcodec.container import Header, Run
@@ -68,7 +68,13 @@ class Compression:
         if lane_ch is not None and codec != "tkv1":
             raise KVCodecError("lane_ch is an option of codec tkv1 only")
         layout, self._sources = sources_of(cache, slots)
-        self._header = Header(codec, dict([setting]), self._coder.piece_tokens(layout), layout)
+        self._header = Header(
+            codec,
+            dict([setting]),
+            self._coder.piece_tokens(layout),
+            layout,
+            small_rows=profile is not None or not self._coder.CARRIES_SMALL_ROWS,
+        )
         if profile is not None:
             from kvcodec.profile.encoding import widest
 
@@ -81,6 +87,7 @@ class Compression:
         most: int = header.front_bytes + sum(
             map(self._coder.most_bytes, header.coded.layout.arrays)
         )
+        most += small_rows.most_bytes(header)
         if header.transform:
             most += 2 * _STEP_DIGITS + 2 * sum(
                 array.heads * array.dim for array in header.layout.arrays
@@ -123,11 +130,11 @@ class Compression:
         """For a profile's step, or else for the setting's value; `bits` is served by an error."""
         header, profile, setting = self._header, self._profile, self._setting
         if profile is not None:
-            from kvcodec.profile.encoding import encode
+            from kvcodec.profile.encoding import Encoder
 
-            return lambda step: encode(profile, header, self._sources, step, self._threads)
+            return Encoder(profile, header, self._sources, self._threads).coding
         encoder = self._coder.Encoder(
-            self._sources, header.piece_tokens, setting, self._threads, **self._own_options
+            header, self._sources, setting, self._threads, **self._own_options
         )
         name = "error" if setting.name == "bits" else setting.name
         return lambda value: (header, encoder.runs(Setting(name, value)))

@@ -21,7 +21,7 @@ from kvcodec.errors import (
     positive_number,
     whole_number,
 )
-from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Attributes, Form, Layout, parse_json
+from kvcodec.layout import MAX_CHANNELS, Attributes, Form, Layout, parse_json
 from kvcodec.origin import Origin
 from kvcodec.outputs import Output
 from kvcodec.rope import MAX_DIM
@@ -29,14 +29,17 @@ from kvcodec.rope import MAX_DIM
 checksum = xxhash.xxh3_64_intdigest
 
 MAGIC = b"\x89KVC"
-VERSION = 1
+VERSION = 2  # which only adds to version 1, so one reader serves both
 COEFFICIENTS = "coefficients"  # as a codec: TKV2, on what a profile made of a cache
 MAX_HEADER_BYTES = 16 << 20
+MAX_PIECE_TOKENS = 1 << 16  # a reader checks a whole piece for any token of it
 ALIGNMENT = 16  # of the first piece
+EMPTY_TABLE = bytes(16)  # the table piece of an array that has nothing to be decoded with it
 _PREFIX = struct.Struct("<4sIQQQ")  # magic, version, checksum, header bytes, pieces
 _CHECKED_FROM = 16
 _ENTRY_BYTES = 16  # size, checksum
 _CACHED_HEADER_BYTES = 1 << 14
+_MOST_VALUES_PER_BYTE = 11_400  # in TKV1, which packs them more densely than TKV2 can
 
 
 class Transform(NamedTuple):
@@ -64,7 +67,10 @@ class Transform(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Header:
-    """Each coded array has a piece with its tables, then one for every `piece_tokens` tokens."""
+    """Each coded array has a piece with its tables, then one for every `piece_tokens` tokens.
+
+    With `small_rows`, pieces of those follow; and with a transform, one of the first position.
+    """
 
     codec: str
     setting: dict[str, Any]
@@ -72,6 +78,7 @@ class Header:
     layout: Layout
     transform: Transform | None = None
     origin: Origin | None = None
+    small_rows: bool = False
 
     def __post_init__(self) -> None:
         # Not a limit of KVCache, whose first axis may be a whole pool of pages.
@@ -98,7 +105,23 @@ class Header:
 
     @property
     def piece_count(self) -> int:
-        return self.first_pieces[-1] + self.has_first_position
+        return self.small_row_pieces.stop + self.has_first_position
+
+    @cached_property
+    def small_row_pieces(self) -> range:
+        """One for every `piece_tokens` tokens of the longest array, with the rows of all arrays."""
+        first = self.first_pieces[-1]
+        tokens = max(array.tokens for array in self.layout.arrays) if self.small_rows else 0
+        return range(first, first + -(-tokens // self.piece_tokens))
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """That the pieces have under any codec: one a channel, or more if there are many tokens."""
+        return sum(
+            max(array.heads * array.dim, array.size // _MOST_VALUES_PER_BYTE)
+            for array in self.coded.layout.arrays
+            if array.tokens
+        )
 
     @cached_property
     def first_pieces(self) -> list[int]:
@@ -117,6 +140,8 @@ class Header:
         }
         if self.transform:
             entries["transform"] = self.transform._asdict()
+        if self.small_rows:
+            entries["small_rows"] = True
         if self.origin:
             entries["origin"] = self.origin.to_json()
         text = json.dumps(entries | {"cache": self.layout.to_json()}, separators=(",", ":"))
@@ -158,11 +183,11 @@ def _header_from(entries: Any) -> Header:
             "piece_tokens": piece_tokens,
             "cache": cache,
             **rest,
-        } if rest.keys() <= {"transform", "origin"} and len(setting) == 1:
+        } if rest.keys() <= {"transform", "origin", "small_rows"} and len(setting) == 1:
             for name, value in setting.items():
                 if (name, value) != ("lossless", True):
                     positive_number(f"the setting {brief(name)}", value)
-            piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_TOKENS)
+            piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_PIECE_TOKENS)
             layout = Layout.from_json(cache)
             transform = origin = None
             if "transform" in rest:
@@ -171,7 +196,10 @@ def _header_from(entries: Any) -> Header:
                 origin = Origin.from_json(rest["origin"], layout.nbytes)
             if transform and codec != "tkv2":
                 raise KVCodecError("a profile goes with codec tkv2 only")
-            return Header(codec, setting, piece_tokens, layout, transform, origin)
+            small_rows = "small_rows" in rest
+            if small_rows and not (rest["small_rows"] is True and (transform or codec == "tkv1")):
+                raise KVCodecError("small_rows is true or absent, and goes with tkv1 or a profile")
+            return Header(codec, setting, piece_tokens, layout, transform, origin, small_rows)
     raise KVCodecError("its fields are not those of this version; a newer kvcodec may know them")
 
 
@@ -211,6 +239,7 @@ class Container:
     """A .kvc whose header and index have been checked. Pieces are read only when asked for.
 
     Attributes:
+        version: of the format that it was written in.
         sizes, checksums: each piece's.
         frozen: whether the bytes can never change.
     """
@@ -229,9 +258,10 @@ class Container:
             raise damaged("its version is 0")
         if version > VERSION:
             raise UnknownFormatError(
-                f"this .kvc is of version {version}, and only version {VERSION} is known; "
+                f"this .kvc is of version {version}, and only those up to {VERSION} are known; "
                 "it is damaged, or needs a newer kvcodec"
             )
+        self.version: int = version
         index_at = _PREFIX.size + header_bytes
         front_bytes = index_at + _ENTRY_BYTES * count
         if header_bytes > MAX_HEADER_BYTES or header_bytes % ALIGNMENT or front_bytes > self.size:
@@ -255,6 +285,8 @@ class Container:
             raise damaged(f"it is cut short, at {self.size:,} of {end:,} bytes")
         if end < self.size:
             raise damaged(f"{self.size - end:,} bytes follow its end")
+        if self.bounds[-1] - front_bytes < self.header.least_bytes:
+            raise damaged("its pieces are too small for the values that it claims")
         self.sizes, self.checksums = index.view(np.int64)[::2], index[1::2]
 
     def pieces(self, first: int, end: int) -> Bytes:

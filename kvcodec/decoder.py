@@ -68,5 +68,6 @@ class CudaDecoder(DeviceWork, Decoder):
         self.wait()
         status: list[int] = self.status.tolist()
         if any(status):
-            self.status.copy_(self.status.new_zeros(2, device="cpu"))  # and waits for that
+            with self._torch.inference_mode():  # in which the plan may have been made
+                self.status.copy_(self.status.new_zeros(2, device="cpu"))  # and waits for that
         return status

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, fields
 from typing import Any
 
-from kvcodec.container import VERSION, Container
+from kvcodec.container import Container
 from kvcodec.layout import Form
 from kvcodec.origin import Origin
 from kvcodec.rope import Rope, rope_to_json
@@ -54,7 +54,7 @@ def info(data: Any) -> Info:
     header, layout, size = stored.header, stored.header.layout, stored.size
     raw_size = header.origin.size if header.origin else layout.nbytes
     return Info(
-        version=VERSION,
+        version=stored.version,
         codec=header.codec,
         setting=dict(header.setting),
         profile=header.transform.profile if header.transform else None,

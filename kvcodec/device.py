@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from kvcodec.arrays import Records
 from kvcodec.errors import KVCodecError
 from kvcodec.placement import PLACE
 from kvcodec.threads import made_once
+
+if TYPE_CHECKING:
+    import torch
 
 # How many arrays a launch can carry. The first is cheap to pass; the second takes nearly all of
 # the 32 KB that parameters may have.
@@ -24,6 +27,13 @@ def on_device(device: str, table: Records) -> Any:
     import torch
 
     return torch.tensor(table.reshape(-1).view(np.int32), device=device)
+
+
+def pinned(count: int, dtype: "torch.dtype") -> "torch.Tensor":
+    """Host memory that a GPU copies to and from without waiting."""
+    import torch
+
+    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
 
 @made_once
@@ -78,21 +88,17 @@ class DeviceWork:
         size = offsets[-1]
         # The driver takes a small copy over at once. A large one needs pinned memory not to wait.
         small = size <= _SMALL_COPY_BYTES
-        pinned = (
-            None
-            if small
-            else self._torch.empty(size // 4, dtype=self._torch.int32, pin_memory=True)
-        )
-        view = np.empty(size, np.uint8) if pinned is None else pinned.numpy().view(np.uint8)
+        staging = None if small else pinned(size // 4, self._torch.int32)
+        view = np.empty(size, np.uint8) if staging is None else staging.numpy().view(np.uint8)
         view[:8] = 0
         for table, offset in zip(tables, offsets, strict=False):
             view[offset : offset + table.nbytes] = table.reshape(-1).view(np.uint8)
         self._tables = self.allocate(size)
         self.status_address = address = self._tables.data_ptr()
-        if pinned is None:
+        if staging is None:
             _cuda.copy(self.device, address, view.ctypes.data, size, self.stream.cuda_stream)
         else:
-            self._tables.copy_(pinned, non_blocking=True)
+            self._tables.copy_(staging, non_blocking=True)
         return [address + offset for offset in offsets[:-1]]
 
     @property
@@ -101,7 +107,7 @@ class DeviceWork:
         return self._tables[:2]
 
     def fetch(self, words: Any) -> Fetched:
-        host = self._torch.empty(len(words), dtype=words.dtype, pin_memory=True)
+        host = pinned(len(words), words.dtype)
         return Fetched(host.copy_(words, non_blocking=True), self.stream.record_event())
 
     def lend_to(self, stream: Any) -> None:

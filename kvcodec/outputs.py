@@ -5,8 +5,8 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 
 from kvcodec import _cuda
-from kvcodec.arrays import as_bytes, check_byte_tensor, device_of, is_tensor
-from kvcodec.device import copy_stream
+from kvcodec.arrays import Bytes, as_bytes, check_byte_tensor, device_of, is_tensor
+from kvcodec.device import copy_stream, pinned
 from kvcodec.errors import KVCodecError
 
 _STAGING_BYTES = 16 << 20
@@ -18,6 +18,11 @@ class DeviceBytes(NamedTuple):
     tensor: Any
     size: int
     stream: Any
+
+    def on_host(self) -> Bytes:
+        data = np.empty(self.size, np.uint8)
+        self.copy_to(data.ctypes.data, 0, self.size).synchronize()
+        return data
 
     def copy_to(self, address: int, start: int, size: int) -> Any:
         """Queues a copy beside `stream`'s work, and gives the stream that it is on."""
@@ -46,7 +51,7 @@ class FileOutput:
             return
         import torch
 
-        staging = torch.empty(min(data.size, _STAGING_BYTES), dtype=torch.uint8, pin_memory=True)
+        staging = pinned(min(data.size, _STAGING_BYTES), torch.uint8)
         for start in range(0, data.size, _STAGING_BYTES):
             size = min(data.size - start, _STAGING_BYTES)
             data.copy_to(staging.data_ptr(), start, size).synchronize()
@@ -84,7 +89,9 @@ class BufferOutput:
         elif self._on_gpu:
             import torch
 
-            self._buffer[offset : offset + size].copy_(torch.tensor(np.frombuffer(data, np.uint8)))
+            source = torch.tensor(np.frombuffer(data, np.uint8), device="cpu")
+            with torch.inference_mode():  # in which the buffer may have been made
+                self._buffer[offset : offset + size].copy_(source)
         else:
             self._buffer[offset : offset + size] = np.frombuffer(data, np.uint8)
 

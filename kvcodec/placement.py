@@ -40,19 +40,18 @@ def place_of(
     code, item = _element(array.dtype)
     shape = array.shape
     if isinstance(array, np.ndarray):
-        address, strides = array.ctypes.data, array.strides
+        address, strides, unit = array.ctypes.data, array.strides, 1
     elif array.is_neg() or array.is_sparse:
         raise KVCodecError("a tensor is sparse, or a negated view; pass a plain copy of it")
     else:
-        address, strides = array.data_ptr(), tuple([stride * item for stride in array.stride()])
-    outer = strides[0] if len(shape) == 4 else 0
-    head, token, channel = strides[-3:]
+        address, strides, unit = array.data_ptr(), array.stride(), item
+    outer = strides[0] * unit if len(shape) == 4 else 0
+    head, token, channel = strides[-3] * unit, strides[-2] * unit, strides[-1] * unit
     pages, page_size = (shape[0], shape[2]) if paged else (0, 1)
     if pages * page_size > MAX_SLOTS:
         raise KVCodecError(f"a paged array may have at most {MAX_SLOTS:,} slots")
     gain = scale if scale and item > 1 else 1.0
-    sizes = (shape[-3], page_size, pages)
-    return (address, outer, head, token, channel, *sizes, shift, gain, code)
+    return (address, outer, head, token, channel, shape[-3], page_size, pages, shift, gain, code)
 
 
 def check_destination(array: Array, device: str, name: str) -> None:

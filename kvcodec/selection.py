@@ -95,6 +95,14 @@ class Extent:
         return parts
 
     @cached_property
+    def chunk_ranges(self) -> list[tuple[int, int, int]]:
+        """Each needed chunk, and the widest range that its spans have, in their arrays' tokens."""
+        spans = self.spans
+        chunks, firsts = np.unique(spans.chunk, return_index=True)
+        t0, t1 = np.minimum.reduceat(spans.t0, firsts), np.maximum.reduceat(spans.t1, firsts)
+        return list(zip(chunks.tolist(), t0.tolist(), t1.tolist(), strict=True))
+
+    @cached_property
     def table_pieces(self) -> Integers:
         """Each span's, counted through all chunks."""
         return np.array(self.first_pieces)[self.spans.chunk] + self.spans.table_piece

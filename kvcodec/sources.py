@@ -6,12 +6,21 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from kvcodec._native import checked, lib, pointer
-from kvcodec.arrays import Array, Floats, device_of
+from kvcodec.arrays import Array, Floats, Halves, Integers, as_tensor, device_of, is_tensor
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.placement import PLACE, Slots, c_slot_map, pairs_of, place_of
 from kvcodec.rate import SINKS
+
+
+class Survey(NamedTuple):
+    """What measuring an array found. Every lossy path goes by it."""
+
+    spread: float  # what `error` is a share of
+    peaks: Halves  # [heads, tokens]: each row's largest magnitude, rounded up
+    sizes: Halves  # [heads, tokens]: the sum of the largest magnitudes in each four channels
+    small_limits: Floats  # for each head, the size below which a row is small
 
 
 class Source(NamedTuple):
@@ -51,6 +60,40 @@ class Source(NamedTuple):
         if checked(lib.gather_rows(*rows, layout.heads, layout.tokens, pointer(out))):
             raise KVCodecError("the slots changed while the cache was being read")
         return out
+
+    def rows(self, heads: Integers, tokens: Integers) -> Floats:
+        """f32 `[rows, dim]`: the row of each head at its token, as the cache has it."""
+        if not len(heads):
+            return np.empty((0, self.layout.dim), np.float32)
+        rows = self._gathered(heads, tokens)
+        return rows.float().numpy() if is_tensor(rows) else rows.astype(np.float32)
+
+    def elements(self, t0: int, t1: int) -> bytes:
+        """Tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
+        import torch
+
+        if self.slots is None:
+            rows = self.array[..., t0:t1, :]
+        else:
+            rows = self._gathered(np.arange(self.layout.heads)[:, None], np.arange(t0, t1))
+        return as_tensor(rows).cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
+
+    def _gathered(self, heads: Integers, tokens: Integers) -> Array:
+        """On the host. The slots were checked when the array was measured."""
+        array = self.array.detach() if is_tensor(self.array) else self.array
+        if self.slots is None:
+            array = array if array.ndim == 4 else array[None]
+            outer, heads = np.divmod(heads, array.shape[1])
+        else:
+            slots = self.slots.array
+            slots = slots.cpu().numpy() if is_tensor(slots) else slots
+            outer, tokens = np.divmod(slots[tokens].astype(np.int64), array.shape[2])
+        indices = np.stack(np.broadcast_arrays(outer, heads, tokens))
+        if not is_tensor(array):
+            return array[tuple(indices)]
+        import torch
+
+        return array[torch.from_numpy(indices).to(array.device).unbind()].cpu()
 
     def refuse_not_finite(self) -> NoReturn:
         x = self._replace(layout=self.layout._replace(rope=None)).unrotated()

@@ -12,6 +12,8 @@ enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
 int gather_rows(const Place* place, SlotMap slots, const Pair* pairs, int64_t pair_count,
                 int64_t start, int64_t heads, int64_t tokens, float* out);
 
+void restore_small_rows(const SmallRowsLaunch* launch, const Place* places);
+
 // A TKV1 stream's settings and channel tables.
 typedef struct {
   int64_t heads, hd, width, block, sink, sink_div;
@@ -23,6 +25,13 @@ typedef struct {
   const uint32_t* prior;
 } Tkv1Format;
 
+typedef struct {
+  int64_t reach;  // the largest integer that had to stay below 2^24
+  // In the GPU layout, the sum of the squared errors, in 2^-16ths of the squared step. As an
+  // integer it does not depend on how the substreams are shared among threads.
+  int64_t squared_error;
+} Tkv1Tally;
+
 // In these, `x` is f32 [heads][tokens][hd].
 
 // The sums behind the channel statistics, for heads [h0, h1) over the first `counted` tokens.
@@ -32,9 +41,10 @@ void tkv1_classes(const double* variance, int64_t count, double step, uint8_t* c
 double tkv1_sum_of_squares(const float* x, int64_t count);
 
 // Writes substreams [s0, s1) of `x`, whose token 0 is at `position`, each behind its length. Sets
-// where each ends in `out`, and `reach` to the largest integer that had to stay below 2^24.
+// where each ends in `out`, and adds to `tally`.
 int tkv1_encode(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
-                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends, int64_t* reach);
+                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
+                Tkv1Tally* tally);
 
 // Decodes substreams [s0, s1) of a stream of `tokens` tokens into f32 [heads][t1 - t0][hd].
 int tkv1_decode(const Tkv1Format* format, const uint8_t* data, const int64_t* offsets,

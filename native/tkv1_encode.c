@@ -81,12 +81,15 @@ INLINE int64_t nearest(double value) {
 // These two set one token's residuals, and give the largest integer met. Done ahead of the coding,
 // their divisions overlap instead of holding up its branches.
 
-INLINE int64_t quantise_integers(Walk* walk, const float* row, double unit, int64_t scale) {
+INLINE int64_t quantise_integers(Walk* walk, const float* row, double unit, int64_t scale,
+                                 double* squared_error) {
   int64_t reach = 0;
   for (Slot *slot = walk->slots, *end = slot + walk->count; slot < end; slot++) {
     const int64_t prediction = integer_prediction(slot);
-    const int64_t residual = nearest((row[slot->offset] / unit - prediction) / scale);
+    const double value = row[slot->offset] / unit;
+    const int64_t residual = nearest((value - prediction) / scale);
     slot->last = prediction + residual * scale;
+    *squared_error += (value - slot->last) * (value - slot->last);
     reach = MAX(reach, MAX(llabs(residual), llabs(slot->last)));
     slot->residual = residual;
   }
@@ -108,32 +111,35 @@ INLINE int64_t quantise_reals(Walk* walk, double step, double scale) {
 // Gives the substream's length, or a negative status. The byte before `out` is used too.
 static int64_t encode_substream(Walk* walk, const Tkv1Format* format, const float* x,
                                 int64_t tokens, int64_t position, uint8_t* out, int64_t room,
-                                int64_t* reach) {
+                                Tkv1Tally* tally) {
   BitWriter writer = {0, 0xffffffff, 0, out};
+  double squared_error = 0;  // in units
   out[-1] = 0;
   for (int64_t t = walk->first; t < walk->end; t++) {
     if (room - (writer.out - out) < MOST_BYTES_PER_VALUE * walk->count + 8) return NO_ROOM;
     int64_t largest;
     if (format->gpu) {
       largest = quantise_integers(walk, x + t * format->hd, unit_of(format),
-                                  integer_scale(format, position + t));
+                                  integer_scale(format, position + t), &squared_error);
     } else {
       load_row(walk, format, x, tokens, t, position + t, 0, format->heads);
       largest = quantise_reals(walk, format->step, real_scale(format, position + t));
     }
     if (largest >= TKV1_LIMIT) return TOO_FAR;
-    *reach = MAX(*reach, largest);
+    tally->reach = MAX(tally->reach, largest);
     for (Slot *slot = walk->slots, *end = slot + walk->count; slot < end; slot++) {
       write_residual(&writer, slot);
       flush(&writer);
     }
   }
+  tally->squared_error += squared_error / format->sink_div / format->sink_div * 0x1p16;
   flush(&writer);  // with nothing pending, this leaves the four bytes of `low` at the end
   return writer.out + 4 - out;
 }
 
 int tkv1_encode(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
-                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends, int64_t* reach) {
+                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
+                Tkv1Tally* tally) {
   Walk walk;
   if (open_walk(&walk, format)) return NO_MEMORY;
   int64_t at = 0;
@@ -142,7 +148,7 @@ int tkv1_encode(const Tkv1Format* format, const float* x, int64_t tokens, int64_
     start_substream(&walk, format, index, tokens, tokens);
     uint8_t* body = out + at + LENGTH_ROOM;
     const int64_t length =
-        encode_substream(&walk, format, x, tokens, position, body, room - at - LENGTH_ROOM, reach);
+        encode_substream(&walk, format, x, tokens, position, body, room - at - LENGTH_ROOM, tally);
     if (length < 0) return close_walk(&walk), length;
     at += write_varint(out + at, length);
     memmove(out + at, body, length);

@@ -7,8 +7,8 @@
 #include "tkv2_encode.h"
 #include "tkv2_measure.h"
 
-// A value is at most a symbol, an escape of 37 bits, 23 raw bits and a sink's 4.
-#define MOST_TILE_BYTES (10 * 4 * LANES * TKV2_BLOCK)
+// A value is at most a symbol, an escape of 37 bits, 23 raw bits, a sink's 4 and a small row's 16.
+#define MOST_TILE_BYTES (12 * 4 * LANES * TKV2_BLOCK)
 
 #ifdef ONLY_DECODERS  // for the fuzzer, whose sanitizers make the rest slow to compile
 #define measure 0

@@ -51,6 +51,7 @@ INLINE Uints bit_length(Uints x) {  // of a number that is not 0
 }
 
 typedef const uint32_t* Family;
+#define OFFSETS_PER_ENTRY 1  // in the offset by which `look_up` is given a table
 
 // For x < divisor * 2^22, where an f32 division is off by at most one.
 INLINE Uints quotient(Family family, Uints x, Uints divisor) {

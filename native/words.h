@@ -1,9 +1,14 @@
 // The rest of the CPU's vector layer, on top of an instruction set's operations (see vectors.h).
 #pragma once
 
+// Keeps the GPU's compiler from working `x` out anew wherever it is used.
+INLINE Uints precomputed(Uints x) { return x; }
+
+INLINE Reals magnitude(Reals x) { return as_reals(as_uints(x) & 0x7fffffff); }
+
 // The larger magnitude. A NaN is larger than any number.
 INLINE Reals farthest(Reals peak, Reals x) {
-  return as_reals(most(as_uints(peak), as_uints(x) & 0x7fffffff));
+  return as_reals(most(as_uints(peak), as_uints(magnitude(x))));
 }
 
 INLINE Uints rounded_to_bf16(Reals x) {  // in the upper half
@@ -15,8 +20,8 @@ INLINE Uints to_bf16s(Reals low, Reals high) {
   return rounded_to_bf16(low) >> 16 | (rounded_to_bf16(high) & 0xffff0000);
 }
 
-INLINE Uints look_up(Family family, Uints table, uint32_t size, Uints index) {
-  return gather(family, table * size + index);
+INLINE Uints look_up(Family family, Uints table, Uints index) {
+  return gather(family, table + index);
 }
 
 // Four steps take or give at most 128 words, and a vector's load or store can reach 16 further.

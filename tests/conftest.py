@@ -45,6 +45,15 @@ def small(sample):
     return kvcodec.KVCache(sample.keys[::12], sample.values[::12], rope=sample.rope)
 
 
+@pytest.fixture
+def several_threads():
+    """`make test` gives each worker one thread, which hides the faults of several."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

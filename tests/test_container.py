@@ -5,11 +5,12 @@ import struct
 import numpy as np
 import pytest
 import torch
-from support import ROOT, arrays, assert_same, pieces_of, real, resealed
+from support import ROOT, arrays, assert_same, pieces_of, real, resealed, same_bits
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, compress, container, decompress
 from kvcodec.files import decompress_file
+from kvcodec.layout import each_layer
 
 GOLDEN = ROOT / "tests/golden"
 
@@ -31,7 +32,8 @@ def test_every_truncation_extension_and_flipped_bit_is_refused(tiny):
 
 def test_checksums_come_before_any_write(small, codec, device):
     data = bytearray(compress(small, codec=codec))
-    data[-20] ^= 1
+    stored = container.Container(bytes(data))
+    data[stored.bounds[stored.header.first_pieces[-1]] - 20] ^= 1
     out = torch.zeros(2, 3, 3, 256, 64, device=device)
     with pytest.raises(KVCodecError, match="layer 2's values fails its checksum"):
         kvcodec.decompress_into(data, *out)
@@ -43,7 +45,8 @@ def test_a_range_or_a_layer_reads_only_its_own_pieces(codec, device):
     stored = container.Container(data)
     table, span = stored.header.first_pieces[1], stored.header.piece_tokens
     holed = bytearray(data)
-    for piece in set(range(len(stored.bounds) - 1)) - {table, table + 2}:
+    own = {table, table + 2, *stored.header.small_row_pieces[1:2]}
+    for piece in set(range(len(stored.bounds) - 1)) - own:
         start, end = stored.bounds[piece : piece + 2]
         holed[start:end] = b"\xff" * (end - start)
     wanted = {"layers": [1], "tokens": (span + 5, 2 * span)}
@@ -68,6 +71,8 @@ def with_header(data, change):
         lambda h: h.update(future=1),
         lambda h: h.update(piece_tokens=0),
         lambda h: h.update(piece_tokens=100),
+        lambda h: h.update(piece_tokens=2**17),
+        lambda h: h.update(small_rows=1),
         lambda h: h.update(setting={"error": "x"}),
         lambda h: h["cache"].update(keys=[0]),
         lambda h: h["cache"].update(keys=h["cache"]["keys"] + [0] * 5000),
@@ -90,7 +95,7 @@ def test_false_headers_with_right_checksums(tiny, change):
 
 def test_a_newer_version_says_so(tiny):
     with pytest.raises(KVCodecError, match="newer kvcodec"):
-        kvcodec.info(tiny[:4] + struct.pack("<I", 2) + tiny[8:])
+        kvcodec.info(tiny[:4] + struct.pack("<I", container.VERSION + 1) + tiny[8:])
 
 
 def test_damaged_pieces_with_right_checksums_stay_in_bounds(small, codec, device):
@@ -98,7 +103,7 @@ def test_damaged_pieces_with_right_checksums_stay_in_bounds(small, codec, device
     rng, refused = random.Random(0), 0
     for _ in range(150):
         changed = [bytearray(piece) for piece in pieces]
-        piece = rng.choice(changed)
+        piece = rng.choice(changed[: header.first_pieces[-1]])
         at = rng.randrange(len(piece)) >> rng.choice([0, 0, 5])
         piece[at : at + rng.choice([1, 1, 4, 9999])] = rng.randbytes(rng.choice([1, 1, 4]))
         out = torch.zeros(3, 3, 256, 64, device=device)
@@ -127,10 +132,25 @@ def test_a_fault_is_reported_by_check_once(small, codec, device):
 def test_golden_files_still_open(path, device):
     """These files are never rewritten: what a release stored must open in every later one."""
     expected = json.loads(path.with_suffix(".json").read_text())
+    assert path.name.startswith(f"v{kvcodec.info(path.read_bytes()).version}_")
     cache = kvcodec.load(path, device=device)
     assert json.loads(json.dumps(cache.layout().to_json())) == expected["cache"]
     contents = (array.cpu().view(torch.uint8).numpy().tobytes() for array in arrays(cache))
     assert [f"{container.checksum(content):016x}" for content in contents] == expected["xxh3"]
+
+
+@pytest.mark.parametrize("name", ["v1_tkv1", "v1_tkv2", "v1_tkv2_lossless"])
+def test_chunks_of_both_versions_join(name, device):
+    """A store that an earlier release began is continued by this one."""
+    old = (GOLDEN / f"{name}.kvc").read_bytes()
+    first, described = decompress(old), kvcodec.info(old)
+    second = KVCache.assemble(first.layout(), first.array)
+    starts = each_layer(first.start, described.layers)
+    second.start = [start + x.shape[-2] for start, x in zip(starts, first.keys, strict=True)]
+    new = compress(second, codec=described.codec, **described.setting)
+    joined = arrays(decompress([old, new], device=device))
+    for got, *parts in zip(joined, arrays(first), arrays(decompress(new)), strict=True):
+        assert same_bits(got, torch.cat(parts, -2))
 
 
 def test_golden_files_with_a_frame_still_give_their_originals(tmp_path):

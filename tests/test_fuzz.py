@@ -30,6 +30,7 @@ def seeds():
     for number, shape in enumerate(shapes * 5):
         x = real(*shape) * 4 ** (torch.arange(shape[2]) % (1 + number % 7))
         x[:, 5] *= 50
+        x[-1, 2] *= number % 3 / 100  # zero rows, and small ones
         for decoder, gpu in [(0, False), (0, True), (1, True)]:
             stream = tkv1.encode(x, kind="v", step=0.5, gpu=gpu)
             channels_at = 28 + (shape[1] > 127)  # the size of the settings

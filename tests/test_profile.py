@@ -7,9 +7,10 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import ROOT, arrays, assert_same, moved, pieces_of, resealed, rms, same_bits
+from profile_support import random_profile
+from support import ROOT, arrays, assert_same, moved, pieces_of, real, resealed, rms, same_bits
 from test_rope import TINY
-from tkv2_reference import decode_array
+from tkv2_reference import decode_array, small_rows_in
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
@@ -80,15 +81,13 @@ def reference(data, profile):
         own, x = np.split(x, [array.heads * array.dim], 2)
         own = own.reshape(*own.shape[:2], array.heads, -1).swapaxes(1, 2)
         out.append(torch.from_numpy(array.rope.rotate(own) if array.rope else own))
+    for index, head, token, values in small_rows_in(header, pieces):
+        out[index][(*divmod(head, out[index].shape[1]), token)] = torch.from_numpy(values).double()
     return out
 
 
 @pytest.mark.parametrize("writer", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("group_bytes", [1, 1 << 28])
-def test_any_device_decodes_like_the_reference(
-    cache, profile, writer, group_bytes, device, monkeypatch
-):
-    monkeypatch.setattr(decoding, "_GROUP_BYTES", group_bytes)
+def test_any_device_decodes_like_the_reference(cache, profile, writer, device):
     data = compress(moved(cache, writer), profile=profile, bits=4)
     back = decompress(data, profile=profile, device=device, dtype="f32")
     tolerance = 1e-5 if device == "cpu" else 2e-3  # the same in the last layer as in the first
@@ -96,6 +95,32 @@ def test_any_device_decodes_like_the_reference(
         assert rms(got, expected) < tolerance * expected.std()
     assert error_between(back, cache) < 0.15
     assert same_bits(back.values[3][:, :, 0].bfloat16(), cache.values[3][:, :, 0])
+
+
+@pytest.mark.parametrize("group", [4, 5, 6, 7, 9, 14])
+def test_layers_decode_alike_in_groups_of_any_size(group, device, several_threads, monkeypatch):
+    """Between groups, the four layers that predict the next move to the front of a buffer.
+
+    In groups of under eight, where they go overlaps where they come from. A copy that ignored this
+    would go wrong once it is split among threads, and torch splits only large ones, along the
+    longer axis.
+    """
+    x = [real(8, 40, 128, skip=1024 * layer) for layer in range(14)]
+    cache, shifts = KVCache(x), []
+    profile = random_profile(cache, depth=4)
+    data = compress(cache, profile=profile)
+    monkeypatch.setattr(decoding, "_GROUP_BYTES", group * 40 * 1024 * (4 if device == "cpu" else 2))
+    shift_left = decoding.ProfileDecoder._shift_left
+
+    def watched(decoder, distance, count):
+        shifts.append(distance)
+        shift_left(decoder, distance, count)
+
+    monkeypatch.setattr(decoding.ProfileDecoder, "_shift_left", watched)
+    back = decompress(data, profile=profile, device=device)
+    assert len(shifts) == len(range(group, 14, group)) - (group == 4)
+    for got, expected in zip(arrays(back), reference(data, profile), strict=True):
+        assert (got.cpu() - expected[0]).abs().max() < (1e-4 if device == "cpu" else 0.02)
 
 
 def test_one_profile_serves_every_rate(cache, profile, device):
@@ -274,12 +299,15 @@ def test_calibration_holds_a_bounded_sample(model, monkeypatch):
     assert 10 < (snapshots[2] != snapshots[3]).any(1).sum() < 40  # a quarter are the last window's
 
 
-def test_the_golden_profile_still_opens(device):
+@pytest.mark.parametrize("suffix", ["", "_v2"])
+def test_the_golden_profile_still_opens(suffix, device):
     golden = ROOT / "tests/golden/profile_v1"
     back = kvcodec.load(
-        golden / "cache.kvc", profile=Profile.load(golden / "profile.safetensors"), device=device
+        golden / f"cache{suffix}.kvc",
+        profile=Profile.load(golden / "profile.safetensors"),
+        device=device,
     )
-    assert error_between(back, kvcodec.load(golden / "decoded.safetensors")) < 2e-3
+    assert error_between(back, kvcodec.load(golden / f"decoded{suffix}.safetensors")) < 2e-3
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import torch
 import xxhash
 import zstandard
 from support import arrays, assert_same, moved, pieces_of, real, resealed, rotated, same_bits
-from tkv2_reference import decode_array
+from tkv2_reference import decode_array, is_stored, tiles_of
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, compress, decompress
@@ -51,6 +51,22 @@ def cases():
     yield "spiky", KVCache([spiky(2, 90, 48)]), {"max_error": 16}
     yield "wide", KVCache([spiky(2, 90, 8) + 1e3]), {"max_error": 0.004}
     yield "verbatim", KVCache([spiky(1, 40, 24).bfloat16()], rope=rope), {"max_error": 1e-4}
+    odd_rows = real(3, 270, 80)  # a tile holds parts of two heads
+    odd_rows[:, [0, 31, 32, 255, 269]] *= 0.05
+    odd_rows[1, 70] *= 1e-20
+    yield "small rows", KVCache([odd_rows.bfloat16(), odd_rows[:1, :40, :64].half()]), {}
+    odd_rows[:, [2, 64]], odd_rows[1, 100:260] = 0, 0
+    yield "zero and small rows", KVCache([odd_rows.bfloat16()], rope=rope), {"max_error": 0.2}
+    yield "zero rows on the lattice", KVCache([odd_rows[:2, :130].clone()]), {}
+    yield "lossless zero rows", KVCache([odd_rows[:2, :130].half()]), {"lossless": True}
+    masked = real(2, 90, 64) * (torch.arange(90) % 3 == 0)[:, None]
+    yield "signed zeros", KVCache([masked.bfloat16()]), {"lossless": True}
+    repeated = [real(1, 100, 16, skip=16 * layer) for layer in range(6)]
+    for x in repeated:
+        x[:, 20:] = x[:, 19:20]
+    yield "repeated token", KVCache(repeated), {}
+    yield "stored tail", KVCache([real(3, 1025, 1).bfloat16()], [real(1, 1025, 2).half()]), {}
+    yield "stored", KVCache([real(2, 2, 1, 13).bfloat16()], rope=partial, start=9), {}
     for dtype in DTYPES:
         cache = KVCache([shifted[:, :70, :44].to(dtype)], rope=crossed)
         yield f"lossless {dtype}", cache, {"lossless": True}
@@ -73,6 +89,22 @@ def reference(data):
             for array, first, end in bounds
         ]
     return _references[data]
+
+
+def test_the_cases_reach_every_part_of_the_format():
+    seen = set()
+    for _, cache, options in cases():
+        header, pieces = pieces_of(compress(cache, **options))
+        ends = zip(header.layout.arrays, header.first_pieces, header.first_pieces[1:], strict=False)
+        for array, first, end in ends:
+            own = pieces[first + 1 : end]
+            seen.add(("stored", *sorted(set(map(is_stored, own)))))
+            for *_, trailer in tiles_of(array, header.piece_tokens, own):
+                seen.add(("rows", trailer.zeros.any(), bool(trailer.small)))
+                seen |= {("signs", trailer.signs), ("shrunk", trailer.shrink > 0)}
+    both = (False, True)
+    assert seen >= {("stored", True), ("stored", False, True), ("signs", 1), ("shrunk", True)}
+    assert seen >= {("rows", zeros, small) for zeros in both for small in both}
 
 
 @each_case
@@ -100,6 +132,17 @@ def test_all_implementations_write_and_read_the_same_bits(cache, options, engine
     monkeypatch.setenv("KVCODEC_CPU", "portable")
     assert compress(cache, **options) == data
     assert_same(moved(back, "cpu"), decompress(data, dtype="f32"))
+
+
+@each_case
+def test_the_digest_is_that_of_what_would_be_stored(cache, options, engine):
+    data = compress(cache, **options)
+    ready = kvcodec.plan(data, device=engine)
+    ready.run(decode_only=True)
+    patterns = (x.view(torch.int32) for x in arrays(decompress(data, dtype="f32")))
+    if all(array.dim % 4 == 0 for array in cache.layout().arrays):  # absent channels count too
+        assert ready.check() == sum(x.sum().item() for x in patterns) % 2**32
+    ready.check()
 
 
 def test_the_frequency_tables_never_change():
@@ -158,6 +201,7 @@ def test_sizes_on_a_real_cache(sample):
 @pytest.mark.parametrize("lossless", [False, True])
 def test_damage_is_noticed_and_stays_in_bounds(lossless, engine):
     x = spiky(3, 270, 48).bfloat16()
+    x[1, 260:263], x[2, 264:267] = 0, x[2, 264:267] * 1e-4
     header, pieces = pieces_of(compress(KVCache([x], rope=Rope(1e4)), lossless=lossless))
     rng, refused = np.random.default_rng(0), 0
     for trial in range(120):
@@ -176,10 +220,34 @@ def test_damage_is_noticed_and_stays_in_bounds(lossless, engine):
     assert refused > (40 if lossless else 70)  # raw bits and means can change and stay sound
 
 
+@pytest.mark.parametrize(
+    ("back", "forged"),
+    [
+        (8, b"\xff\xff\xff\x7f"),  # a trailer longer than its tile
+        (8, b"\x08\0\0\0"),  # too short for its mask
+        (4, b"\x02"),
+        (2, b"\x09"),  # a step that has shrunk too far
+        (1, b"\x01"),  # signs, in a lossy mode
+        (40, b"\xff" * 4),  # more small rows than there is room for
+        (40, bytes(31) + b"\x80"),  # one beyond the last token
+        (112, b"\0\0\xc0\x7f"),  # a unit that is NaN
+    ],
+)
+def test_a_false_trailer_is_refused(back, forged, engine):
+    x = torch.randn(1, 40, 64)
+    x[0, 9] *= 0.01
+    header, (table, piece) = pieces_of(compress(KVCache([x], start=9)))
+    assert piece[-8:] == bytes([112, 0, 0, 0, 0, 1, 0, 0])
+    piece[len(piece) - back : len(piece) - back + len(forged)] = forged
+    with pytest.raises(KVCodecError, match="inconsistent"):
+        decompress(resealed(header, [table, piece]), device=engine)
+
+
 @pytest.mark.gpu
 def test_gpu_checksums_for_pieces_of_every_length():
-    cache = KVCache([real(1, n, 4) for n in range(1, 170)] + [real(9, 1024, 128), real(1, 99, 32)])
-    data = compress(moved(cache, "cuda"))
+    stored = [real(1, 1, dim) for dim in range(2, 66, 2)]
+    coded = [real(1, n, 4) for n in range(1, 170)] + [real(9, 1024, 128), real(1, 99, 32)]
+    data = compress(moved(KVCache(coded + stored), "cuda"), error=1e-3)
     assert set(range(16, 264, 8)) <= set(map(len, pieces_of(data)[1]))
     kvcodec.verify(data)
     kvcodec.plan(data, device="cuda")

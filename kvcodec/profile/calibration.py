@@ -8,6 +8,7 @@ from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import calibration_texts
 from kvcodec.evaluation.yardstick import windows_of
 from kvcodec.layout import Attributes, Form, Layout
+from kvcodec.profile.ambient import plain_torch
 from kvcodec.profile.fitting import Preset, fit
 from kvcodec.profile.observations import Observations
 from kvcodec.profile.profile import VERSION, Profile
@@ -59,6 +60,7 @@ def check_options(preset: str, windows: int, shard: tuple[int, int]) -> None:
     )
 
 
+@plain_torch()
 def observe(
     model: Model,
     texts: Iterable[str] | None,
@@ -84,6 +86,7 @@ def observe(
     return seen
 
 
+@plain_torch()
 def profile_from(
     seen: Observations, model: Model, preset: str, ranks: int, progress: Progress | None
 ) -> Profile:

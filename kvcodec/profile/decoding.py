@@ -16,6 +16,7 @@ from kvcodec.placement import DTYPE_CODES, NOWHERE, PLACE, Slots, slot_map
 from kvcodec.profile.profile import Profile
 from kvcodec.profile.quantising import AXES_AT_A_TIME
 from kvcodec.selection import Extent, Selection
+from kvcodec.small_rows import SmallRows
 from kvcodec.threads import Progress
 from kvcodec.tkv2 import coder as tkv2
 from kvcodec.tkv2.cpu import chosen_path
@@ -77,6 +78,14 @@ def _outline(extent: Extent, profile: Profile) -> _Outline:
     )
 
 
+def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if out.is_cpu:  # torch's f32 products are in bf16 if the process has asked for less precision
+        with np.errstate(all="ignore"):  # an overflow is reported when the rows are stored
+            np.matmul(a.numpy(), b.numpy(), out=out.numpy())
+    else:
+        torch.mm(a, b, out=out)
+
+
 class ProfileDecoder(Decoder):
     """The products are in fp16 on a GPU, and in f32 on the CPU."""
 
@@ -96,6 +105,7 @@ class ProfileDecoder(Decoder):
             selection.coefficients(len(outline.axes)), device, verify, threads, lasting, _WINDOWS
         )
         self._tiles = tiles
+        self._small = SmallRows(selection, device, verify, lasting)
         self._dtype = torch.float32 if device == "cpu" else torch.float16
         self._matrices = profile.matrices(device, self._dtype)
         array, tokens = extent.arrays[0], extent.t1 - extent.t0
@@ -148,13 +158,13 @@ class ProfileDecoder(Decoder):
         self._scales = np.array([array.scale or 1 for array in extent.arrays], np.float32)
         addresses = (self._rows.data_ptr(), profile.mean(device).data_ptr(), first_rows, steps)
         self._source = np.array(
-            [(*addresses, width, 0, self._sequences, profile.columns[-1])], ROWS
+            [(*addresses, width, 0, self._sequences, profile.columns[-1], (0, 0))], ROWS
         )
 
     def _empty(self, count: int) -> Any:
         try:
             if self._device == "cpu":
-                return torch.empty(count, dtype=self._dtype)
+                return torch.empty(count, dtype=self._dtype, device="cpu")
             return self._tiles.allocate(2 * count).view(self._dtype)[:count]
         except RuntimeError:
             raise KVCodecError("the products do not fit in memory; decode fewer tokens") from None
@@ -167,16 +177,18 @@ class ProfileDecoder(Decoder):
             raise damaged("its first position has the wrong size")
         return piece.copy().view(np.float16).astype(np.float32)
 
-    @torch.no_grad()
+    @torch.inference_mode()  # in which the plan may have been made
     def run(
         self, places: Records, slots: Slots | None, decode_only: bool, progress: Progress | None
     ) -> None:
         if not len(self._rows):
             return
-        places = places.copy()
-        places["gain"] /= 1 if decode_only else self._scales  # the rows have the scale in them
+        scaled = places.copy()
+        scaled["gain"] /= 1 if decode_only else self._scales  # the rows have the scale in them
         launch, source = self._launch.copy(), self._source.copy()
         launch["work"]["slots"], launch["work"]["decode_only"] = slot_map(slots), decode_only
+        if decode_only:
+            source["small"] = self._small.table()
         if self._device != "cpu":
             self._tiles.enter_stream()
         if self._outline.ragged:
@@ -187,9 +199,7 @@ class ProfileDecoder(Decoder):
         for first in range(0, layers, self._group):
             kept = columns[max(first - depth, 0)]
             if kept > origin:  # what the next layers are predicted from moves to the front
-                self._rows[:, : columns[first] - kept] = self._rows[
-                    :, kept - origin : columns[first] - origin
-                ]
+                self._shift_left(kept - origin, columns[first] - kept)
                 origin = kept
             end = min(first + self._group, layers)
             for layer in range(first, end):
@@ -200,12 +210,19 @@ class ProfileDecoder(Decoder):
             self._store(
                 launch,
                 source,
-                places,
+                scaled,
                 *np.searchsorted(self._outline.layers, [first, end]).tolist(),
             )
             if progress:
                 progress(end, layers)
         list(arrivals)
+        self._small.restore(self._tiles, places, slots, decode_only)
+
+    def _shift_left(self, distance: int, count: int) -> None:
+        """Moves `count` columns to the front, in parts: a copy must not overlap its source."""
+        for first in range(0, count, distance):
+            end = min(first + distance, count)
+            self._rows[:, first:end] = self._rows[:, first + distance : end + distance]
 
     def _multiply(self, layer: int, origin: int) -> None:
         (reduce, expand), (offset, width) = self._matrices[layer], self._layouts[layer]
@@ -213,8 +230,8 @@ class ProfileDecoder(Decoder):
         start, count = self._profile.columns[layer] - origin, len(self._rows)
         inputs = self._inputs.as_strided((count, min(width, most)), (width, 1), offset)
         if rank:
-            torch.mm(self._rows[:, start - earlier : start], reduce, out=inputs[:, :rank])
-        torch.mm(inputs, expand[:width], out=self._rows[:, start : start + features])
+            _product(self._rows[:, start - earlier : start], reduce, inputs[:, :rank])
+        _product(inputs, expand[:width], self._rows[:, start : start + features])
 
     def _store(
         self, launch: Records, source: Records, places: Records, first: int, end: int

@@ -7,15 +7,22 @@ from typing import Any
 
 import torch
 
+from kvcodec import small_rows
 from kvcodec.arrays import device_of
 from kvcodec.container import Header, Run, Transform
 from kvcodec.errors import KVCodecError
-from kvcodec.profile.profile import Profile
+from kvcodec.profile.ambient import plain_torch
+from kvcodec.profile.profile import Matrices, Profile
 from kvcodec.profile.quantising import AXES_AT_A_TIME, quantise
 from kvcodec.profile.rows import rows_of
 from kvcodec.rate import TooFine
 from kvcodec.sources import Source
-from kvcodec.tkv2.coder import runs_with_tables
+from kvcodec.tkv2.coder import runs_with_tables, surveys
+
+_FP16_RANGE = 60_000  # a GPU decodes in fp16
+# For the choice of small rows, a profile's step of 1 counts as this step of TKV2: its default,
+# which does about as much harm.
+_STEP_IN_SPREADS = 0.25
 
 
 def widest(profile: Profile, header: Header) -> Header:
@@ -26,39 +33,66 @@ def widest(profile: Profile, header: Header) -> Header:
     return replace(header, transform=Transform(profile.hash, 1.0, axes))
 
 
-@torch.no_grad()
-def encode(
-    profile: Profile, header: Header, sources: Sequence[Source], step: float, threads: int
-) -> tuple[Header, Iterator[Run]]:
-    """The products are in f32, on the device of the first layer."""
-    device = device_of(sources[0].array)
-    matrices, analysis = profile.matrices(device, torch.float32), profile.analysis(device)
-    means = profile.mean(device).tensor_split(profile.columns[1:-1])
-    earlier: list[Any] = []
-    coefficients, tables, first_rows = [], [], []
-    for layer, x in enumerate(_layers(profile, sources, device)):
-        first_rows.append(x[:, :1].clone())
-        x = (x - means[layer]) / step
-        if header.has_first_position:  # the model leans on it so hard that it is kept as it is
-            x[:, 0] = 0
-        own = matrices[layer]
-        reduced = torch.cat([x[..., :0], *earlier], 2) @ own.reduce
-        guess = reduced @ own.expand[: own.rank]
-        values, table = quantise((x - guess) @ analysis[layer])
-        held = guess + values[..., : x.shape[2]] @ own.axes[: values.shape[2]]
-        if not all(each.abs().max() < 60_000 for each in (reduced, held) if each.numel()):  # fp16
-            raise TooFine
-        earlier = [*earlier, held][-profile.depth :]
-        exact_in_f16 = not values.numel() or values.abs().max() < 500
-        coefficients.append(values.half() if exact_in_f16 else values.contiguous())
-        tables.append(table)
-    axes = tuple(values.shape[2] for values in coefficients)
-    header = replace(header, transform=Transform(profile.hash, step, axes))
-    coded = [
-        Source(*each, None) for each in zip(header.coded.layout.arrays, coefficients, strict=True)
-    ]
-    runs = runs_with_tables(coded, header.piece_tokens, tables, threads)
-    return header, chain(runs, [_first_position(first_rows)] if header.has_first_position else [])
+class Encoder:
+    """Codes one cache at any step."""
+
+    def __init__(
+        self, profile: Profile, header: Header, sources: Sequence[Source], threads: int
+    ) -> None:
+        self._profile, self._header = profile, header
+        self._sources, self._threads = sources, threads
+        self._candidates = [
+            small_rows.Candidates.of(source, survey, first_token=header.has_first_position)
+            for source, survey in zip(sources, surveys(sources, threads), strict=True)
+        ]
+
+    def coding(self, step: float) -> tuple[Header, Iterator[Run]]:
+        with plain_torch():
+            coefficients, tables, first_rows = self._transformed(step)
+        axes = tuple(values.shape[2] for values in coefficients)
+        header = replace(self._header, transform=Transform(self._profile.hash, step, axes))
+        coded = [
+            Source(layout, values, None)
+            for layout, values in zip(header.coded.layout.arrays, coefficients, strict=True)
+        ]
+        runs = runs_with_tables(coded, header.piece_tokens, tables, self._threads)
+        steps = [step * _STEP_IN_SPREADS * each.spread for each in self._candidates]
+        last_runs = [small_rows.pieces(header, self._candidates, steps)]
+        if header.has_first_position:
+            last_runs.append(_first_position(first_rows))
+        return header, chain(runs, last_runs)
+
+    def _transformed(
+        self, step: float
+    ) -> tuple[list[torch.Tensor], list[bytes], list[torch.Tensor]]:
+        """Each layer's coefficients, their table, and its rows at the first token.
+
+        The products are on the device of the first layer. They are in f64, because a setting of
+        the whole process can make torch round the inputs of f32 products to TF32 or bf16, and the
+        encoder would then no longer predict what the decoder will.
+        """
+        profile, device = self._profile, device_of(self._sources[0].array)
+        matrices, analysis = profile.matrices(device, torch.float16), profile.analysis(device)
+        means = profile.mean(device).tensor_split(profile.columns[1:-1])
+        earlier: list[torch.Tensor] = []
+        coefficients, tables, first_rows = [], [], []
+        for layer, x in enumerate(_layers(profile, self._sources, device)):
+            first_rows.append(x[:, :1].clone())
+            x = ((x - means[layer]) / step).double()
+            if self._header.has_first_position:  # the model leans on it so hard that it is kept
+                x[:, 0] = 0
+            own = Matrices(*(matrix.double() for matrix in matrices[layer]))
+            reduced = torch.cat([x[..., :0], *earlier], 2) @ own.reduce
+            guess = reduced @ own.expand[: own.rank]
+            values, table = quantise(((x - guess) @ analysis[layer].double()).float())
+            held = guess + values[..., : x.shape[2]].double() @ own.axes[: values.shape[2]]
+            if not all(each.abs().max() < _FP16_RANGE for each in (reduced, held) if each.numel()):
+                raise TooFine
+            earlier = [*earlier, held][-profile.depth :]
+            exact_in_f16 = not values.numel() or values.abs().max() < 500
+            coefficients.append(values.half() if exact_in_f16 else values.contiguous())
+            tables.append(table)
+        return coefficients, tables, first_rows
 
 
 def _layers(profile: Profile, sources: Sequence[Source], device: str) -> Iterator[Any]:
@@ -69,8 +103,6 @@ def _layers(profile: Profile, sources: Sequence[Source], device: str) -> Iterato
         parts = []
         for source, own in arrays:
             x = rows_of(source.array, own.rope, source.layout.start, source.slots).to(device)
-            if not x.isfinite().all():
-                source.refuse_not_finite()
             parts.append(x * (source.layout.scale or 1))
         yield torch.cat(parts, 2)
 

@@ -90,8 +90,8 @@ class _Earlier:
 
     def __init__(self, depth: int, count: int, device: str) -> None:
         self._depth, self._widths = depth, list[int]()
-        self.rows = torch.zeros(count, 0, device=device)
-        self._gram = torch.zeros(0, 0, device=device)
+        self.rows = torch.zeros(count, 0, dtype=torch.float32, device=device)
+        self._gram = torch.zeros(0, 0, dtype=torch.float32, device=device)
 
     def add(self, rows: Any) -> None:
         self._widths.append(rows.shape[1])

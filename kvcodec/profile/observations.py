@@ -65,7 +65,8 @@ class Observations:
             logp = model.logits(
                 ids.clone(), KVCache.assemble(layout, lambda a: leaves[a[:2]])
             ).log_softmax(-1)
-            draws = torch.rand(len(logp), 1, generator=self._random).to(logp.device)
+            draws = torch.rand(len(logp), 1, generator=self._random, dtype=torch.float32)
+            draws = draws.to(logp.device)
             labels = torch.searchsorted(logp.detach().exp().cumsum(1), draws).clamp_max(
                 logp.shape[1] - 1
             )

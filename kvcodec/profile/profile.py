@@ -177,7 +177,7 @@ class Profile:
         def invert() -> list[Any]:
             found = [
                 torch.linalg.inv_ex(each.axes.double())
-                for each in self.matrices(device, torch.float32)
+                for each in self.matrices(device, torch.float16)
             ]
             if any(singular for _, singular in found):
                 raise KVCodecError("the profile's axes cannot be inverted; calibrate it again")

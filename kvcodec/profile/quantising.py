@@ -46,7 +46,7 @@ def _costs() -> Any:
         columns.append(
             [shift + (10 - np.log2(counts[s]) if s in counts else escaped(s)) for s in symbols]
         )
-    return torch.tensor(columns, dtype=torch.float32).T
+    return torch.tensor(columns, dtype=torch.float64, device="cpu").T
 
 
 def _best_classes(residuals: Any) -> tuple[Any, Any]:
@@ -56,8 +56,8 @@ def _best_classes(residuals: Any) -> tuple[Any, Any]:
     counts.scatter_add_(
         1, residuals.clamp(-_REACH, _REACH).long() + _REACH, torch.ones_like(residuals)
     )
-    bits, classes = (counts.mT @ _costs().to(counts.device)).min(-1)
-    return bits, classes
+    bits, classes = (counts.mT.double() @ _costs().to(counts.device)).min(-1)
+    return bits.float(), classes
 
 
 def _predicted(q: Any) -> tuple[Any, Any]:

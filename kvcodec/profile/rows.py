@@ -16,7 +16,7 @@ def rows_of(array: Array, rope: Rope | None, start: int, slots: Slots | None = N
         x = (x if x.ndim == 4 else x[None]).transpose(1, 2)
     else:
         Slots.on("cpu", slots.array, lowest=0).check_within(x, "the cache")
-        rows = torch.as_tensor(slots.array)
+        rows = torch.as_tensor(slots.array, device=x.device)
         x = x[rows // x.shape[2], :, rows % x.shape[2]][None]
     x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if rope is not None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Coded(NamedTuple):
     data: Bytes  # the substreams, each behind its length
     ends: Integers  # of each block in `data`, after a leading 0
     reach: float  # the largest integer in them, as a share of what it may be
+    squared_error: float  # summed over all values, in squared steps; only in the GPU layout
 
 
 class BlockEncoder(NamedTuple):
@@ -40,28 +41,30 @@ class BlockEncoder(NamedTuple):
         count = s.blocks(x.shape[1]) * s.substreams_per_block
         given = (s.for_c(channels), pointer(x), x.shape[1], position)
 
-        def encode(job: tuple[int, int]) -> tuple[Bytes, Integers, int] | None:
-            ends, reach = np.empty(job[1] - job[0], np.int64), ffi.new("int64_t*")
+        def encode(job: tuple[int, int]) -> tuple[Bytes, Integers, Any] | None:
+            ends, tally = np.empty(job[1] - job[0], np.int64), ffi.new("Tkv1Tally*")
             room = (x.size // count + 16) * len(
                 ends
             ) + 64 * s.heads * s.hd // s.substreams_per_block
             while True:
                 out = np.empty(room, np.uint8)
-                status = lib.tkv1_encode(*given, *job, pointer(out), room, pointer(ends), reach)
+                status = lib.tkv1_encode(*given, *job, pointer(out), room, pointer(ends), tally)
                 if checked(status) != lib.NO_ROOM:
-                    return (out[: ends[-1]], ends, reach[0]) if status == lib.DONE else None
+                    return (out[: ends[-1]], ends, tally) if status == lib.DONE else None
                 room *= 4
 
         parts, ends, size, largest = [np.empty(0, np.uint8)], [np.zeros(1, np.int64)], 0, 0
+        squared_error = 0
         for result in in_order(encode, split(0, count, x.size, self.threads), self.threads):
             if result is None:
                 return None
             parts.append(result[0])
             ends.append(size + result[1])
-            size, largest = size + len(result[0]), max(largest, result[2])
+            size, largest = size + len(result[0]), max(largest, result[2].reach)
+            squared_error += result[2].squared_error
         block_ends = np.concatenate(ends)[:: s.substreams_per_block]
         reach = max(base_reach, (largest + 2) / LIMIT)
-        return Coded(channels, np.concatenate(parts), block_ends, reach)
+        return Coded(channels, np.concatenate(parts), block_ends, reach, squared_error / 2**16)
 
     def encode(self, x: Floats, position: int = 0) -> Coded:
         coded = self.attempt(x, position)

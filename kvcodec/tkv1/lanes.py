@@ -9,6 +9,7 @@ from kvcodec._native import checked, ffi, lib, pointer, struct_dtype
 from kvcodec.arrays import Records, Words
 from kvcodec.decoder import CpuDecoder, CudaDecoder, Decoder
 from kvcodec.placement import Slots, c_slot_map, slot_map
+from kvcodec.small_rows import SmallRows
 from kvcodec.threads import Progress, split
 from kvcodec.tkv1.tables import Packed, padded
 
@@ -18,15 +19,23 @@ WARPS_PER_BLOCK = 16
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes from each block
 
 
-def lane_decoder(packed: Packed, places: int, device: str, threads: int) -> Decoder:
-    return CpuLanes(packed, threads) if device == "cpu" else CudaLanes(packed, places, device)
+def lane_decoder(
+    packed: Packed, places: int, device: str, threads: int, small: SmallRows | None = None
+) -> Decoder:
+    if device == "cpu":
+        return CpuLanes(packed, threads, small)
+    return CudaLanes(packed, places, device, small)
 
 
 class CpuLanes(CpuDecoder):
-    def __init__(self, packed: Packed, threads: int) -> None:
+    def __init__(self, packed: Packed, threads: int, small: SmallRows | None) -> None:
         super().__init__(threads)
+        self._small = small
         self._arrays = (packed.stream(), *packed.small_tables)
         self._tables = ffi.new("Tkv1Tables*", [pointer(array) for array in self._arrays])
+        if small:
+            rows, count = small.table()
+            self._tables.small = (ffi.cast("SmallRow*", rows), count)
         values = int((packed.lanes["tokens"].astype(np.int64) * packed.lanes["width"]).sum())
         self._jobs = split(0, len(packed.lanes), values, threads)
 
@@ -41,6 +50,8 @@ class CpuLanes(CpuDecoder):
             return list(status)
 
         self.run_jobs(decode, self._jobs, progress)
+        if self._small:
+            self._small.restore(self, places, slots, decode_only)
 
 
 class Schedule(NamedTuple):
@@ -78,8 +89,9 @@ def schedule(packed: Packed, processors: int, shared_per_block: int) -> Schedule
 
 
 class CudaLanes(CudaDecoder):
-    def __init__(self, packed: Packed, places: int, device: str) -> None:
+    def __init__(self, packed: Packed, places: int, device: str, small: SmallRows | None) -> None:
         super().__init__(device, places)
+        self._small = small
         gpu = _cuda.gpu(device)
         self._kernel = _cuda.kernel(device, "tkv1_decode.cu", "tkv1_decode", self.defines)
         stream, at = self.allocate(packed.stream_bytes).zero_().data_ptr(), 0
@@ -93,7 +105,8 @@ class CudaLanes(CudaDecoder):
         self._blocks, self._threads = len(warps), 32 * warps.shape[1]
         *tables, warps_at, order_at = self.upload([*packed.small_tables, warps, order])
         scratch = self.allocate(4 * packed.scratch_words).data_ptr()
-        self._addresses = ((stream, *tables), warps_at, order_at, scratch, self.status_address)
+        batch = (stream, *tables, small.table() if small else (0, 0))
+        self._addresses = (batch, warps_at, order_at, scratch, self.status_address)
         self.wait()  # the caller may now change or free its bytes
 
     def run(
@@ -103,3 +116,5 @@ class CudaLanes(CudaDecoder):
         for first, window in self.windows(places) if self._blocks else ():
             launch = np.array([(*self._addresses, slot_map(slots), first, decode_only)], LAUNCH)
             self._kernel.launch(self._blocks, self._threads, self._shared, stream, launch, window)
+        if self._small:
+            self._small.restore(self, places, slots, decode_only)

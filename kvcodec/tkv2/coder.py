@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from kvcodec.arrays import device_of, resolve_device
-from kvcodec.container import Run
+from kvcodec.container import Header, Run
 from kvcodec.decoder import Decoder
 from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.rate import DEFAULT_ERROR, Setting
 from kvcodec.selection import Selection
-from kvcodec.sources import Source
+from kvcodec.sources import Source, Survey
 from kvcodec.tkv2.cpu import CpuEncoding, CpuTiles
 from kvcodec.tkv2.cuda_decoding import CudaTiles
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
-from kvcodec.tkv2.encoding import Encoding
+from kvcodec.tkv2.encoding import EmptyArrays, Encoding
 from kvcodec.tkv2.jobs import BLOCK, lanes_of, table_bytes
+
+CARRIES_SMALL_ROWS = True  # in its tiles
 
 
 def piece_tokens(layout: Layout) -> int:
@@ -30,9 +32,11 @@ def most_bytes(array: ArrayLayout) -> int:
 
 class Encoder:
     def __init__(
-        self, sources: Sequence[Source], span: int, setting: Setting, threads: int
+        self, header: Header, sources: Sequence[Source], setting: Setting, threads: int
     ) -> None:
-        self._encodings = _measured(sources, span, setting.name == "lossless", threads)
+        self._encodings = _measured(
+            sources, header.piece_tokens, setting.name == "lossless", threads
+        )
 
     def runs(self, setting: Setting) -> Iterator[Run]:
         for encoding in self._encodings:
@@ -51,19 +55,32 @@ def runs_with_tables(
 
 def spreads(sources: Sequence[Source], threads: int) -> list[float]:
     """For each array, what `error` is a share of. Every coder goes by this."""
-    setting = Setting("error", DEFAULT_ERROR)
     encodings = _measured(sources, 4 * BLOCK, False, threads)
-    return [spread for each in encodings for spread in each.summarise(setting)["spread"].tolist()]
+    return [spread for each in encodings for spread in each.spreads()]
 
 
-def _measured(sources: Sequence[Source], span: int, lossless: bool, threads: int) -> list[Encoding]:
+def surveys(sources: Sequence[Source], threads: int) -> list[Survey]:
+    """Each array's spread, and what tells its small rows. It refuses NaN and infinity."""
+    encodings = _measured(sources, 4 * BLOCK, False, threads)
+    return [survey for each in encodings for survey in each.surveys()]
+
+
+def _measured(
+    sources: Sequence[Source], span: int, lossless: bool, threads: int
+) -> list[Encoding | EmptyArrays]:
     """Arrays are coded where they are, so a model may be spread over several devices."""
-    return [
-        CpuEncoding([source.on_host() for source in group], span, lossless, threads)
-        if device == "cpu"
-        else CudaEncoding(list(group), span, lossless, resolve_device(device))
-        for device, group in groupby(sources, lambda source: device_of(source.array))
-    ]
+
+    def device_for(source: Source) -> str | None:
+        return device_of(source.array) if source.layout.tokens else None
+
+    def encoding(device: str | None, group: list[Source]) -> Encoding | EmptyArrays:
+        if device is None:
+            return EmptyArrays(len(group))
+        if device == "cpu":
+            return CpuEncoding([source.on_host() for source in group], span, lossless, threads)
+        return CudaEncoding(group, span, lossless, resolve_device(device))
+
+    return [encoding(device, list(group)) for device, group in groupby(sources, device_for)]
 
 
 def decoder(

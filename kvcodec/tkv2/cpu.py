@@ -66,11 +66,14 @@ class CpuEncoding(Encoding):
 
     def summarise(self, setting: Setting) -> Records:
         self._work["setting"] = setting_fields(setting)
-        for job in np.flatnonzero(self.jobs.numbers == 0).tolist():
+        for job in self.table_jobs.tolist():
             lib.tkv2_tabulate(*self._given, job)
         return self.checked(self._arrays["summaries"].view(SUMMARY))
 
-    def runs(self, setting: Setting) -> Iterator[Run]:
+    def contents(self, buffer: str) -> Bytes:
+        return self._arrays[buffer]
+
+    def coded_runs(self, setting: Setting) -> Iterator[Run]:
         if not self.given:
             self.summarise(setting)
         yield from in_order(lambda jobs: self._encode(setting, *jobs), self._ranges, self._threads)

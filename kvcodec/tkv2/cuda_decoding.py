@@ -14,11 +14,13 @@ from kvcodec.placement import Slots, slot_map
 from kvcodec.selection import Selection
 from kvcodec.threads import Progress, made_once
 from kvcodec.tkv2 import family
-from kvcodec.tkv2.jobs import LAUNCH
+from kvcodec.tkv2.jobs import LAUNCH, WORK
 from kvcodec.tkv2.reading import Reading
 
 _WARP_BYTES = 1024 + 32 * 8  # of shared memory: a ring of words, and row addresses
 _BUFFERS = 3
+# The last fields of a Tkv2Work, which a decoder leaves null.
+_ENCODERS_FIELDS = (0,) * list(WORK.fields or ())[::-1].index("setting")
 _LEAST_WINDOW_BYTES = 12 << 20
 
 
@@ -135,16 +137,8 @@ class CudaTiles(CudaDecoder):
         table_bytes = family.decoding_table(self._reading.lossless).nbytes
         most_warps = min((gpu.shared_per_block - table_bytes) // _WARP_BYTES, 32)
         first_tiles = self._reading.jobs.first_tiles
-        work = (
-            *self._addresses,
-            slot_map(slots),
-            decode_only,
-            (0, 0, self._reading.lossless),
-            0,
-            0,
-            0,
-            0,
-        )
+        setting = (0, 0, self._reading.lossless)
+        work = (*self._addresses, slot_map(slots), decode_only, setting, *_ENCODERS_FIELDS)
         self._fill_rooms()
         destinations = list(self.windows(places))
         for index, (first_job, end_job, start, _) in enumerate(self._windows):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvcodec import _cuda
-from kvcodec.arrays import ITEM_SIZES, Records
+from kvcodec.arrays import ITEM_SIZES, Bytes, Records
 from kvcodec.container import Run
 from kvcodec.device import CHECKSUM_THREADS, DeviceWork, on_device
 from kvcodec.errors import KVCodecError
@@ -68,7 +68,10 @@ class CudaEncoding(Encoding):
         self._tabulate(setting)
         return self._summaries(*self._fetch_summaries())
 
-    def runs(self, setting: Setting) -> Iterator[Run]:
+    def contents(self, buffer: str) -> Bytes:
+        return self._gpu.fetch(self._buffers[buffer]).result().view(np.uint8)
+
+    def coded_runs(self, setting: Setting) -> Iterator[Run]:
         self._tabulate(setting)
         room, done = self.likely_room(setting), 0
         while done < len(self.jobs.table):

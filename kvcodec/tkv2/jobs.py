@@ -50,6 +50,11 @@ def lanes_of(array: ArrayLayout) -> int:
     return array.heads * -(-array.dim // 4)
 
 
+def row_parts(quads: Integers) -> Integers:
+    """The most tiles that a row of so many lanes reaches into."""
+    return -(-quads // LANES) + ((quads % LANES != 0) & (LANES % quads != 0))
+
+
 def table_bytes(lanes: Any, mean_bytes: int) -> Any:
     return padded(8 + 4 * lanes * (mean_bytes + 1))
 
@@ -73,18 +78,23 @@ def tabulate(
     """A row of `FACTS` for each stretch, and the RoPE pairs that those point into."""
     pair_tables = [np.empty(0, PAIR)]
     offsets: dict[tuple[int, int], int] = {}  # by the Rope's identity: hashing a table is slow
-    facts, channels = [], 0
+    facts: list[int] = []  # flat, which NumPy converts several times as fast as rows
+    channels = pair_count = 0
     for array, t0, t1, span, place, row in stretches:
-        rope = array.rope
-        if (id(rope), array.dim) not in offsets:
-            offsets[id(rope), array.dim] = sum(map(len, pair_tables))
-            pair_tables.append(lane_pairs(rope, array.dim))
-        flags = (rotate and rope is not None, rope is not None and rope.interleaved)
-        sizes = (array.heads, -(-array.dim // 4), array.tokens, array.dim, channels)
-        places = (array.start, place, row, offsets[id(rope), array.dim])
-        facts.append((t0, t1, span, *sizes, *places, DTYPE_CODES[array.dtype], *flags))
-        channels += 4 * lanes_of(array) * with_tables
-    return np.array(facts, np.int64).reshape(-1, len(FACTS)), np.concatenate(pair_tables)
+        rope, heads, tokens, dim = array.rope, array.heads, array.tokens, array.dim
+        quads = -(-dim // 4)
+        key = id(rope), dim if tokens else 0  # an empty array, however wide, costs no work
+        if key not in offsets:
+            offsets[key] = pair_count
+            pair_tables.append(lane_pairs(rope, dim) if tokens else pair_tables[0])
+            pair_count += len(pair_tables[-1])
+        facts += t0, t1, span, heads, quads, tokens, dim, channels, array.start, place, row
+        facts += offsets[key], DTYPE_CODES[array.dtype]
+        facts += (0, 0) if rope is None else (rotate, rope.interleaved)
+        if with_tables:
+            channels += 4 * heads * quads
+    table = np.fromiter(facts, np.int64, len(facts)).reshape(-1, len(FACTS))
+    return table, np.concatenate([pairs.view(np.uint8) for pairs in pair_tables]).view(PAIR)
 
 
 def jobs_of(facts: Integers, pairs: Records, with_tables: bool) -> Jobs:
@@ -112,7 +122,10 @@ def jobs_of(facts: Integers, pairs: Records, with_tables: bool) -> Jobs:
 
 
 def job_ranges(jobs: Jobs, tile_ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Ranges of whole jobs that cover all of them, cut near the starts of the given tile ranges."""
+    """Ranges of whole jobs that cover all of them, cut near the starts of the given tile ranges.
+
+    A table has no tiles, so it stays with the piece after it.
+    """
     cuts = np.searchsorted(jobs.first_tiles, [first for first, _ in tile_ranges[1:]]).tolist()
     cuts = sorted({0, *cuts, len(jobs.table)})
     return list(pairwise(cuts))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcodec.arrays import Integers, Records
-from kvcodec.container import Header
+from kvcodec.container import EMPTY_TABLE, Header
 from kvcodec.errors import KVCodecError, damaged
 from kvcodec.placement import PAIR
 from kvcodec.selection import Extent, Selection
@@ -21,9 +21,9 @@ from kvcodec.tkv2.jobs import (
     Stretch,
     jobs_of,
     padded,
-    table_bytes,
     tabulate,
 )
+from kvcodec.tkv2.stored import stored_bytes
 
 
 class _Outline(NamedTuple):
@@ -72,9 +72,9 @@ def _outline(extent: Extent) -> _Outline:
     pieces = np.searchsorted(extent.pieces, firsts[jobs.stretches] + jobs.numbers)
     lanes = jobs.table["heads"].astype(np.int64) * jobs.table["quads"]
     blocks = -(-jobs.table["tokens"].astype(np.int64) // BLOCK)
-    least_bytes = np.full(len(extent.pieces), 16)
-    least_bytes[tables] = table_bytes(lanes, 1)
-    least_bytes[pieces] = padded(4 * blocks * -(-lanes // LANES)) + 4 * blocks * lanes
+    least_bytes = np.full(len(extent.pieces), len(EMPTY_TABLE))
+    directory_and_states = padded(4 * blocks * -(-lanes // LANES)) + 4 * blocks * lanes
+    least_bytes[pieces] = np.minimum(directory_and_states, stored_bytes(jobs.table))
     return _Outline(jobs, lossless.pop(), pieces, tables, least_bytes)
 
 

@@ -138,12 +138,8 @@ static void decode_tkv1(const Case* c, const uint8_t* data, size_t size) {
 
 // Every path must also give the same answer.
 static void decode_tkv2(const Case* c, const uint8_t* data, size_t size) {
-  const uint32_t table_bytes = 8 * c->table_words, lanes = c->heads * c->quads,
-                 blocks = (c->tokens + 255) / 256;
-  // What kvcodec/tkv2/reading.py refuses.
-  if (table_bytes < 8 + 8 * lanes ||
-      size / 8 * 8 < table_bytes + 4 * blocks * ((lanes + 31) / 32 + lanes))
-    return;
+  const uint32_t table_bytes = 8 * c->table_words;
+  if (table_bytes < 16 || size < table_bytes + 16) return;  // kvcodec/tkv2/reading.py refuses these
   const uint32_t piece_bytes = size / 8 * 8 - table_bytes,
                  lossless = !!(c->flags & GPU_OR_LOSSLESS);
   const uint8_t interleaved = !!(c->flags & AR_OR_INTERLEAVED);
@@ -157,6 +153,7 @@ static void decode_tkv2(const Case* c, const uint8_t* data, size_t size) {
                        .t1 = c->t1,
                        .heads = c->heads,
                        .quads = c->quads,
+                       .dim = 4 * c->quads,
                        .dtype = c->dtype,
                        .rotated = c->flags & ROTATED,
                        .interleaved = interleaved};

@@ -1,0 +1,23 @@
+"""Keeps the caller's torch settings out of the arithmetic of calibration and of the encoder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """No autocast, no inference mode and no gradients, and new tensors go to the CPU.
+
+    All of these belong to the calling thread. The default dtype and TF32 belong to the process and
+    must not be touched, so the code inside names its types, and takes f64 where precision matters.
+    """
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        torch.device("cpu"),
+    ):
+        yield

@@ -1,0 +1,36 @@
+"""Profiles for caches of any shape, which need no model."""
+
+from itertools import accumulate
+
+import torch
+
+from kvcodec import KVCache, Profile
+from kvcodec.cache import keys_and_values
+
+
+def random_profile(cache, depth=2):
+    """Its predictions are noise, which costs bits but must decode like any other.
+
+    At the default `kl`, its error on values with a spread of 1 is about 0.1.
+    """
+    generator = torch.Generator().manual_seed(0)
+    layout = cache.layout()
+    keys, values = keys_and_values(layout, lambda a: torch.empty(a.shape[-3], 0, a.dim))
+    empty = KVCache(keys, values, rope=cache.rope)
+    widths = [0] * len(layout.keys)
+    for array in layout.arrays:
+        widths[array.layer] += array.shape[-3] * array.dim
+    columns = [0, *accumulate(widths)]
+
+    def noise(rows, count):
+        return torch.randn(rows, count, generator=generator) / max(rows, 1) ** 0.5
+
+    tensors = {"mean": noise(100, columns[-1])[0].clone()}
+    for layer, width in enumerate(widths):
+        earlier = columns[layer] - columns[max(layer - depth, 0)]
+        rank = min(width // 2, 16) if earlier else 0
+        axes = 0.3 * torch.eye(width)[torch.randperm(width, generator=generator)]
+        tensors[f"layers.{layer}.reduce"] = noise(earlier, rank).half()
+        tensors[f"layers.{layer}.expand"] = torch.cat([noise(rank, width) / 2, axes]).half()
+    names = {"version": 1, "model": "random", "preset": "small", "depth": depth}
+    return Profile(names | {"cache": empty.layout().to_json(), "curve": [[1, 0.004]]}, tensors)
