@@ -76,8 +76,8 @@ INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const
         }
       if (UNLIKELY(work->decode_only))
         EACH_LANE(l) {
-          const uint32_t head = (tile.first_lane + l) / job->quads;
-          if (is_small_row(from->small, job->place, head, job->row + token)) continue;
+          const uint32_t head = (tile.first_lane + l) / job->quads, row = job->row + token;
+          if (small_row_from(from->small, job->place, head, row) == row) continue;
           EACH_CHANNEL_SELDOM(i)
             if (rows.at[i][OWNED(l)] != NO_CHANNEL) outcome.digest += bits_of(LANE(values[i], l));
         }

@@ -11,21 +11,23 @@ INLINE uint32_t small_code(int8_t multiple, float unit, const Place* place, uint
   return converted(bits_of((float)multiple * unit), FLOAT32, place, faults);
 }
 
-// Whether a row will be replaced. Only a decode-only run asks, to leave the row out of its digest.
-INLINE int is_small_row(SmallRows small, uint32_t place, uint32_t head, uint32_t row) {
+#define NO_SMALL_ROW ((uint64_t)1 << 32)
+
+// The first of a head's rows, from `row` on, that will be replaced. Only a decode-only run asks, to
+// leave such rows out of its digest.
+INLINE uint64_t small_row_from(SmallRows small, uint32_t place, uint32_t head, uint32_t row) {
   const uint64_t array_and_head = (uint64_t)place << 32 | head;
-  uint64_t first = 0, end = small.count;
+  uint64_t first = 0, end = small.count, found = NO_SMALL_ROW;
   while (first < end) {
     const uint64_t middle = (first + end) / 2;
-    const SmallRow* found = small.rows + middle;
-    const uint64_t its = (uint64_t)found->place << 32 | found->head;
-    if (its == array_and_head && found->row == row) return 1;
-    if (its < array_and_head || (its == array_and_head && found->row < row))
+    const SmallRow* other = small.rows + middle;
+    const uint64_t its = (uint64_t)other->place << 32 | other->head;
+    if (its < array_and_head || (its == array_and_head && other->row < row))
       first = middle + 1;
     else
-      end = middle;
+      end = middle, found = its == array_and_head ? other->row : NO_SMALL_ROW;
   }
-  return 0;
+  return found;
 }
 
 // Stores channels `first`, `first + stride` and so on of one row. The host has checked the row.

@@ -182,6 +182,7 @@ INLINE Outcome decode_lane(const Tkv1Tables* tables, uint32_t index, const Place
   const uint64_t offset = joined(side->offset, lane->offset);
   BitReader reader = open_reader(tables->stream, offset, lane->length);
   Outcome outcome = {0, 0};
+  uint64_t small_row = 0;  // the next one, so that few tokens need a search
   // Tokens outside the range are decoded too: only its end shows that a lane is sound.
   for (uint32_t t = 0; t < lane->tokens; t++) {
     const uint32_t token = lane->first + t;
@@ -191,7 +192,10 @@ INLINE Outcome decode_lane(const Tkv1Tables* tables, uint32_t index, const Place
 
     char* row = 0;
     if (decode_only) {  // a batch with small rows has its rows in order
-      if (is_small_row(tables->small, entry->place, side->head, lane->row + t)) continue;
+      const uint32_t own = lane->row + t;
+      if (own >= small_row)
+        small_row = small_row_from(tables->small, entry->place, side->head, own);
+      if (own == small_row) continue;
     } else {
       const int64_t number =
           entry->listed_rows < 0

@@ -78,9 +78,11 @@ INLINE void write_residuals(WordWriter* writer, Uints* states, const Model* mode
   if (UNLIKELY(model->most_shift)) {
     make_room(writer);
     UNROLL_ON_GPU for (int i = 3; i >= 0; i--) {
-      EACH_VEC(k) residuals[i][k] += half_of(model->shift[i][k]);
-      write_bits(writer, states, model->shift[i], residuals[i]);
-      EACH_VEC(k) residuals[i][k] = (Uints)((Ints)residuals[i][k] >> (Ints)model->shift[i][k]);
+      Uints shift[VECS];  // `model->shift`, unpacked here to spare the loop three registers
+      EACH_VEC(k) shift[k] = model->usual_shifts[k] >> 8 * i & where_present(model, i, k, 255);
+      EACH_VEC(k) residuals[i][k] += half_of(shift[k]);
+      write_bits(writer, states, shift, residuals[i]);
+      EACH_VEC(k) residuals[i][k] = (Uints)((Ints)residuals[i][k] >> (Ints)shift[k]);
     }
   }
   write_symbols(writer, states, model, family, residuals);

@@ -22,6 +22,7 @@ _BUFFERS = 3
 # The last fields of a Tkv2Work, which a decoder leaves null.
 _ENCODERS_FIELDS = (0,) * list(WORK.fields or ())[::-1].index("setting")
 _LEAST_WINDOW_BYTES = 12 << 20
+_HELD_SHARE = 0.25  # of the raw size; more bytes than that are checked on the host
 
 
 class _Window(NamedTuple):
@@ -64,7 +65,7 @@ class CudaTiles(CudaDecoder):
         size = self._run_offsets[-1]
         # Checksums precede all writes, so checking them here means holding everything.
         whole = lasting or size < 2 * _LEAST_WINDOW_BYTES
-        whole = whole or (verify and 4.1 * size <= selection.extent.nbytes)
+        whole = whole or (verify and size <= _HELD_SHARE * selection.extent.nbytes)
         self._windows = (
             [_Window(0, len(reading.jobs.table), 0, size)] if whole else self._cut(size, windows)
         )
