@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from yardstick_methods import in_chunks
 
 import kvcodec
 from kvcodec.evaluation import plot, yardstick
@@ -17,7 +18,7 @@ from kvcodec.evaluation.baselines import BASELINES
 from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import read_text
 
-CONTEXT, CONTINUATION, CHUNK = 1024, 256, 256
+CONTEXT, CONTINUATION = 1024, 256
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -26,21 +27,6 @@ parser.add_argument("--text", nargs="+", type=Path, required=True)
 parser.add_argument("--kl", nargs="+", type=float, default=[0.002, 0.004, 0.01, 0.04])
 parser.add_argument("--plot", type=Path)
 arguments = parser.parse_args()
-
-
-def in_chunks(**options):
-    def method(cache):
-        chunks = []
-        for start in range(0, CONTEXT, CHUNK):
-            keys, values = (
-                [x[..., start : start + CHUNK, :] for x in xs] for xs in (cache.keys, cache.values)
-            )
-            chunks.append(kvcodec.compress(kvcodec.KVCache(keys, values, start=start), **options))
-        back = kvcodec.decompress(chunks, profile=options["profile"])
-        return back, 8 * sum(map(len, chunks)) / cache.layout().size
-
-    return method
-
 
 model = Model.load(arguments.model, "cpu")
 texts = [read_text(path) for path in arguments.text]
