@@ -210,13 +210,13 @@ INLINE void encode_quantised(int coupled, Encoding* e) {
 INLINE int is_within_bound(const Encoding* e, float table_step) {
   const float parts = 4096;  // of a squared step; sums of integers are the same in any order
   const Model* model = &e->model;
-  const uint32_t sinks = MIN(model->sinks, e->tile.tokens);
+  const uint32_t sinks = MIN(model->sinks, e->tile.tokens), words = mask_words(&e->tile);
   Uints rows[VECS], made = splat(0), values = splat(0);
   EACH_LANE(l) {
     LANE(rows, l) = e->tile.tokens - sinks;
-    for (int w = 0; e->trailer.zeros && w < MASK_WORDS; w++)
+    for (uint32_t w = 0; e->trailer.zeros && w < words; w++)
       LANE(rows, l) -=
-          count_ones(e->trailer.zeros[head_of(&e->tile, l) * MASK_WORDS + w] >> (w ? 0 : sinks));
+          count_ones(e->trailer.zeros[head_of(&e->tile, l) * words + w] >> (w ? 0 : sinks));
   }
   EACH_VEC(k) {
     const Reals share = model->step[k] / table_step;

@@ -3,6 +3,8 @@
 #pragma once
 #include "tkv2_trailer.h"
 
+#define MOST_MASK_WORDS (TKV2_BLOCK / 32)
+
 // The size below which a row of this head is small. At very coarse steps, where every row is
 // ruined, fewer and fewer rows count, so that any number of bits can still be reached.
 INLINE float small_limit(const Tkv2Work* work, const Tile* tile, uint32_t head, float step) {
@@ -20,11 +22,11 @@ INLINE int find_marks(const Tkv2Work* work, const Tile* tile, float step, uint32
   uint32_t any = 0;
   NO_UNROLL for (uint32_t head = 0; head < heads_in(tile); head++) {
     const Tkv2RowSize* row_sizes = row_sizes_of(work, tile, head);
-    Uints sizes[MASK_WORDS][VECS];  // all at once, so that the loads overlap
-    UNROLL_ON_GPU for (int w = 0; w < MASK_WORDS; w++) EACH_LANE(l) LANE(sizes[w], l) =
+    Uints sizes[MOST_MASK_WORDS][VECS];  // all at once, so that the loads overlap
+    UNROLL_ON_GPU for (uint32_t w = 0; w < MOST_MASK_WORDS; w++) EACH_LANE(l) LANE(sizes[w], l) =
         row_sizes[MIN(32 * w + l, tile->tokens - 1)];
     const float limit = step ? small_limit(work, tile, head, step) * part_of(tile, head).lanes : 0;
-    UNROLL_ON_GPU for (int w = 0; w < MASK_WORDS; w++) {
+    UNROLL_ON_GPU for (uint32_t w = 0; w < MOST_MASK_WORDS; w++) {
       Uints bits[VECS];
       EACH_LANE(l) {
         const uint32_t t = 32 * w + l, size = LANE(sizes[w], l), is_zero = is_zero_row(size);
@@ -36,7 +38,7 @@ INLINE int find_marks(const Tkv2Work* work, const Tile* tile, float step, uint32
       EACH_VEC(k) bits[0] |= bits[k];
       const uint32_t word = union_of(bits[0]);
       any |= word;
-      ONE_LANE mask[head * MASK_WORDS + w] = word;
+      if (32 * w < tile->tokens) ONE_LANE mask[head * mask_words(tile) + w] = word;
     }
   }
   sync_lanes();
@@ -93,13 +95,12 @@ INLINE int mark_rows(Trailer* trailer, const Tkv2Work* work, const Tile* tile,
     trailer->zeros = mask, trailer->footer.has_zeros = 1;
     bytes += mask_bytes(tile);
   }
-  if (trailer->small) {
-    const uint32_t words = small_row_words(tile, trailer->small, heads_in(tile));
-    if ((bytes += padded(4 * words)) + spare > room) return 0;
-    trailer->rows = (uint32_t*)(out + room - bytes);
-    if (words % 2) ONE_LANE trailer->rows[words] = 0;
-    write_small_rows(work, tile, place, trailer);
-  }
-  if (trailer->small || trailer->zeros) trailer->footer.bytes = bytes;
+  if (!trailer->small && !trailer->zeros) return 1;
+  const uint32_t words = trailer->small ? small_row_words(tile, trailer->small, heads_in(tile)) : 0;
+  bytes += 4 * words;
+  if (padded(bytes) + spare > room) return 0;
+  trailer->footer.bytes = padded(bytes), trailer->rows = (uint32_t*)(out + room - padded(bytes));
+  if (bytes % 8) ONE_LANE trailer->rows[words] = 0;
+  if (trailer->small) write_small_rows(work, tile, place, trailer);
   return 1;
 }

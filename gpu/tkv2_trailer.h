@@ -4,13 +4,13 @@
 //
 // A row is one head at one token. Zero rows take no bits in the stream. Small rows (small_rows.h)
 // are in the stream like any other, and are replaced after it, which keeps them out of its loops.
-// In the order of their addresses, a trailer holds: the small rows, the mask of the zero rows, the
-// mask of the small rows, and the footer. A mask has MASK_WORDS for each head in the tile.
+// In the order of their addresses, a trailer holds: the small rows, a word of padding if need be,
+// the mask of the zero rows, the mask of the small rows, and the footer. A mask has `mask_words`
+// for each head in the tile, with a bit for each token.
 #pragma once
 #include "small_rows.h"
 #include "tkv2_tile.h"
 
-#define MASK_WORDS (TKV2_BLOCK / 32)
 #define HAS_TRAILER 1  // added to the tile's offset in the directory, which is otherwise even
 // At 8 sixteenths of the step, even the worst rounding errors are within the bound.
 #define MOST_SHRINK 8
@@ -34,15 +34,15 @@ INLINE Trailer no_trailer(void) {
   return none;
 }
 
-INLINE uint32_t mask_bytes(const Tile* tile) { return 4 * MASK_WORDS * heads_in(tile); }
+INLINE uint32_t mask_words(const Tile* tile) { return (tile->tokens + 31) / 32; }
+INLINE uint32_t mask_bytes(const Tile* tile) { return 4 * mask_words(tile) * heads_in(tile); }
 
 // How many words the small rows of the tile's first `heads` heads take.
 INLINE uint32_t small_row_words(const Tile* tile, const uint32_t* small, uint32_t heads) {
   uint32_t words = 0;
   for (uint32_t head = 0; head < heads; head++) {
     uint32_t rows = 0;
-    UNROLL_ON_GPU for (int w = 0; w < MASK_WORDS; w++) rows +=
-        count_ones(small[head * MASK_WORDS + w]);
+    for (uint32_t w = 0; w < mask_words(tile); w++) rows += count_ones(*small++);
     words += rows * (1 + part_of(tile, head).lanes);
   }
   return words;
@@ -51,6 +51,7 @@ INLINE uint32_t small_row_words(const Tile* tile, const uint32_t* small, uint32_
 // One lane's way through its head's small rows.
 typedef struct {
   const uint32_t* mask;
+  uint32_t mask_words;
   uint32_t word, bits;  // the mask's word that has been reached, and its bits still to come
   uint32_t row_words;
   uint32_t token;    // of the present row, within the tile
@@ -62,7 +63,8 @@ INLINE SmallRowWalk start_small_rows(const Tile* tile, const Trailer* trailer, u
   const uint32_t head = head_of(tile, lane);
   const HeadPart part = part_of(tile, head);
   SmallRowWalk walk;
-  walk.mask = trailer->small + head * MASK_WORDS, walk.word = 0, walk.bits = walk.mask[0];
+  walk.mask_words = mask_words(tile), walk.mask = trailer->small + head * walk.mask_words;
+  walk.word = 0, walk.bits = walk.mask[0];
   walk.row_words = 1 + part.lanes, walk.offset = 1 + lane - part.first_lane, walk.token = 0;
   walk.unit_at = small_row_words(tile, trailer->small, head) - walk.row_words;
   return walk;
@@ -71,7 +73,7 @@ INLINE SmallRowWalk start_small_rows(const Tile* tile, const Trailer* trailer, u
 // Moves on to the next row. Gives 0 if there is none.
 INLINE int next_small_row(SmallRowWalk* walk) {
   while (!walk->bits) {
-    if (++walk->word == MASK_WORDS) return 0;
+    if (++walk->word == walk->mask_words) return 0;
     walk->bits = walk->mask[walk->word];
   }
   walk->token = 32 * walk->word + count_ones(~walk->bits & (walk->bits - 1));
@@ -89,7 +91,7 @@ INLINE int next_small_row(SmallRowWalk* walk) {
 
 // Each lane's word of a mask, for the 32 tokens from `first` on.
 INLINE void load_mask(Uints words[VECS], const uint32_t* mask, const Tile* tile, uint32_t first) {
-  EACH_LANE(l) LANE(words, l) = mask[head_of(tile, l) * MASK_WORDS + first / 32];
+  EACH_LANE(l) LANE(words, l) = mask[head_of(tile, l) * mask_words(tile) + first / 32];
 }
 
 INLINE Mask is_marked(Uints word, uint32_t t) { return below(splat(0), word & (1u << t % 32)); }

@@ -21,7 +21,7 @@ from kvcodec.errors import (
     positive_number,
     whole_number,
 )
-from kvcodec.layout import MAX_CHANNELS, Attributes, Form, Layout, parse_json
+from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Attributes, Form, Layout, parse_json
 from kvcodec.origin import Origin
 from kvcodec.outputs import Output
 from kvcodec.rope import MAX_DIM
@@ -187,7 +187,7 @@ def _header_from(entries: Any) -> Header:
             for name, value in setting.items():
                 if (name, value) != ("lossless", True):
                     positive_number(f"the setting {brief(name)}", value)
-            piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_PIECE_TOKENS)
+            piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_TOKENS)
             layout = Layout.from_json(cache)
             transform = origin = None
             if "transform" in rest:
@@ -287,6 +287,8 @@ class Container:
             raise damaged(f"{self.size - end:,} bytes follow its end")
         if self.bounds[-1] - front_bytes < self.header.least_bytes:
             raise damaged("its pieces are too small for the values that it claims")
+        if self.header.piece_tokens > MAX_PIECE_TOKENS:
+            raise damaged(f"its pieces claim more than {MAX_PIECE_TOKENS:,} tokens each")
         self.sizes, self.checksums = index.view(np.int64)[::2], index[1::2]
 
     def pieces(self, first: int, end: int) -> Bytes:

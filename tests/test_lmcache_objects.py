@@ -137,10 +137,12 @@ def test_an_objects_name_has_every_field_of_its_key():
     assert name_of(key) == "('ab', 'm', 1, 2, 's')"  # stored objects hold its hash
 
 
-def test_there_is_room_for_noise_that_takes_more_bits_than_it_had(model):
+def test_there_is_room_for_noise_that_coding_would_make_larger(model):
     noise = torch.randn(2, 4, 256, 192, generator=torch.Generator().manual_seed(0))
     noise, options = noise.to(torch.float8_e4m3fn), {"model": model, "error": 0.002, "pad": False}
-    assert len(encoded(options, noise)) > noise.nbytes + (1 << 16)
+    stored = encoded(options, noise)
+    assert noise.nbytes < len(stored) < 1.01 * noise.nbytes
+    assert torch.equal(decoded(options, stored, noise)[0].float(), noise.float())
 
 
 @pytest.mark.parametrize("version_at", [4, 20], ids=["of the frame", "of the .kvc"])

@@ -228,16 +228,16 @@ def test_damage_is_noticed_and_stays_in_bounds(lossless, engine):
         (4, b"\x02"),
         (2, b"\x09"),  # a step that has shrunk too far
         (1, b"\x01"),  # signs, in a lossy mode
-        (40, b"\xff" * 4),  # more small rows than there is room for
-        (40, bytes(31) + b"\x80"),  # one beyond the last token
-        (112, b"\0\0\xc0\x7f"),  # a unit that is NaN
+        (16, b"\xff" * 4),  # more small rows than there is room for
+        (16, bytes(7) + b"\x80"),  # one beyond the last token
+        (88, b"\0\0\xc0\x7f"),  # a unit that is NaN
     ],
 )
 def test_a_false_trailer_is_refused(back, forged, engine):
     x = torch.randn(1, 40, 64)
     x[0, 9] *= 0.01
     header, (table, piece) = pieces_of(compress(KVCache([x], start=9)))
-    assert piece[-8:] == bytes([112, 0, 0, 0, 0, 1, 0, 0])
+    assert piece[-8:] == bytes([88, 0, 0, 0, 0, 1, 0, 0])
     piece[len(piece) - back : len(piece) - back + len(forged)] = forged
     with pytest.raises(KVCodecError, match="inconsistent"):
         decompress(resealed(header, [table, piece]), device=engine)
@@ -245,7 +245,7 @@ def test_a_false_trailer_is_refused(back, forged, engine):
 
 @pytest.mark.gpu
 def test_gpu_checksums_for_pieces_of_every_length():
-    stored = [real(1, 1, dim) for dim in range(2, 66, 2)]
+    stored = [real(heads, 1, dim) for dim in range(2, 66, 2) for heads in (1, 2)]
     coded = [real(1, n, 4) for n in range(1, 170)] + [real(9, 1024, 128), real(1, 99, 32)]
     data = compress(moved(KVCache(coded + stored), "cuda"), error=1e-3)
     assert set(range(16, 264, 8)) <= set(map(len, pieces_of(data)[1]))

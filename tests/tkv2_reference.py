@@ -76,15 +76,15 @@ class Trailer:
         small: (token, lanes, their values as `[4][lane]`) for each small row.
     """
 
-    def __init__(self, tile, present, heads):
+    def __init__(self, tile, present, heads, tokens):
         footer = struct.unpack("<I4B", tile[-8:] if present else bytes(8))
         self.size, has_zeros, has_small, self.shrink, self.signs = footer
         heads, self.small = heads - heads[0], []
-        mask_bytes, end = 32 * (heads[-1] + 1), len(tile) - 8
+        mask_bytes, end = 4 * -(-tokens // 32) * (heads[-1] + 1), len(tile) - 8
 
         def mask_before(end):
             bits = np.frombuffer(tile[end - mask_bytes : end], np.uint8)
-            return np.unpackbits(bits, bitorder="little").reshape(-1, 256).astype(bool)
+            return np.unpackbits(bits, bitorder="little").reshape(heads[-1] + 1, -1).astype(bool)
 
         self.zeros = np.zeros((len(heads), 256), bool)
         if has_zeros:
@@ -110,8 +110,8 @@ def tiles_of(array, piece_tokens, pieces):
         for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
             own = np.arange(lanes)[index % strips * 32 :][:32]
             tile = bytes(piece[start // 2 * 2 : end])
-            trailer = Trailer(tile, start % 2, heads[own])
             first = number * piece_tokens + index // strips * 256
+            trailer = Trailer(tile, start % 2, heads[own], min(array.tokens - first, 256))
             yield first, own, tile[: len(tile) - trailer.size], trailer
 
 
