@@ -102,5 +102,7 @@ INLINE int mark_rows(Trailer* trailer, const Tkv2Work* work, const Tile* tile,
   trailer->footer.bytes = padded(bytes), trailer->rows = (uint32_t*)(out + room - padded(bytes));
   if (bytes % 8) ONE_LANE trailer->rows[words] = 0;
   if (trailer->small) write_small_rows(work, tile, place, trailer);
+  // Without this, the GPU's compiler takes the lanes for diverged in all the loops that follow.
+  sync_lanes();
   return 1;
 }
