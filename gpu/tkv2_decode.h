@@ -69,8 +69,10 @@ INLINE void read_values(WordReader* reader, Uints* states, const Model* model, F
   if (UNLIKELY(model->most_shift)) {
     top_up(reader);
     EACH_CHANNEL_SELDOM(i) {
-      read_bits(reader, states, model->shift[i], bits);
-      EACH_VEC(k) n[i][k] = (n[i][k] << model->shift[i][k]) + bits[k] - half_of(model->shift[i][k]);
+      Uints shift[VECS];
+      EACH_VEC(k) shift[k] = shift_of(model, i, k);
+      read_bits(reader, states, shift, bits);
+      EACH_VEC(k) n[i][k] = (n[i][k] << shift[k]) + bits[k] - half_of(shift[k]);
     }
   }
   if (UNLIKELY(sink)) {

@@ -78,8 +78,8 @@ INLINE void write_residuals(WordWriter* writer, Uints* states, const Model* mode
   if (UNLIKELY(model->most_shift)) {
     make_room(writer);
     UNROLL_ON_GPU for (int i = 3; i >= 0; i--) {
-      Uints shift[VECS];  // `model->shift`, unpacked here to spare the loop three registers
-      EACH_VEC(k) shift[k] = model->usual_shifts[k] >> 8 * i & where_present(model, i, k, 255);
+      Uints shift[VECS];
+      EACH_VEC(k) shift[k] = shift_of(model, i, k);
       EACH_VEC(k) residuals[i][k] += half_of(shift[k]);
       write_bits(writer, states, shift, residuals[i]);
       EACH_VEC(k) residuals[i][k] = (Uints)((Ints)residuals[i][k] >> (Ints)shift[k]);

@@ -196,3 +196,8 @@ INLINE Uints where_present(const Model* model, int i, int k, uint32_t count) {
   return pick(equal(model->table[i][k], splat(TKV2_TABLES * model->table_size)), splat(0),
               splat(count));
 }
+
+// A quantised channel's `shift`. Few tiles have any, so the loops keep all four in one register.
+INLINE Uints shift_of(const Model* model, int i, int k) {
+  return model->usual_shifts[k] >> 8 * i & where_present(model, i, k, 255);
+}
