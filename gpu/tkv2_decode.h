@@ -254,6 +254,11 @@ INLINE void decode_bits(int has_zeros, Decoding* d) {
   WordReader reader = d->reader;
   Uints states[VECS], zeros[VECS];
   EACH_VEC(k) states[k] = d->states[k], zeros[k] = splat(0);
+  EACH_CHANNEL(i)
+    EACH_VEC(k) {
+      d->model.shift[i][k] = in_register(d->model.shift[i][k]);
+      d->model.mean[i][k] = in_register(d->model.mean[i][k]);
+    }
   NO_UNROLL for (uint32_t t = 0; t < d->tile.tokens; t++) {
     if (t % GROUP == 0) {
       find_rows(&d->rows, d->work, &d->tile, t, &d->faults);

@@ -308,7 +308,7 @@ INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* 
   NO_UNROLL do {
     if (!read_model(&e.model, work, &e.tile, SYMBOLS)) return 0;
     EACH_CHANNEL(i)
-      EACH_VEC(k) e.minus_rho[i][k] = precomputed(-e.model.rho[i][k]);
+      EACH_VEC(k) e.minus_rho[i][k] = in_register(-e.model.rho[i][k]);
   }
   while (!try_encoding(&e, out, room));
 

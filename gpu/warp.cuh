@@ -38,7 +38,7 @@ INLINE uint32_t highest(Uints x) { return __reduce_max_sync(ALL_LANES, x); }
 INLINE uint32_t total(Uints x) { return __reduce_add_sync(ALL_LANES, x); }
 INLINE uint32_t union_of(Uints x) { return __reduce_or_sync(ALL_LANES, x); }
 
-INLINE Uints precomputed(Uints x) { return __shfl_sync(ALL_LANES, x, FIRST_OWN_LANE); }
+INLINE Uints in_register(Uints x) { return __shfl_sync(ALL_LANES, x, FIRST_OWN_LANE); }
 
 INLINE Reals magnitude(Reals x) { return fabsf(x); }
 

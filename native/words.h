@@ -1,8 +1,9 @@
 // The rest of the CPU's vector layer, on top of an instruction set's operations (see vectors.h).
 #pragma once
 
-// Keeps the GPU's compiler from working `x` out anew wherever it is used.
-INLINE Uints precomputed(Uints x) { return x; }
+// The GPU's compiler takes the result for a new value, and so keeps it in a register for the loop
+// that follows. It would otherwise work `x` out anew there, or load it from where it was spilled.
+INLINE Uints in_register(Uints x) { return x; }
 
 INLINE Reals magnitude(Reals x) { return as_reals(as_uints(x) & 0x7fffffff); }
 
