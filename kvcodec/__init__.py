@@ -23,7 +23,7 @@ from kvcodec.store import PrefixStore
 if TYPE_CHECKING:
     from kvcodec.profile import Profile, calibrate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Info",
     "KVCache",
