@@ -1,6 +1,7 @@
 """Spreads work over threads. The C code releases the GIL, so they run side by side."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,6 +32,11 @@ def made_once(make: Callable[..., Result]) -> Callable[..., Result]:
     return kept
 
 
+def python_is_exiting() -> bool:
+    """True after the main program: in an `atexit` handler, or in a thread that outlives it."""
+    return not threading.main_thread().is_alive()
+
+
 def thread_count(threads: int | None) -> int:
     if threads is not None:
         return whole_number("threads", threads, 1, 4096)
@@ -41,7 +47,7 @@ def in_order(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> Iterator[Result]:
     """Like `map`. It runs only a little ahead of its reader, which bounds the memory held."""
-    if threads == 1 or len(items) <= 1:
+    if threads == 1 or len(items) <= 1 or python_is_exiting():  # when a pool refuses work
         yield from map(work, items)
         return
     # A pool for each call leaves no threads behind for a forked child to miss.

@@ -16,7 +16,6 @@ from kvcodec.layout import Layout, each_layer
 from kvcodec.rate import DEFAULT_KL, Setting
 from kvcodec.selection import Selection
 from kvcodec.store.entry import Entry
-from kvcodec.store.saving import usable_threads
 from kvcodec.store.stack import Found, Stack
 
 Result = TypeVar("Result")
@@ -72,7 +71,7 @@ class Coding:
 
     @property
     def threads(self) -> int | None:
-        return usable_threads(self._options.get("threads"))
+        return self._options.get("threads")
 
     @property
     def decoding(self) -> dict[str, Any]:

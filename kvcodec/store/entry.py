@@ -14,7 +14,6 @@ from kvcodec.compression import Compression
 from kvcodec.container import Container, checksum, write
 from kvcodec.errors import DamagedDataError, KVCodecError, UnknownFormatError, damaged
 from kvcodec.outputs import BufferOutput
-from kvcodec.store.saving import usable_threads
 
 MAGIC = b"\x89KVS"
 VERSION = 1
@@ -104,7 +103,7 @@ class Entry:
         """
         try:
             if self.container:
-                codec.verify(self.container, threads=usable_threads(None))
+                codec.verify(self.container)
         except DamagedDataError as error:
             return error
         return None

@@ -5,17 +5,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from kvcodec.threads import python_is_exiting
+
 _log = logging.getLogger("kvcodec.store")
-
-
-def _python_is_exiting() -> bool:
-    """True after the main program: in an `atexit` handler, or in a thread that outlives it."""
-    return not threading.main_thread().is_alive()
-
-
-def usable_threads(threads: int | None) -> int | None:
-    """The `threads` to code with. A thread pool refuses work while Python is exiting."""
-    return 1 if _python_is_exiting() else threads
 
 
 class Background:
@@ -48,7 +40,7 @@ class Background:
             self._jobs.append((job, size))
             self.queued_bytes += size
             self._submitted += 1
-        if _python_is_exiting():
+        if python_is_exiting():
             self.flush()
         return True
 
