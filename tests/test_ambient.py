@@ -100,6 +100,21 @@ def test_coding(path, ambient, device):
     assert compress(cache, profile=profiles[1], slots=slots, **setting) == data
 
 
+@pytest.mark.gpu
+def test_a_profile_does_not_add_up_in_fp16(monkeypatch):
+    cache = KVCache([real(16, 512, 128, skip=999 * layer) for layer in range(5)])
+    profile = random_profile(cache, depth=4)
+    data = compress(cache, profile=profile)
+    exact = torch.stack(decompress(data, profile=profile).keys).cuda()
+
+    def error():
+        return (torch.stack(decompress(data, profile=profile, device="cuda").keys) - exact).norm()
+
+    usual = error()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert error() < 1.02 * usual
+
+
 def by_bytes(text, **_):
     ids = torch.tensor([list(text.encode())], device="cpu")
     return transformers.BatchEncoding({"input_ids": ids})

@@ -82,6 +82,9 @@ def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     if out.is_cpu:  # torch's f32 products are in bf16 if the process has asked for less precision
         with np.errstate(all="ignore"):  # an overflow is reported when the rows are stored
             np.matmul(a.numpy(), b.numpy(), out=out.numpy())
+    elif torch.backends.cuda.matmul.allow_fp16_accumulation:  # too coarse for such long sums
+        sums = torch.empty_like(out, dtype=torch.float32)
+        out.copy_(torch.mm(a.float(), b.float(), out=sums))  # with `out`, autocast keeps away
     else:
         torch.mm(a, b, out=out)
 
