@@ -11,6 +11,7 @@ from profile_support import random_profile
 from support import ROOT, arrays, assert_same, moved, pieces_of, real, resealed, rms, same_bits
 from test_rope import TINY
 from tkv2_reference import decode_array, small_rows_in
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
@@ -97,26 +98,36 @@ def test_any_device_decodes_like_the_reference(cache, profile, writer, device):
     assert same_bits(back.values[3][:, :, 0].bfloat16(), cache.values[3][:, :, 0])
 
 
+class CopiesOutOfOrder(TorchDispatchMode):
+    """Copies a matrix's later columns before its earlier ones, as threads or a GPU may."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function is not torch.ops.aten.copy_.default:
+            return function(*arguments, **options or {})
+        target, source = arguments
+        for to, of in reversed(list(zip(target.chunk(8, 1), source.chunk(8, 1), strict=True))):
+            to.copy_(of)
+        return target
+
+
 @pytest.mark.parametrize("group", [4, 5, 6, 7, 9, 14])
-def test_layers_decode_alike_in_groups_of_any_size(group, device, several_threads, monkeypatch):
+def test_layers_decode_alike_in_groups_of_any_size(group, device, monkeypatch):
     """Between groups, the four layers that predict the next move to the front of a buffer.
 
-    In groups of under eight, where they go overlaps where they come from. A copy that ignored this
-    would go wrong once it is split among threads, and torch splits only large ones, along the
-    longer axis.
+    In groups of under eight, where they go overlaps where they come from.
     """
-    x = [real(8, 40, 128, skip=1024 * layer) for layer in range(14)]
-    cache, shifts = KVCache(x), []
+    cache, shifts = KVCache([real(2, 40, 16, skip=32 * layer) for layer in range(14)]), []
     profile = random_profile(cache, depth=4)
     data = compress(cache, profile=profile)
-    monkeypatch.setattr(decoding, "_GROUP_BYTES", group * 40 * 1024 * (4 if device == "cpu" else 2))
+    monkeypatch.setattr(decoding, "_GROUP_BYTES", group * 40 * 32 * (4 if device == "cpu" else 2))
     shift_left = decoding.ProfileDecoder._shift_left
 
-    def watched(decoder, distance, count):
+    def out_of_order(decoder, distance, count):
         shifts.append(distance)
-        shift_left(decoder, distance, count)
+        with CopiesOutOfOrder():
+            shift_left(decoder, distance, count)
 
-    monkeypatch.setattr(decoding.ProfileDecoder, "_shift_left", watched)
+    monkeypatch.setattr(decoding.ProfileDecoder, "_shift_left", out_of_order)
     back = decompress(data, profile=profile, device=device)
     assert len(shifts) == len(range(group, 14, group)) - (group == 4)
     for got, expected in zip(arrays(back), reference(data, profile), strict=True):
