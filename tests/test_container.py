@@ -165,3 +165,9 @@ def test_golden_files_with_a_frame_still_give_their_originals(tmp_path):
         assert entries["cache"].flags.f_contiguous
         expected = np.sin(np.arange(480)).reshape(3, 2, 1, 10, 8)
         assert np.abs(entries["cache"] - expected).max() <= 0.01
+
+
+def test_a_header_that_claims_more_than_its_pieces_can_hold_is_refused_on_opening(tiny):
+    wide = with_header(tiny, lambda h: h["cache"]["keys"][0].update(shape=[2**10, 9, 64]))
+    with pytest.raises(KVCodecError, match="too small for the values that it claims"):
+        kvcodec.info(wide)
