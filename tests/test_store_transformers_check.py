@@ -314,6 +314,31 @@ def test_a_hook_that_steers_neither_reads_nor_writes_the_store(how, kind):
     assert (hits(cached, known), hits(cached, other)) == (KNOWN, NEW)
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_hook_that_steers_only_prefills_is_noticed_when_one_token_is_missing(kind):
+    model, ids = tiny(kind), prompt(17)
+    cached = cached_model(model, "memory://")
+    assert hits(cached, ids) == NEW
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda module, inputs, output: output + 0.5 if output.shape[1] > 1 else None
+    )
+    require_bypass(cached, ids, "forward hook")
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_hook_that_needs_the_whole_prompt_gets_it(kind):
+    model, ids, seen = tiny(kind), prompt(20), []
+    cached = cached_model(model, "memory://")
+    assert hits(cached, ids) == NEW
+    with model.model.norm.register_forward_hook(lambda *call: seen.append(call[2][0, 18])):
+        assert generate(cached, ids, max_new_tokens=1)[1] == 0
+        assert "fails on part of a prompt" in cached.bypassed
+        assert torch.equal(*seen)
+        with pytest.raises(IndexError):  # as the plain model does
+            cached.generate(ids[:, :18], max_new_tokens=1)
+    assert hits(cached, ids) == KNOWN
+
+
 def test_a_streamer_gets_each_token_once_when_a_hook_restarts_the_call():
     model, ids, streamed = tiny(), prompt(20), []
     cached = cached_model(model, "memory://")

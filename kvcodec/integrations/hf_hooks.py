@@ -19,6 +19,8 @@ from kvcodec.integrations.hf_identity import checksum
 
 # Their hooks are part of the model: they move tensors, apply adapters or collect outputs.
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate")
+ALTERING_HOOK = "a forward hook that changes what it is given"
+_FAILING_HOOK = "a forward hook that fails on part of a prompt"
 
 
 class Hook(NamedTuple):
@@ -28,8 +30,8 @@ class Hook(NamedTuple):
     runs_before: bool
 
 
-class AlteredError(Exception):
-    """Stops a forward pass in which a hook changed something."""
+class HookError(Exception):
+    """Stops a forward pass that a hook must see with the whole prompt. Its text says why."""
 
 
 class UserHooks:
@@ -38,6 +40,9 @@ class UserHooks:
     def __init__(self, model: Module) -> None:
         self._model = model
         self._altering: set[int] = set()
+
+    def exist(self) -> bool:
+        return any(self._find())
 
     def any_alters(self) -> bool:
         """Whether such a hook is still on the model."""
@@ -50,19 +55,24 @@ class UserHooks:
         return self._intercepted(lambda hook, arguments: None)
 
     def watched(self, *, interrupt: bool) -> AbstractContextManager[None]:
-        """Notes the hooks that alter. With `interrupt`, one that does so on its first call raises
-        `AlteredError`: that is in the prefill, while `generate` can still be started again."""
+        """Notes the hooks that alter. With `interrupt`, one that alters or fails on its first call
+        raises `HookError`: that is in the prefill, while `generate` can still be started again."""
         called: set[tuple[int, int]] = set()  # a global hook has a first call for each module
 
         def watch(hook: Hook, arguments: tuple[object, ...]) -> object:
             site = hook.handle, id(arguments[0])
-            is_first = site not in called
+            may_interrupt = interrupt and site not in called
             called.add(site)
-            result, altered = _call(hook, arguments)
+            try:
+                result, altered = _call(hook, arguments)
+            except (IndexError, RuntimeError) as error:  # a position or a shape does not fit
+                if may_interrupt:
+                    raise HookError(_FAILING_HOOK) from error
+                raise
             if altered:
                 self._altering.add(hook.handle)
-                if interrupt and is_first:
-                    raise AlteredError
+                if may_interrupt:
+                    raise HookError(ALTERING_HOOK)
             return result
 
         return self._intercepted(watch)

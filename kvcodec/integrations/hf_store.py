@@ -9,14 +9,13 @@ from torch import Tensor
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations import hf, hf_calls, hf_identity
 from kvcodec.integrations.hf_check import PrefixCheck
-from kvcodec.integrations.hf_hooks import AlteredError, UserHooks
+from kvcodec.integrations.hf_hooks import ALTERING_HOOK, HookError, UserHooks
 from kvcodec.integrations.hf_identity import namespace_of
 from kvcodec.rope import Rope
 from kvcodec.store import PrefixStore
 
 __all__ = ["CachedModel", "namespace_of"]
 
-_ALTERING_HOOK = "a forward hook that changes what it is given"
 _VERY_LONG = 1 << 30  # tokens, beyond any model's trained length
 _log = logging.getLogger("kvcodec.store")
 
@@ -75,7 +74,7 @@ class CachedModel:
         if self.model.training:
             return "a model in training mode"
         if self._hooks.any_alters():
-            return _ALTERING_HOOK
+            return ALTERING_HOOK
         adapters = hf_identity.adapter_configs(self.model).values()
         if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
             return "an activated LoRA, whose start depends on later tokens"
@@ -101,19 +100,22 @@ class CachedModel:
     def _serve(self, ids: Tensor, salt: list[Any], arguments: dict[str, Any]) -> Any:
         settings, prompt = hf_calls.settings_of(self.model, arguments), ids.shape[1]
         copies = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
-        rope, past = self._rope(prompt), self._load(ids, salt)
+        # The last token is always computed, for its logits. A hook that acts only in a prefill
+        # would take a single one for a decoding step, and not show that it alters.
+        end = max(prompt - (2 if self._hooks.exist() else 1), 0)
+        rope, past = self._rope(prompt), self._load(ids, salt, end)
         self.reused = past.get_seq_length()
 
         # A window slides on, beams are reordered, and a long answer may change the RoPE. Such a
         # prompt is saved while its cache is at hand.
         is_fleeting = self._check.windows or copies > 1 or rope != self._rope(_VERY_LONG)
-        boundary = prompt - 1 - (prompt - 1) % self.store.chunk_tokens
+        boundary = end - end % self.store.chunk_tokens
         if is_fleeting and self.reused < boundary and self._rope(boundary) == rope:
             try:
                 with self._hooks.watched(interrupt=True):
                     past = hf_calls.cache_in(hf_calls.prefill(self.model, ids[:, :boundary], past))
-            except AlteredError:
-                return self._bypass(_ALTERING_HOOK, ids, arguments)
+            except HookError as error:
+                return self._bypass(str(error), ids, arguments)
             self._save(ids, past, salt)
         if copies > 1:
             past.batch_repeat_interleave(copies)
@@ -121,27 +123,26 @@ class CachedModel:
         try:
             with self._hooks.watched(interrupt=past.get_seq_length() > 0):
                 output = hf_calls.generate_from(self.model, ids, past, arguments)
-        except AlteredError:
+        except HookError as error:
             if arguments.get("streamer") is not None:
                 arguments = arguments | {"streamer": _ResumedStreamer(arguments["streamer"])}
-            return self._bypass(_ALTERING_HOOK, ids, arguments)
+            return self._bypass(str(error), ids, arguments)
         past = hf_calls.cache_in(output)
         if copies == 1 and self._rope(past.get_seq_length()) == rope:
             self._save(output.sequences, past, salt)
         return output if settings.get("return_dict_in_generate") else output.sequences
 
-    def _load(self, ids: Tensor, salt: list[Any]) -> Any:
-        """The cache to go on from. The last token is always computed, for its logits."""
-        prompt = ids.shape[1]
-        hit = self.store.get(ids, salt=salt, device=self.model.device, end=prompt - 1)
-        if hit and self._rope(hit.tokens) == self._rope(prompt):
+    def _load(self, ids: Tensor, salt: list[Any], end: int) -> Any:
+        """The cache to go on from, of at most `end` tokens."""
+        hit = self.store.get(ids, salt=salt, device=self.model.device, end=end)
+        if hit and self._rope(hit.tokens) == self._rope(ids.shape[1]):
             return hf_calls.restored_cache(self.model, hit)
         return hf_calls.empty_cache(self.model)
 
     def _save(self, ids: Tensor, past: Any, salt: list[Any]) -> None:
         if self._hooks.any_alters():
             if not self.reused:
-                self._report(_ALTERING_HOOK)
+                self._report(ALTERING_HOOK)
             return
         try:
             cache = hf.from_transformers(past, self.model.config)
