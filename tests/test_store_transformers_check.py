@@ -186,6 +186,27 @@ def test_a_change_that_no_key_describes_bypasses_until_it_is_undone():
     assert hits(cached, ids) == KNOWN
 
 
+@pytest.mark.parametrize(
+    ("hold", "take"),
+    [
+        (lambda factor: [factor], sum),
+        (lambda factor: {factor}, sum),
+        (lambda factor: {"a": (torch.tensor(factor),)}, lambda held: held["a"][0]),
+        (lambda factor: SimpleNamespace(factor=factor), lambda held: held.factor),
+    ],
+    ids=["list", "set", "nested", "object"],
+)
+def test_a_change_inside_an_attribute_is_noticed(hold, take):
+    model, ids = changed_by(lambda module, x: x * take(module.held)), prompt(20)
+    module = model.model.layers[-1].input_layernorm
+    module.held, module.cycle = hold(1.0), []
+    module.cycle.append(module.cycle)
+    cached = cached_model(model, "memory://")
+    assert hits(cached, ids) == NEW
+    module.held = hold(2.0)
+    require_bypass(cached, ids, "has changed in more than its weights")
+
+
 def passes_of(model):
     """A list that gets the number of tokens in each forward pass, without a hook."""
     passes, forward = [], model.model.embed_tokens.forward

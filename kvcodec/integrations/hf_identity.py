@@ -5,9 +5,12 @@ turns stored entries into misses. `fingerprint` and `attributes` only notice cha
 """
 
 import json
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +30,7 @@ _ADAPTER_ORIGIN |= {"revision"}
 _DESCRIBED_METHODS = ("LORA", "ADALORA", "LOHA", "LOKR", "IA3")
 _STEP_BYTES = 64 << 20
 _CHECKSUM_WORDS = 509  # a prime, so that rows or heads that swap places land in other sums
+_ATTRIBUTE_DEPTH = 3  # containers within containers
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -127,14 +131,26 @@ def attributes(model: Module) -> object:
         for name, held in vars(module).items():
             if name in ("_parameters", "_buffers", "_modules") or "_hooks" in name:
                 continue
-            for value in held.values() if isinstance(held, dict) else [held]:
+            if name == "config" and hasattr(held, "_attn_implementation"):
+                plain.append(held._attn_implementation)  # the rest of it is in the keys
+                continue
+            for value in _leaves(held, _ATTRIBUTE_DEPTH):
                 if isinstance(value, Tensor):
                     tensors.extend(_plain(value))
-                elif isinstance(value, _SCALARS) or callable(value):
+                else:
                     plain.append(value)
-                elif name == "config":
-                    plain.append(getattr(value, "_attn_implementation", None))
     return plain, checksum(tensors)
+
+
+def _leaves(held: object, depth: int) -> Iterator[object]:
+    """The tensors, scalars and functions in containers and plain records. Those may form cycles."""
+    if isinstance(held, (Tensor, *_SCALARS)) or callable(held):
+        yield held
+    elif isinstance(held, SimpleNamespace | Namespace) or is_dataclass(held):
+        yield from _leaves(getattr(held, "__dict__", None), depth)
+    elif depth and isinstance(held, dict | list | tuple | set | frozenset):
+        for inner in [*held, *held.values()] if isinstance(held, dict) else held:
+            yield from _leaves(inner, depth - 1)
 
 
 def _weights(model: Module) -> Iterator[tuple[str, Tensor]]:
