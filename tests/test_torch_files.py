@@ -210,6 +210,13 @@ def with_pickle(change):
             new.writestr(name, change(content) if name.endswith(".pkl") else content)
 
 
+def under_a_long_path(times):
+    """A dict that gives a layer's length again and again, in dicts with keys of 1,000 letters."""
+    outer = b"}X" + struct.pack("<I", 1000) + b"x" * 1000
+    item = b"\x8c\x11cumulative_lengthK\1"
+    return outer * 25 + b"}(" + item * times + b"u" + b"s" * 25
+
+
 def doubling(times):
     """Each tuple holds the one before twice."""
     return b")" + b"q\0h\0\x86" * times
@@ -221,6 +228,7 @@ def doubling(times):
         (lambda: b")" + b"\x85" * 40_000, "nests 32 deep"),
         (lambda: b"})" + b"\x85" * 40_000 + b"Ns", "nests 32 deep"),
         (lambda: b"}" + doubling(28) + b"Ns", "as often as it is referred to"),
+        (lambda: under_a_long_path(5000), "as often as it is referred to"),
         (lambda: b"(" * 60_000, "over 50,000 objects"),
         (lambda: b"N0" * 40_000, "over 70,000 instructions"),
         (lambda: b"\x8e" + struct.pack("<Q", 2**62), "cut short"),

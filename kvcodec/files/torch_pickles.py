@@ -121,6 +121,7 @@ class _Walk:
             if isinstance(child, Record):
                 self.visit(child, (*path, _label(key)))
             elif type(child) is int and isinstance(key, str) and key in self._integer_labels:
+                self._count(_CONTAINER_STEPS + sum(map(len, path)) // _MAX_NAME)  # for its name
                 self._tree.integers[_name((*path, key))] = child
                 require_few_tensors(len(self._tree.integers))
         self._ancestors.remove(record)
