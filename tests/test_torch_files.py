@@ -157,6 +157,8 @@ def test_nothing_that_a_pickle_names_is_imported_or_called(monkeypatch, tmp_path
     [
         (lambda a, b: [a, b], "1.*"),
         (lambda a, b: {"intro": a, "appendix": b}, "appendix.*"),
+        (lambda a, b: {"v1": a, "v2": b}, "v2.*"),
+        (lambda a, b: {"key facts": a, "faq": b}, "faq.*"),
     ],
 )
 def test_several_caches_are_all_compressed_and_one_can_be_picked(tree, pattern):
@@ -170,6 +172,13 @@ def test_several_caches_are_all_compressed_and_one_can_be_picked(tree, pattern):
     with pytest.raises(KVCodecError, match="several caches"):
         load("in")
     assert_is_the_past(load("in", keys=f"{pattern}.0", values=f"{pattern}.1"))
+
+
+@pytest.mark.parametrize("name", ["keys", "key_cache"])
+def test_pairs_that_are_called_keys_are_not_taken_for_keys_and_values(name):
+    torch.save({name: PAST}, "in")
+    with pytest.raises(KVCodecError, match="several numbers"):
+        load("in")
 
 
 def windows_of(buffer):

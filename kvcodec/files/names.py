@@ -134,10 +134,13 @@ def _with_kinds(family: _Family, shapes: Mapping[str, tuple[int, ...]]) -> _Fami
 
     It is the last in `past.3.0`, where an encoder-decoder's cross-attention has a 2 and a 3 as
     well. It is the one before if there is a list of all keys and a list of all values.
+    A word such as the "v" of a document "v1" tells nothing, if the other kind is nowhere.
     """
-    if family[0].kind or len(family[0].numbers) < 2 or family[0].words[-1] != "#":
+    if _is_complete(family) or len(family[0].numbers) < 2 or family[0].words[-1] != "#":
         return family
     outer, inner = ({name.numbers[at] for name in family} for at in (-2, -1))
+    if family[0].kind and not (len(outer) > 1 and inner == {0, 1} and _is_title(family[0])):
+        return family
     are_two_lists = outer == {0, 1} and family[0].words[-2] == "#"
     first = [shapes[name.text] for name in sorted(family, key=lambda name: name.numbers)[:4]]
     has_cross_attention = inner == {0, 1, 2, 3} and (
@@ -158,6 +161,12 @@ def _with_kinds(family: _Family, shapes: Mapping[str, tuple[int, ...]]) -> _Fami
         for name in family
         if name.numbers[at] < 2
     ]
+
+
+def _is_title(name: _Name) -> bool:
+    """Whether what comes before its two indices is more than a term such as `key_cache`."""
+    ends_in_indices = all(part.isdecimal() for part in name.text.split(".")[-2:])
+    return ends_in_indices and bool(set(name.words[:-2]) - _CACHE_WORDS - {"states"})
 
 
 def _by_layer(family: _Family) -> Matching:
