@@ -143,6 +143,12 @@ def test_small_values_are_found_though_a_bias_makes_them_like_keys(axes, sample)
         assert_holds(load("in"), stack[:1])
 
 
+def test_small_values_are_found_behind_a_batch_of_one():
+    write({"x": (stack := noise())[:, None]})
+    assert "[layers, batch, kv, heads, tokens, dim]" in compress_file("in", "in.kvc").reading
+    assert_each_array_keeps_its_own_error(stack, "layers,batch,kv,heads,tokens,dim")
+
+
 @pytest.mark.parametrize("hints", [{"axes": "tokens,heads,dim"}, {"keys": "kv_cache"}])
 def test_values_in_what_the_user_calls_keys_are_pointed_out(hints):
     write(FORMS["tokens, heads, kv*dim"][0](noise()))

@@ -241,8 +241,10 @@ def _kv_split(
         has_values = clues.both or usual is not None or not clues.stacked
         enough = _SURE_CONTRAST if has_values else _TWO_HEADS_CONTRAST
         return best.split, best.split == usual or best.contrast > enough
-    if usual and lengths[:2] == [2, 1] and any(each.split.axis == rest[0] for each in likely):
-        return _Split(rest[0], "kv"), False
+    if usual and shape[usual.axis] == 1:  # it may be a batch, with keys and values beside it
+        for each in likely:
+            if each.split.is_whole and each.split.axis != rest[-1]:  # the last is the heads
+                return each.split, False
     if usual:
         may_be_first = usual.axis != rest[0] and lengths[0] == 2
         may_be_elsewhere = shape[usual.axis] == 1 and bool(likely or clues.both)
