@@ -45,6 +45,8 @@ SECOND_FILES = {
     "stream.tkv": lambda path: path.write_bytes(tkv1.encode(X, kind="v", step=1)),
     "cut.st": lambda path: path.write_bytes(b"\xff\0\0\0\0\0\0\0{"),
     "raw.BIN": X.tofile,
+    "a.json": lambda path: path.write_text('{"ids": [1, 2, 3]}'),
+    "a.bin.sha256": lambda path: path.write_text("0" * 64),
     "compressed.bin": lambda path: path.write_bytes(Path("a.kvc").read_bytes()),
 }
 
@@ -64,6 +66,13 @@ def test_a_damaged_second_kvc_is_not_overwritten_either():
     Path("b.kvc").write_bytes(damaged := b"?" + Path("a.kvc").read_bytes()[1:])
     assert main(["decompress", "-f", "--format", "npz", "a.kvc", "b.kvc"]) == 1
     assert Path("b.kvc").read_bytes() == damaged
+
+
+@pytest.mark.parametrize(("name", "cut"), [("old.KVC", 1), ("old", 1), ("old.tmp", 0)])
+def test_a_second_file_that_may_be_an_earlier_output_is_the_output(name, cut):
+    Path(name).write_bytes(Path("a.kvc").read_bytes()[cut:-1])
+    assert main(["compress", "-f", "a.bin", name]) == 0
+    assert Path(name).read_bytes() == Path("a.kvc").read_bytes()
 
 
 def test_an_empty_second_file_is_the_output():

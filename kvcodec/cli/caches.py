@@ -120,14 +120,15 @@ def compress(
 
 
 def _may_be_cache(path: str) -> bool:
-    """Also one in a format that we refuse, and a file that we may not read."""
-    from kvcodec.files.formats import is_known
+    """Also one in a format that we refuse or do not know, and a file that we may not read."""
+    from kvcodec.files.formats import is_known, suffix_of
 
     try:
         start = first_bytes(path, START_BYTES)
     except KVCodecError:
         return True
-    return is_known(start) and not start.startswith(MAGIC)
+    has_other_suffix = suffix_of(path) not in ("", "kvc")
+    return not start.startswith(MAGIC) and (is_known(start) or has_other_suffix)
 
 
 def _may_be_kvc(path: str) -> bool:
