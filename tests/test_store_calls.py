@@ -28,6 +28,7 @@ def test_ids_are_any_64_bits_whether_signed_or_not(small):
             [-1, *ids[1:]],
             [*map(np.uint64, hashes), *range(28)],
             torch.tensor(ids, dtype=torch.uint64),
+            list(torch.tensor(ids, dtype=torch.uint64)),
         ):
             assert store.lookup(same) == 32
         assert store.lookup([ids[0], 2**63 + 1, *ids[2:]]) == 0  # equal as floats

@@ -55,8 +55,10 @@ def root(namespace: Any, chunk_tokens: int, method: Mapping[str, Any]) -> bytes:
 def checked_ids(token_ids: Any) -> Integers:
     """An id from 2^63 on becomes the negative one that has the same 64 bits."""
     if isinstance(token_ids, list):
-        with contextlib.suppress(struct.error):  # three times as fast as NumPy
+        # Three times as fast as NumPy. A tensor that overflows raises the second error.
+        with contextlib.suppress(struct.error, RuntimeError):
             return np.frombuffer(struct.pack(f"<{len(token_ids)}q", *token_ids), "<i8")
+        token_ids = [each.tolist() if is_tensor(each) else each for each in token_ids]
     try:
         ids = np.asarray(token_ids.cpu() if is_tensor(token_ids) else token_ids)
         if ids.size and ids.dtype.kind in "fO":  # as a mix of signed and unsigned ids comes out
