@@ -118,6 +118,28 @@ def test_a_large_put_after_a_hit_reads_at_most_the_head(tmp_path, small, monkeyp
         assert store.put(LONG, head(small, 200)) == 40 and len(asked) == 1
 
 
+def test_a_new_stores_put_mends_a_large_prefix_and_reads_it_once(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(survey, "SMALL_CACHE_BYTES", 0)
+    stored(tmp_path, cache := head(small, 200)).close()
+    for path in files(tmp_path)[3::9]:
+        flip(path)
+    with (
+        stored(tmp_path, cache) as writer,
+        opened(tmp_path, chunk_tokens=8, lossless=True) as reader,
+    ):
+        assert_same(reader.get(LONG), cache)
+        monkeypatch.setattr(disk.DiskTier, "read", None)
+        assert writer.put(LONG, cache) == reader.put(LONG, cache) == 0
+
+
+def test_the_entries_known_to_be_sound_are_bounded(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(survey, "SMALL_CACHE_BYTES", 0)
+    monkeypatch.setattr("kvcodec.store.stack._MAX_TRUSTED", 4)
+    with stored(tmp_path, cache := head(small, 200)) as store:
+        flip(files(tmp_path)[0])
+        assert store.put(LONG, cache) == 8
+
+
 @pytest.mark.parametrize("places", [[0], [1], [3, 14], [25], [26], [0, 2, 12, 25, 26]], ids=str)
 def test_one_put_mends_a_windows_chunks_parts_mark_and_window(tmp_path, size, places):
     cache = wrapped(200, 180)

@@ -19,6 +19,7 @@ _REST = 3  # timeouts, for which a tier that was slow to fail is left alone
 _WARNING_SECONDS = 60
 _KEY_BYTES = 256  # that a queued key takes
 _MAX_SUSPECTS = 4096
+_MAX_TRUSTED = 1 << 16  # keys, which take about 8 MB
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # no fault of the entry being read
 _log = logging.getLogger("kvcodec.store")
 
@@ -54,6 +55,7 @@ class Stack:
         self._background = Background(queue_bytes)
         self._queued: dict[bytes, Entry] = {}
         self._suspects: set[bytes] = set()
+        self._trusted: set[bytes] = set()
         self._resting: dict[tuple[Tier, bool], float] = {}  # until when; by whether for writes only
         self._warned: dict[Tier, float] = {}
 
@@ -86,7 +88,18 @@ class Stack:
         """Reads one entry for a `put`, which will store it anew if this gives None."""
         self._suspects.discard(key)
         read = self._read([key], self._tiers, mending=True)
+        if read.found or read.unknown:
+            self._trust([key])
         return read.found.get(key) or ("unknown" if read.unknown else None)
+
+    def is_trusted(self, key: bytes) -> bool:
+        """Whether this object has written or read the entry, and no load has failed on it."""
+        return key in self._trusted and not self.is_suspect(key)
+
+    def _trust(self, keys: Sequence[bytes]) -> None:
+        if len(self._trusted) >= _MAX_TRUSTED:  # each then costs one more reading
+            self._trusted.clear()
+        self._trusted.update(keys)
 
     def is_suspect(self, key: bytes) -> bool:
         """Whether a load failed on this entry, which may be there all the same."""
@@ -156,6 +169,7 @@ class Stack:
         self._try(tier, partial(tier.remove, [key]), writing=True)
 
     def served(self, found: Sequence[Found], use: Use) -> None:
+        self._trust([each.key for each in found])
         names = [each.tier.name if each.tier else "queue" for each in found]
         self.counters.read(names, sum([each.entry.size for each in found]))
         far = {each.key: each.entry for each in found if each.tier not in (None, self._tiers[0])}
@@ -202,6 +216,8 @@ class Stack:
             finally:
                 self._queued.pop(key, None)
 
+        self._suspects.discard(key)
+        self._trust([key])
         if self._queued.setdefault(key, entry) is not entry:  # another thread was faster
             return True
         taken = False

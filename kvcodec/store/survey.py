@@ -3,8 +3,8 @@
 An entry that is there may still be damaged, unreadable, or of another dtype or scale, and only
 reading it tells. Engines put a prompt again after every hit, and cannot wait for a second reading
 of a long one. So a small cache's entries are all read, but a large cache's only from the first that
-is missing or that a load has failed on. A load that meets damage thus leads the next `put` to it,
-and to any damage beyond it.
+is missing, that this store has not written or read, or that a load has failed on. A load that meets
+damage thus leads the next `put` to it, and to any damage beyond it.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ class Survey:
     def _count_trusted(self, wanted: Sequence[Wanted]) -> int:
         """How many leading entries of a large cache need no further reading."""
         for count, each in enumerate(wanted):
-            if each.key in self._absent or self._stack.is_suspect(each.key):
+            if each.key in self._absent or not self._stack.is_trusted(each.key):
                 if not count:
                     return 0
                 self._examine(wanted[0], decode=False)  # what is added must agree with the head
