@@ -161,4 +161,4 @@ def _plan(
     lasting: bool,
 ) -> Plan:
     decoder = decoder_for(selection, profile, device, verify, thread_count(threads), lasting)
-    return Plan(selection.extent, decoder, device)
+    return Plan(selection, decoder, device)

@@ -48,6 +48,30 @@ def places_for(extent: Extent, device: str, keys: Any, values: Any, slots: Slots
     return places
 
 
+def refuse_shared(extent: Extent, checksums: Sequence[Records], places: Records) -> None:
+    """Refuses one tensor for two arrays that differ. `checksums` are each chunk's pieces'."""
+    if len(set(places["data"].tolist())) == len(places):
+        return
+
+    def contents(index: int) -> object:
+        if extent.headers[0].transform:  # its pieces do not tell
+            return index
+        return [
+            own[header.first_pieces[index] : header.first_pieces[index + 1]].tolist()
+            for header, own in zip(extent.headers, checksums, strict=True)
+        ]
+
+    first_at: dict[object, int] = {}
+    for index, array, place in zip(extent.indices, extent.arrays, places, strict=True):
+        t0, t1 = extent.clip(array)
+        first = first_at.setdefault((place.tobytes(), array.shape, array.start), index)
+        if t0 < t1 and contents(first) != contents(index):
+            raise KVCodecError(
+                f"{extent.whole.arrays[first].name} and {array.name} have one destination, so one "
+                "would overwrite the other; give each a tensor of its own"
+            )
+
+
 def _is_given(values: Any) -> bool:
     if isinstance(values, Sequence):
         return any(array is not None for array in values)

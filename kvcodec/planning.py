@@ -5,18 +5,19 @@ from typing import Any
 
 from kvcodec.arrays import Array
 from kvcodec.decoder import Decoder
-from kvcodec.destinations import places_for, unstored
+from kvcodec.destinations import places_for, refuse_shared, unstored
 from kvcodec.placement import Slots
-from kvcodec.selection import Extent
+from kvcodec.selection import Selection
 from kvcodec.threads import Progress
 
 
 class Plan:
     """Compressed bytes that are parsed, checked and on their device. `kvcodec.plan` makes one."""
 
-    def __init__(self, extent: Extent, decoder: Decoder, device: str) -> None:
+    def __init__(self, selection: Selection, decoder: Decoder, device: str) -> None:
         self.device = device
-        self._extent, self._decoder = extent, decoder
+        self._extent, self._decoder = selection.extent, decoder
+        self._checksums = [stored.checksums for stored in selection.containers]
 
     @property
     def tokens(self) -> int:
@@ -48,6 +49,7 @@ class Plan:
         else:
             slot_map = None if slots is None else Slots.on(self.device, slots, lowest=-1)
             places = places_for(self._extent, self.device, keys, values, slot_map)
+            refuse_shared(self._extent, self._checksums, places)
         self._decoder.run(places, slot_map, bool(decode_only), progress)
 
     def check(self) -> int:

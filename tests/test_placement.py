@@ -224,3 +224,20 @@ def test_decode_only_does_all_the_work_and_stores_nothing(stored, device):
     patterns = torch.stack(arrays(decompress(data, dtype="f32"))).view(torch.int32)
     assert ready.check() == patterns.sum().item() % 2**32
     assert (out == 77).all()
+
+
+@pytest.mark.parametrize("slots", [None, list(range(9))])
+def test_one_destination_for_two_arrays_is_refused_unless_they_are_alike(slots, codec, device):
+    x, y, (out, other) = real(2, 9, 8), real(2, 9, 8, skip=99), blank(2, 1, 2, 9, 8, device=device)
+    slips = [
+        (KVCache([x, y]), [out] * 2, None),
+        (KVCache([x, y]), out.expand(2, *out.shape), None),
+        (KVCache([x], [y]), [out], [out]),
+    ]
+    for cache, keys, values in slips:
+        with pytest.raises(KVCodecError, match="one destination"):
+            decompress_into(compress(cache, codec=codec), keys, values, slots=slots)
+        assert (out == 77).all()
+    shared = compress(KVCache([x, y, x]), codec=codec)  # as layers that share a cache are
+    decompress_into(shared, [out, other, out], None, slots=slots)
+    assert (out.cpu() - x).abs().max() < 0.5 and (other.cpu() - y).abs().max() < 0.5
