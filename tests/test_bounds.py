@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from profile_support import random_profile
 from support import arrays, assert_same, moved, real, rms, rotated, round_trip
 
 import kvcodec
@@ -146,3 +147,20 @@ def test_an_empty_cache_costs_nothing_however_wide(codec):
     assert len(data) < 1000
     kvcodec.verify(data)
     assert [x.shape for x in arrays(decompress(data))] == [x.shape for x in cache.keys]
+
+
+def test_an_empty_batch_costs_nothing_with_a_profile_either():
+    cache = KVCache([torch.empty(3000, 2, 0, 64)] * 3)
+    profile = random_profile(cache)
+    data = compress(cache, profile=profile)
+    assert len(data) < 1000
+    assert decompress(data, profile=profile).keys[2].shape == (3000, 2, 0, 64)
+
+
+@pytest.mark.parametrize("distinct", [5, 8])
+def test_an_array_that_is_constant_but_for_a_few_tokens_comes_back_exactly(distinct, codec):
+    """Those few do not count, so the spread is 0, and so is the error that is allowed."""
+    x = real(3, 256, 64) + 3
+    x[:, distinct:] = x[:, distinct - 1, None].clone()
+    data = compress(KVCache([x]), codec=codec)
+    assert (decompress(data).keys[0] - x).abs().max() < 1e-5

@@ -105,7 +105,7 @@ def test_what_is_no_sink_costs_nothing_more(codec):
     faint_head[0] *= 0.05
     padded[:, 128:] = 0
     plain, *others = (len(compress(KVCache([y]), codec=codec)) for y in (x, faint_head, padded))
-    assert max(others) < plain
+    assert max(others) < plain < 4.5 * x.numel() / 8
 
 
 def test_any_size_can_still_be_reached(path):

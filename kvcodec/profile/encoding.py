@@ -9,7 +9,7 @@ import torch
 
 from kvcodec import small_rows
 from kvcodec.arrays import device_of
-from kvcodec.container import Header, Run, Transform
+from kvcodec.container import EMPTY_TABLE, Header, Run, Transform
 from kvcodec.errors import KVCodecError
 from kvcodec.profile.ambient import plain_torch
 from kvcodec.profile.profile import Matrices, Profile
@@ -47,6 +47,8 @@ class Encoder:
         ]
 
     def coding(self, step: float) -> tuple[Header, Iterator[Run]]:
+        if not self._header.layout.size:
+            return self._empty_coding(step)
         with plain_torch():
             coefficients, tables, first_rows = self._transformed(step)
         axes = tuple(values.shape[2] for values in coefficients)
@@ -61,6 +63,12 @@ class Encoder:
         if header.has_first_position:
             last_runs.append(_first_position(first_rows))
         return header, chain(runs, last_runs)
+
+    def _empty_coding(self, step: float) -> tuple[Header, Iterator[Run]]:
+        """Takes no work and no tables, however wide the batch is."""
+        axes = (AXES_AT_A_TIME,) * len(self._header.layout.keys)
+        header = replace(self._header, transform=Transform(self._profile.hash, step, axes))
+        return header, iter([Run.of([EMPTY_TABLE] * len(axes))])
 
     def _transformed(
         self, step: float

@@ -23,6 +23,7 @@ _LARGEST = 30_000  # coefficients are decoded into fp16
 _REACH = 127  # residuals beyond this are all costed alike
 _RHO = (0, 3, 6, 9, 11, 13, 14, 15)
 _CLASSES = 32
+_MOST_HISTOGRAMS = 1 << 14  # at a time; each takes 3 kB, however few tokens it counts
 
 
 class Quantised(NamedTuple):
@@ -52,6 +53,9 @@ def _costs() -> Any:
 def _best_classes(residuals: Any) -> tuple[Any, Any]:
     """For each sequence and axis: the bits that its residuals take, and the class for that."""
     sequences, _, axes = residuals.shape
+    if sequences > (most := max(_MOST_HISTOGRAMS // axes, 1)):
+        parts = [_best_classes(part) for part in residuals.split(most)]
+        return torch.cat([bits for bits, _ in parts]), torch.cat([each for _, each in parts])
     counts = residuals.new_zeros(sequences, 2 * _REACH + 1, axes)
     counts.scatter_add_(
         1, residuals.clamp(-_REACH, _REACH).long() + _REACH, torch.ones_like(residuals)
@@ -73,10 +77,10 @@ def _predicted(q: Any) -> tuple[Any, Any]:
 def quantise(coefficients: Any) -> Quantised:
     """Keeps the leading axes, as far as they are worth their bits for these very tokens."""
     _, tokens, width = coefficients.shape
-    if tokens and not coefficients.abs().max() < _LARGEST:
+    if not coefficients.abs().max() < _LARGEST:
         raise TooFine
     coefficients = torch.nn.functional.pad(coefficients, (0, -width % AXES_AT_A_TIME))
-    true_means = coefficients.sum(1, keepdim=True) / max(tokens, 1)
+    true_means = coefficients.sum(1, keepdim=True) / tokens
     fraction = min(max(int(math.log2(127 / (true_means.abs().max().item() + 1e-9))), 0), 4)
     mean_codes = (true_means * 2**fraction).round().clamp(-127, 127)
     means = mean_codes / 2**fraction

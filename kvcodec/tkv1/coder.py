@@ -87,7 +87,8 @@ class Encoder:
         peak = float(np.maximum(x.max(initial=0), -x.min(initial=0)))
         if not math.isfinite(peak):
             raise KVCodecError(f"{source.layout.name} leave f32's range when un-rotated; use tkv2")
-        if not spread and (x != x[:, :1]).any():  # constant but for a few tokens
+        # Constant but for a few tokens: `bits` needs a step to turn, while `error` allows none.
+        if not spread and not self._bounded and (x != x[:, :1]).any():
             spread = math.sqrt(np.square(x, dtype=np.float64).mean())
         step, sink_div = _step(source, setting, self._bounded, spread, peak)
         settings = Settings(
