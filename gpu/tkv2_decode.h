@@ -194,6 +194,22 @@ INLINE void decode_quantised(int coupled, Decoding* d) {
   EACH_VEC(k) d->states[k] = states[k];
 }
 
+// Stores one lane's part of a small row in the common case, in far fewer instructions.
+// Gives 0 if it is not that case. A short decode waits for its tile with the most small rows.
+INLINE int store_small_couples(const Rows* rows, uint32_t lane, char* row, uint32_t word,
+                               float unit) {
+  const Place* place = rows->place;
+  if (!rows->coupled || !(128 * unit * place->gain <= largest_finite(FLOAT16))) return 0;
+  float x[4];
+  EACH_CHANNEL(i) x[i] = (float)(int8_t)(word >> 8 * i) * unit * place->gain;
+  const int crossed = rows->crossed;
+  *(uint32_t*)(row + rows->at[0][OWNED(lane)]) =
+      pack_halves(x[0], crossed ? x[2] : x[1], place->dtype);
+  *(uint32_t*)(row + (crossed ? rows->at[1][OWNED(lane)] : rows->at[2][OWNED(lane)])) =
+      pack_halves(crossed ? x[1] : x[2], x[3], place->dtype);
+  return 1;
+}
+
 // Replaces what the stream gave for the small rows. Each lane stores the same elements as it did
 // then, so nothing needs to wait for anything.
 INLINE void restore_tile_rows(Decoding* d) {
@@ -216,7 +232,7 @@ INLINE void restore_tile_rows(Decoding* d) {
         if (token < job->t0 || token >= job->t1) continue;
         row = row_address(place, d->work->slots, (char*)place->data, (int64_t)job->row + token,
                           &d->faults);
-        if (!row) continue;
+        if (!row || store_small_couples(&d->rows, l, row, word, unit)) continue;
       }
       EACH_CHANNEL_SELDOM(i) {
         if (d->rows.at[i][OWNED(l)] == NO_CHANNEL) continue;
