@@ -108,9 +108,12 @@ def make_buffers_small(patch, draw):
 def assert_alike(got, expected, coded):
     if coded.profile is None:
         assert same_bits(got, expected.to(got.dtype))
-    else:  # matrix products round differently for different numbers of rows, and a GPU's are fp16
-        largest = expected.abs().max().item() if expected.numel() else 0
-        tolerance = 1e-3 if got.is_cpu else 0.03 + 0.004 * largest
+    else:
+        # Matrix products round differently for different numbers of rows. A GPU's are fp16, and
+        # carry the rounding of one array's large values into the arrays that it predicts: by up
+        # to 0.0011 of the cache's largest value, in 800 examples with that rounding simulated.
+        peaks = [x.float().abs().max().item() for x in arrays(coded.cache) if x.numel()]
+        tolerance = 1e-3 if got.is_cpu else 0.03 + 0.002 * max(peaks, default=0)
         rounding = torch.finfo(got.dtype).eps
         torch.testing.assert_close(got.cpu().float(), expected, rtol=rounding, atol=tolerance)
 
