@@ -60,22 +60,23 @@ def first_token(folder):
     one |= {"attention_mask": torch.ones_like(ids), "pad_token_id": 0}
     with CachedModel(model, folder) as cached:
         cached.generate(ids, **one)
-    plain, loaded, opening = [], [], []
+    plain, first, later, opening = [], [], [], []
     for _ in range(3):
         expected, seconds = timed(partial(model.generate, ids, **one))
         plain.append(seconds)
-        drop_page_cache(folder)
         cached, seconds = timed(partial(CachedModel, model, folder))
         opening.append(seconds)
-        found, seconds = timed(partial(cached.generate, ids, **one))
-        loaded.append(seconds)
-        p, q = (each.logits[0].log_softmax(-1) for each in (expected, found))
-        divergence = float((p.exp() * (p - q)).sum())
-        require(cached.reused == PROMPT - 1 and divergence < 0.05, f"the KL is {divergence}")
-    print(
-        f"first token: {min(plain):.2f} s recomputed, {min(loaded):.3f} s from disk, "
-        f"{min(plain) / min(loaded):.1f}x (KL {divergence:.4f}); opening {min(opening):.2f} s"
-    )
+        for times in (first, later):  # the first call also checks the model
+            drop_page_cache(folder)
+            found, seconds = timed(partial(cached.generate, ids, **one))
+            times.append(seconds)
+            p, q = (each.logits[0].log_softmax(-1) for each in (expected, found))
+            divergence = float((p.exp() * (p - q)).sum())
+            require(cached.reused == PROMPT - 1 and divergence < 0.05, f"the KL is {divergence}")
+    print(f"first token: {min(plain):.2f} s recomputed; opening takes {min(opening):.2f} s")
+    for name, times in (("first call", first), ("later call", later)):
+        print(f"  from disk, {name}: {min(times):.3f} s, {min(plain) / min(times):.1f}x")
+    print(f"  KL {divergence:.4f}")
 
 
 def capacity(folder):
