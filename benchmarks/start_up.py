@@ -50,7 +50,8 @@ with tempfile.TemporaryDirectory() as folder:
     report("compress --help", ["-m", "kvcodec", "compress", "--help"], "Usage")
     report("info", ["-m", "kvcodec", "info", packed], "ratio")
     report("a header of 100 MB", with_header(b"{}".ljust(10**8)), "the limit")
-    many = b"{%s}" % b",".join(ENTRY % i for i in range(250_000))
-    report("250,000 tensors", with_header(many), "tensors; split")
+    for count, message in ((50_000, "tensors; split"), (250_000, "too many commas")):
+        many = b"{%s}" % b",".join(ENTRY % i for i in range(count))
+        report(f"{count:,} tensors", with_header(many), message)
     report("200,000 zip entries", zipped(dict.fromkeys(map(str, range(200_000)), "")), "split")
     report("a zip entry that claims 32 TiB", zipped({"k.npy": bytes(1000)}), "claims")
