@@ -20,6 +20,7 @@ from kvcodec.evaluation import yardstick
 from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import python_source
 from kvcodec.profile import decoding, observations
+from kvcodec.profile.quantising import is_within
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROSE = (ROOT / "samples/prompt.txt").read_text()
@@ -216,6 +217,14 @@ def test_a_graph_captures_the_products_too(cache, profile):
     graph.replay()
     ready.check()
     assert_same(out, decompress(data, profile=profile, device="cuda"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_value_out_of_range_is_noticed_among_many(dtype, device):
+    x = torch.zeros(100_001, dtype=dtype, device=device)
+    for value in (5, -5, torch.inf, torch.nan, 4.9, -4.9):
+        x[54_321] = value
+        assert is_within(x, 5) == (abs(value) < 5)
 
 
 def test_refusals(cache, profile):

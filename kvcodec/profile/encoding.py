@@ -13,7 +13,7 @@ from kvcodec.container import EMPTY_TABLE, Header, Run, Transform
 from kvcodec.errors import KVCodecError
 from kvcodec.profile.ambient import plain_torch
 from kvcodec.profile.profile import Matrices, Profile
-from kvcodec.profile.quantising import AXES_AT_A_TIME, quantise
+from kvcodec.profile.quantising import AXES_AT_A_TIME, is_within, quantise
 from kvcodec.profile.rows import rows_of
 from kvcodec.rate import TooFine
 from kvcodec.sources import Source
@@ -94,10 +94,10 @@ class Encoder:
             guess = reduced @ own.expand[: own.rank]
             values, table = quantise(((x - guess) @ analysis[layer].double()).float())
             held = guess + values[..., : x.shape[2]].double() @ own.axes[: values.shape[2]]
-            if not all(each.abs().max() < _FP16_RANGE for each in (reduced, held) if each.numel()):
+            if not all(is_within(each, _FP16_RANGE) for each in (reduced, held)):
                 raise TooFine
             earlier = [*earlier, held][-profile.depth :]
-            exact_in_f16 = not values.numel() or values.abs().max() < 500
+            exact_in_f16 = is_within(values, 500)
             coefficients.append(values.half() if exact_in_f16 else values.contiguous())
             tables.append(table)
         return coefficients, tables, first_rows

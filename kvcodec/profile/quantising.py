@@ -35,6 +35,11 @@ def rounded(x: Any) -> Any:
     return x.sign() * (x.abs() + ROUNDING).floor()
 
 
+def is_within(x: Any, limit: float) -> bool:
+    """Whether every magnitude is under `limit`, which a NaN is not. Makes no copy of `x`."""
+    return not x.numel() or all(-limit < end.item() < limit for end in x.aminmax())
+
+
 @cache
 def _costs() -> Any:
     """Bits for `[residual + _REACH, class]`."""
@@ -57,9 +62,8 @@ def _best_classes(residuals: Any) -> tuple[Any, Any]:
         parts = [_best_classes(part) for part in residuals.split(most)]
         return torch.cat([bits for bits, _ in parts]), torch.cat([each for _, each in parts])
     counts = residuals.new_zeros(sequences, 2 * _REACH + 1, axes)
-    counts.scatter_add_(
-        1, residuals.clamp(-_REACH, _REACH).long() + _REACH, torch.ones_like(residuals)
-    )
+    bins = residuals.clamp(-_REACH, _REACH).add_(_REACH).long()
+    counts.scatter_add_(1, bins, residuals.new_ones(()).expand_as(bins))
     bits, classes = (counts.mT.double() @ _costs().to(counts.device)).min(-1)
     return bits.float(), classes
 
@@ -77,7 +81,7 @@ def _predicted(q: Any) -> tuple[Any, Any]:
 def quantise(coefficients: Any) -> Quantised:
     """Keeps the leading axes, as far as they are worth their bits for these very tokens."""
     _, tokens, width = coefficients.shape
-    if not coefficients.abs().max() < _LARGEST:
+    if not is_within(coefficients, _LARGEST):
         raise TooFine
     coefficients = torch.nn.functional.pad(coefficients, (0, -width % AXES_AT_A_TIME))
     true_means = coefficients.sum(1, keepdim=True) / tokens
