@@ -15,7 +15,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ $(VENV)/.built
 
-$(VENV)/.built: $(VENV)/.installed $(wildcard native/*.* gpu/*.h)
+$(VENV)/.built: $(VENV)/.installed $(wildcard native/*.* gpu/*/*.h)
 	$(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 

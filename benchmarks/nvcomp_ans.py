@@ -16,7 +16,7 @@ import torch
 import kvcodec
 from kvcodec.bench.timing import Result, gpu_time
 from kvcodec.bench.workload import grown, require_sound
-from kvcodec.compression import Compression
+from kvcodec.codec.compression import Compression
 
 SAMPLE = Path(__file__).parent.parent / "samples/smollm2-135m.safetensors"
 CHUNK = 1 << 16

@@ -25,7 +25,7 @@ from kvcodec import KVCache, PrefixStore
 from kvcodec.cli import main as command
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from servers import Server
+from support.servers import Server
 
 SPAN, CHUNKS, PROMPTS, BUDGET = 32, 8, 40, 6_000_000  # about a fifth of all prompts fit
 PATIENCE = 30  # seconds, after which a call counts as hung

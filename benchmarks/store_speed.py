@@ -25,7 +25,7 @@ from kvcodec.store.urls import open_tier
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
-from servers import Server  # noqa: E402
+from support.servers import Server  # noqa: E402
 
 NAME, PROMPT = "HuggingFaceTB/SmolLM2-135M", 4096
 

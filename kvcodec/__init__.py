@@ -1,8 +1,8 @@
 """Makes a transformer's KV cache small, and brings it back fast. The default is lossy."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from kvcodec import tkv1
+from kvcodec import rope_search, tkv1
 from kvcodec.cache import KVCache
 from kvcodec.codec import (
     compress,
@@ -13,18 +13,21 @@ from kvcodec.codec import (
     plan,
     verify,
 )
-from kvcodec.describe import Info, info
+from kvcodec.codec.planning import Plan
+from kvcodec.coding.options import CodingOptions
+from kvcodec.container.describe import Info, info
 from kvcodec.errors import KVCodecError
 from kvcodec.files import load, save
-from kvcodec.planning import Plan
 from kvcodec.rope import Rope
 from kvcodec.store import PrefixStore
 
 if TYPE_CHECKING:
-    from kvcodec.profile import Profile, calibrate
+    from kvcodec.calibration import calibrate
+    from kvcodec.profile import Profile
 
 __version__ = "0.2.0"
 __all__ = [
+    "CodingOptions",
     "Info",
     "KVCache",
     "KVCodecError",
@@ -41,13 +44,14 @@ __all__ = [
     "load",
     "max_size",
     "plan",
+    "rope_search",
     "save",
     "tkv1",
     "verify",
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in ("Profile", "calibrate"):  # only on demand, since they import torch
         from kvcodec import profile
 

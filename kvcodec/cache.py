@@ -3,16 +3,23 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
-from kvcodec.arrays import Array, is_array
+from typing_extensions import TypeVar
+
 from kvcodec.errors import KVCodecError
-from kvcodec.layout import ArrayLayout, Attributes, Form, Layout, each_layer
+from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
 from kvcodec.rope import Rope
+from kvcodec.rope.layers import each_layer
+from kvcodec.runtime.arrays import Array, is_array
+
+# `decompress` and `load` give a KVCache[torch.Tensor]. A bare KVCache may hold either kind.
+ArrayT = TypeVar("ArrayT", bound=Array, default=Array, covariant=True)
+Made = TypeVar("Made", bound=Array)
 
 
 @dataclass(init=False, repr=False, eq=False)
-class KVCache:
+class KVCache(Generic[ArrayT]):
     """One array of keys and one of values for each layer.
 
     An array is `[heads, tokens, dim]`, or has a batch axis in front; NumPy or torch, with any
@@ -27,8 +34,8 @@ class KVCache:
         metadata: anything that JSON can hold.
     """
 
-    keys: list[Array]
-    values: list[Array] | None
+    keys: list[ArrayT]
+    values: list[ArrayT | None] | None
     rope: Rope | list[Rope | None] | None
     start: int | list[int]
     key_scale: float | list[float | None] | None
@@ -37,8 +44,8 @@ class KVCache:
 
     def __init__(
         self,
-        keys: Iterable[Array],
-        values: Iterable[Array] | None = None,
+        keys: Iterable[ArrayT],
+        values: Iterable[ArrayT | None] | None = None,
         *,
         rope: Rope | Sequence[Rope | None] | None = None,
         start: int | Sequence[int] = 0,
@@ -53,7 +60,7 @@ class KVCache:
         self.layout()
 
     @classmethod
-    def assemble(cls, layout: Layout, make: Callable[[ArrayLayout], Array]) -> "KVCache":
+    def assemble(cls, layout: Layout, make: Callable[[ArrayLayout], Made]) -> "KVCache[Made]":
         """A cache of this layout, whose arrays come from `make`."""
         return cls(*keys_and_values(layout, make), **layout.attributes._asdict())
 
@@ -71,7 +78,7 @@ class KVCache:
             )
         return Layout(keys, values, attributes)
 
-    def array(self, which: ArrayLayout) -> Array:
+    def array(self, which: ArrayLayout) -> ArrayT:
         return (self.keys if which.kind == "keys" else self.values or [])[which.layer]
 
     @property

@@ -1,18 +1,17 @@
 """A cache without its numbers: shapes, types and attributes, their limits, and their JSON form."""
 
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from kvcodec.arrays import ITEM_SIZES, dtype_name, is_array
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
-from kvcodec.json_limits import copy_metadata, require_few_values
-from kvcodec.rope import MAX_DIM, Rope, rope_from_json, rope_to_json, within_table_limit
+from kvcodec.rope.layers import MAX_LAYERS, each_layer
+from kvcodec.rope.rotation import MAX_DIM, Rope, rope_from_json, rope_to_json, within_table_limit
+from kvcodec.runtime.arrays import ITEM_SIZES, dtype_name, is_array
+from kvcodec.runtime.json_limits import copy_metadata
 
-MAX_LAYERS = 4096
 MAX_TOKENS = 2**31 - 1
 MAX_CHANNELS = 1 << 22  # batch * heads * dim, in one stored array
 _MAX_ADDRESSABLE = 1 << 48  # the same in any array, even an empty one, whose strides could overflow
@@ -149,13 +148,13 @@ class Layout:
         return tuple(arrays)
 
     @cached_property
-    def origin(self) -> int:
+    def start(self) -> int:
         """The position from which token ranges and slots count."""
         return min(array.start for array in self.arrays)
 
     @cached_property
     def tokens(self) -> int:
-        return max(array.start + array.tokens for array in self.arrays) - self.origin
+        return max(array.start + array.tokens for array in self.arrays) - self.start
 
     @property
     def size(self) -> int:
@@ -180,28 +179,6 @@ class Layout:
             raise KVCodecError("the shapes of the layers are missing")
         attributes = Attributes.from_json(rest, len(keys))
         return Layout(tuple(keys), None if values is None else tuple(values), attributes)
-
-
-def each_layer(value: Any, layers: int) -> list[Any]:
-    return value if isinstance(value, list) else [value] * layers
-
-
-def one_if_alike(values: list[Any]) -> Any:
-    """The reverse of `each_layer`."""
-    return values[0] if len(set(values)) == 1 else values
-
-
-def parse_json(text: str | bytes, what: str = "the cache's description") -> Any:
-    """For JSON from a file, which must not take more memory or time than the limits allow."""
-    try:
-        if isinstance(text, bytes):
-            text = text.decode(json.detect_encoding(text), "surrogatepass")
-        require_few_values(text)
-        return json.loads(text)
-    except KVCodecError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise KVCodecError(f"{what} is not JSON ({error})") from None
 
 
 def _check_each(name: str, value: Any, layers: int, check: Callable[[str, Any], Any]) -> Any:

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import Array, Doubles, Floats, Integers, as_tensor, is_tensor
 from kvcodec.cache import KVCache
-from kvcodec.layout import each_layer, one_if_alike
-from kvcodec.rate import SINKS
+from kvcodec.coding.rate import SINKS
 from kvcodec.rope import Rope
-from kvcodec.rope_config import Ropes as Ropes
+from kvcodec.rope.config import Ropes as Ropes
+from kvcodec.rope.layers import each_layer, one_if_alike
+from kvcodec.runtime.arrays import Array, Doubles, Floats, Integers, as_tensor, is_tensor
 
 FEWEST_TOKENS = 12
 _WIDEST = 1024

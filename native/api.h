@@ -1,9 +1,9 @@
 // Everything that Python calls. No function keeps state or touches Python, so all run without the
 // GIL.
 #pragma once
-#include "attention_call.h"
-#include "tkv1_tables.h"
-#include "tkv2_jobs.h"
+#include "attention/call.h"
+#include "tkv1/tables.h"
+#include "tkv2/jobs.h"
 
 enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
 

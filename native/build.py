@@ -7,10 +7,10 @@ from cffi import FFI
 
 # Plain declarations, which cffi reads once the preprocessor lines are gone. Order matters.
 INTERFACE = [
-    "gpu/place.h",
-    "gpu/tkv1_tables.h",
-    "gpu/tkv2_jobs.h",
-    "gpu/attention_call.h",
+    "gpu/common/place.h",
+    "gpu/tkv1/tables.h",
+    "gpu/tkv2/jobs.h",
+    "gpu/attention/call.h",
     "native/api.h",
     "native/lease.h",
 ]
@@ -22,7 +22,7 @@ builder.set_source(
     "kvcodec._c",
     '#include "api.h"\n#include "lease.h"',
     sources=sorted(map(str, Path("native").glob("*.c"))),
-    depends=sorted(str(path) for folder in ("gpu", "native") for path in Path(folder).glob("*.h")),
+    depends=sorted(str(path) for folder in ("gpu", "native") for path in Path(folder).rglob("*.h")),
     include_dirs=["native", "gpu"],
     libraries=["m"],
     # The formats fix the order of floating-point operations, so none may be fused.

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "api.h"
-#include "rope.h"
-#include "rows.h"
+#include "common/rope.h"
+#include "common/rows.h"
 
 INLINE void gather_row(const char* row, int64_t stride, uint32_t dtype, const Pair* pairs,
                        int64_t count, float* out) {

@@ -1,5 +1,5 @@
 // Puts the small rows that a container carries in place.
-#include "small_rows.h"
+#include "common/small_rows.h"
 
 #include "api.h"
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "api.h"
-#include "tkv1_lane.h"
+#include "tkv1/lane.h"
 
 int tkv1_decode_lanes(const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
                       SlotMap slots, int decode_only, uint32_t* status) {

@@ -1,5 +1,5 @@
 // TKV1's encoder, for both layouts.
-#include "tkv1_model.h"
+#include "tkv1/model.h"
 #include "tkv1_walk.h"
 #include "varint.h"
 

@@ -1,7 +1,7 @@
 // TKV1's range decoder for the CPU, where mispredicted branches and the chain from one `range` to
-// the next set the pace. gpu/tkv1_reader.cuh has the same functions for the GPU.
+// the next set the pace. gpu/tkv1/reader.cuh has the same functions for the GPU.
 #pragma once
-#include "tkv1_model.h"
+#include "tkv1/model.h"
 
 typedef struct {
   uint32_t code, range;

@@ -5,7 +5,7 @@
 #define EACH_OF(i, count) for (uint32_t i = 0; i < (count); i++)
 INLINE double team_sum(double x) { return x; }
 INLINE uint32_t team_most(uint32_t x) { return x; }
-#include "tkv2_tabulate.h"
+#include "tkv2/tabulate.h"
 
 #ifdef __x86_64__
 static const Tkv2Path* const paths[] = {&tkv2_portable, &tkv2_avx2, &tkv2_avx512};

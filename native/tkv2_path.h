@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "api.h"
-#include "rope.h"
-#include "rows.h"
+#include "common/rope.h"
+#include "common/rows.h"
 
 typedef struct {
   void (*measure)(const Tkv2Work* work, const Tkv2Job* job, const Place* place);

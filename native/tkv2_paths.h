@@ -2,10 +2,10 @@
 #pragma once
 #include "words.h"
 
-#include "profile_rows.h"
-#include "tkv2_decode.h"
-#include "tkv2_encode.h"
-#include "tkv2_measure.h"
+#include "profile/rows.h"
+#include "tkv2/decode.h"
+#include "tkv2/encode.h"
+#include "tkv2/measure.h"
 
 // A value is at most a symbol, an escape of 37 bits, 23 raw bits, a sink's 4 and a small row's 16.
 #define MOST_TILE_BYTES (12 * 4 * LANES * TKV2_BLOCK)

@@ -1,5 +1,5 @@
-// The vector layer of gpu/tkv2_tile.h for the CPU: what all instruction sets have in common.
-// gpu/warp.cuh is the GPU's. The includer defines WIDTH, and after this header:
+// The vector layer of gpu/tkv2/tile.h for the CPU: what all instruction sets have in common.
+// gpu/common/warp.cuh is the GPU's. The includer defines WIDTH, and after this header:
 //
 //   Mask, below, equal, pick, any_lane    unsigned comparisons, and their use
 //   least, most, least_signed
@@ -9,7 +9,7 @@
 //   gather(entries, index)
 //   take_words(at, state), give_words(end, state, full)   see `refill` and `spill` in words.h
 #pragma once
-#include "rows.h"
+#include "common/rows.h"
 
 #define VECS (32 / WIDTH)
 #define OWN 32  // lanes whose scalars one thread keeps

@@ -1,7 +1,7 @@
-import emulator
 import pytest
 import torch
-from support import CODECS, SAMPLE
+from support import emulator
+from support.caches import CODECS, SAMPLE
 
 import kvcodec
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import typer
-from support import ROOT, real
+from support.caches import ROOT, real
 
 from kvcodec import cli
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SAMPLE
+from support.caches import ROOT, SAMPLE
 
 from kvcodec import _c
 
@@ -17,13 +17,14 @@ pytestmark = pytest.mark.install
 JOB = """
 import sys
 import kvcodec
-from kvcodec import _cuda, cli
+from kvcodec.runtime import cuda
+from kvcodec import cli
 site, sample = sys.argv[1:]
 assert kvcodec.__file__.startswith(site) and kvcodec._c.__file__.startswith(site)
-assert str(_cuda.source_folder()).startswith(site)
+assert str(cuda.source_folder()).startswith(site)
 assert cli.main(["compress", sample, "a.kvc"]) == cli.main(["decompress", "a.kvc", "a.npz"]) == 0
 assert kvcodec.load("a.npz").tokens == 256
-assert _cuda.compile_kernels("tkv2_decode.cu", 90, ("PLACES=64",))
+assert cuda.compile_kernels("tkv2/decode.cu", 90, ("PLACES=64",))
 """
 
 
@@ -52,7 +53,10 @@ def test_the_main_job_runs_from_an_installed_copy(route, tmp_path):
         package = f"git+file://{source}"
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
     call(*pip, "--target", site, package)
-    for folder, patterns in {"gpu": ["*.cu", "*.cuh", "*.h"], "": ["py.typed", "**/*.py"]}.items():
+    for folder, patterns in {
+        "gpu": ["*/*.cu", "*/*.cuh", "*/*.h"],
+        "": ["py.typed", "**/*.py"],
+    }.items():
         ours, installed = ROOT / (folder or "kvcodec"), site / "kvcodec" / folder
         for pattern in patterns:
             assert names_in(installed, pattern) == names_in(ours, pattern) != set()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import rotated
+from support.caches import rotated
 
 from kvcodec import KVCache, Rope
 from kvcodec.rope_search import checked_rope, find_rope

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcodec._native import lib
-from kvcodec.arrays import resolve_device
 from kvcodec.attention import cuda, editing, ops, packed
 from kvcodec.attention.formats import format_named
 from kvcodec.attention.layer import DTYPES, MOST_TOKENS, WARM_UP, Call, Layer, Sight
@@ -20,6 +18,8 @@ from kvcodec.errors import (
     token_range,
     whole_number,
 )
+from kvcodec.runtime.arrays import resolve_device
+from kvcodec.runtime.native import lib
 
 Integers = Sequence[int] | Tensor
 _MOST_HEADS = 1 << 20  # of all sequences

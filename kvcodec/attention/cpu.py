@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvcodec._native import lib
 from kvcodec.attention.formats import HALF_MAX, rotate
 from kvcodec.attention.layer import WARM_UP, Call, Layer, Sight
 from kvcodec.attention.pages import write_rows
+from kvcodec.runtime.native import lib
 
 _QUERIES = 64  # tokens whose logits are held at once
 

@@ -1,4 +1,4 @@
-"""A call on the GPU: fills in the structs of gpu/attention_call.h, and queues the kernels.
+"""A call on the GPU: fills in the structs of gpu/attention/call.h, and queues the kernels.
 
 A decoding step takes the GPU about 0.1 ms, so whatever follows from shapes alone is worked out
 once, in a `_Plan`.
@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcodec._cuda import Gpu, Launch
-from kvcodec._native import lib, struct_dtype
-from kvcodec.arrays import Records
 from kvcodec.attention.launcher import Launcher
 from kvcodec.attention.layer import DTYPES, Call, Layer, Sight
 from kvcodec.attention.pages import PAGE
 from kvcodec.attention.tiling import Tiling, tiles_for
+from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.cuda import Gpu, Launch
+from kvcodec.runtime.native import lib, struct_dtype
 
 _ROWS_AT_ONCE = 1 << 17  # of all heads; bounds the scratch memory of a long prompt
 _FEW_ROWS = 2048  # so few that each can have a block to merge it
@@ -157,7 +157,7 @@ def _plan(
 
 def _by_warps(name: str, dim: int, jobs: int) -> Launch:
     blocks = -(-jobs // _ROW_WARPS)
-    return Launch("attention_rows.cu", name, (f"DIM={dim}",), blocks, 32 * _ROW_WARPS)
+    return Launch("attention/rows.cu", name, (f"DIM={dim}",), blocks, 32 * _ROW_WARPS)
 
 
 def _strided(x: Tensor | None) -> tuple[int, ...]:

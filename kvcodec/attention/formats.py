@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcodec._native import lib
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.runtime.native import lib
 
 BLOCK: int = lib.BLOCK_CHANNELS
 HALF_MAX = 65504.0
@@ -69,7 +69,7 @@ class Format(NamedTuple):
         return rows[..., :size], scales.view(torch.float16).unflatten(-1, (-1, self.scales))
 
 
-# In the order of the enum in gpu/attention_call.h.
+# In the order of the enum in gpu/attention/call.h.
 FORMATS = (Format("f16", 16, 0), Format("q8", 8, 1), Format("q4", 4, 2), Format("q4_0", 4, 1))
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcodec import _cuda
-from kvcodec._cuda import Launch
-from kvcodec.arrays import Records
+from kvcodec.runtime import cuda
+from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.cuda import Launch
 
 _local = threading.local()
 
@@ -37,10 +37,10 @@ class Alarm:
 class Launcher:
     def __init__(self, index: int) -> None:
         self._device, self.stream = f"cuda:{index}", torch.cuda.current_stream(index)
-        self.gpu = _cuda.gpu(self._device)
+        self.gpu = cuda.gpu(self._device)
 
     def launch(self, launches: Sequence[Launch], *parameters: Records) -> None:
-        _cuda.launch_all(self._device, self.stream.cuda_stream, launches, parameters)
+        cuda.launch_all(self._device, self.stream.cuda_stream, launches, parameters)
 
     def alarm(self) -> Alarm | None:
         """None while a graph is captured, when nothing can be waited for."""

@@ -5,20 +5,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcodec._native import lib
 from kvcodec.attention.formats import FORMATS, Format, rotate
 from kvcodec.attention.pages import PAGE, read_rows
 from kvcodec.errors import KVCodecError
+from kvcodec.runtime.native import lib
 
 WARM_UP: int = lib.WARM_UP
 RING_SLACK = 32  # tokens that can be cut off, or attended for after `append`, with no loss
 MOST_TOKENS = 1 << 29
 KINDS = ("keys", "values")
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of the enum in gpu/place.h
+DTYPES = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+)  # in the order of the enum in gpu/common/place.h
 
 
 class Layer(NamedTuple):
-    """Tensors and then integers, as a custom op takes them. See `Layer` in gpu/attention_call.h."""
+    """Tensors and then integers, as a custom op takes them. See `Layer` in gpu/attention/call.h."""
 
     key_pages: Tensor
     value_pages: Tensor

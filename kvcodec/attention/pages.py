@@ -1,12 +1,12 @@
-"""Moves tokens' rows in and out of pages, whose layout gpu/attention_pages.cuh explains."""
+"""Moves tokens' rows in and out of pages, whose layout gpu/attention/pages.cuh explains."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from kvcodec._native import lib
 from kvcodec.attention.formats import Format
+from kvcodec.runtime.native import lib
 
 PAGE: int = lib.PAGE_TOKENS
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcodec._cuda import Launch
 from kvcodec.attention import launcher
 from kvcodec.attention.layer import DTYPES
 from kvcodec.errors import KVCodecError, whole_number
+from kvcodec.runtime.cuda import Launch
 
 _THREADS = 256
 _MOST_WIDTH = 1 << 30
@@ -60,7 +60,9 @@ def _regroup(x: Tensor, heads: int, kv_heads: int, widen: bool) -> Tensor:
         sizes = np.array([narrow.numel(), dim, heads * dim], np.int64) // width
         name, blocks = "repeat_heads" if widen else "sum_heads", -(-int(sizes[0]) // _THREADS)
         addresses = (np.array([each.data_ptr()], np.uint64) for each in (narrow, wide))
-        gpu.launch([Launch("repeat_kv.cu", name, defines, blocks, _THREADS)], *addresses, sizes)
+        gpu.launch(
+            [Launch("attention/repeat_kv.cu", name, defines, blocks, _THREADS)], *addresses, sizes
+        )
         return out
     queries = heads * dim
     out[..., :queries] = x[..., :queries]

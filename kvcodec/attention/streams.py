@@ -8,11 +8,11 @@ import torch
 from kvcodec import codec
 from kvcodec.attention.cache import QuantizedCache
 from kvcodec.cache import KVCache
-from kvcodec.compression import Options
+from kvcodec.codec.compression import Options
+from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, whole_number
-from kvcodec.layout import each_layer
 from kvcodec.rope import Rope
-from kvcodec.selection import Selection
+from kvcodec.rope.layers import each_layer
 
 if TYPE_CHECKING:
     from kvcodec.profile import Profile

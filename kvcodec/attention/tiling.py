@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from kvcodec._cuda import Gpu, Launch
 from kvcodec.attention.formats import FORMATS
 from kvcodec.attention.pages import PAGE
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.runtime.cuda import Gpu, Launch
 
 _MOST_SPLITS = 128
 _BUSY_WARPS = 8  # on each processor; more only lengthen the merge
@@ -52,7 +52,7 @@ class Tiles(NamedTuple):
     def launch(self, columns: int, rows: int) -> Launch:
         """A column is one part of one KV head's keys."""
         shape = columns * -(-rows // self.rows), self.threads, self.shared
-        return Launch("attention_tiles.cu", "attend_tiles", self.defines, *shape)
+        return Launch("attention/tiles.cu", "attend_tiles", self.defines, *shape)
 
 
 def tiles_for(gpu: Gpu, dim: int, formats: tuple[int, int], rows: int, given: Tiling) -> Tiles:

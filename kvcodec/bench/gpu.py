@@ -10,7 +10,7 @@ from kvcodec.bench.timing import Result, gpu_memory, gpu_time, wall_time
 from kvcodec.bench.workload import require, require_sound
 from kvcodec.cache import KVCache
 from kvcodec.codec import compress, compress_into, decompress, decompress_into, plan
-from kvcodec.compression import Compression
+from kvcodec.codec.compression import Compression
 from kvcodec.tkv1.coder import LANE_CH
 
 LANE_WIDTHS = (128, 64, 32, 16, 8)

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvcodec.arrays import as_tensor
 from kvcodec.cache import KVCache
+from kvcodec.codec.quality import measure_errors
+from kvcodec.coding.rate import DEFAULT_ERROR, SINKS, step_for_error
+from kvcodec.coding.sources import sources_of
 from kvcodec.errors import KVCodecError
-from kvcodec.quality import measure_errors
-from kvcodec.rate import DEFAULT_ERROR, SINKS, step_for_error
 from kvcodec.rope import Rope
-from kvcodec.sources import sources_of
+from kvcodec.runtime.arrays import as_tensor
 from kvcodec.tkv2.coder import spreads
 
 HEADS, DIM, ROPE = 8, 128, Rope(5e5)  # Llama-3-8B's

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import kvcodec
-from kvcodec.arrays import resolve_device
 from kvcodec.cli.options import Json
 from kvcodec.cli.terminal import say, say_json
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.runtime.arrays import resolve_device
 
 _SAMPLE = Path("samples/smollm2-135m.safetensors")
 

@@ -22,12 +22,12 @@ from kvcodec.cli.options import (
 )
 from kvcodec.cli.paths import Inputs, Job, OutputPath, Paths, each, holds_data, jobs_of
 from kvcodec.cli.terminal import byte_size, progress_bar, say, say_json
+from kvcodec.coding.rate import Setting
 from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
-from kvcodec.files.inputs import first_bytes
-from kvcodec.files.reading import STREAM, naming, shown
 from kvcodec.files.workspace import START_BYTES, Workspace
-from kvcodec.rate import Setting
+from kvcodec.runtime.inputs import first_bytes
+from kvcodec.runtime.paths import STREAM, naming, shown
 
 if TYPE_CHECKING:
     from kvcodec.files.packing import Packed

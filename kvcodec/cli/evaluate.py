@@ -5,9 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from kvcodec.access import Access
-from kvcodec.arrays import resolve_device
-from kvcodec.atomic import atomic_file, check_writable
 from kvcodec.cli.options import (
     Codec,
     Device,
@@ -19,8 +16,11 @@ from kvcodec.cli.options import (
     load_profile,
 )
 from kvcodec.cli.terminal import progress_bar, say, say_json
+from kvcodec.coding.rate import DEFAULT_ERROR, DEFAULT_KL, Setting
 from kvcodec.errors import KVCodecError
-from kvcodec.rate import DEFAULT_ERROR, DEFAULT_KL, Setting
+from kvcodec.runtime.access import Access
+from kvcodec.runtime.arrays import resolve_device
+from kvcodec.runtime.atomic import atomic_file, check_writable
 
 _ERRORS = [DEFAULT_ERROR / 2, DEFAULT_ERROR, DEFAULT_ERROR * 2]
 _DIVERGENCES = [DEFAULT_KL / 4, DEFAULT_KL, DEFAULT_KL * 4]

@@ -8,10 +8,10 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from kvcodec.atomic import StrPath
 from kvcodec.cli.terminal import report
 from kvcodec.errors import KVCodecError
-from kvcodec.files.reading import STREAM, identity_of, shown
+from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.paths import STREAM, identity_of, shown
 
 # Not Path, which would turn "./-" into "-" and drop the slash that marks a folder.
 Paths = Annotated[list[str], typer.Argument(metavar="IN... [OUT]", show_default=False)]

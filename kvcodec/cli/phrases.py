@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from kvcodec.cli.terminal import byte_size
-from kvcodec.describe import Info
+from kvcodec.container.describe import Info
 from kvcodec.rope import Rope
 
 

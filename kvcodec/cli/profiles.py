@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from kvcodec.access import Access
-from kvcodec.arrays import resolve_device
-from kvcodec.atomic import check_writable
 from kvcodec.cli.lists import ARGUMENT_FROM_LIST
 from kvcodec.cli.options import Device, Force, ModelName, Texts
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.files.reading import check_output
+from kvcodec.runtime.access import Access
+from kvcodec.runtime.arrays import resolve_device
+from kvcodec.runtime.atomic import check_writable
+from kvcodec.runtime.paths import check_output
 
 
 def calibrate(
@@ -34,9 +34,9 @@ def calibrate(
     force: Force = False,
 ) -> None:
     """Learn a model's profile, with which its caches get several times smaller still."""
+    from kvcodec.calibration import calibrating as calibration
     from kvcodec.evaluation.model import Model
     from kvcodec.evaluation.texts import read_text
-    from kvcodec.profile import calibration
 
     *more_texts, out = paths  # as in `--text a.txt --model NAME b.txt OUT`
     if more_texts and not text:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from kvcodec.errors import KVCodecError
-from kvcodec.threads import Progress
+from kvcodec.runtime.threads import Progress
 
 
 def open_closed_streams() -> None:

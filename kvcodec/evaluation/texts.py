@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvcodec.errors import KVCodecError
 from kvcodec.evaluation.model import Model
-from kvcodec.files.inputs import read_whole
+from kvcodec.runtime.inputs import read_whole
 
 _OPENINGS = [
     "The history of the town begins with the river, which",

@@ -16,7 +16,7 @@ from kvcodec.codec import compress, decompress
 from kvcodec.errors import KVCodecError
 from kvcodec.evaluation.baselines import BASELINES
 from kvcodec.evaluation.model import Model
-from kvcodec.threads import Progress
+from kvcodec.runtime.threads import Progress
 
 Method = Callable[[KVCache], tuple[KVCache, float]]  # gives what comes back, and bits per value
 

@@ -5,7 +5,7 @@ import re
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.files.contents import Layer
 from kvcodec.files.regions import Region
-from kvcodec.layout import MAX_LAYERS
+from kvcodec.rope.layers import MAX_LAYERS
 
 Axes = tuple[str, ...]
 _ALL = ("layers", "kv", "batch", "heads", "tokens", "dim")

@@ -7,12 +7,12 @@ where keys and values part, and then names the axes that are left (docs/files.md
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvcodec.arrays import Bytes
+from kvcodec.coding.rate import SINKS
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files.axes import Axes, has, phrase
 from kvcodec.files.axis_statistics import KEY_LIKENESS, Sample
 from kvcodec.files.regions import Region
-from kvcodec.rate import SINKS
+from kvcodec.runtime.arrays import Bytes
 
 _MAX_AXES = 6
 _FEW_HEADS, _USUAL_HEADS, _MAX_HEADS = 8, 32, 128

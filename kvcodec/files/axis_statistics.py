@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import Bytes, Floats
 from kvcodec.files.regions import Region
+from kvcodec.runtime.arrays import Bytes, Floats
 
 KEY_LIKENESS = 0.3  # along the tokens, keys have more than this, and most values less
 _MIN_LIKENESS = 0.04  # heads have about this much by chance, however many tokens they have

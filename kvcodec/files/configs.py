@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from kvcodec.atomic import StrPath
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.files.inputs import first_bytes, read_whole
-from kvcodec.files.reading import MAX_INDEX_BYTES, naming
-from kvcodec.layout import parse_json
 from kvcodec.rope import Rope
+from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.inputs import first_bytes, read_whole
+from kvcodec.runtime.json_limits import parse_json
+from kvcodec.runtime.paths import MAX_INDEX_BYTES, naming
 
 _SIGNS = {"model_type", "text_config", "num_hidden_layers", "n_layer", "rope_theta", "head_dim"}
 

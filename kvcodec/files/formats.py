@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from kvcodec.arrays import Bytes
-from kvcodec.atomic import StrPath
 from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
 from kvcodec.files import llama_files, numpy_files, safetensors_files, torch_files, zips
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.workspace import START_BYTES, Workspace
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.atomic import StrPath
 
 WRITERS = {
     "safetensors": safetensors_files.write,

@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from kvcodec.errors import KVCodecError
 from kvcodec.files.contents import Contents
-from kvcodec.layout import each_layer
 from kvcodec.rope import Rope
-from kvcodec.rope_config import key_width
+from kvcodec.rope.config import key_width
+from kvcodec.rope.layers import each_layer
 from kvcodec.rope_search import Ropes, checked_rope, find_rope
 
 RopeChoice: TypeAlias = Ropes | Literal["auto"]
@@ -59,7 +59,7 @@ def _search(staged: Contents) -> Geometry:
 
 def _of_config(staged: Contents, config: Any) -> Geometry:
     layout = staged.layout()
-    rope = Rope.from_config(config, tokens=layout.origin + layout.tokens)
+    rope = Rope.from_config(config, tokens=layout.start + layout.tokens)
     if rope is None:  # it may rely on its model's defaults
         return _search(staged)
     if isinstance(rope, list):

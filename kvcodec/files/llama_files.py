@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import Bytes, Integers
 from kvcodec.errors import KVCodecError
 from kvcodec.files.contents import Contents, Layer
 from kvcodec.files.regions import FLOAT_SIZES, Region
-from kvcodec.layout import MAX_LAYERS, one_if_alike
+from kvcodec.rope.layers import MAX_LAYERS, one_if_alike
+from kvcodec.runtime.arrays import Bytes, Integers
 
 SESSION, SLOT = b"nsgg", b"qsgg"
 _VERSIONS = {SESSION: range(9, 12), SLOT: range(2, 5)}

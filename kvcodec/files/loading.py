@@ -4,15 +4,15 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from kvcodec.atomic import StrPath, atomic_file
 from kvcodec.cache import KVCache
 from kvcodec.codec import decompress
-from kvcodec.compression import Compression, Options
+from kvcodec.codec.compression import Compression, Options
+from kvcodec.coding.outputs import FileOutput
 from kvcodec.container import MAGIC, Container
+from kvcodec.container.origin import require_no_caveat
 from kvcodec.errors import KVCodecError
-from kvcodec.files.reading import naming
-from kvcodec.origin import require_no_caveat
-from kvcodec.outputs import FileOutput
+from kvcodec.runtime.atomic import StrPath, atomic_file
+from kvcodec.runtime.paths import naming
 
 if TYPE_CHECKING:  # the readers would slow every start-up
     from kvcodec.files.contents import Contents

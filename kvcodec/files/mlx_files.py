@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from kvcodec.arrays import Bytes
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.files.contents import Contents, Layer
 from kvcodec.files.named import Tensors
 from kvcodec.files.regions import FLOAT_SIZES, Region
-from kvcodec.layout import MAX_LAYERS, MAX_START, one_if_alike
+from kvcodec.layout import MAX_START
+from kvcodec.rope.layers import MAX_LAYERS, one_if_alike
+from kvcodec.runtime.arrays import Bytes
 
 # The counters of the classes that hold plain keys and values: up to 0.31, and from 0.32.
 _COUNTERS = {

@@ -5,15 +5,17 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from kvcodec.arrays import ITEM_SIZES, Bytes
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.files import axes, names
 from kvcodec.files.axis_guessing import Clues, Guess, guess, hidden_values
 from kvcodec.files.axis_statistics import KEY_LIKENESS, Sample
 from kvcodec.files.contents import Contents, Hints, Layer
 from kvcodec.files.regions import FLOAT_SIZES, Region
-from kvcodec.layout import MAX_LAYERS, ArrayLayout, Attributes, Layout, parse_json
+from kvcodec.layout import ArrayLayout, Attributes, Layout
 from kvcodec.rope import Rope
+from kvcodec.rope.layers import MAX_LAYERS
+from kvcodec.runtime.arrays import ITEM_SIZES, Bytes
+from kvcodec.runtime.json_limits import parse_json
 
 ATTRIBUTES = "kvcodec"  # the metadata entry that holds RoPE, start and scales, as JSON
 _OWN_AXES = ("batch", "heads", "tokens", "dim")

@@ -9,15 +9,15 @@ from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import Bytes, dtype_name
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import named
 from kvcodec.files.contents import Contents, Hints
-from kvcodec.files.reading import require_small_index
 from kvcodec.files.regions import FLOAT_SIZES, Region, write_in_order
 from kvcodec.files.zips import Entry, Preview
-from kvcodec.layout import parse_json
+from kvcodec.runtime.arrays import Bytes, dtype_name
+from kvcodec.runtime.json_limits import parse_json
+from kvcodec.runtime.paths import require_small_index
 
 _DESCRIPTION = "kvcodec.npy"  # the npz entry with the metadata and the true dtypes, as JSON bytes
 MAX_HEADER_BYTES = 10_016  # NumPy's own limit, with what precedes it

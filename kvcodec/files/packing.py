@@ -6,23 +6,23 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from kvcodec.arrays import resolve_device
-from kvcodec.atomic import StrPath
 from kvcodec.cache import KVCache
-from kvcodec.compression import Compression, Options
+from kvcodec.codec.compression import Compression, Options
+from kvcodec.codec.quality import Errors, measure_errors
+from kvcodec.coding.outputs import FileOutput
 from kvcodec.container import checksum
-from kvcodec.describe import Info, info
+from kvcodec.container.describe import Info, info
+from kvcodec.container.origin import Origin
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.files import formats, frames
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.geometry import Geometry, RopeChoice, settle
-from kvcodec.files.reading import check_output, naming
 from kvcodec.files.workspace import Workspace
 from kvcodec.layout import MAX_CHANNELS, Layout
-from kvcodec.origin import Origin
-from kvcodec.outputs import FileOutput
-from kvcodec.quality import Errors, measure_errors
-from kvcodec.threads import Progress
+from kvcodec.runtime.arrays import resolve_device
+from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.paths import check_output, naming
+from kvcodec.runtime.threads import Progress
 
 _MAX_METADATA_BYTES = 1 << 20  # repeated in the header; the frame has all of it anyway
 

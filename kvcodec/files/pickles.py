@@ -8,8 +8,8 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from kvcodec.arrays import Bytes
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.runtime.arrays import Bytes
 
 MAX_BYTES = 4 << 20  # without binary strings, which are skipped: NumPy's arrays are those
 MAX_OBJECTS = 1 << 19

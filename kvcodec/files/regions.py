@@ -7,8 +7,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import ITEM_SIZES, Array, Bytes, as_tensor
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.runtime.arrays import ITEM_SIZES, Array, Bytes, as_tensor
 
 FLOAT_SIZES = ITEM_SIZES | {"float64": 8}
 INTEGER_SIZES = {"int32": 4, "int64": 8}

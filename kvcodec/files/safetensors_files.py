@@ -4,14 +4,14 @@ import json
 import struct
 from typing import Any, BinaryIO
 
-from kvcodec.arrays import ITEM_SIZES, Bytes
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import mlx_files, named
 from kvcodec.files.contents import Contents, Hints
-from kvcodec.files.reading import require_few_tensors, require_small_index
 from kvcodec.files.regions import Region, write_in_order
-from kvcodec.layout import parse_json
+from kvcodec.runtime.arrays import ITEM_SIZES, Bytes
+from kvcodec.runtime.json_limits import parse_json
+from kvcodec.runtime.paths import require_few_tensors, require_small_index
 
 _DTYPES = {
     "F64": "float64",

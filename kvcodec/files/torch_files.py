@@ -6,14 +6,15 @@ that it names are not needed, and their versions do not matter.
 
 import re
 
-from kvcodec.arrays import Bytes
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import named, torch_pickles
 from kvcodec.files.contents import Contents, Hints, Layer
 from kvcodec.files.names import Match
 from kvcodec.files.torch_pickles import Tree
 from kvcodec.files.zips import Entry
-from kvcodec.layout import MAX_START, one_if_alike
+from kvcodec.layout import MAX_START
+from kvcodec.rope.layers import one_if_alike
+from kvcodec.runtime.arrays import Bytes
 
 _MAX_REUSE = 512  # how many bytes of tensors a byte of the file may serve, as in an expanded batch
 _CACHES = "transformers.cache_utils"

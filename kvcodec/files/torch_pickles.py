@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kvcodec.arrays import Bytes
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import pickles
 from kvcodec.files.pickles import Global, Record, Value
-from kvcodec.files.reading import require_few_tensors
 from kvcodec.files.regions import SIZES, Region
 from kvcodec.files.zips import Entry
 from kvcodec.layout import MAX_NESTING
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.paths import require_few_tensors
 
 # A pickle can refer to one list many times, and each time it is walked. A container takes several
 # times as long as a number does, so the limit allows for 2**19 containers, or 2**22 numbers.

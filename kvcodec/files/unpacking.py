@@ -2,22 +2,22 @@
 
 from typing import Any, BinaryIO, NamedTuple
 
-from kvcodec.arrays import Bytes, dtype_name
-from kvcodec.atomic import StrPath
 from kvcodec.codec import verify
+from kvcodec.codec.sections import require_decodable, sections
 from kvcodec.container import Container
+from kvcodec.container.origin import Origin, require_no_caveat
+from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import formats, zips
 from kvcodec.files.contents import Contents
 from kvcodec.files.frames import Frame
-from kvcodec.files.reading import STREAM, check_output, naming
 from kvcodec.files.regions import Parts, overlaps
 from kvcodec.files.workspace import Workspace
 from kvcodec.layout import Layout
-from kvcodec.origin import Origin, require_no_caveat
-from kvcodec.selection import Selection
-from kvcodec.threads import Progress
-from kvcodec.windows import require_decodable, windows
+from kvcodec.runtime.arrays import Bytes, dtype_name
+from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.paths import STREAM, check_output, naming
+from kvcodec.runtime.threads import Progress
 
 ORIGINAL = "original"
 
@@ -143,7 +143,7 @@ def _fill(
 ) -> None:
     """`layout` is that of the selected tokens."""
     starts = {array.name: array.start for array in layout.arrays}
-    for array, first, rows in windows(data, **options):
+    for array, first, rows in sections(data, **options):
         first += array.start - starts[array.name]
         for token, run in overlaps(places[array.name], first, first + rows.shape[-2]):
             run.write(out, rows[..., token - first : token - first + run.tokens, :])

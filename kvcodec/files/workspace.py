@@ -17,14 +17,14 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from kvcodec.access import Access
-from kvcodec.arrays import Bytes
-from kvcodec.atomic import StrPath, atomic_file
 from kvcodec.container import MAGIC, MAX_HEADER_BYTES
+from kvcodec.container.origin import MAX_FILE_BYTES
 from kvcodec.errors import KVCodecError
-from kvcodec.files import inputs
-from kvcodec.files.reading import STREAM, naming, opened
-from kvcodec.origin import MAX_FILE_BYTES
+from kvcodec.runtime import inputs
+from kvcodec.runtime.access import Access
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.atomic import StrPath, atomic_file
+from kvcodec.runtime.paths import STREAM, naming, opened
 
 START_BYTES = 64  # enough to tell a file's type by
 _MAX_IN_MEMORY = 64 << 20  # larger inputs are mapped

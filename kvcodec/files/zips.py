@@ -9,11 +9,11 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from kvcodec.arrays import Bytes
+from kvcodec.container.origin import MAX_FILE_BYTES
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.files.reading import require_few_tensors, require_small_index
 from kvcodec.files.workspace import require_room
-from kvcodec.origin import MAX_FILE_BYTES
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.paths import require_few_tensors, require_small_index
 
 _DEFLATE_RATIO = 1032  # the most that deflate can expand
 _ENCRYPTED, _HAS_DESCRIPTOR = 1, 8

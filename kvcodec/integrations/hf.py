@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from kvcodec.arrays import as_tensor, is_tensor
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
-from kvcodec.layout import ArrayLayout, each_layer
+from kvcodec.layout import ArrayLayout
 from kvcodec.rope import Rope
+from kvcodec.rope.layers import each_layer
+from kvcodec.runtime.arrays import as_tensor, is_tensor
 
 GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _SHARING = "DummyLayer"  # stands in for a layer that reads another's cache

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from kvcodec import attention
 from kvcodec.attention import QuantizedCache
-from kvcodec.describe import info
+from kvcodec.container.describe import info
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.hf import GROWING_LAYERS, import_transformers, require_continuable
-from kvcodec.layout import each_layer
+from kvcodec.rope.layers import each_layer
 
 if TYPE_CHECKING:
     from kvcodec.profile import Profile

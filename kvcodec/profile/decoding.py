@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvcodec import _cuda
-from kvcodec._native import ffi, lib, pointer, struct_dtype
-from kvcodec.arrays import Records, dtype_name
-from kvcodec.decoder import Decoder
-from kvcodec.device import DeviceWork
+from kvcodec.coding.decoder import Decoder
+from kvcodec.coding.placement import DTYPE_CODES, NOWHERE, PLACE, Slots, slot_map
+from kvcodec.coding.small_rows import SmallRows
+from kvcodec.container.selection import Extent, Selection
 from kvcodec.errors import KVCodecError, damaged
-from kvcodec.placement import DTYPE_CODES, NOWHERE, PLACE, Slots, slot_map
 from kvcodec.profile.profile import Profile
 from kvcodec.profile.quantising import AXES_AT_A_TIME
-from kvcodec.selection import Extent, Selection
-from kvcodec.small_rows import SmallRows
-from kvcodec.threads import Progress
+from kvcodec.runtime import cuda
+from kvcodec.runtime.arrays import Records, dtype_name
+from kvcodec.runtime.device import DeviceWork
+from kvcodec.runtime.native import ffi, lib, pointer, struct_dtype
+from kvcodec.runtime.threads import Progress
 from kvcodec.tkv2 import coder as tkv2
 from kvcodec.tkv2.cpu import chosen_path
 from kvcodec.tkv2.jobs import BLOCK, LAUNCH, Jobs, Stretch, make_jobs
@@ -151,9 +151,7 @@ class ProfileDecoder(Decoder):
         else:
             jobs, pairs, steps, first_rows = self._tiles.upload(self._tables)
             self._gpu = DeviceWork(device, len(extent.arrays))
-            self._kernel = _cuda.kernel(
-                device, "profile_rows.cu", "profile_rows", self._gpu.defines
-            )
+            self._kernel = cuda.kernel(device, "profile/rows.cu", "profile_rows", self._gpu.defines)
             if lasting:
                 self._tiles.wait()
         self._launch = np.zeros(1, LAUNCH)

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from kvcodec import small_rows
-from kvcodec.arrays import device_of
-from kvcodec.container import EMPTY_TABLE, Header, Run, Transform
+from kvcodec.coding import small_rows
+from kvcodec.coding.rate import TooFine
+from kvcodec.coding.sources import Source
+from kvcodec.container import EMPTY_TABLE, Header, Run
+from kvcodec.container.header import Transform
 from kvcodec.errors import KVCodecError
 from kvcodec.profile.ambient import plain_torch
 from kvcodec.profile.profile import Matrices, Profile
 from kvcodec.profile.quantising import AXES_AT_A_TIME, is_within, quantise
 from kvcodec.profile.rows import rows_of
-from kvcodec.rate import TooFine
-from kvcodec.sources import Source
+from kvcodec.runtime.arrays import device_of
 from kvcodec.tkv2.coder import runs_with_tables, surveys
 
 _FP16_RANGE = 60_000  # a GPU decodes in fp16

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 import torch
 
-from kvcodec.layout import ArrayLayout, each_layer, one_if_alike
+from kvcodec.layout import ArrayLayout
 from kvcodec.profile.profile import Profile
+from kvcodec.rope.layers import each_layer, one_if_alike
 
 
 def with_pairing(profile: Profile, arrays: Iterable[ArrayLayout], *, interleaved: bool) -> Profile:

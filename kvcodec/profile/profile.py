@@ -5,23 +5,22 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from safetensors.torch import save
 
-from kvcodec.access import Access
-from kvcodec.atomic import StrPath, atomic_file
 from kvcodec.errors import KVCodecError, positive_number, whole_number
-from kvcodec.files import safetensors_files
-from kvcodec.files.reading import naming
-from kvcodec.files.workspace import Workspace
-from kvcodec.layout import MAX_LAYERS, Layout, parse_json
+from kvcodec.layout import Layout
+from kvcodec.profile.file import DESCRIPTION, HASH, read
+from kvcodec.rope.layers import MAX_LAYERS
+from kvcodec.runtime.access import Access
+from kvcodec.runtime.atomic import StrPath, atomic_file
+from kvcodec.runtime.json_limits import parse_json
+from kvcodec.runtime.paths import naming
 
 VERSION = 1
-_DESCRIPTION, _HASH = "kvcodec.profile", "kvcodec.hash"
 
 
 class Matrices(NamedTuple):
@@ -106,23 +105,14 @@ class Profile:
         """The file is as private as each of `sources`, such as the texts that were learnt from."""
         tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
         with atomic_file(path, overwrite=overwrite, sources=sources) as file:
-            file.write(save(tensors, {_DESCRIPTION: self._description, _HASH: self.hash}))
+            file.write(save(tensors, {DESCRIPTION: self._description, HASH: self.hash}))
 
     @staticmethod
     def load(path: StrPath) -> "Profile":
-        with Workspace() as workspace:
-            data = workspace.input(Path(path))
-            with naming(path):
-                try:
-                    regions, strings = safetensors_files.index(data)
-                except KVCodecError as error:
-                    raise KVCodecError(f"this is no profile, or a damaged one ({error})") from None
-                if _DESCRIPTION not in strings:
-                    raise KVCodecError("this is no profile; `kvcodec calibrate` makes one")
-                tensors = {name: r.tensor(data).clone() for name, r in regions.items() if r}
+        strings, tensors = read(path)
         with naming(path):
-            profile = Profile(parse_json(strings[_DESCRIPTION]), tensors)
-            if profile.hash != strings.get(_HASH):
+            profile = Profile(parse_json(strings[DESCRIPTION]), tensors)
+            if profile.hash != strings.get(HASH):
                 raise KVCodecError("the profile is damaged: its contents do not have its hash")
         return profile
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvcodec._native import lib
-from kvcodec.rate import TooFine
+from kvcodec.coding.rate import TooFine
+from kvcodec.runtime.native import lib
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.jobs import BLOCK, lane_pairs, padded
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from kvcodec.arrays import Array, as_tensor
-from kvcodec.placement import Slots
+from kvcodec.coding.placement import Slots
 from kvcodec.rope import Rope
+from kvcodec.runtime.arrays import Array, as_tensor
 
 
 def rows_of(array: Array, rope: Rope | None, start: int, slots: Slots | None = None) -> Any:

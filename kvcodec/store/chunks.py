@@ -9,12 +9,13 @@ import numpy as np
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
-from kvcodec.coders import checked_profile
+from kvcodec.codec.coders import checked_profile
+from kvcodec.coding.rate import DEFAULT_KL, Setting
 from kvcodec.container import Container
+from kvcodec.container.selection import Selection
 from kvcodec.errors import DamagedDataError, KVCodecError, brief, damaged
-from kvcodec.layout import Layout, each_layer
-from kvcodec.rate import DEFAULT_KL, Setting
-from kvcodec.selection import Selection
+from kvcodec.layout import Layout
+from kvcodec.rope.layers import each_layer
 from kvcodec.store.entry import Entry
 from kvcodec.store.stack import Found, Stack
 
@@ -118,7 +119,7 @@ def signature_of(layout: Layout, layers: Sequence[int] | None = None) -> Signatu
 def chunk_in(entry: Entry, start: int, tokens: int) -> Container:
     """The entry's .kvc. It is damaged unless it has `tokens` positions from `start` on."""
     stored = entry.container
-    if not stored or (stored.header.layout.origin, stored.header.layout.tokens) != (start, tokens):
+    if not stored or (stored.header.layout.start, stored.header.layout.tokens) != (start, tokens):
         raise damaged("it holds other positions than its key stands for")
     return stored
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from kvcodec.arrays import Array, device_of, is_array, resolve_device
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import Layout
+from kvcodec.runtime.arrays import Array, device_of, is_array, resolve_device
 
 
 class Destinations:

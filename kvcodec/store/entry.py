@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvcodec import codec
-from kvcodec.arrays import as_bytes
 from kvcodec.cache import KVCache
-from kvcodec.coders import coder_named
-from kvcodec.compression import Compression
+from kvcodec.codec.coders import coder_named
+from kvcodec.codec.compression import Compression
+from kvcodec.coding.outputs import BufferOutput
 from kvcodec.container import Container, checksum, write
 from kvcodec.errors import DamagedDataError, KVCodecError, UnknownFormatError, damaged
-from kvcodec.outputs import BufferOutput
+from kvcodec.runtime.arrays import as_bytes
 
 MAGIC = b"\x89KVS"
 VERSION = 1

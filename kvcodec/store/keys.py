@@ -11,9 +11,9 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from kvcodec.arrays import Integers, is_tensor
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.layout import MAX_NESTING
+from kvcodec.runtime.arrays import Integers, is_tensor
 from kvcodec.store.entry import VERSION
 
 # What an entry holds.

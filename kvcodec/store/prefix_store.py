@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from kvcodec import codec
-from kvcodec.arrays import Array, device_of, resolve_device
 from kvcodec.cache import KVCache
 from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, positive_number, token_range, whole_number
 from kvcodec.layout import Layout
+from kvcodec.runtime.arrays import Array, device_of, resolve_device
 from kvcodec.store.chunks import Coding, CodingOptions, chunk_in, cut, decode_leading, signature_of
 from kvcodec.store.destinations import Destinations, flat_slots
 from kvcodec.store.entry import Entry
@@ -113,7 +113,7 @@ class PrefixStore:
         return coded
 
     def _chunks(self, chain: Chain, cache: KVCache, layout: Layout, slots: Any) -> list[Wanted]:
-        span, layers, origin = self.chunk_tokens, range(len(cache.keys)), layout.origin
+        span, layers, origin = self.chunk_tokens, range(len(cache.keys)), layout.start
 
         def make(key: bytes, t0: int) -> Entry:
             own = None if slots is None else slots[t0 - origin : t0 - origin + span]

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from kvcodec.threads import python_is_exiting
+from kvcodec.runtime.threads import python_is_exiting
 
 _log = logging.getLogger("kvcodec.store")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from kvcodec.errors import KVCodecError, UnknownFormatError
+from kvcodec.runtime.threads import Progress
 from kvcodec.store.entry import Entry, Head
 from kvcodec.store.tier import Listed, SharedTier, eviction_order
-from kvcodec.threads import Progress
 
 
 class Contents(NamedTuple):

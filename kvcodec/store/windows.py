@@ -16,7 +16,8 @@ from kvcodec import codec
 from kvcodec.cache import KVCache
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
-from kvcodec.layout import ArrayLayout, Layout, each_layer
+from kvcodec.layout import ArrayLayout, Layout
+from kvcodec.rope.layers import each_layer
 from kvcodec.store.chunks import Coding, chunk_in, cut, decode_leading, signature_of
 from kvcodec.store.entry import Entry
 from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label

@@ -6,13 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from kvcodec.arrays import Array, Integers, Words, as_bytes, device_of, is_array, resolve_device
-from kvcodec.decoder import Decoder
+from kvcodec.coding.decoder import Decoder
+from kvcodec.coding.placement import PLACE, check_destination, pairs_of, place_of
 from kvcodec.errors import KVCodecError, token_range, whole_number
 from kvcodec.layout import MAX_START
-from kvcodec.placement import PLACE, check_destination, pairs_of, place_of
 from kvcodec.rope import Rope
-from kvcodec.threads import thread_count
+from kvcodec.runtime.arrays import (
+    Array,
+    Integers,
+    Words,
+    as_bytes,
+    device_of,
+    is_array,
+    resolve_device,
+)
+from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv1.lanes import lane_decoder
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.stream import Stream, parse

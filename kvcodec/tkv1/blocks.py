@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec._native import checked, ffi, lib, pointer
-from kvcodec.arrays import Bytes, Floats, Integers
+from kvcodec.coding.rate import rounded_up
 from kvcodec.errors import KVCodecError
-from kvcodec.rate import rounded_up
-from kvcodec.threads import in_order, split
+from kvcodec.runtime.arrays import Bytes, Floats, Integers
+from kvcodec.runtime.native import checked, ffi, lib, pointer
+from kvcodec.runtime.threads import in_order, split
 from kvcodec.tkv1.settings import LIMIT, Channels, Settings
 from kvcodec.tkv1.statistics import Statistics
 

@@ -6,18 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvcodec import container, small_rows
-from kvcodec._native import lib, pointer
-from kvcodec.arrays import Floats
+from kvcodec import container
+from kvcodec.coding import small_rows
+from kvcodec.coding.decoder import Decoder
+from kvcodec.coding.placement import pairs_of
+from kvcodec.coding.rate import SINK_DIV, Setting, rounded_up, step_for_error, step_for_max_error
+from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Container, Run
-from kvcodec.decoder import Decoder
+from kvcodec.container.selection import Part, Selection
 from kvcodec.errors import KVCodecError, damaged, whole_number
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.placement import pairs_of
-from kvcodec.rate import SINK_DIV, Setting, rounded_up, step_for_error, step_for_max_error
-from kvcodec.selection import Part, Selection
-from kvcodec.sources import Source, Survey
-from kvcodec.threads import in_order
+from kvcodec.runtime.arrays import Floats
+from kvcodec.runtime.native import lib, pointer
+from kvcodec.runtime.threads import in_order
 from kvcodec.tkv1.blocks import BlockEncoder, Coded
 from kvcodec.tkv1.lanes import lane_decoder
 from kvcodec.tkv1.settings import Settings
@@ -30,7 +31,7 @@ CARRIES_SMALL_ROWS = False  # its streams are another project's format, so the c
 BLOCK = 128
 LANE_CH = 32
 _WORKING_BYTES = 512 << 20  # of f32 copies, over all the arrays being coded at once
-_ALLOWED_EXCESS = 1.015  # of the RMS error over `error`, as in gpu/tkv2_encode.h
+_ALLOWED_EXCESS = 1.015  # of the RMS error over `error`, as in gpu/tkv2/encode.h
 _F32_ROUNDING = 0.7 * 2**-23  # bounds the RMS error of decoding and RoPE, as a share of the values
 
 

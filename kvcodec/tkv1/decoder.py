@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from kvcodec._native import checked, lib, pointer
-from kvcodec.arrays import Floats
 from kvcodec.errors import KVCodecError, damaged, token_range
-from kvcodec.threads import in_order, split, thread_count
+from kvcodec.runtime.arrays import Floats
+from kvcodec.runtime.native import checked, lib, pointer
+from kvcodec.runtime.threads import in_order, split, thread_count
 from kvcodec.tkv1.stream import parse
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from kvcodec._native import lib, pointer
-from kvcodec.arrays import Array, Floats, is_tensor
+from kvcodec.coding.rate import rounded_up
 from kvcodec.errors import KVCodecError, positive_number, whole_number
-from kvcodec.rate import rounded_up
-from kvcodec.threads import thread_count
+from kvcodec.runtime.arrays import Array, Floats, is_tensor
+from kvcodec.runtime.native import lib, pointer
+from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv1.blocks import BlockEncoder
 from kvcodec.tkv1.settings import MAX_TOKENS, Settings
 from kvcodec.tkv1.statistics import Statistics

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec import _cuda
-from kvcodec._native import checked, ffi, lib, pointer, struct_dtype
-from kvcodec.arrays import Records, Words
-from kvcodec.decoder import CpuDecoder, CudaDecoder, Decoder
-from kvcodec.placement import Slots, c_slot_map, slot_map
-from kvcodec.small_rows import SmallRows
-from kvcodec.threads import Progress, split
+from kvcodec.coding.decoder import CpuDecoder, CudaDecoder, Decoder
+from kvcodec.coding.placement import Slots, c_slot_map, slot_map
+from kvcodec.coding.small_rows import SmallRows
+from kvcodec.runtime import cuda
+from kvcodec.runtime.arrays import Records, Words
+from kvcodec.runtime.native import checked, ffi, lib, pointer, struct_dtype
+from kvcodec.runtime.threads import Progress, split
 from kvcodec.tkv1.tables import Packed, padded
 
 WARP, LAUNCH = struct_dtype("Tkv1Warp"), struct_dtype("Tkv1Launch")
@@ -92,11 +92,11 @@ class CudaLanes(CudaDecoder):
     def __init__(self, packed: Packed, places: int, device: str, small: SmallRows | None) -> None:
         super().__init__(device, places)
         self._small = small
-        gpu = _cuda.gpu(device)
-        self._kernel = _cuda.kernel(device, "tkv1_decode.cu", "tkv1_decode", self.defines)
+        gpu = cuda.gpu(device)
+        self._kernel = cuda.kernel(device, "tkv1/decode.cu", "tkv1_decode", self.defines)
         stream, at = self.allocate(packed.stream_bytes).zero_().data_ptr(), 0
         for segment in packed.segments:
-            _cuda.copy(
+            cuda.copy(
                 device, stream + at, segment.ctypes.data, len(segment), self.stream.cuda_stream
             )
             at += padded(len(segment))

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from kvcodec._native import lib
-from kvcodec.arrays import Words
-from kvcodec.threads import made_once
+from kvcodec.runtime.arrays import Words
+from kvcodec.runtime.native import lib
+from kvcodec.runtime.threads import made_once
 
 CLASSES: int = lib.TKV1_CLASSES
 LEVELS: int = lib.TKV1_LEVELS

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec._native import ffi, pointer
-from kvcodec.arrays import Bytes, Integers
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
 from kvcodec.layout import MAX_CHANNELS
+from kvcodec.runtime.arrays import Bytes, Integers
+from kvcodec.runtime.native import ffi, pointer
 from kvcodec.tkv1.prior import prior
 
 MAX_TOKENS = 2**32 - 1

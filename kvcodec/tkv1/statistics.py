@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec._native import checked, lib, pointer
-from kvcodec.arrays import Bytes, Doubles, Floats
-from kvcodec.threads import in_order, split
+from kvcodec.runtime.arrays import Bytes, Doubles, Floats
+from kvcodec.runtime.native import checked, lib, pointer
+from kvcodec.runtime.threads import in_order, split
 from kvcodec.tkv1.settings import LIMIT, Channels, Settings
 
 _MOST_REAL_MU = 2.0**62

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec._native import lib, pointer
-from kvcodec.arrays import Bytes, Integers, as_bytes
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
+from kvcodec.runtime.arrays import Bytes, Integers, as_bytes
+from kvcodec.runtime.native import lib, pointer
 from kvcodec.tkv1.prior import CLASSES
 from kvcodec.tkv1.settings import LIMIT, MAX_TOKENS, Channels, Settings
 

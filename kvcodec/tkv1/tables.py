@@ -1,14 +1,14 @@
-"""Packs GPU-layout streams into the flat tables that the lane decoder reads (gpu/tkv1_tables.h)."""
+"""Packs GPU-layout streams into the flat tables that the lane decoder reads (gpu/tkv1/tables.h)."""
 
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec._native import lib, struct_dtype
-from kvcodec.arrays import Bytes, Integers, Records, Words
+from kvcodec.coding.placement import PAIR
 from kvcodec.errors import KVCodecError
-from kvcodec.placement import PAIR
+from kvcodec.runtime.arrays import Bytes, Integers, Records, Words
+from kvcodec.runtime.native import lib, struct_dtype
 from kvcodec.tkv1.prior import CLASSES, LEVELS, prior, spread_of_class
 from kvcodec.tkv1.settings import MAX_TOKENS
 from kvcodec.tkv1.stream import Header, Stream

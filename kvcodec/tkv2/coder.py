@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from kvcodec.arrays import device_of, resolve_device
+from kvcodec.coding.decoder import Decoder
+from kvcodec.coding.rate import DEFAULT_ERROR, Setting
+from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import Header, Run
-from kvcodec.decoder import Decoder
+from kvcodec.container.selection import Selection
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.rate import DEFAULT_ERROR, Setting
-from kvcodec.selection import Selection
-from kvcodec.sources import Source, Survey
+from kvcodec.runtime.arrays import device_of, resolve_device
 from kvcodec.tkv2.cpu import CpuEncoding, CpuTiles
 from kvcodec.tkv2.cuda_decoding import CudaTiles
 from kvcodec.tkv2.cuda_encoding import CudaEncoding

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvcodec._native import checked, ffi, lib, pointer
-from kvcodec.arrays import Bytes, Records
+from kvcodec.coding.decoder import CpuDecoder
+from kvcodec.coding.placement import Slots, slot_map
+from kvcodec.coding.rate import Setting
+from kvcodec.coding.sources import Source
 from kvcodec.container import Run, checksum
-from kvcodec.decoder import CpuDecoder
+from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.placement import Slots, slot_map
-from kvcodec.rate import Setting
-from kvcodec.selection import Selection
-from kvcodec.sources import Source
-from kvcodec.threads import Progress, in_order, split
+from kvcodec.runtime.arrays import Bytes, Records
+from kvcodec.runtime.native import checked, ffi, lib, pointer
+from kvcodec.runtime.threads import Progress, in_order, split
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, setting_fields
 from kvcodec.tkv2.jobs import TILE_VALUES, WORK, Jobs, job_ranges

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec import _cuda
-from kvcodec.arrays import Records
-from kvcodec.decoder import CudaDecoder
-from kvcodec.device import CHECKSUM_THREADS, copy_stream, on_device
-from kvcodec.placement import Slots, slot_map
-from kvcodec.selection import Selection
-from kvcodec.threads import Progress, made_once
+from kvcodec.coding.decoder import CudaDecoder
+from kvcodec.coding.placement import Slots, slot_map
+from kvcodec.container.selection import Selection
+from kvcodec.runtime import cuda
+from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.device import CHECKSUM_THREADS, copy_stream, on_device
+from kvcodec.runtime.threads import Progress, made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.jobs import LAUNCH, WORK
 from kvcodec.tkv2.reading import Reading
@@ -84,7 +84,7 @@ class CudaTiles(CudaDecoder):
 
         jobs, pairs = self.upload([reading.job_table(reading.offsets), reading.jobs.pairs])
         self._addresses = jobs, pairs, _family_on(device, reading.lossless).data_ptr()
-        self._kernel = _cuda.kernel(device, "tkv2_decode.cu", "tkv2_decode", self.defines)
+        self._kernel = cuda.kernel(device, "tkv2/decode.cu", "tkv2_decode", self.defines)
         if len(self._windows) > _BUFFERS:  # the bus stays busy while the caller finds destinations
             self._fill_rooms()
         if verify and whole and size:
@@ -108,7 +108,7 @@ class CudaTiles(CudaDecoder):
             if start >= end:
                 break
             source = self._sources[run] + start - offsets[run]
-            _cuda.copy(self.device, target + start, source, end - start, stream)
+            cuda.copy(self.device, target + start, source, end - start, stream)
 
     def _send(self, index: int) -> None:
         self._copy(index, self._copying.cuda_stream)
@@ -122,7 +122,7 @@ class CudaTiles(CudaDecoder):
         reading = self._reading
         spans = on_device(self.device, np.stack([reading.offsets[:-1], reading.sizes], 1))
         arguments = np.array([[self._rooms[0]], [spans.data_ptr()]], np.uint64)
-        kernel = _cuda.kernel(self.device, "checksums.cu", "checksums")
+        kernel = cuda.kernel(self.device, "common/checksums.cu", "checksums")
         kernel.launch(len(reading.sizes), CHECKSUM_THREADS, 0, self.enter_stream(), *arguments)
         return spans.cpu().numpy().view(np.uint64)[1::2]
 
@@ -134,7 +134,7 @@ class CudaTiles(CudaDecoder):
     def stages(self, places: Records, slots: Slots | None, decode_only: bool) -> Iterator[int]:
         """Queues a window at a time. After each, tells how many leading arrays are complete."""
         stream = self.enter_stream() if self._lasting else self.stream.cuda_stream
-        gpu = _cuda.gpu(self.device)
+        gpu = cuda.gpu(self.device)
         table_bytes = family.decoding_table(self._reading.lossless).nbytes
         most_warps = min((gpu.shared_per_block - table_bytes) // _WARP_BYTES, 32)
         first_tiles = self._reading.jobs.first_tiles

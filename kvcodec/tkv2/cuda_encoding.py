@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from kvcodec import _cuda
-from kvcodec.arrays import ITEM_SIZES, Bytes, Records
+from kvcodec.coding.outputs import DeviceBytes
+from kvcodec.coding.placement import slot_map
+from kvcodec.coding.rate import Setting
+from kvcodec.coding.sources import Source
 from kvcodec.container import Run
-from kvcodec.device import CHECKSUM_THREADS, DeviceWork, on_device
 from kvcodec.errors import KVCodecError
-from kvcodec.outputs import DeviceBytes
-from kvcodec.placement import slot_map
-from kvcodec.rate import Setting
-from kvcodec.sources import Source
-from kvcodec.threads import made_once
+from kvcodec.runtime import cuda
+from kvcodec.runtime.arrays import ITEM_SIZES, Bytes, Records
+from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceWork, on_device
+from kvcodec.runtime.threads import made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, setting_fields
 from kvcodec.tkv2.jobs import LAUNCH, TILE_VALUES, job_ranges
@@ -46,7 +46,7 @@ class CudaEncoding(Encoding):
         super().__init__(sources, span, lossless, tables)
         self._gpu = gpu = DeviceWork(device, len(sources))
         self._kernels = {
-            stage: _cuda.kernel(device, "tkv2_encode.cu", f"tkv2_{stage}", gpu.defines)
+            stage: cuda.kernel(device, "tkv2/encode.cu", f"tkv2_{stage}", gpu.defines)
             for stage in _STAGES
         }
         self._windows = list(gpu.windows(self.places))
@@ -138,7 +138,7 @@ class CudaEncoding(Encoding):
         if stage == "pack":
             kernel.launch(end_job - first_job, CHECKSUM_THREADS, 0, stream, launch)
             return
-        most_blocks = _BLOCKS_PER_PROCESSOR * _cuda.gpu(self._gpu.device).processors
+        most_blocks = _BLOCKS_PER_PROCESSOR * cuda.gpu(self._gpu.device).processors
         blocks, threads = min(end_tile - first_tile, most_blocks), _THREADS
         if stage == "tabulate":
             blocks, threads = end_job - first_job, _TABULATE_THREADS

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvcodec._native import struct_dtype
-from kvcodec.arrays import ITEM_SIZES, Bytes, Floats, Halves, Records, from_bf16, to_bf16
+from kvcodec.coding.placement import PLACE, place_of
+from kvcodec.coding.rate import DEFAULT_ERROR, Setting, step_for_error
+from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.errors import KVCodecError
-from kvcodec.placement import PLACE, place_of
-from kvcodec.rate import DEFAULT_ERROR, Setting, step_for_error
-from kvcodec.sources import Source, Survey
+from kvcodec.runtime.arrays import ITEM_SIZES, Bytes, Floats, Halves, Records, from_bf16, to_bf16
+from kvcodec.runtime.native import struct_dtype
 from kvcodec.tkv2.jobs import (
     BLOCK,
     LANES,

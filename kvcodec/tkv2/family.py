@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kvcodec._native import lib
-from kvcodec.arrays import Floats, Words
-from kvcodec.threads import made_once
+from kvcodec.runtime.arrays import Floats, Words
+from kvcodec.runtime.native import lib
+from kvcodec.runtime.threads import made_once
 
 SLOTS: int = lib.TKV2_SLOTS
 TABLES: int = lib.TKV2_TABLES
@@ -66,7 +66,7 @@ def frequencies(lossless: bool) -> list[dict[int, int]]:
 
 @made_once
 def decoding_table(lossless: bool) -> Words:
-    """`[table][slot]`, as in gpu/tkv2_decode.h. A last table codes symbol 0 in no bits at all."""
+    """`[table][slot]`, as in gpu/tkv2/decode.h. A last table codes symbol 0 in no bits at all."""
     rows = []
     for counts in [{ESCAPE: 1} | table for table in frequencies(lossless)] + [{0: SLOTS}]:
         symbols, sizes = np.array(list(counts)), np.array(list(counts.values()))
@@ -77,7 +77,7 @@ def decoding_table(lossless: bool) -> Words:
 
 @made_once
 def encoding_table(lossless: bool) -> Words:
-    """`[table][symbol + 127]`, as in gpu/tkv2_encode.h; then ceil(2^42 / f) for each frequency."""
+    """`[table][symbol + 127]`, as in gpu/tkv2/encode.h; then ceil(2^42 / f) for each frequency."""
     entries = np.full((TABLES + 1, 256), 1 << 16)
     for row, counts in zip(entries, frequencies(lossless), strict=False):
         sizes = np.array(list(counts.values()))

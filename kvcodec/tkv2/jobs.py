@@ -1,4 +1,4 @@
-"""The job tables of gpu/tkv2_jobs.h: one job for each piece that is to be read or written."""
+"""The job tables of gpu/tkv2/jobs.h: one job for each piece that is to be read or written."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcodec._native import lib, struct_dtype
-from kvcodec.arrays import Integers, Records
+from kvcodec.coding.placement import DTYPE_CODES, PAIR, pairs_of
+from kvcodec.coding.rate import SINKS
 from kvcodec.layout import ArrayLayout
-from kvcodec.placement import DTYPE_CODES, PAIR, pairs_of
-from kvcodec.rate import SINKS
 from kvcodec.rope import Rope
+from kvcodec.runtime.arrays import Integers, Records
+from kvcodec.runtime.native import lib, struct_dtype
 
 JOB, WORK = struct_dtype("Tkv2Job"), struct_dtype("Tkv2Work")
 LAUNCH = struct_dtype("Tkv2Launch")

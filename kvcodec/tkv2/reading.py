@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec.arrays import Integers, Records
+from kvcodec.coding.placement import PAIR
 from kvcodec.container import EMPTY_TABLE, Header
+from kvcodec.container.selection import Extent, Selection
 from kvcodec.errors import KVCodecError, damaged
-from kvcodec.placement import PAIR
-from kvcodec.selection import Extent, Selection
+from kvcodec.runtime.arrays import Integers, Records
 from kvcodec.tkv2.encoding import MAX_PIECE_BYTES
 from kvcodec.tkv2.jobs import (
     BLOCK,

@@ -5,11 +5,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from kvcodec._native import lib
-from kvcodec.arrays import ITEM_SIZES, Integers, Records
+from kvcodec.coding.outputs import DeviceBytes
+from kvcodec.coding.sources import Source
 from kvcodec.container import EMPTY_TABLE, Run
-from kvcodec.outputs import DeviceBytes
-from kvcodec.sources import Source
+from kvcodec.runtime.arrays import ITEM_SIZES, Integers, Records
+from kvcodec.runtime.native import lib
 from kvcodec.tkv2.jobs import Jobs, padded
 
 _ITEM_SIZES = np.array(list(ITEM_SIZES.values()))

@@ -11,10 +11,10 @@ import time
 import urllib.request
 from types import SimpleNamespace
 
-import offline
 import pytest
 import torch
-from support import ROOT, rms, same_bits
+from support import offline
+from support.caches import ROOT, rms, same_bits
 
 pytest.importorskip("lmcache", reason="no LMCache here; `make test-engines` installs it")
 pytestmark = pytest.mark.model

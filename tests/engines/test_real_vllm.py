@@ -7,12 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import offline  # noqa: F401
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import ROOT
+from support import offline  # noqa: F401
+from support.caches import ROOT
 
 import kvcodec
 from kvcodec import cli

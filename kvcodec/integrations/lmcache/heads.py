@@ -16,10 +16,10 @@ import torch
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm
-from kvcodec.layout import one_if_alike
 from kvcodec.rope import MAX_DIM, Rope
-from kvcodec.rope_config import head_dim, is_latent, layers_of, rope_of_layer, text_settings
-from kvcodec.rope_families import Settings
+from kvcodec.rope.config import head_dim, is_latent, layers_of, rope_of_layer, text_settings
+from kvcodec.rope.families import Settings
+from kvcodec.rope.layers import one_if_alike
 from kvcodec.rope_search import likeliest
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}

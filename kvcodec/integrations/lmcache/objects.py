@@ -15,11 +15,11 @@ import xxhash
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
+from kvcodec.coding.rate import Setting
 from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, UnknownFormatError, brief, damaged, whole_number
 from kvcodec.integrations.lmcache.heads import Heads, split_heads
 from kvcodec.layout import Layout
-from kvcodec.rate import Setting
 
 DEFAULT_BITS = 4
 _FRAME = struct.Struct("<4sIQ")  # magic, version, bytes of the .kvc that follows

@@ -7,10 +7,9 @@ keys that transformers gives it.
 from dataclasses import replace
 
 from kvcodec.errors import whole_number
-from kvcodec.layout import MAX_LAYERS
 from kvcodec.rope import Rope
-from kvcodec.rope_config import is_latent, on_last_channels
-from kvcodec.rope_families import (
+from kvcodec.rope.config import is_latent, on_last_channels
+from kvcodec.rope.families import (
     Family,
     Settings,
     family_name,
@@ -18,6 +17,7 @@ from kvcodec.rope_families import (
     if_it_slides,
     with_its_own_theta,
 )
+from kvcodec.rope.layers import MAX_LAYERS
 
 
 def _flint_has_rope(layer: Settings) -> bool:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from kvcodec.arrays import Integers
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.rope_families import Family, Settings, if_it_slides
+from kvcodec.rope.families import Family, Settings, if_it_slides
+from kvcodec.runtime.arrays import Integers
 
 logger = logging.getLogger("kvcodec.vllm")
 

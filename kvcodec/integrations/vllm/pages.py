@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvcodec.arrays import Integers
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
 from kvcodec.rope import Rope
+from kvcodec.runtime.arrays import Integers
 
 NULL_BLOCK = 0  # stands in for the blocks that have left a sliding window
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvcodec import rope_families
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm
@@ -15,8 +14,9 @@ from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.settings import Settings
 from kvcodec.profile import Profile
 from kvcodec.profile.pairing import with_pairing
-from kvcodec.rope_config import Ropes, is_latent, rope_of_model, text_settings
-from kvcodec.rope_families import Family, family_of
+from kvcodec.rope import families as rope_families
+from kvcodec.rope.config import Ropes, is_latent, rope_of_model, text_settings
+from kvcodec.rope.families import Family, family_of
 
 
 class Registration(NamedTuple):

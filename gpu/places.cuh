@@ -1,8 +1,0 @@
-// A launch's sources or destinations travel in its parameters, so that starting it needs no
-// allocation and no copy, and a CUDA graph captures them. PLACES is set by the launcher.
-#pragma once
-#include "place.h"
-
-struct Places {
-  Place at[PLACES];
-};

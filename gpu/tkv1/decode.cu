@@ -1,0 +1,25 @@
+// Decodes a TKV1 batch, a thread per lane. The CPU twin is native/tkv1_batch.c.
+//
+// Shared memory limits how many lanes run at once, so the host gives each warp just as much as its
+// lanes need. It also puts lanes with the same channels into one warp: their residuals are of like
+// size, so the threads loop about equally often. Warps never talk to each other.
+#include "common/places.cuh"
+#include "tkv1/lane.h"
+
+extern "C" __global__ void __launch_bounds__(512, 2)
+    tkv1_decode(const __grid_constant__ Tkv1Launch launch, const __grid_constant__ Places places) {
+  extern __shared__ uint32_t hot[];
+  const Tkv1Warp warp = launch.warps[(blockIdx.x * blockDim.x + threadIdx.x) / 32];
+  const uint32_t member = threadIdx.x % 32;
+  if (member >= warp.count) return;
+  const uint32_t index = launch.order[warp.first + member];
+  const Tkv1LaneSide* side = launch.tables.sides + index;
+  const uint32_t place = launch.tables.entries[side->entry].place - launch.first_place;
+  if (place >= PLACES) return;  // another launch has this destination
+
+  uint32_t* scratch = launch.scratch + joined(side->scratch, launch.tables.lanes[index].scratch);
+  const Outcome outcome = decode_lane(&launch.tables, index, places.at + place, launch.slots,
+                                      launch.decode_only, hot + warp.shared + member, scratch);
+  if (outcome.faults) atomicOr(launch.status, outcome.faults);
+  if (outcome.digest) atomicAdd(launch.status + 1, outcome.digest);
+}

@@ -1,0 +1,43 @@
+// How a TKV2 launch shares out its tiles: each warp takes one at a time, until none are left.
+#pragma once
+#include "common/places.cuh"
+#include "common/warp.cuh"
+
+#include "tkv2/tile.h"
+
+// Taken from lane 0, which tells the compiler that it is the same in the whole warp.
+INLINE uint32_t warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+// Neighbouring tiles go to different blocks, so that a small launch still uses every processor.
+#define EACH_TILE(tile, launch)                                                      \
+  for (uint32_t tile = launch.first_tile + warp_in_block() * gridDim.x + blockIdx.x; \
+       tile < launch.end_tile; tile += gridDim.x * (blockDim.x / 32))
+
+// A search with 32 probes at a time.
+INLINE const Tkv2Job* job_of(const Tkv2Launch& launch, uint32_t tile) {
+  uint32_t first = launch.first_job, count = launch.end_job - first;
+  while (count > 1) {
+    const uint32_t stride = (count + 31) / 32, probe = FIRST_OWN_LANE * stride;
+    const bool reached = probe < count && launch.work.jobs[first + probe].first_tile <= tile;
+    const uint32_t skipped = (__popc(__ballot_sync(ALL_LANES, reached)) - 1) * stride;
+    first += skipped, count = min(stride, count - skipped);
+  }
+  return launch.work.jobs + first;
+}
+
+// `words` is a multiple of 4.
+INLINE void copy_to_shared(uint32_t* shared, const uint32_t* source, uint32_t words) {
+  for (uint32_t i = threadIdx.x; i < words / 4; i += blockDim.x)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared + 4 * i)),
+                 "l"(source + 4 * i));
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+INLINE void report(const Tkv2Launch& launch, Outcome outcome) {
+  if (outcome.faults) atomicOr(launch.status, outcome.faults);
+  if (launch.work.decode_only) {
+    const uint32_t digest = total(outcome.digest);
+    ONE_LANE atomicAdd(launch.status + 1, digest);
+  }
+}

@@ -1,0 +1,126 @@
+"""Decodes a .kvc of any size a part at a time, in bounded memory."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kvcodec.codec import decompress, plan
+from kvcodec.container import Container, Header
+from kvcodec.layout import ArrayLayout
+from kvcodec.runtime.arrays import ITEM_SIZES
+from kvcodec.runtime.threads import Progress
+
+if TYPE_CHECKING:  # importing it imports torch
+    from kvcodec.profile import Profile
+
+_SECTION_BYTES = 32 << 20
+_FEWEST_TOKENS = 256  # a coder's block; a shorter section would decode all of it anyway
+
+
+class Section(NamedTuple):
+    array: ArrayLayout
+    first: int  # counted from the array's own first token
+    rows: Any  # a tensor `[..., tokens, dim]`
+
+
+class _Cut(NamedTuple):
+    """What is decoded at once."""
+
+    tokens: tuple[int, int]
+    layers: list[int]
+
+
+def sections(
+    data: Any,
+    *,
+    tokens: tuple[int, int] | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Iterator[Section]:
+    """Every selected row once. `options` are those of `decompress`."""
+    stored = _without_metadata(data)
+    cuts = list(_cuts(stored.header, tokens))
+    arrays = {(array.layer, array.kind): array for array in stored.header.layout.arrays}
+    for done, cut in enumerate(cuts, 1):
+        cache = decompress(stored, tokens=cut.tokens, layers=cut.layers, **options)
+        for part in cache.layout().arrays:
+            if part.tokens:
+                array = arrays[cut.layers[part.layer], part.kind]
+                yield Section(array, part.start - array.start, cache.array(part))
+        if progress:
+            progress(done, len(cuts))
+
+
+def require_decodable(
+    data: Any, *, tokens: tuple[int, int] | None = None, profile: "Profile | None" = None
+) -> None:
+    """Refuses a wrong profile, and pieces that are too small for the values that they claim.
+
+    Only the coder knows how small a piece can be, so each section's decode is planned, but not run.
+    """
+    stored = _without_metadata(data)
+    for cut in chain([_Cut((0, 0), [0])], _cuts(stored.header, tokens)):  # even with no tokens
+        plan(
+            stored,
+            device="cpu",
+            tokens=cut.tokens,
+            layers=cut.layers,
+            profile=profile,
+            verify=False,
+        )
+
+
+def _without_metadata(data: Any) -> Container:
+    """Every section's cache would get a copy of it, and it can have megabytes."""
+    stored = Container(data)
+    layout = stored.header.layout
+    if layout.attributes.metadata:
+        layout = replace(layout, attributes=layout.attributes._replace(metadata={}))
+        stored.header = replace(stored.header, layout=layout)
+    return stored
+
+
+def _cuts(header: Header, tokens: tuple[int, int] | None) -> Iterator[_Cut]:
+    layout = header.layout
+    t0, t1 = tokens or (0, layout.tokens)
+    token_bytes = [0] * len(layout.keys)
+    alike = defaultdict(list)
+    for array in layout.arrays:
+        token_bytes[array.layer] += array.heads * array.dim * ITEM_SIZES[array.dtype]
+        if array.kind == "keys" and array.tokens:
+            alike[array.start - layout.start, array.tokens].append(array.layer)
+
+    # Small layers share a section whatever tokens they hold, since each section has a fixed cost.
+    small: list[int] = []
+    room = _SECTION_BYTES
+    for (first, count), layers in alike.items():
+        widest = max(token_bytes[layer] for layer in layers)
+        size = len(layers) * widest * count
+        if size > _SECTION_BYTES:
+            yield from _cuts_of_alike(header, layers, widest, range(first, first + count), t0, t1)
+            continue
+        if size > room:
+            yield _Cut((t0, t1), small)
+            small, room = [], _SECTION_BYTES
+        small, room = small + layers, room - size
+    if small:
+        yield _Cut((t0, t1), small)
+
+
+def _cuts_of_alike(
+    header: Header, layers: list[int], widest: int, held: range, t0: int, t1: int
+) -> Iterator[_Cut]:
+    """For layers that all hold the same tokens, of at most `widest` bytes each."""
+    fewest = len(layers) if header.transform else 1  # a profile predicts from earlier layers
+    # Whole pieces where they fit, since a piece's checksum is computed whenever it is read.
+    whole = fewest * widest * header.piece_tokens <= _SECTION_BYTES
+    unit = header.piece_tokens if whole else _FEWEST_TOKENS
+    span = max(_SECTION_BYTES // (len(layers) * widest * unit), 1) * unit
+    together = max(_SECTION_BYTES // (widest * min(span, len(held))), fewest)
+    first, end = max(held.start, t0), min(held.stop, t1)
+    if first < end:
+        for start in range(first - (first - held.start) % span, end, span):
+            for i in range(0, len(layers), together):
+                yield _Cut((max(start, first), min(start + span, end)), layers[i : i + together])

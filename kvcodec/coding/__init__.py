@@ -1,0 +1,1 @@
+"""What coders and transforms share: their protocols, options, sources and destinations."""

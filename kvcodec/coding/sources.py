@@ -1,0 +1,125 @@
+"""A cache's arrays as the encoders read them."""
+
+import functools
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from kvcodec.cache import KVCache
+from kvcodec.coding.placement import PLACE, Slots, c_slot_map, pairs_of, place_of
+from kvcodec.coding.rate import SINKS
+from kvcodec.errors import KVCodecError
+from kvcodec.layout import ArrayLayout, Layout
+from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, as_tensor, device_of, is_tensor
+from kvcodec.runtime.native import checked, lib, pointer
+
+
+class Survey(NamedTuple):
+    """What measuring an array found. Every lossy path goes by it."""
+
+    spread: float  # what `error` is a share of
+    peaks: Halves  # [heads, tokens]: each row's largest magnitude, rounded up
+    sizes: Halves  # [heads, tokens]: the sum of the largest magnitudes in each four channels
+    small_limits: Floats  # for each head, the size below which a row is small
+
+
+class Source(NamedTuple):
+    layout: ArrayLayout
+    array: Array
+    slots: Slots | None
+
+    @property
+    def sinks(self) -> int:
+        return max(SINKS - self.layout.start, 0)
+
+    def on_host(self) -> "Source":
+        """A source that C can read. Of pages on a GPU, only the rows in use are copied."""
+        array = self.array
+        if isinstance(array, np.ndarray):
+            readable = array.dtype.isnative and array.flags.aligned
+            return (
+                self
+                if readable
+                else self._replace(array=array.astype(array.dtype.newbyteorder("=")))
+            )
+        if array.is_cpu:
+            return self
+        if self.slots is not None:
+            Slots.on("cpu", self.slots.array, lowest=0).check_within(array, self.layout.name)
+            rows, page_size = self.slots.array, array.shape[2]
+            array = array.detach()[rows // page_size, :, rows % page_size].transpose(0, 1)
+        return Source(self.layout, array.detach().cpu(), None)
+
+    def unrotated(self) -> Floats:
+        """f32 `[heads, tokens, 2 * pairs]`, with the pairs' first channels first."""
+        layout, array, slots = self.on_host()
+        pairs = pairs_of(layout.rope, layout.dim)
+        place = np.array([place_of(array, paged=slots is not None)], PLACE)
+        out = np.empty((layout.heads, layout.tokens, 2 * len(pairs)), np.float32)
+        rows = (pointer(place), c_slot_map(slots), pointer(pairs), len(pairs), layout.start)
+        if checked(lib.gather_rows(*rows, layout.heads, layout.tokens, pointer(out))):
+            raise KVCodecError("the slots changed while the cache was being read")
+        return out
+
+    def rows(self, heads: Integers, tokens: Integers) -> Floats:
+        """f32 `[rows, dim]`: the row of each head at its token, as the cache has it."""
+        if not len(heads):
+            return np.empty((0, self.layout.dim), np.float32)
+        rows = self._gathered(heads, tokens)
+        return rows.float().numpy() if is_tensor(rows) else rows.astype(np.float32)
+
+    def elements(self, t0: int, t1: int) -> bytes:
+        """Tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
+        import torch
+
+        if self.slots is None:
+            rows = self.array[..., t0:t1, :]
+        else:
+            rows = self._gathered(np.arange(self.layout.heads)[:, None], np.arange(t0, t1))
+        return as_tensor(rows).cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
+
+    def _gathered(self, heads: Integers, tokens: Integers) -> Array:
+        """On the host. The slots were checked when the array was measured."""
+        array = self.array.detach() if is_tensor(self.array) else self.array
+        if self.slots is None:
+            array = array if array.ndim == 4 else array[None]
+            outer, heads = np.divmod(heads, array.shape[1])
+        else:
+            slots = self.slots.array
+            slots = slots.cpu().numpy() if is_tensor(slots) else slots
+            outer, tokens = np.divmod(slots[tokens].astype(np.int64), array.shape[2])
+        indices = np.stack(np.broadcast_arrays(outer, heads, tokens))
+        if not is_tensor(array):
+            return array[tuple(indices)]
+        import torch
+
+        return array[torch.from_numpy(indices).to(array.device).unbind()].cpu()
+
+    def refuse_not_finite(self) -> NoReturn:
+        x = self._replace(layout=self.layout._replace(rope=None)).unrotated()
+        head, token, _ = np.unravel_index(np.isfinite(x).argmin(), x.shape)
+        sequence, head = divmod(head, self.layout.shape[-3])
+        where = f"sequence {sequence}, " * (len(self.layout.shape) == 4)
+        raise KVCodecError(
+            f"NaN or infinity in layer {self.layout.layer}, {where}head {head}, token {token} of "
+            f"the {self.layout.kind}; only lossless mode keeps those"
+        )
+
+
+def sources_of(cache: KVCache, slots: Any) -> tuple[Layout, list[Source]]:
+    if not isinstance(cache, KVCache):
+        raise KVCodecError(
+            f"expected a KVCache, not {type(cache).__name__}; "
+            "for a transformers cache, see kvcodec.integrations.hf"
+        )
+    if slots is None:
+        layout = cache.layout()
+        return layout, [Source(array, cache.array(array), None) for array in layout.arrays]
+    slots_on = functools.cache(lambda device: Slots.on(device, slots, lowest=0))
+    layout = cache.layout(len(slots_on(device_of(cache.keys[0])).array))
+    sources = []
+    for array in layout.arrays:
+        pages = cache.array(array)
+        slots_on(device_of(pages)).check_within(pages, array.name)
+        sources.append(Source(array, pages, slots_on(device_of(pages))))
+    return layout, sources

@@ -1,0 +1,71 @@
+"""What a .kvc holds, from its header alone."""
+
+import copy
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kvcodec.container import Container
+from kvcodec.container.origin import Origin
+from kvcodec.layout import Form
+from kvcodec.rope.rotation import Rope, rope_to_json
+
+
+@dataclass(frozen=True)
+class Info:
+    """`keys` and `values` have each layer's shape and dtype. The rest is as in `KVCache`."""
+
+    version: int
+    codec: str
+    setting: dict[str, Any]
+    profile: str | None  # the hash of the one that is needed
+    layers: int
+    tokens: int
+    keys: list[Form]
+    values: list[Form | None] | None
+    rope: Rope | list[Rope | None] | None
+    start: int | list[int]
+    key_scale: float | list[float | None] | None
+    value_scale: float | list[float | None] | None
+    metadata: dict[str, Any]
+    origin: Origin | None  # the file that it was made from
+    size: int
+    raw_size: int  # of that file, or else of the cache
+    ratio: float
+    bits_per_value: float | None  # None for zero tokens
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain JSON values."""
+        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Rope):
+        return rope_to_json(value)
+    if isinstance(value, Origin):
+        return value.to_json()
+    if isinstance(value, Form):
+        return {"shape": list(value.shape), "dtype": value.dtype}
+    return [_plain(entry) for entry in value] if isinstance(value, list) else value
+
+
+def info(data: Any) -> Info:
+    """Describes compressed bytes. Checks their header and length, but reads none of the pieces."""
+    stored = Container(data)
+    header, layout, size = stored.header, stored.header.layout, stored.size
+    raw_size = header.origin.size if header.origin else layout.nbytes
+    return Info(
+        version=stored.version,
+        codec=header.codec,
+        setting=dict(header.setting),
+        profile=header.transform.profile if header.transform else None,
+        layers=len(layout.keys),
+        tokens=layout.tokens,
+        keys=list(layout.keys),
+        values=None if layout.values is None else list(layout.values),
+        **copy.deepcopy(layout.attributes._asdict()),
+        origin=header.origin,
+        size=size,
+        raw_size=raw_size,
+        ratio=raw_size / size,
+        bits_per_value=8 * size / layout.size if layout.size else None,
+    )

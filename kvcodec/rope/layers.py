@@ -1,0 +1,16 @@
+"""Attributes of a model's layers, given as one value for all or as a list with one for each."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+Value = TypeVar("Value", bound=Hashable)
+MAX_LAYERS = 4096
+
+
+def each_layer(value: Value | list[Value], layers: int) -> list[Value]:
+    return value if isinstance(value, list) else [value] * layers
+
+
+def one_if_alike(values: list[Value]) -> Value | list[Value]:
+    """The reverse of `each_layer`."""
+    return values[0] if len(set(values)) == 1 else values

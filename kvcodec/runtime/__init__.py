@@ -1,0 +1,1 @@
+"""C and CUDA loading, streams, pinned memory, threads and files. Nothing here knows of caches."""

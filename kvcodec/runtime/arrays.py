@@ -1,0 +1,132 @@
+"""NumPy arrays and torch tensors treated alike, without importing torch until it is needed."""
+
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import numpy as np
+import numpy.typing as npt
+from typing_extensions import TypeIs
+
+from kvcodec.errors import KVCodecError, brief
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = Union[npt.NDArray[Any], "torch.Tensor"]
+Buffer: TypeAlias = bytes | bytearray | memoryview | mmap.mmap | Array  # holds compressed bytes
+SlotMap: TypeAlias = Array | Sequence[int]  # for each token, its row in a pool of pages
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+Floats: TypeAlias = npt.NDArray[np.float32]
+Doubles: TypeAlias = npt.NDArray[np.float64]
+Integers: TypeAlias = npt.NDArray[np.int64]
+Halves: TypeAlias = npt.NDArray[np.uint16]  # the bits of bf16 numbers
+Words: TypeAlias = npt.NDArray[np.uint32]
+Records: TypeAlias = npt.NDArray[Any]  # structs that C and CUDA read
+
+# Bytes per element, in the order of the enum in gpu/common/place.h.
+ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+_ALIASES = {
+    "f32": "float32",
+    "fp32": "float32",
+    "f16": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+}
+_PRESENT: set[str] = set()  # GPUs found so far; asking torch again is slow
+
+
+def is_tensor(array: object) -> TypeIs["torch.Tensor"]:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def is_array(array: object) -> TypeIs[Array]:
+    return isinstance(array, np.ndarray) or is_tensor(array)
+
+
+def dtype_name(dtype: object) -> str:
+    """The key in ITEM_SIZES for a torch or NumPy dtype, or for a name such as "bf16"."""
+    if isinstance(dtype, np.dtype):
+        name = dtype.name
+    else:
+        name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in ITEM_SIZES:
+        raise KVCodecError(f"dtype {brief(name)} is not supported; use {', '.join(ITEM_SIZES)}")
+    return name
+
+
+def device_of(array: Array) -> str:
+    return "cpu" if isinstance(array, np.ndarray) else str(array.device)
+
+
+def resolve_device(device: object) -> str:
+    """Either "cpu" or "cuda:N". None picks the current GPU if there is one."""
+    if device == "cpu":
+        return "cpu"
+    if isinstance(device, str) and device in _PRESENT:
+        return device
+    import torch
+
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        parsed = torch.device(device)  # type: ignore[call-overload]
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise KVCodecError(f"device {brief(device)} is not supported; use cpu, cuda or cuda:N")
+    if parsed.type == "cpu":
+        return "cpu"
+    if not torch.cuda.is_available() or (parsed.index or 0) >= torch.cuda.device_count():
+        raise KVCodecError(f"torch sees no CUDA device {brief(str(device))}; use device cpu")
+    name = f"cuda:{torch.cuda.current_device() if parsed.index is None else parsed.index}"
+    _PRESENT.add(name)
+    return name
+
+
+def as_tensor(array: Array) -> "torch.Tensor":
+    """A torch tensor of the same type, sharing the array's memory where torch can."""
+    import torch
+
+    if is_tensor(array):
+        return array.detach()
+    native = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
+    # By way of integers, since torch does not know NumPy's bf16 and fp8 extension types.
+    bits = torch.from_numpy(native.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, dtype_name(array.dtype)))
+
+
+def from_bf16(bits: Halves) -> Floats:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def to_bf16(numbers: Floats) -> Halves:
+    """Rounds towards zero."""
+    return (numbers.view(np.uint32) >> 16).astype(np.uint16)
+
+
+def check_byte_tensor(tensor: Any) -> Any:
+    """Gives it flat."""
+    if tensor.dtype != sys.modules["torch"].uint8 or not tensor.is_contiguous():
+        raise KVCodecError("a tensor that holds compressed bytes must be contiguous uint8")
+    return tensor if tensor.ndim == 1 else tensor.view(-1)
+
+
+def as_bytes(data: Any, *, writable: bool = False) -> Bytes:
+    """A flat view of any buffer in host memory. A CUDA tensor is copied there."""
+    if is_tensor(data):
+        return check_byte_tensor(data).cpu().numpy()
+    try:
+        view = np.frombuffer(data, np.uint8)
+    except (TypeError, ValueError, BufferError):
+        raise KVCodecError(
+            f"expected bytes or another contiguous buffer, not {type(data).__name__}; "
+            "kvcodec.load reads a file"
+        ) from None
+    if writable and not view.flags.writeable:
+        raise KVCodecError("the output buffer is read-only; use a bytearray or a uint8 tensor")
+    return view

@@ -1,0 +1,210 @@
+"""Compiles the kernels in gpu/ with NVRTC for the GPU at hand, and launches them."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import threading
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.atomic import atomic_file
+
+OLDEST_ARCHITECTURE = 80
+# Unfused, so that floating-point results have the same bits as in C.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
+_INSTALL = "install kvcodec with its `cuda` extra, or use device cpu"
+_loading = threading.Lock()
+
+
+def source_folder() -> Path:
+    """gpu/ is inside the package once installed, and beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "gpu" if (package / "gpu").is_dir() else package.parent / "gpu"
+
+
+def _bindings() -> tuple[Any, Any]:
+    try:
+        from cuda.bindings import driver, nvrtc
+    except ImportError:
+        raise KVCodecError(f"NVIDIA's CUDA bindings are missing; {_INSTALL}") from None
+    return driver, nvrtc
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status:
+        raise KVCodecError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def compile_kernels(file: str, architecture: int, defines: tuple[str, ...] = ()) -> bytes:
+    """The cubin of a file in gpu/, from the disk cache if it is there. Needs no GPU."""
+    _, nvrtc = _bindings()
+    try:
+        version = _call(nvrtc.nvrtcVersion)
+    except (RuntimeError, OSError):
+        raise KVCodecError(f"the NVRTC library is missing; {_INSTALL}") from None
+    folder = source_folder()
+    headers = {str(p.relative_to(folder)): p.read_bytes() for p in sorted(folder.rglob("*.*h"))}
+    source = (folder / file).read_bytes()
+    options = [*_OPTIONS, f"--gpu-architecture=sm_{architecture}", *(f"-D{d}" for d in defines)]
+    key = hashlib.sha256(repr((source, headers, options, version)).encode()).hexdigest()
+    path = _cache_folder() / f"{Path(file).stem}-{key[:32]}.cubin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    cubin = _compile(nvrtc, file, source, headers, options)
+    with contextlib.suppress(OSError, KVCodecError):  # a read-only home costs time, nothing more
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as out:
+            out.write(hashlib.sha256(cubin).digest() + cubin)
+    return cubin
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("KVCODEC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "kvcodec"
+
+
+def _compile(
+    nvrtc: Any, file: str, source: bytes, headers: dict[str, bytes], options: list[str]
+) -> bytes:
+    names, texts = [name.encode() for name in headers], list(headers.values())
+    program = _call(nvrtc.nvrtcCreateProgram, source, file.encode(), len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status:
+            log = bytearray(_call(nvrtc.nvrtcGetProgramLogSize, program))
+            _call(nvrtc.nvrtcGetProgramLog, program, log)
+            raise KVCodecError(f"NVRTC could not compile {file}:\n{log[:-1].decode()}")
+        cubin = bytearray(_call(nvrtc.nvrtcGetCUBINSize, program))
+        _call(nvrtc.nvrtcGetCUBIN, program, cubin)
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class Gpu(NamedTuple):
+    context: Any  # the primary one, which torch uses too
+    architecture: int
+    processors: int
+    shared_per_processor: int
+    shared_per_block: int
+
+
+@cache
+def gpu(device: str) -> Gpu:
+    driver, _ = _bindings()
+    _call(driver.cuInit, 0)
+    handle = _call(driver.cuDeviceGet, int(device.removeprefix("cuda:")))
+    major, minor, *limits = (
+        _call(
+            driver.cuDeviceGetAttribute,
+            getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+            handle,
+        )
+        for name in (
+            "COMPUTE_CAPABILITY_MAJOR",
+            "COMPUTE_CAPABILITY_MINOR",
+            "MULTIPROCESSOR_COUNT",
+            "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+        )
+    )
+    if 10 * major + minor < OLDEST_ARCHITECTURE:
+        raise KVCodecError(f"this GPU is sm_{major}{minor}, and the kernels need sm_80; use cpu")
+    return Gpu(_call(driver.cuDevicePrimaryCtxRetain, handle), 10 * major + minor, *limits)
+
+
+class _Current:
+    """Makes a device's context the thread's current one for a while, and gives the driver."""
+
+    def __init__(self, device: str) -> None:
+        self._context, self._driver = gpu(device).context, sys.modules["cuda.bindings.driver"]
+
+    def __enter__(self) -> Any:
+        _call(self._driver.cuCtxPushCurrent, self._context)
+        return self._driver
+
+    def __exit__(self, *_: object) -> None:
+        self._driver.cuCtxPopCurrent()
+
+
+@cache
+def _module(device: str, file: str, defines: tuple[str, ...]) -> Any:
+    cubin = compile_kernels(file, gpu(device).architecture, defines)
+    with _Current(device) as driver:
+        return _call(driver.cuModuleLoadData, cubin)
+
+
+def copy(device: str, target: int, source: int, size: int, stream: int) -> None:
+    """Queues a copy between any two addresses. The driver knows which memory each is in."""
+    with _Current(device) as driver:
+        _call(driver.cuMemcpyAsync, target, source, size, stream)
+
+
+class Kernel:
+    def __init__(self, device: str, file: str, name: str, defines: tuple[str, ...]) -> None:
+        self.device = device
+        with _loading, _Current(device) as driver:
+            module = _module(device, file, defines)
+            self.function = _call(driver.cuModuleGetFunction, module, name.encode())
+            names = driver.CUfunction_attribute
+            static = _call(
+                driver.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.function
+            )
+            _call(
+                driver.cuFuncSetAttribute,
+                self.function,
+                names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                gpu(device).shared_per_block - static,
+            )
+
+    def launch(
+        self, blocks: int, threads: int, shared: int, stream: int, *parameters: Records
+    ) -> None:
+        """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
+        _launch(self.device, stream, [(self, (blocks, threads, shared))], parameters)
+
+
+@cache
+def kernel(device: str, file: str, name: str, defines: tuple[str, ...] = ()) -> Kernel:
+    return Kernel(device, file, name, defines)
+
+
+class Launch(NamedTuple):
+    file: str
+    name: str
+    defines: tuple[str, ...]
+    blocks: int
+    threads: int
+    shared: int = 0
+
+
+def launch_all(
+    device: str, stream: int, launches: Sequence[Launch], parameters: Sequence[Records]
+) -> None:
+    """Queues kernels that take the same parameters."""
+    _launch(device, stream, [(kernel(device, *x[:3]), x[3:]) for x in launches], parameters)
+
+
+def _launch(
+    device: str,
+    stream: int,
+    kernels: Sequence[tuple[Kernel, tuple[int, int, int]]],
+    parameters: Sequence[Records],
+) -> None:
+    addresses = array("Q", [parameter.ctypes.data for parameter in parameters])
+    table = addresses.buffer_info()[0]
+    with _Current(device) as driver:
+        for each, (blocks, threads, shared) in kernels:
+            shape = (blocks, 1, 1, threads, 1, 1, shared)
+            _call(driver.cuLaunchKernel, each.function, *shape, stream, table, 0)

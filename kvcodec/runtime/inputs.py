@@ -1,0 +1,123 @@
+"""The bytes of a user's file, which stay as they were while another program rewrites the file.
+
+Reading a mapped file beyond its end kills the process with SIGBUS, and every program that saves a
+file first cuts it to nothing. So an input is either copied, or mapped under a `Lease`.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+
+from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.native import ffi, lib, pointer
+from kvcodec.runtime.paths import naming, opened, require_small_index
+
+_CHUNK_BYTES = 1 << 20
+
+
+def changed() -> KVCodecError:
+    return KVCodecError("another program wrote to it meanwhile; try again once that is done")
+
+
+def read_whole(path: StrPath, max_bytes: int | None = None) -> bytes:
+    """A file that is needed in memory anyway."""
+    with opened(path) as file, naming(path):
+        if max_bytes is not None:
+            require_small_index("text", size_of(file), max_bytes)
+        return in_memory(file)
+
+
+def first_bytes(path: StrPath, count: int) -> bytes:
+    with opened(path) as file, naming(path), read_errors():
+        return file.read(count)
+
+
+def size_of(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def in_memory(file: BinaryIO) -> bytes:
+    chunks: list[bytes] = []
+    copy_unchanged(file, chunks.append)
+    return b"".join(chunks)
+
+
+def copy_unchanged(file: BinaryIO, write: Callable[[bytes], object]) -> None:
+    """Hands a file's bytes to `write`, and raises if they are not those of a single moment.
+
+    The file is read twice, since its time stamp misses writes through a mapping.
+    """
+    before, first, second = _stamp(file), xxhash.xxh3_128(), xxhash.xxh3_128()
+    for chunk in _chunks(file):
+        write(chunk)
+        first.update(chunk)
+    for chunk in _chunks(file):
+        second.update(chunk)
+    if first.digest() != second.digest() or _stamp(file) != before:
+        raise changed()
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    size = size_of(file)
+    with read_errors():
+        for offset in range(0, size, _CHUNK_BYTES):
+            yield os.pread(file.fileno(), min(size - offset, _CHUNK_BYTES), offset)
+
+
+def _stamp(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def read_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KVCodecError(f"cannot read it: {error.strerror or error}") from error
+
+
+class Lease:
+    """A mapped file that Linux lets nobody open for writing until we let go of it (fcntl(2)).
+
+    A writer waits in its `open` meanwhile, so a thread looks out for one, and lets go at once. It
+    first maps zeros in the file's place: threads that are reading it then come to no harm, and
+    `require_intact` refuses what they make of it.
+
+    Raises:
+        OSError: there is no lease on another user's file, on one that is open for writing, or on
+            most network file systems.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        # A writer is announced by a signal, and the usual one would end the process. So one that
+        # is ignored is chosen first, and then nobody is named to receive it.
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(file, fcntl.F_SETOWN, 0)
+        self._file, self._stamp, self._held = file, _stamp(file), ffi.new("int*", 1)
+        self.mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.data: Bytes = np.frombuffer(self.mapping, np.uint8)
+        self._stop = os.eventfd(0)
+        arguments = (file.fileno(), self._stop, pointer(self.data), len(self.data), self._held)
+        self._watcher = threading.Thread(target=lib.hold_lease, args=arguments, daemon=True)
+        self._watcher.start()
+
+    def require_intact(self) -> None:
+        if not self._held[0] or _stamp(self._file) != self._stamp:
+            raise changed()
+
+    def close(self) -> None:
+        os.eventfd_write(self._stop, 1)
+        self._watcher.join()
+        os.close(self._stop)

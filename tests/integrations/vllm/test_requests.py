@@ -1,0 +1,335 @@
+"""The connector's two halves, with the test in vLLM's part. tests/engines has the real one."""
+
+import pickle
+import shutil
+import time
+from types import SimpleNamespace as Fields
+
+import pytest
+import torch
+import xxhash
+from support.caches import real, same_bits
+from support.vllm import (
+    adapter,
+    attention,
+    engine_config,
+    image,
+    names,
+    pool,
+    request,
+    settings,
+    spec,
+)
+
+from kvcodec import KVCache, KVCodecError
+from kvcodec.integrations.vllm.identity import Prompts
+from kvcodec.integrations.vllm.pages import paged_cache
+from kvcodec.integrations.vllm.scheduling import Scheduler
+from kvcodec.integrations.vllm.settings import Settings
+from kvcodec.integrations.vllm.worker import Loaded, Worker
+
+FROM, TO = list(range(1, 8)), list(range(14, 7, -1))
+
+
+class Engine:
+    """Blocks of 16 tokens and chunks of 32. Each rank has its own numbers, and its own tier."""
+
+    def __init__(self, directory, ranks=1, role="kv_both", namespace="model"):
+        self.layers, self.workers = [], []
+        for rank in range(ranks):
+            url = (directory / f"rank{rank}").as_uri()
+            chosen = settings(engine_config(ranks, role, url=url, chunk_tokens=32, lossless=True))
+            _, layers = pool("LBNHC", (3, 16, 3, 16, 128), torch.bfloat16, "cpu")
+            for index, pages in enumerate(layers.values()):
+                pages[FROM] = real(7, 3, 16, 128, skip=index + 5 * rank).bfloat16()
+            cache = paged_cache(layers, chosen.specs, dict.fromkeys(layers, attention()), None)
+            self.layers.append(list(layers.values()))
+            self.workers.append(Worker(chosen, cache, namespace, chosen.shard(rank, ranks, 0, 1)))
+        self.scheduler = Scheduler(chosen, Prompts(media_are_hashed=True))
+
+    def step(self, scheduled=None, blocks=FROM):
+        step = pickle.loads(pickle.dumps(self.scheduler.step(scheduled or {}, lambda _: blocks)))
+        for worker in self.workers:
+            worker.look_up(step.lookups)
+            worker.load(step.loads)
+            worker.save(step.saves)
+            worker.store.flush()
+            self.scheduler.answered(worker.take_answers())
+        return step
+
+    def until(self, result):
+        for _ in range(30_000):
+            if (found := result()) is not None:
+                return found
+            self.step()
+            time.sleep(0.001)
+        raise TimeoutError
+
+    def match(self, asking, held=0):
+        return self.until(lambda: self.scheduler.match(asking, held))
+
+    def compute(self, asking, blocks=FROM):
+        self.match(asking)
+        self.scheduler.allocated(asking, blocks, 0)
+        self.step({asking.request_id: asking.num_tokens}, blocks)
+        self.scheduler.finished(asking.request_id)
+
+    def load(self, asking, tokens, blocks=TO):
+        self.scheduler.allocated(asking, blocks, tokens)
+        return [self.until(lambda w=w: next(iter(w.take_loaded()), None)) for w in self.workers]
+
+    def restored(self, rank=0):
+        """Which of the blocks in TO hold what was computed."""
+        return [
+            index
+            for index, (source, block) in enumerate(zip(FROM, TO, strict=True))
+            if all(same_bits(pages[block], pages[source]) for pages in self.layers[rank])
+        ]
+
+
+@pytest.fixture
+def start(tmp_path):
+    engines = []
+
+    def start(**options):
+        engines.append(Engine(tmp_path, **options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        for worker in engine.workers:
+            worker.close()
+
+
+def chunk_files(directory):
+    return {path for path in directory.rglob("*") if path.stat().st_size > 40_000}
+
+
+def test_after_a_restart_each_rank_loads_its_own_shard_beyond_what_vllm_holds(start):
+    start(ranks=2).compute(request())
+    engine, again = start(ranks=2), request("b")
+    assert engine.scheduler.match(again, 0) is None
+    assert engine.match(again) == 96
+    assert engine.match(again, held=48) == 48
+    assert engine.load(again, 48) == [Loaded("b", [], False)] * 2
+    assert engine.restored(0) == engine.restored(1) == [3, 4, 5]
+
+
+def test_a_hit_needs_every_rank(start, tmp_path):
+    start(ranks=2).compute(request(length=64))
+    shutil.copytree(tmp_path / "rank1", tmp_path / "shorter")
+    start(ranks=2).compute(request())
+    shutil.rmtree(tmp_path / "rank1")
+    (tmp_path / "shorter").rename(tmp_path / "rank1")
+    assert start(ranks=2).match(request()) == 64
+
+
+def test_ranks_do_not_take_each_others_chunks(start, tmp_path):
+    start(ranks=2).compute(request())
+    shutil.rmtree(tmp_path / "rank1")
+    shutil.copytree(tmp_path / "rank0", tmp_path / "rank1")
+    assert start(ranks=2).match(request()) == 0
+
+
+def test_another_model_misses(start):
+    start().compute(request())
+    assert start(namespace="another").match(request()) == 0
+
+
+def test_a_hit_waits_for_the_last_rank_and_is_never_negative(start):
+    scheduler = start(ranks=2).scheduler
+    assert scheduler.match(request(), 64) is None
+    [lookup] = scheduler.step({}, None).lookups
+    scheduler.answered([(lookup.ticket, 96)])
+    assert scheduler.match(request(), 64) is None
+    scheduler.answered([(lookup.ticket, 32)])
+    assert scheduler.match(request(), 64) == 0
+
+
+def test_a_damaged_chunk_is_reported_recomputed_and_stored_again(start, tmp_path):
+    engine = start()
+    engine.compute(request(length=32))
+    first = chunk_files(tmp_path)
+    engine.compute(request(length=64))
+    [second] = chunk_files(tmp_path) - first
+    engine.compute(request())
+    second.write_bytes(second.read_bytes()[:-100] + bytes(100))
+
+    again = request("b")
+    assert engine.load(again, engine.match(again)) == [Loaded("b", TO[2:6], False)]
+    assert engine.restored() == [0, 1]
+    assert engine.scheduler.match(again, 0) == 0  # or the request would try for ever
+    again.num_computed_tokens = 32
+    engine.step({"b": 68})
+    again.num_preemptions = 1
+    assert engine.match(again) == 96
+
+
+def test_chunks_of_a_later_format_are_recomputed_and_kept(start, tmp_path):
+    start().compute(request())
+    for path in chunk_files(tmp_path):
+        data = bytearray(path.read_bytes())
+        data[data.index(b"\x89KVC") + 4] = 99
+        data[8:16] = xxhash.xxh3_64_intdigest(data[16:]).to_bytes(8, "little")
+        path.write_bytes(data)
+    later = {path: path.read_bytes() for path in chunk_files(tmp_path)}
+    engine, again = start(), request("b")
+    assert engine.load(again, engine.match(again)) == [Loaded("b", TO[:6], False)]
+    assert not engine.restored()
+    engine.step({"b": 100})
+    assert len(later) == 3 and all(path.read_bytes() == data for path, data in later.items())
+
+
+def test_a_store_that_raises_fails_no_request(start, monkeypatch, caplog):
+    engine = start()
+    engine.compute(request())
+    again = request("b")
+    assert engine.match(again, held=16) == 80
+    for method in ("lookup", "get_into", "put"):
+        monkeypatch.setattr(engine.workers[0].store, method, lambda *_, **__: 1 / 0)
+    assert engine.load(again, 80) == [Loaded("b", TO[1:6], False)]
+    assert engine.match(request("c")) == 0
+    engine.compute(request("c"))
+    assert caplog.text.count("ZeroDivisionError") == 3
+
+
+def test_only_computed_chunks_of_the_prompt_are_saved(start):
+    engine, asking = start(), request(num_tokens=140)
+    engine.match(asking)
+    saved = []
+    for count in (20, 30, 10, 39, 1, 40):
+        saved.append([len(save.prompt.tokens) for save in engine.step({"a": count}).saves])
+        asking.num_computed_tokens += count
+    assert saved == [[], [32], [], [96], [], []]
+
+
+def test_blocks_that_left_a_window_are_neither_saved_nor_filled(start, tmp_path, caplog):
+    engine = start()
+    engine.compute(request(), [0, 0, *FROM[2:]])
+    assert not chunk_files(tmp_path) and "not saved" not in caplog.text
+    engine.compute(request())
+    null, again, late = engine.layers[0][0][0].clone(), request("b"), request("c")
+    assert engine.match(late) == 96
+    assert engine.load(again, engine.match(again), [0, 0, *TO[2:]]) == [Loaded("b", [], False)]
+    assert engine.restored() == [2, 3, 4, 5]
+    assert same_bits(engine.layers[0][0][0], null)
+    for path in chunk_files(tmp_path):
+        path.unlink()
+    assert engine.load(late, 96, [0, 0, *TO[2:]]) == [Loaded("c", [], True)]
+
+
+def test_nothing_waits_for_a_look_up_that_cannot_help(start):
+    engine = start()
+    assert engine.scheduler.match(request("short", 31), 0) == 0
+    assert engine.scheduler.match(request("held"), 96) == 0
+    assert engine.scheduler.match(request("all but a block", 96), 80) == 0
+    assert not engine.step().lookups
+
+
+def test_the_answer_for_an_aborted_request_is_not_given_to_its_namesake(start):
+    engine = start()
+    engine.compute(request())
+    engine.scheduler.match(request("b"), 0)
+    engine.scheduler.finished("b")
+    assert engine.match(request("b", cache_salt="other")) == 0
+
+
+def test_roles(start):
+    start(role="kv_consumer").compute(request())
+    assert start().match(request()) == 0
+    start(role="kv_producer").compute(request())
+    assert start(role="kv_producer").match(request()) == 0
+    assert start(role="kv_consumer").match(request()) == 96
+
+
+def test_after_a_reset_old_chunks_miss_and_running_requests_save_nothing(start):
+    engine = start()
+    engine.compute(request(length=64))
+    engine.match(request("running"))
+    engine.scheduler.reset()
+    assert not engine.step({"running": 100}).saves
+    assert engine.match(request("b")) == 0
+    engine.compute(request("b"))
+    assert engine.match(request("c")) == 96
+    engine.scheduler.reset()
+    assert engine.match(request("d")) == 0
+
+
+def test_tenants_images_and_adapters_are_in_the_key(start, tmp_path):
+    engine, one = start(), adapter(tmp_path / "one", b"1")
+    for inputs in ({"cache_salt": "x"}, {"mm_features": image("cat")}, {"lora_request": one}):
+        engine.compute(request(**inputs))
+    cases = [
+        ({"cache_salt": "x"}, 96),
+        ({"cache_salt": "y"}, 0),
+        ({"mm_features": image("cat")}, 96),
+        ({"mm_features": image("dog")}, 32),
+        ({"mm_features": image("cat", offset=41)}, 32),
+        ({}, 32),
+        ({"lora_request": adapter(tmp_path / "copy", b"1", 2)}, 96),
+        ({"lora_request": adapter(tmp_path / "two", b"2", 3)}, 0),
+    ]
+    hits = [engine.match(request(str(i), **inputs)) for i, (inputs, _) in enumerate(cases)]
+    assert hits == [hit for _, hit in cases]
+    assert start().match(request(lora_request=adapter(tmp_path / "one", b"retrained"))) == 0
+
+
+def test_each_rank_reads_its_own_profile():
+    chosen = settings(engine_config(2, url="memory://", profile="{model}/{rank}.profile"))
+    paths = [chosen.for_rank(rank).store["profile"] for rank in range(2)]
+    assert paths == ["{model}/0.profile", "{model}/1.profile"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"url": None}, 'needs a "url"'),
+        ({"eror": 0.1}, "has 'eror'; known are"),
+        ({"chunk_tokens": 24}, "multiple of the block size, 16"),
+        ({"chunk_tokens": 0}, "chunk_tokens must be a whole number"),
+        ({"chunk_tokens": (1 << 16) + 16}, "chunk_tokens must be a whole number"),
+        ({"weights": 5}, "must be a string"),
+        ({"lossless": "false"}, "true or false"),
+        ({"kl": 0.01}, "only a profile"),
+        ({"bits": 0.001}, "cannot be met"),
+        ({"profile": "/no/such/profile"}, "no/such/profile"),
+    ],
+)
+def test_bad_options_are_refused_at_start_up(options, message):
+    pages = KVCache([torch.zeros(2, 3, 16, 64)])
+    with pytest.raises((KVCodecError, FileNotFoundError), match=message):
+        Worker(settings(engine_config(**options)), pages, "model", "shard")
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "message"),
+    [
+        ("kv_transfer_config", "kv_load_failure_policy", "fail", '"recompute"'),
+        ("parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
+        ("parallel_config", "prefill_context_parallel_size", 2, "context parallelism"),
+        ("model_config", "is_prefix_caching_supported", False, "cannot reuse"),
+        (None, "weight_transfer_config", {}, "weights that change"),
+    ],
+)
+def test_engines_that_it_cannot_serve_are_refused(part, name, value, message):
+    config = engine_config()
+    setattr(getattr(config, part) if part else config, name, value)
+    with pytest.raises(KVCodecError, match=message):
+        settings(config)
+
+
+def test_cache_groups_of_both_versions():
+    def newer(manager, groups=1):
+        specs = dict.fromkeys(names(2), spec("AttentionSpec", block_size=96))
+        group = Fields(kv_cache_specs=specs, manager_cls=type(manager, (), {}))
+        return Settings.of(engine_config(), Fields(kv_cache_groups=[group] * groups))
+
+    assert newer("FullAttentionManager").chunk_tokens == 288
+    for refused, message in [
+        (lambda: newer("CircularBufferManager"), "CircularBufferManager"),
+        (lambda: newer("FullAttentionManager", 2), "this model has 2"),
+        (lambda: settings(layer=spec("MambaSpec")), "MambaSpec"),
+        (lambda: settings(layer=spec("MLAAttentionSpec", tokens_per_state=4)), "for each token"),
+    ]:
+        with pytest.raises(KVCodecError, match=message):
+            refused()

@@ -1,0 +1,188 @@
+// A libFuzzer harness for the C decoders of both formats. tests/native/test_fuzz.py builds it, and makes
+// seeds from sound streams. Each buffer has exactly the size that Python would give it, so ASan
+// sees any access beyond one.
+//
+// An input is a Case, then TKV1's channels and substreams, or TKV2's table and piece.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "api.h"
+#include "common/rows.h"
+
+enum { TKV1_PLAIN, TKV1_LANES, TKV2 };
+
+typedef struct {
+  uint8_t decoder, heads, quads, flags, dtype, out_dtype, sink, sink_div;
+  uint16_t tokens, t0, t1, table_words;
+} Case;
+
+enum { ROTATED = 1, GPU_OR_LOSSLESS = 2, AR_OR_INTERLEAVED = 4, DECODE_ONLY = 8, PAGED = 16 };
+
+static struct {
+  uint32_t prior[TKV1_CLASSES * TKV1_CLASS_WORDS];
+  uint32_t families[2][(TKV2_TABLES + 1) * TKV2_SLOTS];
+} constants;
+
+int LLVMFuzzerInitialize(int* count, char*** arguments) {
+  FILE* file = fopen(getenv("KVCODEC_FUZZ_CONSTANTS"), "rb");
+  if (!file || fread(&constants, sizeof constants, 1, file) != 1) abort();
+  return fclose(file);
+}
+
+static void* owned[32];
+static int owned_count;
+
+static void* allocate(size_t size, const void* content) {
+  void* memory = owned[owned_count++] = calloc(size, 1);
+  return content ? memcpy(memory, content, size) : memory;
+}
+
+// Dense, or in pages of one token whose slots run backwards.
+static Place destination(const Case* c, int dim, SlotMap* slots) {
+  const int item = code_bits(c->out_dtype) / 8, count = c->t1 - c->t0;
+  int32_t* map = allocate(4 * count, 0);
+  for (int t = 0; t < count; t++) map[t] = count - 1 - t;
+  *slots = (SlotMap){c->flags & PAGED ? (uint64_t)map : 0, 4};
+  const int64_t row = dim * item, token = row * c->heads;
+  return (Place){(uint64_t)allocate(token * count, 0),
+                 token,
+                 row,
+                 token,
+                 item,
+                 c->heads,
+                 1,
+                 count,
+                 -c->t0,
+                 1,
+                 c->out_dtype};
+}
+
+static Pair* make_pairs(int count, int interleaved) {
+  Pair* pairs = allocate(count * sizeof(Pair), 0);
+  for (int i = 0; i < count; i++) {
+    const int p = interleaved ? i / 2 + i % 2 * count / 2 : i;
+    pairs[i] = (Pair){UINT64_MAX / 7 >> p % 64, interleaved ? 2 * p : p,
+                      interleaved ? 2 * p + 1 : count + p};
+  }
+  return pairs;
+}
+
+static void decode_lane(const Case* c, const Tkv1Format* format, const uint8_t* data, size_t size,
+                        int64_t offset, int64_t length) {
+  const uint32_t width = format->hd;
+  Tkv1Chan* chans = allocate(width * sizeof(Tkv1Chan), 0);
+  Tkv1Hot* hot = allocate((width + 1) * sizeof(Tkv1Hot), 0);
+  uint32_t classes = 0, words = 0;
+  for (uint32_t i = 0, first; i < width; i++) {
+    for (first = 0; format->cls[first] != format->cls[i];) first++;
+    const uint32_t depth = 1 + format->cls[i] / 6;
+    chans[i] = (Tkv1Chan){format->mu[i], format->rho[i], format->cls[i],
+                          first < i ? chans[first].dense : classes++};
+    hot[i] = first < i ? hot[first] : (Tkv1Hot){words, depth};
+    words += first < i ? 0 : 6 * depth;
+  }
+  const Tkv1Lane lane = {offset,
+                         length,
+                         0,
+                         MIN(c->tokens, format->block),
+                         0,
+                         0,
+                         1,
+                         0,
+                         0.01f,
+                         c->sink,
+                         format->sink_div,
+                         width,
+                         c->flags & ROTATED,
+                         0,
+                         0,
+                         width};
+  const Tkv1LaneSide side = {.hot_words = words + width};
+  const Tkv1Entry entry = {0, -1, c->t0, c->t1, 0, 0, width % 16 == 0, 0};
+  const Tkv1Tables tables = {
+      allocate(size, data),     &lane, chans, constants.prior, &side, hot, &entry,
+      make_pairs(width / 2, 0), 0};
+  SlotMap slots;
+  const Place place = destination(c, width, &slots);
+  tkv1_decode_lanes(&tables, 0, 1, &place, slots, c->flags & DECODE_ONLY, (uint32_t[2]){0});
+}
+
+static void decode_tkv1(const Case* c, const uint8_t* data, size_t size) {
+  const int hd = 4 * c->quads, count = c->heads * hd,
+            gpu = c->flags & GPU_OR_LOSSLESS || c->decoder == TKV1_LANES;
+  const int substreams = (c->tokens + 127) / 128 * (gpu ? c->heads : 1);
+  int64_t *mu = allocate(8 * count, 0), *offsets = allocate(8 * substreams, 0),
+          *lengths = allocate(8 * substreams, 0);
+  uint8_t *rho = allocate(count, 0), *cls = allocate(count, 0);
+  const int64_t at =
+      tkv1_read_channels(data, size, 0, count, !!(c->flags & AR_OR_INTERLEAVED), mu, rho, cls);
+  if (at < 0 || tkv1_find_substreams(data, size, at, substreams, offsets, lengths) < 0) return;
+  // What kvcodec/tkv1/stream.py refuses.
+  for (int j = 0; j < count; j++)
+    if (cls[j] >= TKV1_CLASSES || rho[j] > 15 || (gpu && (mu[j] <= -(1 << 24) || mu[j] >= 1 << 24)))
+      return;
+  for (int i = 0; i < substreams; i++)
+    if (lengths[i] < 4) return;
+  const int64_t sink_div = c->sink_div == 255 ? INT32_MAX : 1 + c->sink_div;
+  const Tkv1Format format = {c->heads, hd,
+                             hd,       128,
+                             c->sink,  sink_div,
+                             0.1,      1e4,
+                             gpu,      !gpu && c->flags & ROTATED,
+                             mu,       rho,
+                             cls,      constants.prior};
+  if (c->decoder == TKV1_LANES) return decode_lane(c, &format, data, size, offsets[0], lengths[0]);
+  tkv1_decode(&format, data, offsets, lengths, 0, substreams, c->tokens, c->t0, c->t1,
+              allocate(4 * count * (c->t1 - c->t0), 0));
+}
+
+// Every path must also give the same answer.
+static void decode_tkv2(const Case* c, const uint8_t* data, size_t size) {
+  const uint32_t table_bytes = 8 * c->table_words;
+  if (table_bytes < 16 || size < table_bytes + 16) return;  // kvcodec/tkv2/reading.py refuses these
+  const uint32_t piece_bytes = size / 8 * 8 - table_bytes,
+                 lossless = !!(c->flags & GPU_OR_LOSSLESS);
+  const uint8_t interleaved = !!(c->flags & AR_OR_INTERLEAVED);
+  uint8_t *table = allocate(table_bytes, data), *piece = allocate(piece_bytes, data + table_bytes);
+  const Tkv2Job job = {.piece = (intptr_t)piece - (intptr_t)MIN(table, piece),
+                       .table = (intptr_t)table - (intptr_t)MIN(table, piece),
+                       .piece_bytes = piece_bytes,
+                       .table_bytes = table_bytes,
+                       .tokens = c->tokens,
+                       .t0 = c->t0,
+                       .t1 = c->t1,
+                       .heads = c->heads,
+                       .quads = c->quads,
+                       .dim = 4 * c->quads,
+                       .dtype = c->dtype,
+                       .rotated = c->flags & ROTATED,
+                       .interleaved = interleaved};
+  Tkv2Work work = {.bytes = MIN(table, piece),
+                   .jobs = &job,
+                   .pairs = make_pairs(2 * c->quads, interleaved),
+                   .family = constants.families[lossless],
+                   .decode_only = !!(c->flags & DECODE_ONLY),
+                   .setting.lossless = lossless};
+  Place places[3];
+  uint32_t status[3][2] = {0};
+  for (int path = 0; path <= best_path(); path++) {
+    places[path] = destination(c, 4 * c->quads, &work.slots);
+    tkv2_decode(path, &work, places + path, 0, 1, status[path]);
+    const size_t written = places[path].token_stride * (c->t1 - c->t0);
+    if (!status[path][0] != !status[0][0]) abort();
+    if (!status[0][0] && memcmp((void*)places[0].data, (void*)places[path].data, written)) abort();
+  }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  Case c;
+  if (size <= sizeof c) return 0;
+  memcpy(&c, data, sizeof c);
+  if (c.decoder > TKV2 || !c.heads || c.heads > 4 || !c.quads || c.quads > 32 ||
+      c.dtype > FLOAT8_E5M2 || c.out_dtype > FLOAT8_E5M2 || c.t0 >= c.t1 || c.t1 > c.tokens ||
+      c.tokens > 520)
+    return 0;
+  (c.decoder == TKV2 ? decode_tkv2 : decode_tkv1)(&c, data + sizeof c, size - sizeof c);
+  while (owned_count) free(owned[--owned_count]);
+  return 0;
+}

@@ -1,0 +1,409 @@
+"""Profiles, on a small random model where any will do, and on a real one where quality matters."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support.caches import (
+    ROOT,
+    arrays,
+    assert_same,
+    moved,
+    pieces_of,
+    real,
+    resealed,
+    rms,
+    same_bits,
+)
+from support.configs import TINY
+from support.profiles import random_profile
+from support.tkv2_reference import decode_array, small_rows_in
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import kvcodec
+from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
+from kvcodec.calibration import observations
+from kvcodec.cli import main
+from kvcodec.evaluation import yardstick
+from kvcodec.evaluation.model import Model
+from kvcodec.evaluation.texts import python_source
+from kvcodec.profile import decoding
+from kvcodec.profile.quantising import is_within
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+PROSE = (ROOT / "samples/prompt.txt").read_text()
+SHAPE = {"num_hidden_layers": 7, "vocab_size": 256, "max_position_embeddings": 320, "head_dim": 18}
+
+
+def by_bytes(text, **_):
+    return transformers.BatchEncoding({"input_ids": torch.tensor([list(text.encode())])})
+
+
+def tiny_model(seed=0):
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(**TINY | SHAPE, initializer_range=0.15)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model(tiny_model(), by_bytes)
+
+
+@pytest.fixture(scope="module")
+def profile(model):
+    return calibrate(model.model, by_bytes, [python_source("heapq.py")], preset="small", windows=12)
+
+
+@pytest.fixture(scope="module")
+def cache(model):
+    return model.prefill(torch.tensor([list(PROSE.encode()[:300]), list(PROSE.encode()[300:600])]))
+
+
+def sliced(cache, t0, t1, sequences=slice(None)):
+    keys, values = ([x[sequences, :, t0:t1] for x in each] for each in (cache.keys, cache.values))
+    return KVCache(keys, values, rope=cache.rope, start=t0)
+
+
+def error_between(a, b):
+    return max(
+        rms(x, y) / y.float().std().item() for x, y in zip(arrays(a), arrays(b), strict=True)
+    )
+
+
+def reference(data, profile):
+    """docs/profiles.md in f64, on top of TKV2's reference."""
+    header, pieces = pieces_of(data)
+    matrices, rows, out = profile.matrices("cpu", torch.float64), [], []
+    first = np.frombuffer(pieces[-1], "<f2").reshape(-1, profile.columns[-1])
+    for layer, array in enumerate(header.coded.layout.arrays):
+        table, end = header.first_pieces[layer : layer + 2]
+        coefficients = decode_array(
+            array, header.piece_tokens, pieces[table], pieces[table + 1 : end]
+        )
+        reduce, expand = (matrix.numpy() for matrix in matrices[layer])
+        earlier = np.concatenate([coefficients[..., :0], *rows[-profile.depth :]], 2)
+        inputs = np.concatenate([earlier @ reduce, coefficients], 2)[..., : len(expand)]
+        rows.append(inputs @ expand[: inputs.shape[2]])
+    x = np.concatenate(rows, 2) * header.transform.step + profile.mean("cpu").numpy()
+    x[:, 0] = first
+    for array in profile.layout.arrays:
+        own, x = np.split(x, [array.heads * array.dim], 2)
+        own = own.reshape(*own.shape[:2], array.heads, -1).swapaxes(1, 2)
+        out.append(torch.from_numpy(array.rope.rotate(own) if array.rope else own))
+    for index, head, token, values in small_rows_in(header, pieces):
+        out[index][(*divmod(head, out[index].shape[1]), token)] = torch.from_numpy(values).double()
+    return out
+
+
+@pytest.mark.parametrize("writer", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_any_device_decodes_like_the_reference(cache, profile, writer, device):
+    data = compress(moved(cache, writer), profile=profile, bits=4)
+    back = decompress(data, profile=profile, device=device, dtype="f32")
+    tolerance = 1e-5 if device == "cpu" else 2e-3  # the same in the last layer as in the first
+    for got, expected in zip(arrays(back), reference(data, profile), strict=True):
+        assert rms(got, expected) < tolerance * expected.std()
+    assert error_between(back, cache) < 0.15
+    assert same_bits(back.values[3][:, :, 0].bfloat16(), cache.values[3][:, :, 0])
+
+
+class CopiesOutOfOrder(TorchDispatchMode):
+    """Copies a matrix's later columns before its earlier ones, as threads or a GPU may."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function is not torch.ops.aten.copy_.default:
+            return function(*arguments, **options or {})
+        target, source = arguments
+        for to, of in reversed(list(zip(target.chunk(8, 1), source.chunk(8, 1), strict=True))):
+            to.copy_(of)
+        return target
+
+
+@pytest.mark.parametrize("group", [4, 5, 6, 7, 9, 14])
+def test_layers_decode_alike_in_groups_of_any_size(group, device, monkeypatch):
+    """Between groups, the four layers that predict the next move to the front of a buffer.
+
+    In groups of under eight, where they go overlaps where they come from.
+    """
+    cache, shifts = KVCache([real(2, 40, 16, skip=32 * layer) for layer in range(14)]), []
+    profile = random_profile(cache, depth=4)
+    data = compress(cache, profile=profile)
+    monkeypatch.setattr(decoding, "_GROUP_BYTES", group * 40 * 32 * (4 if device == "cpu" else 2))
+    shift_left = decoding.ProfileDecoder._shift_left
+
+    def out_of_order(decoder, distance, count):
+        shifts.append(distance)
+        with CopiesOutOfOrder():
+            shift_left(decoder, distance, count)
+
+    monkeypatch.setattr(decoding.ProfileDecoder, "_shift_left", out_of_order)
+    back = decompress(data, profile=profile, device=device)
+    assert len(shifts) == len(range(group, 14, group)) - (group == 4)
+    for got, expected in zip(arrays(back), reference(data, profile), strict=True):
+        assert (got.cpu() - expected[0]).abs().max() < (1e-4 if device == "cpu" else 0.02)
+
+
+def test_one_profile_serves_every_rate(cache, profile, device):
+    errors = []
+    for bits in (0.6, 1.5, 6):
+        data = compress(moved(cache, device), profile=profile, bits=bits)
+        assert 0.97 * bits < kvcodec.info(data).bits_per_value <= bits
+        back = decompress(data, profile=profile, device=device)
+        assert back.layout().to_json() == cache.layout().to_json()
+        errors.append(error_between(back, cache))
+    assert errors[0] > 1.1 * errors[1] > 5 * errors[2]
+    fine = {"profile": profile, "kl": 1e-6}
+    assert (
+        len(compress(cache, profile=profile))
+        < len(compress(cache, **fine))
+        <= kvcodec.max_size(cache, **fine)
+    )
+
+
+def test_ranges_layers_pages_and_chunks(cache, profile, device):
+    one = sliced(cache, 0, 300, 0)
+    spans = [(0, 100, 0.001), (100, 100, 0.01), (100, 101, 0.01), (101, 300, 0.3)]
+    chunks = [compress(sliced(cache, a, b, 0), profile=profile, kl=kl) for a, b, kl in spans]
+    apart = [arrays(decompress(chunk, profile=profile, dtype="f32")) for chunk in chunks]
+    expected = torch.stack([torch.cat(parts, 1) for parts in zip(*apart, strict=True)])
+    for t0, t1 in [(0, 300), (0, 1), (37, 290), (5, 5)]:
+        part = decompress(
+            chunks, profile=profile, tokens=(t0, t1), layers=[5, 2], device=device, dtype="f32"
+        )
+        got = torch.stack(arrays(part)).cpu()
+        torch.testing.assert_close(got, expected[[10, 11, 4, 5], :, t0:t1], rtol=0, atol=0.02)
+
+    pages = torch.full((2, 7, 40, 2, 16, 18), torch.nan, dtype=torch.bfloat16, device=device)
+    slots = torch.randperm(640, device=device)[:300]
+    kvcodec.decompress_into(chunks, *pages, slots=slots, profile=profile)
+    rows = pages[:, :, slots // 16, :, slots % 16].movedim(0, 3)
+    assert rms(rows.transpose(0, 1).flatten(0, 1), expected) < 0.005
+    assert pages.isfinite().sum() == one.layout().size
+    from_pages = compress(KVCache(*pages), slots=slots, profile=profile)
+    assert from_pages == compress(KVCache(*rows), profile=profile)
+
+
+def test_fp8_scales(cache, profile, device):
+    keys, values = (
+        [(x.float() * 8).to(torch.float8_e4m3fn) for x in xs] for xs in (cache.keys, cache.values)
+    )
+    scaled = KVCache(keys, values, key_scale=1 / 8, value_scale=1 / 8)
+    data = compress(moved(scaled, device), profile=profile, bits=7)
+    assert error_between(decompress(data, profile=profile, device=device), scaled) < 0.05
+    assert (
+        error_between(decompress(data, profile=profile, device=device, dtype="f32"), cache) < 0.05
+    )
+
+
+def test_decode_only_and_verify(cache, profile, device):
+    data = compress(cache, profile=profile)
+    ready = kvcodec.plan(data, profile=profile, device=device)
+    ready.run(decode_only=True)
+    decoded = torch.stack(arrays(decompress(data, profile=profile, device=device, dtype="f32")))
+    assert ready.check() == decoded.view(torch.int32).sum().item() % 2**32
+    kvcodec.verify(data)
+    for at in (len(data) - 1, len(data) // 2):
+        flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+        for check in (kvcodec.verify, lambda d: decompress(d, profile=profile, device=device)):
+            with pytest.raises(KVCodecError, match="checksum"):
+                check(flipped)
+    header, pieces = pieces_of(data)
+    with pytest.raises(KVCodecError, match="wrong size"):
+        decompress(resealed(header, [*pieces[:-1], pieces[-1][2:]]), profile=profile, device=device)
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_the_products_too(cache, profile):
+    data = compress(cache, profile=profile)
+    ready, out = (
+        kvcodec.plan(data, profile=profile),
+        decompress(data, profile=profile, device="cuda"),
+    )
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ready.run(out.keys, out.values)
+    torch._foreach_zero_(arrays(out))
+    graph.replay()
+    ready.check()
+    assert_same(out, decompress(data, profile=profile, device="cuda"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_value_out_of_range_is_noticed_among_many(dtype, device):
+    x = torch.zeros(100_001, dtype=dtype, device=device)
+    for value in (5, -5, torch.inf, torch.nan, 4.9, -4.9):
+        x[54_321] = value
+        assert is_within(x, 5) == (abs(value) < 5)
+
+
+def test_refusals(cache, profile):
+    other = calibrate(tiny_model(1), by_bytes, PROSE, windows=1)
+    data = compress(cache, profile=profile)
+    assert kvcodec.info(data).profile == profile.hash != other.hash
+    spoilt = KVCache([*cache.keys[:6], cache.keys[6] * torch.nan], cache.values)
+    for call, cause in [
+        (lambda: decompress(data), f"profile {profile.hash}; pass it"),
+        (lambda: decompress(data, profile=other), f"this one is {other.hash}"),
+        (lambda: decompress([data, compress(sliced(cache, 300, 300))], profile=profile), "differ"),
+        (lambda: compress(cache, profile="file"), "Profile.load"),
+        (lambda: compress(cache, kl=0.01), "only a profile"),
+        (lambda: compress(cache, profile=profile, error=0.1), "kl or bits"),
+        (lambda: compress(cache, profile=profile, lossless=True), "kl or bits"),
+        (lambda: compress(cache, profile=profile, kl=1e-30), "too fine"),
+        (lambda: compress(KVCache(cache.keys[1:], cache.values[1:]), profile=profile), "14 arrays"),
+        (
+            lambda: compress(
+                KVCache(cache.keys, [v[:, :1] for v in cache.values]), profile=profile
+            ),
+            "0's values",
+        ),
+        (
+            lambda: compress(
+                KVCache(cache.keys, cache.values, start=[1] + [0] * 6), profile=profile
+            ),
+            "same tokens",
+        ),
+        (lambda: compress(spoilt, profile=profile), "layer 6"),
+        (lambda: calibrate(tiny_model(), by_bytes, ["hello"]), "at least 40 tokens"),
+        (lambda: calibrate(tiny_model().train(), by_bytes, PROSE), "eval"),
+        (lambda: calibrate(tiny_model(), by_bytes, PROSE, preset="tiny"), "preset"),
+        (lambda: calibrate(tiny_model(), by_bytes, PROSE, shard=(2, 2)), "rank"),
+    ]:
+        with pytest.raises(KVCodecError, match=cause):
+            call()
+
+
+def test_the_file_is_safetensors_with_a_hash(profile, cache, tmp_path):
+    profile.save(path := tmp_path / "profile")
+    assert "mean" in safetensors.torch.load_file(path)
+    assert compress(cache, profile=Profile.load(path)) == compress(cache, profile=profile)
+    content = path.read_bytes()
+    for bad, cause in [
+        (content[:-2] + bytes([content[-2] ^ 1]) + content[-1:], "hash"),
+        (content[:-1], "damaged"),
+        (content.replace(b'depth\\": 4', b'depth\\": 3'), "do not fit"),
+        (content.replace(b'version\\": 1', b'version\\": 2'), "version 1"),
+        (safetensors.torch.save({"x": torch.ones(1)}), "no profile"),
+    ]:
+        path.write_bytes(bad)
+        with pytest.raises(KVCodecError, match=cause):
+            Profile.load(path)
+
+
+@pytest.mark.parametrize(("shard", "head"), [((0, 2), 0), ((1, 2), 1), ((2, 4), 1)])
+def test_each_rank_has_a_profile_of_its_own_heads(cache, shard, head, device):
+    own = calibrate(
+        tiny_model().to(device), by_bytes, python_source("heapq.py"), windows=6, shard=shard
+    )
+
+    def error_for(head):
+        part = KVCache(*([x[:, head : head + 1] for x in xs] for xs in (cache.keys, cache.values)))
+        return error_between(decompress(compress(part, profile=own, bits=3), profile=own), part)
+
+    assert error_for(head) < 0.8 * error_for(1 - head)
+
+
+def test_without_text_the_model_writes_its_own(cache):
+    def tokenizer(text, **_):
+        return by_bytes(text)
+
+    tokenizer.all_special_ids = list(range(128, 256))
+    tokenizer.decode = lambda ids, **_: bytes(ids.tolist()).decode()
+    steps = []
+    own = calibrate(tiny_model(), tokenizer, windows=5, progress=lambda n, of: steps.append(n / of))
+    assert (len(steps), steps[-1], sorted(steps)) == (5 + 7, 1, steps)
+    back = decompress(compress(cache, profile=own, bits=4), profile=own)
+    assert error_between(back, cache) < 0.2
+
+
+def test_calibration_holds_a_bounded_sample(model, monkeypatch):
+    monkeypatch.setattr(observations, "KEPT_ROWS", 100)
+    seen, snapshots = observations.Observations((0, 1)), []
+    with torch.inference_mode():
+        windows = yardstick.windows_of(model, [PROSE], 200, 4)
+    for ids in windows:
+        seen.add(model, ids, 160)
+        snapshots.append(seen.rows[0].clone())
+    assert [len(rows) for rows in snapshots] == [100] * 4
+    assert 10 < (snapshots[2] != snapshots[3]).any(1).sum() < 40  # a quarter are the last window's
+
+
+@pytest.mark.parametrize("suffix", ["", "_v2"])
+def test_the_golden_profile_still_opens(suffix, device):
+    golden = ROOT / "tests/data/golden/profile_v1"
+    back = kvcodec.load(
+        golden / f"cache{suffix}.kvc",
+        profile=Profile.load(golden / "profile.safetensors"),
+        device=device,
+    )
+    assert error_between(back, kvcodec.load(golden / f"decoded{suffix}.safetensors")) < 2e-3
+
+
+@pytest.fixture(scope="module")
+def real_profile(tmp_path_factory):
+    """From little text, through the CLI."""
+    folder = tmp_path_factory.mktemp("profile")
+    (folder / "a.txt").write_text(python_source("argparse.py"))
+    (folder / "b.txt").write_text(
+        python_source("pydoc_data/topics.py").replace("\\n'", "").replace("   '", "")
+    )
+    texts, out = [str(folder / name) for name in ("a.txt", "b.txt")], str(folder / "profile")
+    assert main(["calibrate", "--model", MODEL, "--windows", "4", "--text", *texts, out]) == 0
+    return out
+
+
+@pytest.mark.model
+def test_the_cli_with_a_profile(real_profile, tmp_path, capsys):
+    sample, kvc, out = (
+        ROOT / "samples/smollm2-135m.safetensors",
+        tmp_path / "a.kvc",
+        tmp_path / "a.npz",
+    )
+    capsys.readouterr()
+    assert main(["compress", str(sample), str(kvc), "--profile", real_profile, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["ratio"] > 7
+    assert main(["decompress", str(kvc), str(out)]) == 1
+    assert "--profile" in capsys.readouterr().err
+    assert main(["decompress", str(kvc), str(out), "--profile", real_profile]) == 0
+    assert kvcodec.load(out).tokens == 256
+
+
+@pytest.mark.model
+def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
+    model, profile = Model.load(MODEL, "cpu"), Profile.load(real_profile)
+    numbers = np.random.default_rng(0).integers(10**6, size=99)
+    texts = {
+        "alike": python_source("shutil.py")[9000:12000],
+        "prose": PROSE,
+        "digits": " ".join(map(str, numbers)),
+        "greek": "Ο μύλος της παλίρροιας γεμίζει δύο φορές την ημέρα, όταν ανεβαίνει η θάλασσα. "
+        "Ο μυλωνάς περιμένει τρεις ώρες, ανοίγει την πόρτα του νερού και αλέθει το σιτάρι μέχρι "
+        "να αδειάσει η λίμνη. Τον χειμώνα οι καταιγίδες σπάνε συχνά τον τοίχο, και το χωριό "
+        "ολόκληρο κουβαλά πέτρες για να τον ξαναχτίσει πριν από την άνοιξη.",
+    }
+    methods = {
+        "default": yardstick.compressed(profile=profile),
+        "finer": yardstick.compressed(profile=profile, kl=0.0005),
+    }
+    bits = {}
+    for name, text in texts.items():
+        windows = yardstick.windows_of(model, [text], 256, 1)
+        default, finer = yardstick.evaluate(model, windows, 192, methods)
+        bits[name] = default.bits_per_value
+        as_small = {"no profile": yardstick.compressed(bits=bits[name])}
+        (plain,) = yardstick.evaluate(model, windows, 192, as_small)
+        # A collapse would be damage that finer steps do not mend, or worse than having no profile.
+        assert default.kl < plain.kl / 1.5
+        assert finer.kl < default.kl / 2
+    assert bits["alike"] < bits["greek"] < 2
+
+    near = sliced(model.prefill(model.tokens(PROSE)[:, :200]), 4, 200)
+    plain = [near.rope.rotate(x.float().numpy(), start=4, inverse=True) for x in near.keys]
+    turned = [near.rope.rotate(x, start=10**6) for x in plain]
+    far = KVCache([torch.from_numpy(x).bfloat16() for x in turned], near.values, start=10**6)
+    data = [compress(cache, profile=profile) for cache in (near, far)]
+    backs = [decompress(each, profile=profile) for each in data]
+    assert len(data[1]) == pytest.approx(len(data[0]), rel=0.05)
+    assert error_between(backs[1], far) == pytest.approx(error_between(backs[0], near), rel=0.1)

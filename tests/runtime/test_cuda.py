@@ -1,0 +1,138 @@
+"""Compiling, which needs no GPU; and streams and graphs, which do."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import pytest
+import torch
+from support.caches import arrays, moved, same_bits
+
+import kvcodec
+from kvcodec import KVCache, KVCodecError
+from kvcodec.attention.tiling import Tiling, tiles_for
+from kvcodec.runtime import cuda
+from kvcodec.runtime.device import PLACE_CAPACITIES
+
+KERNEL_FILES = sorted(f"{p.parent.name}/{p.name}" for p in cuda.source_folder().glob("*/*.cu"))
+ATTENTION = {
+    80: (80, (1, 2), 100),
+    90: (128, (3, 3), 4),
+    120: (256, (0, 1), 20),
+}  # dim, formats, rows
+
+
+@pytest.fixture
+def kernel_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVCODEC_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("file", KERNEL_FILES)
+@pytest.mark.parametrize(("architecture", "places"), [(80, 1), (90, 0), (120, 0)])
+def test_every_kernel_compiles(file, architecture, places, kernel_cache):
+    defines = (f"PLACES={PLACE_CAPACITIES[places]}",)
+    if file == "attention/tiles.cu":
+        gpu = cuda.Gpu(None, architecture, 100, 100 << 10, 99 << 10)
+        defines = tiles_for(gpu, *ATTENTION[architecture], Tiling()).defines
+    if file == "attention/rows.cu":
+        defines = (f"DIM={ATTENTION[architecture][0]}",)
+    if file == "attention/repeat_kv.cu":
+        defines = ("DTYPE=2", "DTYPE_BYTES=2", "GROUP=4", "WIDTH=8")
+    assert cuda.compile_kernels(file, architecture, defines).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dim", range(16, 257, 16))
+def test_default_tilings_fit_the_smallest_shared_memory(dim):
+    gpu = cuda.Gpu(None, 86, 100, 100 << 10, 99 << 10)
+    for *formats, rows in product(range(4), range(4), (1, 17, 65)):
+        launch = tiles_for(gpu, dim, tuple(formats), rows, Tiling())
+        assert launch.shared <= gpu.shared_per_block
+        assert launch.slots >= gpu.processors
+
+
+def test_the_disk_cache_follows_headers_and_survives_damage(kernel_cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "source_folder", lambda: tmp_path)
+    (tmp_path / "a.cu").write_text('#include "a.h"\n__global__ void f(int* x) { *x = N; }')
+    (tmp_path / "a.h").write_text("#define N 1")
+    first = cuda.compile_kernels("a.cu", 90)
+    (entry,) = kernel_cache.iterdir()
+    written = entry.stat().st_ino
+    assert (cuda.compile_kernels("a.cu", 90), entry.stat().st_ino) == (first, written)
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert cuda.compile_kernels("a.cu", 90) == first
+    (tmp_path / "a.h").write_text("#define N missing_name")
+    with pytest.raises(KVCodecError, match="missing_name"):
+        cuda.compile_kernels("a.cu", 90)
+
+
+def test_missing_bindings_name_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(KVCodecError, match="`cuda` extra"):
+        cuda.compile_kernels(KERNEL_FILES[0], 90)
+
+
+@pytest.fixture
+def stored(small, codec):
+    data = kvcodec.compress(small, codec=codec)
+    whole = kvcodec.decompress(data)
+    return data, torch.stack([torch.stack(whole.keys), torch.stack(whole.values)])
+
+
+@pytest.mark.gpu
+def test_run_allocates_nothing_and_is_captured_in_a_graph(stored):
+    data, whole = stored
+    ready, slots = kvcodec.plan(data), torch.arange(256, device="cuda")
+    pages = torch.zeros(2, 3, 2, 3, 256, 64, dtype=torch.bfloat16, device="cuda")
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    ready.run(*pages, slots=slots)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ready.run(*pages, slots=slots)
+    slots += 256
+    graph.replay()
+    ready.check()
+    assert same_bits(pages[:, :, 1], whole)
+    slots += 256
+    graph.replay()
+    with pytest.raises(KVCodecError, match="slot"):
+        ready.check()
+
+
+@pytest.mark.gpu
+def test_work_is_ordered_on_the_callers_stream(stored, small, codec):
+    data, whole = stored
+    ready, out = kvcodec.plan(data), torch.empty_like(whole, device="cuda")
+    source = moved(small, "cuda")
+    late = KVCache.assemble(small.layout(), lambda array: torch.zeros_like(source.array(array)))
+    expected = kvcodec.compress(source, codec=codec)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        out.fill_(7)
+        ready.run(*out)
+        del ready
+        with torch.cuda.stream(torch.cuda.default_stream()):  # would take the plan's memory over
+            litter = [
+                torch.full((2**n,), -1, device="cuda") for n in range(4, 20) for _ in range(4)
+            ]
+        snapshot = out.clone()
+        out.zero_()
+        for target, array in zip(arrays(late), arrays(source), strict=True):
+            target.copy_(array)
+        assert kvcodec.compress(late, codec=codec) == expected
+        assert same_bits(snapshot, whole)
+    del litter
+
+
+@pytest.mark.gpu
+def test_threads_may_decode_at_once(stored):
+    with ThreadPoolExecutor(4) as pool:
+        caches = list(pool.map(lambda _: kvcodec.decompress(stored[0], device="cuda"), range(8)))
+    assert all(same_bits(torch.stack(cache.values), stored[1][1]) for cache in caches)
+
+
+@pytest.mark.gpu
+def test_a_destination_on_another_device_is_refused(stored):
+    with pytest.raises(KVCodecError, match="is on cpu"):
+        kvcodec.plan(stored[0], device="cuda").run(*stored[1])

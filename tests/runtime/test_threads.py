@@ -1,0 +1,33 @@
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from kvcodec.runtime.threads import made_once
+
+
+def test_threads_that_race_for_a_table_all_get_the_one_that_is_kept():
+    together = threading.Barrier(4, timeout=30)
+
+    @made_once
+    def table(size):
+        together.wait()
+        return bytearray(size)
+
+    with ThreadPoolExecutor(4) as pool:
+        tables = list(pool.map(table, [8] * 4))
+    assert all(each is table(8) for each in tables)
+
+
+def test_coding_with_threads_works_while_python_exits():
+    job = """if True:
+        import atexit, numpy as np, kvcodec
+        rows = np.random.default_rng(0).standard_normal((4, 8, 512, 64), np.float32)
+        @atexit.register
+        def save():
+            data = kvcodec.compress(kvcodec.KVCache(rows), lossless=True, threads=4)
+            back = np.empty_like(rows)
+            kvcodec.decompress_into(data, back, None, threads=4)
+            print(np.array_equal(back, rows))"""
+    done = subprocess.run([sys.executable, "-c", job], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("True\n", "")

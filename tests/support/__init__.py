@@ -1,0 +1,1 @@
+"""Data, references and helpers that several test files share."""

@@ -1,0 +1,12 @@
+"""Runs a model over tokens."""
+
+import torch
+import transformers
+
+from kvcodec.integrations import hf
+
+
+@torch.no_grad()
+def feed(model, ids, past=None):
+    past = transformers.DynamicCache(config=model.config) if past is None else past
+    return model(ids, **{hf.cache_keyword(model): past}).logits.log_softmax(-1), past
