@@ -11,7 +11,7 @@ from support.caches import ROOT, real
 
 from kvcodec import cli
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Commands with these words need minutes, or a server. Other tests run their like.
 ONLY_PARSED = re.compile("calibrate|eval|--profile|redis://")
 
@@ -34,7 +34,9 @@ def parse(arguments):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if any(examples(p))], ids=lambda p: str(p.relative_to(ROOT))
+)
 def test_a_pages_examples_run(page, small, tmp_path, monkeypatch):
     for folder in ("samples", "tests"):
         (tmp_path / folder).symlink_to(ROOT / folder)
@@ -53,7 +55,7 @@ def test_a_pages_examples_run(page, small, tmp_path, monkeypatch):
             assert cli.main(example) == 0, example
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_a_file_and_a_heading(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):

@@ -1,4 +1,5 @@
-// The tables of a TKV1 batch (docs/tkv1.md). Declarations only: Python takes its layouts from here.
+// The tables of a TKV1 batch (docs/formats/tkv1.md). Declarations only: Python takes its layouts
+// from here.
 #pragma once
 #include "common/place.h"
 

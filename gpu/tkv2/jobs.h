@@ -1,5 +1,5 @@
-// What a TKV2 coder is given to do (docs/tkv2.md). Declarations only: Python takes its layouts from
-// here.
+// What a TKV2 coder is given to do (docs/formats/tkv2.md). Declarations only: Python takes its
+// layouts from here.
 #pragma once
 #include "common/place.h"
 

@@ -1,5 +1,5 @@
-// The trailer of a TKV2 tile (docs/tkv2.md). It lists the rows that the array's model does not
-// suit, and says how the tile departs from its table. A tile that needs none of this has no
+// The trailer of a TKV2 tile (docs/formats/tkv2.md). It lists the rows that the array's model does
+// not suit, and says how the tile departs from its table. A tile that needs none of this has no
 // trailer.
 //
 // A row is one head at one token. Zero rows take no bits in the stream. Small rows (small_rows.h)

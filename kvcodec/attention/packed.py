@@ -1,4 +1,4 @@
-"""A layer's contents in each format's usual packing, as docs/attention.md lists them."""
+"""A layer's contents in each format's usual packing, as docs/formats/attention.md lists them."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""What a .kvc's header says of the file that it was made from (docs/container.md)."""
+"""What a .kvc's header says of the file that it was made from (docs/formats/container.md)."""
 
 import re
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The .kvc bytes: prefix, header, index and checksummed pieces (docs/container.md)."""
+"""The .kvc bytes: prefix, header, index and checksummed pieces (docs/formats/container.md)."""
 
 from itertools import accumulate
 from typing import Any

@@ -1,4 +1,4 @@
-"""The .kvc bytes: prefix, header, index and checksummed pieces (docs/container.md)."""
+"""The .kvc bytes: prefix, header, index and checksummed pieces (docs/formats/container.md)."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple

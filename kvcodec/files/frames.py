@@ -1,4 +1,4 @@
-"""A file's frame: all of it but the cache's numbers, and where those go (docs/container.md)."""
+"""A file's frame: all but the cache's numbers, and where those go (docs/formats/container.md)."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The hash chain that names a prefix's entries (docs/offload.md has the bytes)."""
+"""The hash chain that names a prefix's entries (docs/formats/store.md has the bytes)."""
 
 import contextlib
 import hashlib

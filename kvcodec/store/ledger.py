@@ -1,7 +1,7 @@
 """A directory's ledger: the file on which writers take turns, and which has the bytes in use.
 
 Counting the entries takes long, so the ledger's figure is used for as long as nothing but writers
-that finished their turns has changed the directory. docs/offload.md has its bytes.
+that finished their turns has changed the directory. docs/formats/store.md has its bytes.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""TKV1, the arithmetic-coded stream format of the Rust crate cram-codec (docs/tkv1.md)."""
+"""TKV1, the arithmetic-coded stream format of the Rust crate cram-codec (docs/formats/tkv1.md)."""
 
 from kvcodec.tkv1.batch import Batch, Placement
 from kvcodec.tkv1.decoder import decode

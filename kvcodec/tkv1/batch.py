@@ -52,7 +52,7 @@ class Placement:
 
 
 class Batch:
-    """The stream, lane, channel and prior tables of docs/tkv1.md, as flat read-only u32 arrays."""
+    """The stream, lane, channel and prior tables of docs/formats/tkv1.md, as read-only u32."""
 
     def __init__(self) -> None:
         self._tables = Tables()

@@ -21,7 +21,7 @@ class Encoder:
 
     The channel statistics come from `x`, which is `[heads, tokens, hd]`, or from its first
     `prefill` tokens. If there are none, they come from the first tokens appended. The settings
-    are those of docs/tkv1.md.
+    are those of docs/formats/tkv1.md.
     """
 
     def __init__(

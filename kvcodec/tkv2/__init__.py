@@ -1,1 +1,1 @@
-"""TKV2, the parallel coder (docs/tkv2.md). It is used through `kvcodec.compress`."""
+"""TKV2, the parallel coder (docs/formats/tkv2.md). It is used through `kvcodec.compress`."""

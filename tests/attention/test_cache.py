@@ -41,7 +41,7 @@ def awkward(dim, device):
 
 
 def by_the_book(x, format):
-    """The codes, scales and values of docs/attention.md, a block at a time in NumPy."""
+    """The codes, scales and values of docs/formats/attention.md, a block at a time in NumPy."""
     codes, scales, values = [], [], []
     for block in np.split(x, range(32, x.shape[-1], 32), -1):
         low, high = block.min(-1, keepdims=True), block.max(-1, keepdims=True)

@@ -75,7 +75,7 @@ def error_between(a, b):
 
 
 def reference(data, profile):
-    """docs/profiles.md in f64, on top of TKV2's reference."""
+    """docs/formats/profile.md in f64, on top of TKV2's reference."""
     header, pieces = pieces_of(data)
     matrices, rows, out = profile.matrices("cpu", torch.float64), [], []
     first = np.frombuffer(pieces[-1], "<f2").reshape(-1, profile.columns[-1])
