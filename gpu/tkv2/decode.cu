@@ -9,7 +9,7 @@
 extern "C" __global__ void __launch_bounds__(1024, 1)
     tkv2_decode(const __grid_constant__ Tkv2Launch launch, const __grid_constant__ Places places) {
   extern __shared__ __align__(16) uint32_t shared[];
-  const uint32_t family_words = (TKV2_TABLES + 1) * TKV2_SLOTS, warp = warp_in_block();
+  const uint32_t family_words = (TKV2_TABLES + 1) * TKV2_CELLS, warp = warp_in_block();
   copy_to_shared(shared, launch.work.family, family_words);
   uint8_t* rings = (uint8_t*)(shared + family_words);
   char** addresses = (char**)(rings + blockDim.x / 32 * READER_BYTES) + warp * GROUP;

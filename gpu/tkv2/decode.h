@@ -48,7 +48,7 @@ INLINE void read_symbols(WordReader* reader, Uints* states, const Model* model, 
   top_up(reader);
   EACH_CHANNEL(i)
     EACH_VEC(k) {
-      const Uints slot = look_up(family, model->table[i][k], states[k] & (TKV2_SLOTS - 1));
+      const Uints slot = look_up(family, model->table[i][k], states[k] & (TKV2_CELLS - 1));
       states[k] = refill(reader, (slot & 0xfff) * (states[k] >> PRECISION) + (slot << 8 >> 20));
       slots[i][k] = slot, symbols[i][k] = (Uints)((Ints)slot >> 24);
       lowest = i || k ? least_signed(lowest, slot) : slot;
@@ -348,7 +348,7 @@ INLINE int decode_coded(Decoding* d, const uint8_t* piece, uint8_t* buffer) {
       !read_trailer(&d->trailer, &d->tile, piece + end, end - begin - state_bytes))
     return 0;
   const Footer footer = d->trailer.footer;
-  if (!read_model(&d->model, d->work, &d->tile, TKV2_SLOTS) ||
+  if (!read_model(&d->model, d->work, &d->tile, TKV2_CELLS) ||
       (d->model.quantised ? footer.signs : footer.shrink || footer.has_small))
     return 0;
 

@@ -35,7 +35,7 @@ KERNEL(tkv2_tabulate, 1024) {
 
 // A warp to a tile, which it writes at the end of the tile's room in `scratch`.
 KERNEL(tkv2_encode, 32 * WARPS, 4) {
-  constexpr uint32_t ENTRIES = (TKV2_TABLES + 1) * SYMBOLS, WORDS = ENTRIES + 2 * (TKV2_SLOTS + 2);
+  constexpr uint32_t ENTRIES = (TKV2_TABLES + 1) * SYMBOLS, WORDS = ENTRIES + 2 * (TKV2_CELLS + 2);
   __shared__ __align__(16) uint32_t family[WORDS];
   __shared__ char* addresses[WARPS][GROUP];
   __shared__ uint64_t queues[WARPS][QUEUE_BYTES / 8];

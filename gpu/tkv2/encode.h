@@ -67,7 +67,7 @@ INLINE void write_symbols(WordWriter* writer, Uints* states, const Model* model,
     const Uints frequency = entries[i][k] >> 16;
     const Uints state =
         spill(writer, states[k], below((frequency << (32 - PRECISION)) - 1, states[k]));
-    states[k] = state + quotient(family, state, frequency) * (TKV2_SLOTS - frequency) +
+    states[k] = state + quotient(family, state, frequency) * (TKV2_CELLS - frequency) +
                 (entries[i][k] & 0xffff);
   }
 }

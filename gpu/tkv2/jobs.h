@@ -5,7 +5,7 @@
 
 enum {
   TKV2_BLOCK = 256,  // tokens in a tile
-  TKV2_SLOTS = 1024,
+  TKV2_CELLS = 1024,
   TKV2_TABLES = 20,         // in a family; one more follows them, for channels that do not exist
   TKV2_CLASSES = 68,        // those beyond the tables add 1 to 16 raw bits
   TKV2_SMALL_PERCENT = 42,  // of the spread: the size of a row that has 30% of the usual one

@@ -6,7 +6,7 @@ from kvcodec.runtime.arrays import Floats, Words
 from kvcodec.runtime.native import lib
 from kvcodec.runtime.threads import made_once
 
-SLOTS: int = lib.TKV2_SLOTS
+SLOTS: int = lib.TKV2_CELLS
 TABLES: int = lib.TKV2_TABLES
 ESCAPE = -128
 SYMBOLS = range(-127, 128)

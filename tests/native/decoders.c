@@ -20,7 +20,7 @@ enum { ROTATED = 1, GPU_OR_LOSSLESS = 2, AR_OR_INTERLEAVED = 4, DECODE_ONLY = 8,
 
 static struct {
   uint32_t prior[TKV1_CLASSES * TKV1_CLASS_WORDS];
-  uint32_t families[2][(TKV2_TABLES + 1) * TKV2_SLOTS];
+  uint32_t families[2][(TKV2_TABLES + 1) * TKV2_CELLS];
 } constants;
 
 int LLVMFuzzerInitialize(int* count, char*** arguments) {
