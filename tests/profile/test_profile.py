@@ -1,12 +1,9 @@
-"""Profiles, on a small random model where any will do, and on a real one where quality matters."""
-
-import json
+"""Coding with a profile, on a small random model."""
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from support.caches import (
     ROOT,
     arrays,
@@ -18,60 +15,28 @@ from support.caches import (
     rms,
     same_bits,
 )
-from support.configs import TINY
+from support.calibration import PROSE, by_bytes, error_between, sliced, tiny_cache, tiny_model
 from support.profiles import random_profile
 from support.tkv2_reference import decode_array, small_rows_in
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
-from kvcodec.calibration import observations
-from kvcodec.cli import main
-from kvcodec.evaluation import yardstick
-from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import python_source
 from kvcodec.profile import decoding
 from kvcodec.profile.quantising import is_within
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-PROSE = (ROOT / "samples/prompt.txt").read_text()
-SHAPE = {"num_hidden_layers": 7, "vocab_size": 256, "max_position_embeddings": 320, "head_dim": 18}
-
-
-def by_bytes(text, **_):
-    return transformers.BatchEncoding({"input_ids": torch.tensor([list(text.encode())])})
-
-
-def tiny_model(seed=0):
-    torch.manual_seed(seed)
-    config = transformers.LlamaConfig(**TINY | SHAPE, initializer_range=0.15)
-    return transformers.LlamaForCausalLM(config).eval()
-
 
 @pytest.fixture(scope="module")
-def model():
-    return Model(tiny_model(), by_bytes)
-
-
-@pytest.fixture(scope="module")
-def profile(model):
-    return calibrate(model.model, by_bytes, [python_source("heapq.py")], preset="small", windows=12)
-
-
-@pytest.fixture(scope="module")
-def cache(model):
-    return model.prefill(torch.tensor([list(PROSE.encode()[:300]), list(PROSE.encode()[300:600])]))
-
-
-def sliced(cache, t0, t1, sequences=slice(None)):
-    keys, values = ([x[sequences, :, t0:t1] for x in each] for each in (cache.keys, cache.values))
-    return KVCache(keys, values, rope=cache.rope, start=t0)
-
-
-def error_between(a, b):
-    return max(
-        rms(x, y) / y.float().std().item() for x, y in zip(arrays(a), arrays(b), strict=True)
+def profile():
+    return calibrate(
+        tiny_model(), by_bytes, [python_source("heapq.py")], preset="small", windows=12
     )
+
+
+@pytest.fixture(scope="module")
+def cache():
+    return tiny_cache()
 
 
 def reference(data, profile):
@@ -266,10 +231,6 @@ def test_refusals(cache, profile):
             "same tokens",
         ),
         (lambda: compress(spoilt, profile=profile), "layer 6"),
-        (lambda: calibrate(tiny_model(), by_bytes, ["hello"]), "at least 40 tokens"),
-        (lambda: calibrate(tiny_model().train(), by_bytes, PROSE), "eval"),
-        (lambda: calibrate(tiny_model(), by_bytes, PROSE, preset="tiny"), "preset"),
-        (lambda: calibrate(tiny_model(), by_bytes, PROSE, shard=(2, 2)), "rank"),
     ]:
         with pytest.raises(KVCodecError, match=cause):
             call()
@@ -292,44 +253,6 @@ def test_the_file_is_safetensors_with_a_hash(profile, cache, tmp_path):
             Profile.load(path)
 
 
-@pytest.mark.parametrize(("shard", "head"), [((0, 2), 0), ((1, 2), 1), ((2, 4), 1)])
-def test_each_rank_has_a_profile_of_its_own_heads(cache, shard, head, device):
-    own = calibrate(
-        tiny_model().to(device), by_bytes, python_source("heapq.py"), windows=6, shard=shard
-    )
-
-    def error_for(head):
-        part = KVCache(*([x[:, head : head + 1] for x in xs] for xs in (cache.keys, cache.values)))
-        return error_between(decompress(compress(part, profile=own, bits=3), profile=own), part)
-
-    assert error_for(head) < 0.8 * error_for(1 - head)
-
-
-def test_without_text_the_model_writes_its_own(cache):
-    def tokenizer(text, **_):
-        return by_bytes(text)
-
-    tokenizer.all_special_ids = list(range(128, 256))
-    tokenizer.decode = lambda ids, **_: bytes(ids.tolist()).decode()
-    steps = []
-    own = calibrate(tiny_model(), tokenizer, windows=5, progress=lambda n, of: steps.append(n / of))
-    assert (len(steps), steps[-1], sorted(steps)) == (5 + 7, 1, steps)
-    back = decompress(compress(cache, profile=own, bits=4), profile=own)
-    assert error_between(back, cache) < 0.2
-
-
-def test_calibration_holds_a_bounded_sample(model, monkeypatch):
-    monkeypatch.setattr(observations, "KEPT_ROWS", 100)
-    seen, snapshots = observations.Observations((0, 1)), []
-    with torch.inference_mode():
-        windows = yardstick.windows_of(model, [PROSE], 200, 4)
-    for ids in windows:
-        seen.add(model, ids, 160)
-        snapshots.append(seen.rows[0].clone())
-    assert [len(rows) for rows in snapshots] == [100] * 4
-    assert 10 < (snapshots[2] != snapshots[3]).any(1).sum() < 40  # a quarter are the last window's
-
-
 @pytest.mark.parametrize("suffix", ["", "_v2"])
 def test_the_golden_profile_still_opens(suffix, device):
     golden = ROOT / "tests/data/golden/profile_v1"
@@ -339,71 +262,3 @@ def test_the_golden_profile_still_opens(suffix, device):
         device=device,
     )
     assert error_between(back, kvcodec.load(golden / f"decoded{suffix}.safetensors")) < 2e-3
-
-
-@pytest.fixture(scope="module")
-def real_profile(tmp_path_factory):
-    """From little text, through the CLI."""
-    folder = tmp_path_factory.mktemp("profile")
-    (folder / "a.txt").write_text(python_source("argparse.py"))
-    (folder / "b.txt").write_text(
-        python_source("pydoc_data/topics.py").replace("\\n'", "").replace("   '", "")
-    )
-    texts, out = [str(folder / name) for name in ("a.txt", "b.txt")], str(folder / "profile")
-    assert main(["calibrate", "--model", MODEL, "--windows", "4", "--text", *texts, out]) == 0
-    return out
-
-
-@pytest.mark.model
-def test_the_cli_with_a_profile(real_profile, tmp_path, capsys):
-    sample, kvc, out = (
-        ROOT / "samples/smollm2-135m.safetensors",
-        tmp_path / "a.kvc",
-        tmp_path / "a.npz",
-    )
-    capsys.readouterr()
-    assert main(["compress", str(sample), str(kvc), "--profile", real_profile, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["ratio"] > 7
-    assert main(["decompress", str(kvc), str(out)]) == 1
-    assert "--profile" in capsys.readouterr().err
-    assert main(["decompress", str(kvc), str(out), "--profile", real_profile]) == 0
-    assert kvcodec.load(out).tokens == 256
-
-
-@pytest.mark.model
-def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
-    model, profile = Model.load(MODEL, "cpu"), Profile.load(real_profile)
-    numbers = np.random.default_rng(0).integers(10**6, size=99)
-    texts = {
-        "alike": python_source("shutil.py")[9000:12000],
-        "prose": PROSE,
-        "digits": " ".join(map(str, numbers)),
-        "greek": "Ο μύλος της παλίρροιας γεμίζει δύο φορές την ημέρα, όταν ανεβαίνει η θάλασσα. "
-        "Ο μυλωνάς περιμένει τρεις ώρες, ανοίγει την πόρτα του νερού και αλέθει το σιτάρι μέχρι "
-        "να αδειάσει η λίμνη. Τον χειμώνα οι καταιγίδες σπάνε συχνά τον τοίχο, και το χωριό "
-        "ολόκληρο κουβαλά πέτρες για να τον ξαναχτίσει πριν από την άνοιξη.",
-    }
-    methods = {
-        "default": yardstick.compressed(profile=profile),
-        "finer": yardstick.compressed(profile=profile, kl=0.0005),
-    }
-    bits = {}
-    for name, text in texts.items():
-        windows = yardstick.windows_of(model, [text], 256, 1)
-        default, finer = yardstick.evaluate(model, windows, 192, methods)
-        bits[name] = default.bits_per_value
-        as_small = {"no profile": yardstick.compressed(bits=bits[name])}
-        (plain,) = yardstick.evaluate(model, windows, 192, as_small)
-        # A collapse would be damage that finer steps do not mend, or worse than having no profile.
-        assert default.kl < plain.kl / 1.5
-        assert finer.kl < default.kl / 2
-    assert bits["alike"] < bits["greek"] < 2
-
-    near = sliced(model.prefill(model.tokens(PROSE)[:, :200]), 4, 200)
-    plain = [near.rope.rotate(x.float().numpy(), start=4, inverse=True) for x in near.keys]
-    turned = [near.rope.rotate(x, start=10**6) for x in plain]
-    far = KVCache([torch.from_numpy(x).bfloat16() for x in turned], near.values, start=10**6)
-    data = [compress(cache, profile=profile) for cache in (near, far)]
-    backs = [decompress(each, profile=profile) for each in data]
-    assert len(data[1]) == pytest.approx(len(data[0]), rel=0.05)
-    assert error_between(backs[1], far) == pytest.approx(error_between(backs[0], near), rel=0.1)
