@@ -3,17 +3,12 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from kvcodec import codec
 from kvcodec.cache import KVCache
-from kvcodec.codec.coders import checked_profile
-from kvcodec.coding.rate import DEFAULT_KL, Setting
 from kvcodec.container import Container
 from kvcodec.container.selection import Selection
-from kvcodec.errors import DamagedDataError, KVCodecError, brief, damaged
+from kvcodec.errors import DamagedDataError, KVCodecError, damaged
 from kvcodec.layout import Layout
 from kvcodec.rope.layers import each_layer
 from kvcodec.store.entry import Entry
@@ -28,60 +23,6 @@ class Signature(NamedTuple):
 
     shapes: list[tuple[int, str, int, int]]  # layer, kind, heads, dim
     types: list[tuple[str, float | None]]  # dtype, fp8 scale
-
-
-class CodingOptions(TypedDict, total=False):
-    """See `compress`."""
-
-    codec: str
-    profile: Any
-    error: float | None
-    bits: float | None
-    max_error: float | None
-    kl: float | None
-    lossless: bool
-    lane_ch: int | None
-    threads: int | None
-
-
-class Coding:
-    """A store's options for `compress`, checked.
-
-    Attributes:
-        method: all of them that decide the bytes, with defaults filled in.
-    """
-
-    def __init__(self, options: CodingOptions) -> None:
-        for name in options.keys() - CodingOptions.__annotations__.keys():
-            raise KVCodecError(f"a store has no option {brief(name)}")
-        self._options, self.profile = options, checked_profile(options.get("profile"))
-        empty = KVCache([np.empty((1, 0, 2), np.float32)])
-        if self.profile:
-            empty = KVCache.assemble(self.profile.layout, lambda a: np.empty(a.shape, np.float32))
-        codec.max_size(empty, **options)  # refuses what `compress` would
-
-        given: dict[str, Any] = {n: options.get(n) for n in ("error", "bits", "max_error", "kl")}
-        if self.profile and given["bits"] is None and given["kl"] is None:
-            given["kl"] = DEFAULT_KL
-        self.method = {
-            "codec": options.get("codec", "tkv2"),
-            "setting": Setting.one_of(options.get("lossless", False), **given),
-            "lane_ch": options.get("lane_ch"),
-            "profile": self.profile.hash if self.profile else None,
-        }
-
-    @property
-    def threads(self) -> int | None:
-        return self._options.get("threads")
-
-    @property
-    def decoding(self) -> dict[str, Any]:
-        """The options for decoding entries, which were checked on their way in."""
-        return {"profile": self.profile, "verify": False, "threads": self.threads}
-
-    def entry(self, key: bytes, cache: KVCache, tokens: int, slots: Any = None) -> Entry:
-        options = {**self._options, "slots": slots, "threads": self.threads}
-        return Entry.coded(key, cache, tokens, options)
 
 
 def cut(cache: KVCache, t0: int, t1: int, layers: Sequence[int], paged: bool = False) -> KVCache:

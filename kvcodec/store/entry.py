@@ -1,7 +1,6 @@
 """What a tier holds under a key: a .kvc, behind a head that ties it to that key."""
 
 import struct
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from kvcodec import codec
 from kvcodec.cache import KVCache
 from kvcodec.codec.coders import coder_named
 from kvcodec.codec.compression import Compression
+from kvcodec.coding.options import CodingOptions
 from kvcodec.coding.outputs import BufferOutput
 from kvcodec.container import Container, checksum, write
 from kvcodec.errors import DamagedDataError, KVCodecError, UnknownFormatError, damaged
@@ -67,9 +67,11 @@ class Entry:
         return Entry(data)
 
     @staticmethod
-    def coded(key: bytes, cache: KVCache, tokens: int, options: Mapping[str, Any]) -> "Entry":
+    def coded(
+        key: bytes, cache: KVCache, tokens: int, options: CodingOptions, slots: Any = None
+    ) -> "Entry":
         """Straight into its buffer, of which the unused pages are never touched."""
-        compression = Compression(cache, **options)
+        compression = Compression(cache, options, slots=slots)
         header, runs = compression.coding()
         raw_bytes = header.layout.nbytes
         data = np.empty(HEAD_BYTES + compression.max_size(), np.uint8)

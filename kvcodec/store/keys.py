@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.layout import MAX_NESTING
 from kvcodec.runtime.arrays import Integers, is_tensor
@@ -48,7 +49,13 @@ def label(name: str, value: Any) -> bytes:
     return _digest(json.dumps(plain(value, MAX_NESTING), sort_keys=True).encode())
 
 
-def root(namespace: Any, chunk_tokens: int, method: Mapping[str, Any]) -> bytes:
+def root(namespace: Any, chunk_tokens: int, options: CodingOptions) -> bytes:
+    method = {
+        "codec": options.codec,
+        "setting": [options.setting.name, options.setting.value],
+        "lane_ch": options.lane_ch,
+        "profile": options.profile.hash if options.profile else None,
+    }
     return label("the namespace", ["kvcodec", VERSION, namespace, chunk_tokens, method])
 
 

@@ -10,11 +10,12 @@ from typing import Any, Self, TypeVar, Unpack
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
+from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.container import Container
-from kvcodec.errors import KVCodecError, positive_number, token_range, whole_number
+from kvcodec.errors import KVCodecError, brief, positive_number, token_range, whole_number
 from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Array, device_of, resolve_device
-from kvcodec.store.chunks import Coding, CodingOptions, chunk_in, cut, decode_leading, signature_of
+from kvcodec.store.chunks import chunk_in, cut, decode_leading, signature_of
 from kvcodec.store.destinations import Destinations, flat_slots
 from kvcodec.store.entry import Entry
 from kvcodec.store.keys import CHUNK, Chain, label, root
@@ -42,7 +43,7 @@ class PrefixStore:
         shard: which part of the cache this is, such as `(rank, ranks)`.
         timeout: the seconds to wait for a server, for another writer, or for room in the queue.
         queue_bytes: how much may be waiting to be written.
-        options: those of `compress`. The default is lossy.
+        options: how chunks are compressed; its fields may be given as keywords instead.
 
     `namespace`, `shard` and a call's `salt` are text, bytes, numbers, or lists and dicts of those.
     """
@@ -57,13 +58,16 @@ class PrefixStore:
         shard: Any = None,
         timeout: float = 2.0,
         queue_bytes: int | str = 1 << 30,
-        **options: Unpack[CodingOptions],
+        options: CodingOptions | None = None,
+        **keywords: Unpack[CodingKeywords],
     ) -> None:
         if namespace is None or (isinstance(namespace, str | bytes) and not namespace):
             raise KVCodecError("a store needs a namespace, which tells one model from another")
         self.chunk_tokens = whole_number("chunk_tokens", chunk_tokens, 1, 1 << 20)
-        self._coding = Coding(options)
-        self._root = root(namespace, self.chunk_tokens, self._coding.method)
+        for name in keywords.keys() - CodingKeywords.__optional_keys__:
+            raise KVCodecError(f"a store has no option {brief(name)}")
+        self.options = CodingOptions.of(options, **keywords)
+        self._root = root(namespace, self.chunk_tokens, self.options)
         self._shard = label("the shard", shard)
         budget = None if max_bytes is None else byte_count("max_bytes", max_bytes)
         timeout = min(positive_number("timeout", timeout), 86400)
@@ -118,7 +122,7 @@ class PrefixStore:
         def make(key: bytes, t0: int) -> Entry:
             own = None if slots is None else slots[t0 - origin : t0 - origin + span]
             chunk = cut(cache, t0, t0 + span, layers, paged=slots is not None)
-            return self._coding.entry(key, chunk, span, own)
+            return Entry.coded(key, chunk, span, self.options, own)
 
         signature, wanted = signature_of(layout), []
         for chunk, key in enumerate(chain.keys(CHUNK, self._shard, 0, chain.chunks)):
@@ -165,7 +169,12 @@ class PrefixStore:
 
             def decode(chunks: list[Container], tokens: tuple[int, int], _: int) -> KVCache:
                 return codec.decompress(
-                    chunks, device=device, tokens=tokens, **self._coding.decoding
+                    chunks,
+                    device=device,
+                    tokens=tokens,
+                    profile=self.options.profile,
+                    verify=False,
+                    threads=self.options.threads,
                 )
 
             cache, reached = self._load(chain, 0, end, device, decode)
@@ -202,7 +211,14 @@ class PrefixStore:
             def decode(chunks: list[Container], tokens: tuple[int, int], stop: int) -> None:
                 destinations.require_filled_by(chunks[0].header.layout)
                 outs = destinations.between(start, stop)
-                codec.decompress_into(chunks, **outs, tokens=tokens, **self._coding.decoding)
+                codec.decompress_into(
+                    chunks,
+                    **outs,
+                    tokens=tokens,
+                    profile=self.options.profile,
+                    verify=False,
+                    threads=self.options.threads,
+                )
 
             _, reached = self._load(chain, start, end, destinations.device, decode)
             self._count(start, reached, end, chain)
@@ -245,7 +261,7 @@ class PrefixStore:
         return min(-(-end // self.chunk_tokens), chain.chunks)
 
     def _windows(self, chain: Chain, shard: bytes) -> Windows:
-        return Windows(self._stack, self._coding, chain, shard)
+        return Windows(self._stack, self.options, chain, shard)
 
     def _chain(self, token_ids: Any, salt: Any) -> Chain:
         return Chain(self._root, salt, token_ids, self.chunk_tokens)

@@ -14,11 +14,12 @@ from typing import Any
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
+from kvcodec.coding.options import CodingOptions
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
 from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.rope.layers import each_layer
-from kvcodec.store.chunks import Coding, chunk_in, cut, decode_leading, signature_of
+from kvcodec.store.chunks import chunk_in, cut, decode_leading, signature_of
 from kvcodec.store.entry import Entry
 from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label
 from kvcodec.store.stack import Found, Stack
@@ -38,7 +39,7 @@ def _full_layers(starts: list[int]) -> list[int]:
 @dataclass
 class Windows:
     stack: Stack
-    coding: Coding
+    options: CodingOptions
     chain: Chain
     shard: bytes
 
@@ -47,14 +48,16 @@ class Windows:
         chain, span = self.chain, self.chain.chunk_tokens
         starts = each_layer(cache.start, len(cache.keys))
         full = _full_layers(starts)
-        if full and self.coding.profile:
+        if full and self.options.profile:
             raise KVCodecError(
                 "a profile codes all layers together, but this cache's sliding windows have "
                 "wrapped; use a store without a profile"
             )
 
         def part(key: bytes, chunk: int) -> Entry:
-            return self.coding.entry(key, cut(cache, chunk * span, (chunk + 1) * span, full), span)
+            return Entry.coded(
+                key, cut(cache, chunk * span, (chunk + 1) * span, full), span, self.options
+            )
 
         keys, whole = self._parts(chain.tokens, full)
         layout, wanted = cache.layout(), []
@@ -81,7 +84,7 @@ class Windows:
         starts = each_layer(cache.start, len(cache.keys))
         rest.start = [start or boundary for start in starts]
         rest.metadata = {"starts": starts, "metadata": cache.metadata}
-        options = {"lossless": True, "threads": self.coding.threads}
+        options = CodingOptions(lossless=True, threads=self.options.threads)
         return Entry.coded(key, rest, self.chain.tokens - boundary, options)
 
     def _parts(self, length: int, full: list[int]) -> tuple[list[bytes], int]:
@@ -157,7 +160,14 @@ class Windows:
                     return None
 
         def decode(data: Any, layers: list[int] | None = None) -> KVCache:
-            return codec.decompress(data, device=device, layers=layers, **self.coding.decoding)
+            return codec.decompress(
+                data,
+                device=device,
+                layers=layers,
+                profile=self.options.profile,
+                verify=False,
+                threads=self.options.threads,
+            )
 
         positions, pieces = range(0, length, span), []
         for first, end, layers in ((0, whole, full), (whole, len(keys), None)):

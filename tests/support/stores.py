@@ -2,7 +2,6 @@
 
 import os
 
-import pytest
 import torch
 
 import kvcodec
@@ -12,11 +11,6 @@ from support.caches import pieces_of, resealed
 
 SPAN = 32
 IDS = list(range(1000, 1256))
-
-
-@pytest.fixture(params=["memory", "disk"])
-def url(request, tmp_path):
-    return "memory://" if request.param == "memory" else tmp_path.as_uri()
 
 
 def opened(url, namespace="model", **options):
