@@ -21,7 +21,7 @@ import kvcodec
 from kvcodec import KVCache, PrefixStore
 from kvcodec.bench.workload import grown, require
 from kvcodec.store.entry import Entry
-from kvcodec.store.urls import open_tier
+from kvcodec.store.tiers import open_tier
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))

@@ -14,8 +14,9 @@ from kvcodec.cli.phrases import counted
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError
 from kvcodec.store import upkeep
-from kvcodec.store.tier import SharedTier, byte_count, seconds
-from kvcodec.store.urls import open_tier
+from kvcodec.store.tiers import open_tier
+from kvcodec.store.tiers.protocol import SharedTier
+from kvcodec.store.units import byte_count, seconds
 
 app = typer.Typer(rich_markup_mode=None, help="Look after a prefix store, also while it is in use.")
 Url = Annotated[

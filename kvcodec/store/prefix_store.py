@@ -22,8 +22,9 @@ from kvcodec.store.keys import CHUNK, Chain, label, root
 from kvcodec.store.stack import Stack
 from kvcodec.store.statistics import Statistics
 from kvcodec.store.survey import Survey, Wanted
-from kvcodec.store.tier import Use, byte_count
-from kvcodec.store.urls import open_tier
+from kvcodec.store.tiers import open_tier
+from kvcodec.store.tiers.protocol import Use
+from kvcodec.store.units import byte_count
 from kvcodec.store.windows import Windows, has_wrapped
 
 Result = TypeVar("Result")

@@ -11,7 +11,7 @@ from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store.entry import Entry, Head
 from kvcodec.store.saving import Background
 from kvcodec.store.statistics import Counters, Statistics
-from kvcodec.store.tier import Tier, Use
+from kvcodec.store.tiers.protocol import Tier, Use
 
 Result = TypeVar("Result")
 _BATCH = 8  # entries read at a time; those after a missing one are read in vain

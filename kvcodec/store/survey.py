@@ -16,7 +16,7 @@ from kvcodec.errors import DamagedDataError, KVCodecError
 from kvcodec.store.chunks import Signature, signature_of
 from kvcodec.store.entry import Entry, Head
 from kvcodec.store.stack import Found, Held, Stack
-from kvcodec.store.tier import Tier
+from kvcodec.store.tiers.protocol import Tier
 
 SMALL_CACHE_BYTES = 32 << 20  # raw; reading that much takes milliseconds, even from a server
 

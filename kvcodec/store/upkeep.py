@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.runtime.threads import Progress
 from kvcodec.store.entry import Entry, Head
-from kvcodec.store.tier import Listed, SharedTier, eviction_order
+from kvcodec.store.tiers.protocol import Listed, SharedTier, eviction_order
 
 
 class Contents(NamedTuple):

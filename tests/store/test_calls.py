@@ -13,7 +13,8 @@ from support.sliding import LONG, fp8, wrapped
 from support.stores import IDS, files, head, opened, stacked
 
 from kvcodec import KVCache, KVCodecError
-from kvcodec.store import disk, saving
+from kvcodec.store import saving
+from kvcodec.store.tiers import disk
 
 
 def test_ids_are_any_64_bits_whether_signed_or_not(small):
@@ -157,7 +158,7 @@ def test_a_signal_handler_may_close_the_store_during_a_call(tmp_path, small, mon
 def test_a_store_works_while_python_exits(tmp_path, schedule):
     job = f"""if True:
         import atexit, sys, threading, time, numpy as np, kvcodec
-        from kvcodec.store.disk import DiskTier
+        from kvcodec.store.tiers.disk import DiskTier
         write = DiskTier.write
         DiskTier.write = lambda *given: time.sleep(0.1) or write(*given)
         store = kvcodec.PrefixStore(sys.argv[1], "model", threads=4, lossless=True)

@@ -16,7 +16,7 @@ import pytest
 from support.stores import files, opened
 
 from kvcodec import KVCache, cli
-from kvcodec.store import disk
+from kvcodec.store.tiers import disk
 
 IDS = list(range(32))
 CACHE = KVCache([np.random.default_rng(0).standard_normal((1, 32, 16), np.float32)])

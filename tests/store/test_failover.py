@@ -131,7 +131,7 @@ def test_the_promoted_replica_of_a_one_shard_cluster_is_found(tmp_path, small, m
         wait_until(lambda: follows(replica) and b" slave " in primary.cluster("NODES"))
 
     if joins == "later":
-        monkeypatch.setattr("kvcodec.store.nodes._REPLICA_SEARCH_SECONDS", 0)
+        monkeypatch.setattr("kvcodec.store.tiers.server_nodes._REPLICA_SEARCH_SECONDS", 0)
     with several(tmp_path, 2, cluster_enabled="yes", cluster_port="{spare}") as (primary, replica):
         primary.cluster("ADDSLOTSRANGE", 0, 16383)
         if joins == "before":

@@ -16,7 +16,7 @@ from support.caches import ROOT, assert_same, moved, real, same_bits
 from support.stores import IDS, SPAN, chunk_bytes, files, head, opened, pages, rows, stacked
 
 from kvcodec import KVCache, KVCodecError
-from kvcodec.store import disk, memory
+from kvcodec.store.tiers import disk, memory
 
 
 def can_mount():

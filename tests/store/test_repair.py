@@ -12,7 +12,8 @@ from support.sliding import LONG, fp8, wrapped
 from support.stores import DAMAGE, IDS, SPAN, bad_stream, files, flip, forge, head, opened
 
 from kvcodec import KVCache, KVCodecError, cli, codec
-from kvcodec.store import disk, survey
+from kvcodec.store import survey
+from kvcodec.store.tiers import disk
 
 
 @pytest.fixture(params=["small", "large"])

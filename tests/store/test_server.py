@@ -38,7 +38,7 @@ def require_misses(url, small):
 
 
 def test_stores_share_a_server(server, small, capsys, monkeypatch):
-    monkeypatch.setattr("kvcodec.store.server._SLICE_BYTES", 1000)
+    monkeypatch.setattr("kvcodec.store.tiers.server._SLICE_BYTES", 1000)
     require_shared(server.url, small)
     assert opened(f"{server.url}/1", lossless=True).lookup(IDS) == 0
     server.client.set("kvcodec:not ours", "kept")

@@ -6,9 +6,10 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.store.disk import DiskTier
-from kvcodec.store.memory import MemoryTier
-from kvcodec.store.tier import Tier, byte_count
+from kvcodec.store.tiers.disk import DiskTier
+from kvcodec.store.tiers.memory import MemoryTier
+from kvcodec.store.tiers.protocol import Tier
+from kvcodec.store.units import byte_count
 
 _KNOWN = "memory://, file:///dir, redis://host:port or, for TLS, rediss://host:port"
 
@@ -22,7 +23,7 @@ def open_tier(url: Any, max_bytes: int | None, timeout: float, *, create: bool =
     scheme, _, rest = url.partition("://")
     if scheme in ("redis", "rediss", "valkey", "valkeys"):
         try:
-            from kvcodec.store.server import ServerTier
+            from kvcodec.store.tiers.server import ServerTier
         except ImportError:
             raise KVCodecError("the Valkey client is missing; install the `valkey` extra") from None
         return ServerTier(scheme, rest, timeout)

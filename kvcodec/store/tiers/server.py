@@ -11,8 +11,9 @@ import numpy as np
 
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.store.entry import HEAD_BYTES, MAX_BYTES, Entry
-from kvcodec.store.nodes import Address, Command, Nodes
-from kvcodec.store.tier import Listed, SharedTier, Use, seconds
+from kvcodec.store.tiers.protocol import Listed, SharedTier, Use
+from kvcodec.store.tiers.server_nodes import Address, Command, Nodes
+from kvcodec.store.units import seconds
 
 _PREFIX = b"kvcodec:"
 _NAME = re.compile(_PREFIX + rb"([0-9a-f]{64})")

@@ -20,9 +20,9 @@ import numpy as np
 
 from kvcodec.errors import KVCodecError
 from kvcodec.store.entry import HEAD_BYTES, MAX_BYTES, Entry
-from kvcodec.store.ledger import Balance, Ledger
-from kvcodec.store.permissions import share_like_folder
-from kvcodec.store.tier import Listed, SharedTier, Use, eviction_order
+from kvcodec.store.tiers.disk_ledger import Balance, Ledger
+from kvcodec.store.tiers.disk_permissions import share_like_folder
+from kvcodec.store.tiers.protocol import Listed, SharedTier, Use, eviction_order
 
 _NAME = re.compile(r"([0-9a-f]{64})\.kvs")
 _BLOCK, _NAME_BYTES = 4096, 128

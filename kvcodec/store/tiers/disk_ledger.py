@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvcodec.container import checksum
-from kvcodec.store.permissions import share_like_folder
+from kvcodec.store.tiers.disk_permissions import share_like_folder
 
 DEFAULT_BYTES = 64 << 30
 _RECORD = struct.Struct("<8sQQQQ")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kvcodec.store.entry import Entry
-from kvcodec.store.tier import Tier, Use
+from kvcodec.store.tiers.protocol import Tier, Use
 
 DEFAULT_BYTES = 4 << 30
 _LEAST_PINNED_BYTES = 1 << 18  # smaller copies gain little
