@@ -25,9 +25,10 @@ from kvcodec.cli.terminal import byte_size, progress_bar, say, say_json
 from kvcodec.coding.rate import Setting
 from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
-from kvcodec.files.workspace import START_BYTES, Workspace
+from kvcodec.files.kvc_inputs import kvc_header
 from kvcodec.runtime.inputs import first_bytes
 from kvcodec.runtime.paths import STREAM, naming, shown
+from kvcodec.runtime.workspace import START_BYTES, Workspace
 
 if TYPE_CHECKING:
     from kvcodec.files.packing import Packed
@@ -271,7 +272,7 @@ def info(sources: Inputs, as_json: Json = False) -> None:
 
 def _described(source: str) -> kvcodec.Info:
     with Workspace() as workspace:
-        data = workspace.kvc_header(source)
+        data = kvc_header(workspace, source)
         with naming(source):
             return kvcodec.info(data)
 

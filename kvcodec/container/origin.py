@@ -4,8 +4,8 @@ import re
 from typing import Any, NamedTuple
 
 from kvcodec.errors import KVCodecError, brief, whole_number
+from kvcodec.runtime.inputs import MAX_FILE_BYTES
 
-MAX_FILE_BYTES = 1 << 40
 _ZSTD_RATIO = 1 << 15  # the most that zstd can expand
 _WIDENING = 8  # from fp8 in the cache to f64 in the file
 

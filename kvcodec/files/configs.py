@@ -6,9 +6,9 @@ from typing import Any
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.rope import Rope
 from kvcodec.runtime.atomic import StrPath
-from kvcodec.runtime.inputs import first_bytes, read_whole
+from kvcodec.runtime.inputs import MAX_INDEX_BYTES, first_bytes, read_whole
 from kvcodec.runtime.json_limits import parse_json
-from kvcodec.runtime.paths import MAX_INDEX_BYTES, naming
+from kvcodec.runtime.paths import naming
 
 _SIGNS = {"model_type", "text_config", "num_hidden_layers", "n_layer", "rope_theta", "head_dim"}
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.files.regions import Parts, Region, overlaps, shape_of
-from kvcodec.files.workspace import Workspace
 from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
 from kvcodec.rope import MAX_DIM
 from kvcodec.rope.layers import MAX_LAYERS
 from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.workspace import Workspace
 
 
 class Hints(NamedTuple):

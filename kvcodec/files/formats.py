@@ -4,16 +4,17 @@ from pathlib import Path
 
 from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
-from kvcodec.files import llama_files, numpy_files, safetensors_files, torch_files, zips
+from kvcodec.files import zips
 from kvcodec.files.contents import Contents, Hints
-from kvcodec.files.workspace import START_BYTES, Workspace
+from kvcodec.files.readers import llama_cpp, numpy, safetensors, torch_save
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.workspace import START_BYTES, Workspace
 
 WRITERS = {
-    "safetensors": safetensors_files.write,
-    "npz": numpy_files.write_npz,
-    "npy": numpy_files.write_npy,
+    "safetensors": safetensors.write,
+    "npz": numpy.write_npz,
+    "npy": numpy.write_npy,
 }
 SUFFIXES = {
     "safetensors": "safetensors",
@@ -32,8 +33,8 @@ _MAGICS = {
     b"\x93NUMPY": "npy",
     b"PK\x03\x04": "zip",
     b"PK\x05\x06": "zip",
-    llama_files.SESSION: "llama.cpp",
-    llama_files.SLOT: "llama.cpp",
+    llama_cpp.SESSION: "llama.cpp",
+    llama_cpp.SLOT: "llama.cpp",
 }
 _OTHERS = {
     b"TKV1": "a bare TKV1 stream; `kvcodec decode` reads those",
@@ -91,11 +92,9 @@ def read(data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
             raise KVCodecError(
                 "llama.cpp fixes the layout, so --keys, --values and --axes are void"
             )
-        contents = llama_files.read(data)
+        contents = llama_cpp.read(data)
     else:
-        contents = (numpy_files.read_npy if family == "npy" else safetensors_files.read)(
-            data, hints
-        )
+        contents = (numpy.read_npy if family == "npy" else safetensors.read)(data, hints)
     has_cache = bool(contents.reading)
     return contents.with_heads(hints.heads) if has_cache and hints.heads is not None else contents
 
@@ -105,15 +104,15 @@ def _read_zip(data: Bytes, workspace: Workspace, hints: Hints) -> Contents:
     if deflated := any(member.compress_type for member in members):
         is_torch = any(member.filename.endswith("/data.pkl") for member in members)
         if not is_torch and sum(member.file_size for member in members) > _INFLATED_UNSEEN:
-            numpy_files.check_npz(zips.previews(data, numpy_files.MAX_HEADER_BYTES))
+            numpy.check_npz(zips.previews(data, numpy.MAX_HEADER_BYTES))
         with workspace.temporary() as file:
             zips.repack(data, file, deflate=False)
         data = workspace.map(file)
     entries = zips.entries(data)
-    if pickle := torch_files.pickle_of(entries):
-        contents = torch_files.read(data, entries, pickle, hints)
+    if pickle := torch_save.pickle_of(entries):
+        contents = torch_save.read(data, entries, pickle, hints)
     else:
-        contents = numpy_files.read_npz(data, entries, hints)
+        contents = numpy.read_npz(data, entries, hints)
     zips.check_crcs(data, entries)
     contents.deflated = deflated
     return contents

@@ -15,8 +15,8 @@ from kvcodec.files.contents import Contents
 from kvcodec.files.regions import FLOAT_SIZES, Parts, Region
 from kvcodec.layout import ArrayLayout
 from kvcodec.runtime.arrays import Bytes, Integers
+from kvcodec.runtime.inputs import MAX_INDEX_BYTES, require_small_index
 from kvcodec.runtime.json_limits import parse_json
-from kvcodec.runtime.paths import MAX_INDEX_BYTES, require_small_index
 
 _RECORD = struct.Struct("<QQ")  # bytes that follow, then bytes of the file that are left out
 _SHORTEST_HOLE = 32

@@ -16,7 +16,7 @@ from kvcodec.runtime.paths import naming
 
 if TYPE_CHECKING:  # the readers would slow every start-up
     from kvcodec.files.contents import Contents
-    from kvcodec.files.workspace import Workspace
+    from kvcodec.runtime.workspace import Workspace
 
 
 def load(
@@ -39,7 +39,7 @@ def load(
     """
     from kvcodec.files import formats
     from kvcodec.files.contents import Hints
-    from kvcodec.files.workspace import Workspace
+    from kvcodec.runtime.workspace import Workspace
 
     hints = Hints(keys, values, axes, heads)
     with Workspace() as workspace:

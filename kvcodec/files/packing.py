@@ -17,12 +17,12 @@ from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.files import formats, frames
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.geometry import Geometry, RopeChoice, settle
-from kvcodec.files.workspace import Workspace
 from kvcodec.layout import MAX_CHANNELS, Layout
 from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.atomic import StrPath
 from kvcodec.runtime.paths import check_output, naming
 from kvcodec.runtime.threads import Progress
+from kvcodec.runtime.workspace import Workspace
 
 _MAX_METADATA_BYTES = 1 << 20  # repeated in the header; the frame has all of it anyway
 

@@ -11,7 +11,7 @@ from kvcodec.files.regions import SIZES, Region
 from kvcodec.files.zips import Entry
 from kvcodec.layout import MAX_NESTING
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.paths import require_few_tensors
+from kvcodec.runtime.inputs import require_few_tensors
 
 # A pickle can refer to one list many times, and each time it is walked. A container takes several
 # times as long as a number does, so the limit allows for 2**19 containers, or 2**22 numbers.

@@ -11,13 +11,14 @@ from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import formats, zips
 from kvcodec.files.contents import Contents
 from kvcodec.files.frames import Frame
+from kvcodec.files.kvc_inputs import require_kvc
 from kvcodec.files.regions import Parts, overlaps
-from kvcodec.files.workspace import Workspace
 from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Bytes, dtype_name
 from kvcodec.runtime.atomic import StrPath
 from kvcodec.runtime.paths import STREAM, check_output, naming
 from kvcodec.runtime.threads import Progress
+from kvcodec.runtime.workspace import Workspace
 
 ORIGINAL = "original"
 
@@ -54,7 +55,7 @@ def decompress_file(
     check_output(source, out, overwrite)
     options = {"profile": profile, "device": device, "threads": threads}
     with Workspace() as workspace:
-        data = workspace.kvc(source)
+        data = workspace.input(source, require_kvc)
         with naming(source):
             selection = Selection(data, tokens, None)
             (stored,), extent = selection.containers, selection.extent
@@ -84,7 +85,7 @@ def decompress_file(
 def verify_file(source: StrPath, **options: Any) -> None:
     """`verify`, and that the frame is sound."""
     with Workspace() as workspace:
-        data = workspace.kvc(source)
+        data = workspace.input(source, require_kvc)
         with naming(source):
             verify(data, **options)
             if origin := (stored := Container(data)).header.origin:

@@ -9,11 +9,10 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from kvcodec.container.origin import MAX_FILE_BYTES
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.files.workspace import require_room
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.paths import require_few_tensors, require_small_index
+from kvcodec.runtime.inputs import MAX_FILE_BYTES, require_few_tensors, require_small_index
+from kvcodec.runtime.workspace import require_room
 
 _DEFLATE_RATIO = 1032  # the most that deflate can expand
 _ENCRYPTED, _HAS_DESCRIPTOR = 1, 8

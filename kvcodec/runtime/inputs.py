@@ -11,7 +11,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, TypeGuard
 
 import numpy as np
 import xxhash
@@ -20,9 +20,36 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.atomic import StrPath
 from kvcodec.runtime.native import ffi, lib, pointer
-from kvcodec.runtime.paths import naming, opened, require_small_index
+from kvcodec.runtime.paths import naming, opened
 
+# docs/limits.md lists what a file may hold.
+MAX_FILE_BYTES = 1 << 40
+MAX_INDEX_BYTES = 16 << 20  # of a safetensors header, or of a zip file's directory
+MAX_TENSORS = 1 << 15
+MAX_AXES = 32
 _CHUNK_BYTES = 1 << 20
+
+
+def is_size(number: object) -> TypeGuard[int]:
+    """Tells whether a file's number can be a length or an offset, which fit in 48 address bits."""
+    return type(number) is int and 0 <= number < 1 << 48
+
+
+def require_few_tensors(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise KVCodecError(f"it has more than {MAX_TENSORS:,} tensors; split it")
+
+
+def require_small_index(what: str, size: int, max_bytes: int = MAX_INDEX_BYTES) -> None:
+    if size > max_bytes:
+        raise KVCodecError(f"its {what} has {size:,} bytes, and the limit is {max_bytes >> 20} MiB")
+
+
+def checked_size(file: BinaryIO) -> int:
+    """Returns a file's size, unless it is over the limit."""
+    if (size := size_of(file)) > MAX_FILE_BYTES:
+        raise KVCodecError(f"it is larger than {MAX_FILE_BYTES >> 40} TiB; split it")
+    return size
 
 
 def changed() -> KVCodecError:

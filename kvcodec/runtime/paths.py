@@ -10,8 +10,6 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.atomic import StrPath, check_writable
 
 STREAM = "-"  # in place of a path: standard input or output
-MAX_INDEX_BYTES = 16 << 20  # of a safetensors header, or a zip file's directory
-MAX_TENSORS = 1 << 15
 
 
 def opened(path: StrPath) -> BinaryIO:
@@ -41,14 +39,11 @@ def identity_of(path: StrPath) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def require_few_tensors(count: int) -> None:
-    if count > MAX_TENSORS:
-        raise KVCodecError(f"it has more than {MAX_TENSORS:,} tensors; split it")
-
-
-def require_small_index(what: str, size: int, most: int = MAX_INDEX_BYTES) -> None:
-    if size > most:
-        raise KVCodecError(f"its {what} has {size:,} bytes, and the limit is {most >> 20} MiB")
+def is_pipe(path: StrPath) -> bool:
+    try:
+        return stat.S_ISFIFO(Path(path).stat().st_mode)
+    except (OSError, ValueError):
+        return False
 
 
 @contextlib.contextmanager

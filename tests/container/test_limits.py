@@ -18,9 +18,9 @@ from kvcodec import KVCache, KVCodecError, Rope, container, tkv1
 from kvcodec.codec import sections
 from kvcodec.container.origin import Origin
 from kvcodec.files import compress_file, configs, decompress_file, frames, verify_file, zips
-from kvcodec.files.workspace import Workspace
 from kvcodec.runtime import json_limits
 from kvcodec.runtime.json_limits import parse_json
+from kvcodec.runtime.workspace import Workspace
 
 X = real(2, 8, 16)
 

@@ -19,8 +19,9 @@ from support.caches import assert_same, real
 import kvcodec
 from kvcodec import KVCodecError, tkv1
 from kvcodec.cli import main
-from kvcodec.files import compress_file, decompress_file, verify_file, workspace
-from kvcodec.runtime import inputs
+from kvcodec.files import compress_file, decompress_file, verify_file
+from kvcodec.files.kvc_inputs import kvc_header
+from kvcodec.runtime import inputs, workspace
 
 CHANGED = "another program wrote to it"
 
@@ -198,7 +199,7 @@ def test_a_profile_is_read_in_the_same_way(leased, monkeypatch):
 
 def test_info_reads_only_the_header():
     with workspace.Workspace() as space:
-        data, whole = space.kvc_header("in.kvc"), Path("in.kvc").read_bytes()
+        data, whole = kvc_header(space, "in.kvc"), Path("in.kvc").read_bytes()
         truncate("in.kvc")
         assert kvcodec.info(data) == kvcodec.info(whole)
         assert not data[4096:].any()

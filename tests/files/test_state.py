@@ -19,7 +19,8 @@ from support.caches import ROOT, assert_same, real
 
 import kvcodec
 from kvcodec import KVCache
-from kvcodec.files import compress_file, decompress_file, verify_file, workspace
+from kvcodec.files import compress_file, decompress_file, verify_file
+from kvcodec.runtime import workspace
 
 X = real(1, 2, 40, 16)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from kvcodec.errors import KVCodecError, brief, whole_number
-from kvcodec.files import axes, names
+from kvcodec.files import axes, name_matching
 from kvcodec.files.axis_guessing import Clues, Guess, guess, hidden_values
 from kvcodec.files.axis_statistics import KEY_LIKENESS, Sample
 from kvcodec.files.contents import Contents, Hints, Layer
@@ -50,15 +50,15 @@ def read(
     hints: Hints,
     *,
     nested: bool = False,
-) -> tuple[Contents, list[names.Match]]:
-    """Also gives the names that each layer came from. See `names.match` for `nested`."""
+) -> tuple[Contents, list[name_matching.Match]]:
+    """Also gives the names that each layer came from. See `name_matching.match` for `nested`."""
     ours = ATTRIBUTES in strings
     told = None if hints.axes is None else axes.checked(hints.axes)
     if not told and not ours:
         told = axes.parse(strings.get("axes")) or axes.parse(strings.get("layout"))
     floats = _candidates(tensors, told, ours)
     shapes = {name: region.shape for name, region in floats.items()}
-    found = names.match(shapes, hints.keys, hints.values, nested=nested)
+    found = name_matching.match(shapes, hints.keys, hints.values, nested=nested)
     found = _without_repeats(found, floats)
     if told:
         guesses = {len(shape): Guess(told, "") for shape in shapes.values()}
@@ -103,7 +103,7 @@ def read(
         contents.caveat = "it holds several caches, of which --keys and --values can pick one"
     if ITEM_SIZES.get(floats[first.keys].dtype) == 1:
         for name in others:
-            if {"scale", "scales"} & set(names.words_of(name)):
+            if {"scale", "scales"} & set(name_matching.words_of(name)):
                 contents.caveat = f"its fp8 numbers need scales, such as {brief(name)}"
                 break
     return contents, sources
@@ -115,7 +115,9 @@ def _candidates(tensors: Tensors, told: axes.Axes | None, ours: bool) -> dict[st
     fewest_axes = 2 if told and len(told) == 2 else 3
     found = {name: x for name, x in floats.items() if len(x.shape) >= fewest_axes}
     if not (found or ours):
-        found = {n: x for n, x in floats.items() if len(x.shape) == 2 and names.is_telling(n)}
+        found = {
+            n: x for n, x in floats.items() if len(x.shape) == 2 and name_matching.is_telling(n)
+        }
     if not found:
         raise KVCodecError(
             "it holds no cache: that takes floating-point tensors of three axes or more, "
@@ -124,7 +126,9 @@ def _candidates(tensors: Tensors, told: axes.Axes | None, ours: bool) -> dict[st
     return found
 
 
-def _without_repeats(found: names.Matching, floats: Mapping[str, Region]) -> names.Matching:
+def _without_repeats(
+    found: name_matching.Matching, floats: Mapping[str, Region]
+) -> name_matching.Matching:
     """Caches that share tensors, such as a common prefix, need them only once."""
     if not found.several:
         return found
@@ -133,20 +137,22 @@ def _without_repeats(found: names.Matching, floats: Mapping[str, Region]) -> nam
 
 
 def _as_two_lists(
-    found: names.Matching, floats: Mapping[str, Region], data: Bytes
-) -> names.Matching:
+    found: name_matching.Matching, floats: Mapping[str, Region], data: Bytes
+) -> name_matching.Matching:
     """Two pairs have the same names as two layers' keys and their values, but other numbers."""
     match found.matches:
         case [(str(a), str(b)), (str(c), str(d))] if a.endswith("0.0") and d.endswith("1.1"):
             second, third = (Sample.of([floats[name]], data).likeness(-2) for name in (b, c))
             if second > KEY_LIKENESS > third and floats[a].shape[:-1] == floats[c].shape[:-1]:
-                return found._replace(matches=[names.Match(a, c), names.Match(b, d)])
+                return found._replace(
+                    matches=[name_matching.Match(a, c), name_matching.Match(b, d)]
+                )
     return found
 
 
 def _guessed(
-    found: names.Matching, floats: Mapping[str, Region], data: Bytes
-) -> tuple[names.Matching, dict[int, Guess]]:
+    found: name_matching.Matching, floats: Mapping[str, Region], data: Bytes
+) -> tuple[name_matching.Matching, dict[int, Guess]]:
     """A guess for each number of axes, and the matching that it goes with."""
     shapes = [floats[match.keys].shape for match in found.matches]
     if found.may_be_paired and len(shapes) == 2 and len(shapes[0]) == 5 and shapes[0][0] != 2:
@@ -160,7 +166,7 @@ def _guessed(
         values = [floats[match.values] for match in matches if match.values is not None]
         clues = Clues(
             keys_only=found.named,
-            both="kv" in names.words_of(matches[0].keys),
+            both="kv" in name_matching.words_of(matches[0].keys),
             stacked=alone or rank > (4 if found.named else 5),
             may_be_paired=found.may_be_paired,
         )

@@ -6,7 +6,6 @@ import mmap
 import os
 import shutil
 import stat
-import struct
 import sys
 import tempfile
 import threading
@@ -17,19 +16,16 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from kvcodec.container import MAGIC, MAX_HEADER_BYTES
-from kvcodec.container.origin import MAX_FILE_BYTES
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime import inputs
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.atomic import StrPath, atomic_file
-from kvcodec.runtime.paths import STREAM, naming, opened
+from kvcodec.runtime.paths import STREAM, is_pipe, naming, opened
 
 START_BYTES = 64  # enough to tell a file's type by
 _MAX_IN_MEMORY = 64 << 20  # larger inputs are mapped
 _SHED_SECONDS = 0.02
-_MAP_NORESERVE = 0x4000  # Linux's value, which Python's mmap module lacks before 3.13
 
 
 class Workspace(contextlib.ExitStack):
@@ -126,39 +122,20 @@ class Workspace(contextlib.ExitStack):
                 shutil.copyfileobj(file, copy)
             return self.map(copy)
 
-    def kvc(self, path: StrPath) -> Bytes:
-        return self.input(path, _require_kvc)
-
-    def kvc_header(self, path: StrPath) -> Bytes:
-        """A .kvc with zeros in place of its pieces, so that only its header and index are read."""
-        if path == STREAM or _is_pipe(path):
-            return self.kvc(path)
-        with opened(path) as file, naming(path), inputs.read_errors():
-            _require_kvc(start := file.read(START_BYTES))
-            header_bytes, pieces = struct.unpack_from("<QQ", start.ljust(START_BYTES), 16)
-            size, front = _checked_size(file), START_BYTES + header_bytes + 16 * pieces
-            zeros = mmap.mmap(
-                -1, max(size, 1), mmap.MAP_PRIVATE | _MAP_NORESERVE
-            )  # free until used
-            data = np.frombuffer(zeros, np.uint8)[:size]
-            is_possible = header_bytes <= MAX_HEADER_BYTES and front <= size + START_BYTES
-            os.preadv(file.fileno(), [data[: front if is_possible else START_BYTES].data], 0)
-        return data
-
     def _open(self, path: StrPath) -> BinaryIO:
         self._source = path
         if path == STREAM:
             if sys.stdin is None or sys.stdin.isatty():
                 raise KVCodecError("standard input is a terminal, or closed; pipe a file into it")
             return sys.stdin.buffer
-        if _is_pipe(path):
+        if is_pipe(path):
             with naming(path), inputs.read_errors():
                 return self.enter_context(Path(path).open("rb"))
         return self.enter_context(opened(path))
 
     def _hold(self, file: BinaryIO) -> Bytes:
         """A regular file's bytes, in the cheapest way that is safe from other programs."""
-        size = _checked_size(file)
+        size = inputs.checked_size(file)
         if size <= _MAX_IN_MEMORY:
             return np.frombuffer(inputs.in_memory(file), np.uint8)
         try:
@@ -201,17 +178,6 @@ def require_room(file: BinaryIO, size: int) -> None:
         raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for {size:,} bytes")
 
 
-def _checked_size(file: BinaryIO) -> int:
-    if (size := inputs.size_of(file)) > MAX_FILE_BYTES:
-        raise KVCodecError(f"it is larger than {MAX_FILE_BYTES >> 40} TiB; split it")
-    return size
-
-
-def _require_kvc(start: bytes) -> None:
-    if not start.startswith(MAGIC):
-        raise KVCodecError("it is not .kvc data" if start else "it is empty")
-
-
 def _discard(file: BinaryIO) -> None:
     with contextlib.suppress(OSError):  # a write that failed would be tried again
         file.close()
@@ -221,11 +187,4 @@ def _is_regular(file: BinaryIO) -> bool:
     try:
         return stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     except OSError:  # a program may put any object in sys.stdin
-        return False
-
-
-def _is_pipe(path: StrPath) -> bool:
-    try:
-        return stat.S_ISFIFO(Path(path).stat().st_mode)
-    except (OSError, ValueError):
         return False

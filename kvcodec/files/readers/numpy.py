@@ -11,13 +11,13 @@ import numpy as np
 
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.files import named
+from kvcodec.files import tensor_dicts
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.regions import FLOAT_SIZES, Region, write_in_order
 from kvcodec.files.zips import Entry, Preview
 from kvcodec.runtime.arrays import Bytes, dtype_name
+from kvcodec.runtime.inputs import require_small_index
 from kvcodec.runtime.json_limits import parse_json
-from kvcodec.runtime.paths import require_small_index
 
 _DESCRIPTION = "kvcodec.npy"  # the npz entry with the metadata and the true dtypes, as JSON bytes
 MAX_HEADER_BYTES = 10_016  # NumPy's own limit, with what precedes it
@@ -54,7 +54,7 @@ def read_npy(data: Bytes, hints: Hints) -> Contents:
         raise KVCodecError("it holds pickled objects, which are never loaded")
     if not (region := header.region(0)):
         raise KVCodecError(f"its array is {brief(header.dtype)}, but a cache is floating-point")
-    return named.read("npy", data, {"": region}, {}, hints)[0]
+    return tensor_dicts.read("npy", data, {"": region}, {}, hints)[0]
 
 
 def check_npz(previews: Iterable[Preview]) -> None:
@@ -91,7 +91,7 @@ def read_npz(data: Bytes, entries: list[Entry], hints: Hints) -> Contents:
             tensors[name.removesuffix(".npy")] = header.region(offset)
     if not tensors:
         raise _other_zip()
-    contents, sources = named.read("npz", data, tensors, strings, hints)
+    contents, sources = tensor_dicts.read("npz", data, tensors, strings, hints)
     for layer, match in enumerate(sources):
         for kind, name in match._asdict().items():
             if name in dtypes:
@@ -139,12 +139,12 @@ def _description(text: Bytes) -> tuple[dict[str, str], dict[str, str]]:
 
 def write_npz(cache: KVCache, file: BinaryIO) -> None:
     layout = cache.layout()
-    dtypes = {named.name_of(array): array.dtype for array in layout.arrays}
-    text = json.dumps({"metadata": named.to_strings(layout), "dtypes": dtypes})
+    dtypes = {tensor_dicts.name_of(array): array.dtype for array in layout.arrays}
+    text = json.dumps({"metadata": tensor_dicts.to_strings(layout), "dtypes": dtypes})
     require_small_index("description", len(text))
     with zipfile.ZipFile(file, "w") as archive:
         for array in layout.arrays:
-            with archive.open(f"{named.name_of(array)}.npy", "w", force_zip64=True) as entry:
+            with archive.open(f"{tensor_dicts.name_of(array)}.npy", "w", force_zip64=True) as entry:
                 dtype = _write_header(entry, array.shape, array.dtype)
                 write_in_order(entry, cache.array(array), dtype)
         with archive.open(_DESCRIPTION, "w") as entry:

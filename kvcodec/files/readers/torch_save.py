@@ -7,9 +7,9 @@ that it names are not needed, and their versions do not matter.
 import re
 
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.files import named, torch_pickles
+from kvcodec.files import tensor_dicts, torch_pickles
 from kvcodec.files.contents import Contents, Hints, Layer
-from kvcodec.files.names import Match
+from kvcodec.files.name_matching import Match
 from kvcodec.files.torch_pickles import Tree
 from kvcodec.files.zips import Entry
 from kvcodec.layout import MAX_START
@@ -34,7 +34,7 @@ def read(data: Bytes, entries: list[Entry], pickle: Entry, hints: Hints) -> Cont
     text = data[pickle.offset : pickle.offset + pickle.size]
     tree = torch_pickles.read(text, by_name, {_SEEN, _SEEN_BY_WINDOW})
     regions = {name: tensor.region for name, tensor in tree.tensors.items()}
-    contents, sources = named.read("torch.save", data, regions, {}, hints, nested=True)
+    contents, sources = tensor_dicts.read("torch.save", data, regions, {}, hints, nested=True)
     claimed = (part.nbytes for layer in contents.layers for each in layer for part in each or ())
     if sum(claimed) > _MAX_REUSE * len(data):
         raise KVCodecError(f"its tensors claim over {_MAX_REUSE} times the bytes that it has")

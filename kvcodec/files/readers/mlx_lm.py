@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.files.contents import Contents, Layer
-from kvcodec.files.named import Tensors
 from kvcodec.files.regions import FLOAT_SIZES, Region
+from kvcodec.files.tensor_dicts import Tensors
 from kvcodec.layout import MAX_START
 from kvcodec.rope.layers import MAX_LAYERS, one_if_alike
 from kvcodec.runtime.arrays import Bytes

@@ -1,0 +1,41 @@
+"""Opens a .kvc file or pipe, either whole or just far enough to describe it."""
+
+import mmap
+import os
+import struct
+
+import numpy as np
+
+from kvcodec.container import MAGIC, MAX_HEADER_BYTES
+from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.inputs import checked_size, read_errors
+from kvcodec.runtime.paths import STREAM, is_pipe, naming, opened
+from kvcodec.runtime.workspace import START_BYTES, Workspace
+
+_COUNTS = struct.Struct("<16xQQ")  # in the prefix: the header's bytes, and the number of pieces
+_INDEX_ENTRY_BYTES = 16
+_MAP_NORESERVE = 0x4000  # Linux's value, which Python's mmap module lacks before 3.13
+
+
+def require_kvc(start: bytes) -> None:
+    """Refuses a file whose first bytes are not those of a .kvc."""
+    if not start.startswith(MAGIC):
+        raise KVCodecError("it is not .kvc data" if start else "it is empty")
+
+
+def kvc_header(workspace: Workspace, path: StrPath) -> Bytes:
+    """Returns a .kvc with zeros in place of its pieces, having read only its header and index."""
+    if path == STREAM or is_pipe(path):
+        return workspace.input(path, require_kvc)
+    with opened(path) as file, naming(path), read_errors():
+        require_kvc(start := file.read(START_BYTES))
+        header_bytes, pieces = _COUNTS.unpack_from(start.ljust(START_BYTES))
+        size, front = checked_size(file), START_BYTES + header_bytes + _INDEX_ENTRY_BYTES * pieces
+        if header_bytes > MAX_HEADER_BYTES or front > size + START_BYTES:
+            front = START_BYTES  # The prefix is enough for `Container` to refuse the file.
+        # An anonymous mapping takes memory only where it is written to.
+        data = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+        os.preadv(file.fileno(), [data[:front].data], 0)
+    return data
