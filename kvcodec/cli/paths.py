@@ -10,8 +10,7 @@ import typer
 
 from kvcodec.cli.terminal import report
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.atomic import StrPath
-from kvcodec.runtime.paths import STREAM, identity_of, shown
+from kvcodec.runtime.paths import STREAM, StrPath, identity_of, shown
 
 # Not Path, which would turn "./-" into "-" and drop the slash that marks a folder.
 Paths = Annotated[list[str], typer.Argument(metavar="IN... [OUT]", show_default=False)]

@@ -12,8 +12,7 @@ from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import resolve_device
-from kvcodec.runtime.atomic import check_writable
-from kvcodec.runtime.paths import check_output
+from kvcodec.runtime.atomic import check_output, check_writable
 
 
 def calibrate(

@@ -14,8 +14,9 @@ from kvcodec.cli.options import Force, Input, Output, Threads, parse_range
 from kvcodec.cli.paths import have_same_extension, holds_data
 from kvcodec.cli.terminal import say_json
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
+from kvcodec.runtime.atomic import check_output
 from kvcodec.runtime.inputs import first_bytes
-from kvcodec.runtime.paths import check_output, naming
+from kvcodec.runtime.paths import naming
 from kvcodec.runtime.workspace import Workspace
 from kvcodec.tkv1.stream import MAGIC, require_magic
 

@@ -5,10 +5,9 @@ from typing import Any
 
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.rope import Rope
-from kvcodec.runtime.atomic import StrPath
 from kvcodec.runtime.inputs import MAX_INDEX_BYTES, first_bytes, read_whole
 from kvcodec.runtime.json_limits import parse_json
-from kvcodec.runtime.paths import naming
+from kvcodec.runtime.paths import StrPath, naming
 
 _SIGNS = {"model_type", "text_config", "num_hidden_layers", "n_layer", "rope_theta", "head_dim"}
 

@@ -8,7 +8,7 @@ from kvcodec.files import zips
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.readers import llama_cpp, numpy, safetensors, torch_save
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.atomic import StrPath
+from kvcodec.runtime.paths import StrPath
 from kvcodec.runtime.workspace import START_BYTES, Workspace
 
 WRITERS = {

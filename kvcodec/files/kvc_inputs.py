@@ -9,9 +9,8 @@ import numpy as np
 from kvcodec.container import MAGIC, MAX_HEADER_BYTES
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.atomic import StrPath
 from kvcodec.runtime.inputs import checked_size, read_errors
-from kvcodec.runtime.paths import STREAM, is_pipe, naming, opened
+from kvcodec.runtime.paths import STREAM, StrPath, is_pipe, naming, opened
 from kvcodec.runtime.workspace import START_BYTES, Workspace
 
 _COUNTS = struct.Struct("<16xQQ")  # in the prefix: the header's bytes, and the number of pieces

@@ -11,8 +11,8 @@ from kvcodec.coding.outputs import FileOutput
 from kvcodec.container import MAGIC, Container
 from kvcodec.container.origin import require_no_caveat
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.atomic import StrPath, atomic_file
-from kvcodec.runtime.paths import naming
+from kvcodec.runtime.atomic import atomic_file
+from kvcodec.runtime.paths import StrPath, naming
 
 if TYPE_CHECKING:  # the readers would slow every start-up
     from kvcodec.files.contents import Contents

@@ -19,8 +19,8 @@ from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.geometry import Geometry, RopeChoice, settle
 from kvcodec.layout import MAX_CHANNELS, Layout
 from kvcodec.runtime.arrays import resolve_device
-from kvcodec.runtime.atomic import StrPath
-from kvcodec.runtime.paths import check_output, naming
+from kvcodec.runtime.atomic import check_output
+from kvcodec.runtime.paths import StrPath, naming
 from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
 

@@ -15,8 +15,8 @@ from kvcodec.files.kvc_inputs import require_kvc
 from kvcodec.files.regions import Parts, overlaps
 from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Bytes, dtype_name
-from kvcodec.runtime.atomic import StrPath
-from kvcodec.runtime.paths import STREAM, check_output, naming
+from kvcodec.runtime.atomic import check_output
+from kvcodec.runtime.paths import STREAM, StrPath, naming
 from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
 

@@ -6,8 +6,7 @@ import torch
 
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.atomic import StrPath
-from kvcodec.runtime.paths import naming
+from kvcodec.runtime.paths import StrPath, naming
 from kvcodec.runtime.safetensors_index import StoredTensor, read_index
 from kvcodec.runtime.workspace import Workspace
 

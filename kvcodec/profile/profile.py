@@ -16,9 +16,9 @@ from kvcodec.layout import Layout
 from kvcodec.profile.file import DESCRIPTION, HASH, read
 from kvcodec.rope.layers import MAX_LAYERS
 from kvcodec.runtime.access import Access
-from kvcodec.runtime.atomic import StrPath, atomic_file
+from kvcodec.runtime.atomic import atomic_file
 from kvcodec.runtime.json_limits import parse_json
-from kvcodec.runtime.paths import naming
+from kvcodec.runtime.paths import StrPath, naming
 
 VERSION = 1
 

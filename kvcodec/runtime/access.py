@@ -1,4 +1,4 @@
-"""Who may use a new file. A cache gives its prompt away, so a copy must not gain readers."""
+"""Decides who may use a new file. A cache gives its prompt away, so a copy gains no readers."""
 
 import contextlib
 import os
@@ -10,6 +10,8 @@ _ACL = "system.posix_acl_access"
 
 
 class Access(NamedTuple):
+    """A file's permissions, and whom they are for."""
+
     mode: int
     owner: int
     group: int
@@ -17,14 +19,14 @@ class Access(NamedTuple):
 
     @staticmethod
     def of(file: str | os.PathLike[str] | int) -> "Access":
-        """Takes a path, or a file descriptor."""
+        """Reads the access to a file, which is given as a path or as a descriptor."""
         status, acl = os.stat(file), b""  # noqa: PTH116
         with contextlib.suppress(OSError):
             acl = os.getxattr(file, _ACL)
         return Access(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid, acl)
 
     def widest_mode_for(self, copy: "Access") -> int:
-        """The bits that give the group and the others of `copy` no more than they have here."""
+        """Returns the mode that gives nobody but its owner more access to `copy` than to this."""
         if (copy.group, copy.acl) == (self.group, self.acl):
             return self.mode | stat.S_IRWXU
         # The group's bits stand for other people there, so they get only what everyone has here.
@@ -33,14 +35,20 @@ class Access(NamedTuple):
 
 
 def creation_mode(replaced: Access | None, sources: Sequence[Access]) -> int:
-    """The mode to create a file with, so that it is private from its first moment if they are."""
+    """Returns the mode to create a file with, which the system then narrows by the umask."""
     mode = 0o666
     for original in filter(None, (replaced, *sources)):
         mode &= original.mode | stat.S_IRWXU
     return mode
 
 
-def grant(descriptor: int, replaced: Access | None, sources: Sequence[Access]) -> None:
+def try_access(descriptor: int, replaced: Access | None, sources: Sequence[Access]) -> Access:
+    """Calls `grant`, and returns the access that the system let the file have."""
+    grant(descriptor, replaced, sources)
+    return Access.of(descriptor)
+
+
+def grant(descriptor: int, replaced: Access | None, sources: Sequence[Access] = ()) -> None:
     """Gives a new file the access of the file that it replaces, less what a source denies.
 
     Only root can keep an owner, and only a member a group. Some file systems have no modes at all.

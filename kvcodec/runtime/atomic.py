@@ -1,31 +1,40 @@
-"""Files that appear whole or not at all."""
+"""Writes files that appear whole or not at all.
+
+A file is written under a hidden name in its folder, and then renamed. Its writer locks it
+meanwhile, so the next writer in that folder can tell what a killed one left, and removes that.
+"""
 
 import contextlib
-import errno
 import fcntl
 import os
 import secrets
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.access import Access, creation_mode, grant
+from kvcodec.runtime.access import Access, creation_mode, grant, try_access
+from kvcodec.runtime.paths import STREAM, StrPath, identity_of, os_errors
 
-StrPath: TypeAlias = str | os.PathLike[str]
 _PARTIAL = ".kvcodec-{}.partial"
 
 
+def check_output(source: StrPath, out: StrPath, overwrite: bool) -> None:
+    """Refuses, before the work starts, an output that may not be written or that is the input."""
+    if out != STREAM:
+        if source != STREAM and (identity := identity_of(out)) and identity == identity_of(source):
+            raise KVCodecError(f"{out} is the input too; write to another file")
+        check_writable(out, overwrite)
+
+
 def check_writable(path: StrPath, overwrite: bool) -> Path:
-    """The file that `path` leads to, if it may be written."""
-    try:
+    """Returns the file that `path` leads to through any links, if it may be written."""
+    with os_errors(f"cannot write {path}", ValueError):
         target = Path(os.path.realpath(path))
         has_directory, existing = target.parent.is_dir(), None
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             existing = target.stat()
-    except (OSError, ValueError) as error:  # the latter for a name with a null character
-        raise _cannot_write(path, error) from error
     if not has_directory:
         raise KVCodecError(f"cannot write {path}: its directory does not exist")
     if existing and not stat.S_ISREG(existing.st_mode):
@@ -44,67 +53,44 @@ def atomic_file(
     Args:
         sources: the access to the files that it is made from. It is as private as each of them.
     """
-    try:
-        target = check_writable(path, overwrite)
-        replaced = None
+    with os_errors(f"cannot write {path}"):
+        target, replaced = check_writable(path, overwrite), None
         with contextlib.suppress(FileNotFoundError):
             replaced = Access.of(target)
-        partial = target.with_name(_PARTIAL.format(secrets.token_hex(8)))
         _sweep(target.parent)
-        descriptor, named = _create(partial, creation_mode(replaced, sources))
+        partial = target.with_name(_PARTIAL.format(secrets.token_hex(8)))
         try:
-            with os.fdopen(descriptor, "w+b") as file:
-                grant(descriptor, replaced, sources)
+            # A new file starts with the umask's mode and our own group, and whoever opens it then
+            # can go on reading. So its access is settled on an empty file, and copied from there.
+            with _create_locked(partial, creation_mode(replaced, sources)) as trial:
+                access = try_access(trial.fileno(), replaced, sources)
+                partial.unlink()
+            with _create_locked(partial, stat.S_IRUSR | stat.S_IWUSR) as file:
+                grant(file.fileno(), access)
                 yield file
                 file.flush()
-                os.fsync(descriptor)
-                if not named:
-                    # A directory descriptor makes Python use linkat, which can follow the link.
-                    os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
-                _publish(partial, target, overwrite)
+                os.fsync(file)
+                if not overwrite:
+                    check_writable(target, overwrite)  # Another writer may have been faster.
+                partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
 
 
-def _cannot_write(path: StrPath, error: Exception) -> KVCodecError:
-    return KVCodecError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}")
-
-
-def _create(partial: Path, mode: int) -> tuple[int, bool]:
-    """Locked; and without a name where the system allows, so it vanishes even if we are killed."""
-    if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
-        with contextlib.suppress(OSError):
-            return _locked(os.open(partial.parent, os.O_TMPFILE | os.O_RDWR, mode)), False
+def _create_locked(partial: Path, mode: int) -> BinaryIO:
+    """Tries again if another writer's sweep takes the new file before it is locked."""
     while True:
-        descriptor = _locked(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode))
+        file = os.fdopen(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode), "w+b")
+        with contextlib.suppress(OSError):  # Where there are no locks, nothing is swept either.
+            fcntl.flock(file, fcntl.LOCK_EX)
         if partial.exists():
-            return descriptor, True
-        os.close(descriptor)  # another writer swept it away before it was locked
-
-
-def _locked(descriptor: int) -> int:
-    with contextlib.suppress(OSError):  # where there are no locks, nothing is swept either
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    return descriptor
-
-
-def _publish(partial: Path, target: Path, overwrite: bool) -> None:
-    if not overwrite:
-        try:
-            os.link(partial, target)  # unlike a rename, this fails if someone was faster
-            return
-        except OSError as error:
-            check_writable(target, overwrite)
-            if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
-                raise
-    partial.replace(target)
+            return file
+        file.close()
 
 
 def _sweep(folder: Path) -> None:
-    """Removes what killed writers left. A living one has its file locked."""
+    """Removes the partial files that no writer has locked."""
     for partial in filter(Path.is_file, folder.glob(_PARTIAL.format("*"))):
         with contextlib.suppress(OSError), partial.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             partial.unlink()

@@ -18,9 +18,8 @@ import xxhash
 
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.atomic import StrPath
 from kvcodec.runtime.native import ffi, lib, pointer
-from kvcodec.runtime.paths import naming, opened
+from kvcodec.runtime.paths import StrPath, naming, opened
 
 # docs/limits.md lists what a file may hold.
 MAX_FILE_BYTES = 1 << 40

@@ -1,53 +1,34 @@
-"""Opening a user's file, with errors that name it."""
+"""Opens and identifies a user's files, with errors that name them."""
 
 import contextlib
+import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.atomic import StrPath, check_writable
 
+StrPath: TypeAlias = str | os.PathLike[str]
 STREAM = "-"  # in place of a path: standard input or output
 
 
-def opened(path: StrPath) -> BinaryIO:
+@contextlib.contextmanager
+def os_errors(what: str, *others: type[Exception], remedy: str = "") -> Iterator[None]:
+    """Turns an OSError, or one of `others`, into a refusal such as "cannot read x: No such file".
+
+    A call that takes a user's path also raises ValueError, if that has a null character.
+    """
     try:
-        if stat.S_ISREG(Path(path).stat().st_mode):
-            return Path(path).open("rb")
-    except (OSError, ValueError) as error:  # the latter for a name with a null character
+        yield
+    except (OSError, *others) as error:
         reason = getattr(error, "strerror", None) or error
-        raise KVCodecError(f"cannot read {path}: {reason}") from error
-    raise KVCodecError(f"cannot read {path}: it is not a regular file")
-
-
-def check_output(source: StrPath, out: StrPath, overwrite: bool) -> None:
-    """Before the work starts, not after it."""
-    if out != STREAM:
-        if source != STREAM and (identity := identity_of(out)) and identity == identity_of(source):
-            raise KVCodecError(f"{out} is the input too; write to another file")
-        check_writable(out, overwrite)
-
-
-def identity_of(path: StrPath) -> tuple[int, int] | None:
-    """What all the names of one file have in common; None if the path leads to none."""
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino
-
-
-def is_pipe(path: StrPath) -> bool:
-    try:
-        return stat.S_ISFIFO(Path(path).stat().st_mode)
-    except (OSError, ValueError):
-        return False
+        raise KVCodecError(f"{what}: {reason}{remedy}") from error
 
 
 @contextlib.contextmanager
 def naming(path: StrPath) -> Iterator[None]:
+    """Puts the path in front of any refusal that the block raises."""
     try:
         yield
     except KVCodecError as error:
@@ -55,4 +36,30 @@ def naming(path: StrPath) -> Iterator[None]:
 
 
 def shown(path: StrPath, stream: str = "standard input") -> str:
+    """Returns what a message calls the path."""
     return stream if path == STREAM else str(path)
+
+
+def opened(path: StrPath) -> BinaryIO:
+    """Opens a regular file for reading. Anything else could block, or never end."""
+    with os_errors(f"cannot read {path}", ValueError):
+        if stat.S_ISREG(Path(path).stat().st_mode):
+            return Path(path).open("rb")
+    raise KVCodecError(f"cannot read {path}: it is not a regular file")
+
+
+def identity_of(path: StrPath) -> tuple[int, int] | None:
+    """Returns the device and inode that all names of a file share, or None if there is no file."""
+    status = _status(path)
+    return (status.st_dev, status.st_ino) if status else None
+
+
+def is_pipe(path: StrPath) -> bool:
+    status = _status(path)
+    return status is not None and stat.S_ISFIFO(status.st_mode)
+
+
+def _status(path: StrPath) -> os.stat_result | None:
+    with contextlib.suppress(OSError, ValueError):
+        return Path(path).stat()
+    return None

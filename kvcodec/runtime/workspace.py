@@ -20,8 +20,8 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime import inputs
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.atomic import StrPath, atomic_file
-from kvcodec.runtime.paths import STREAM, is_pipe, naming, opened
+from kvcodec.runtime.atomic import atomic_file
+from kvcodec.runtime.paths import STREAM, StrPath, is_pipe, naming, opened
 
 START_BYTES = 64  # enough to tell a file's type by
 _MAX_IN_MEMORY = 64 << 20  # larger inputs are mapped

@@ -1,5 +1,6 @@
 """An output is as private as its input, and as the file that it replaces."""
 
+import contextlib
 import os
 import stat
 import struct
@@ -107,14 +108,32 @@ def test_a_redirected_file_counts_as_the_input(monkeypatch):
 
 
 def test_a_partial_file_is_private_from_its_first_moment(monkeypatch):
-    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # as on a kernel without it
-    monkeypatch.setattr("tempfile._O_TMPFILE_WORKS", False)
     seen = []
     monkeypatch.setattr(atomic, "grant", lambda file, *_: seen.append(Access.of(file).mode))
     Path("in.npy").chmod(0o600)
     compress_file("in.npy", "out")
     kvcodec.save(kvcodec.KVCache([X]), Path("out").rename("out.kvc"))
     assert seen == [0o600, 0o600]
+
+
+@needs_root
+def test_the_writers_own_group_never_gets_to_open_the_output(monkeypatch):
+    os.chown("in.npy", -1, OTHER_ID)
+    Path("in.npy").chmod(0o640)
+    fchown = os.fchown
+    with contextlib.ExitStack() as stack:
+        exposed = []
+
+        def open_as_that_group_could(descriptor, *ids):
+            status = os.fstat(descriptor)
+            if status.st_gid != OTHER_ID and status.st_mode & stat.S_IRGRP:
+                exposed.append(stack.enter_context(Path(f"/proc/self/fd/{descriptor}").open("rb")))
+            fchown(descriptor, *ids)
+
+        monkeypatch.setattr(os, "fchown", open_as_that_group_could)
+        compress_file("in.npy", "out")
+        assert not any(file.read() for file in exposed)
+    assert Access.of("out") == Access.of("in.npy")
 
 
 @needs_root

@@ -104,9 +104,7 @@ X = np.ones((1, 2, 4), np.float32)
 WRITER = """
 import os, resource, signal, sys
 import kvcodec
-path, fate, named = sys.argv[1:]
-if named == "True":
-    del os.O_TMPFILE
+path, fate = sys.argv[1:]
 if fate == "full":
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 import numpy as np
@@ -117,13 +115,10 @@ kvcodec.save(cache, path, progress=die if fate == "killed" else None)
 
 
 @pytest.mark.parametrize("fate", ["killed", "full"])
-@pytest.mark.parametrize("named", [False, True])
-def test_a_save_that_dies_leaves_the_old_file_and_no_lasting_litter(fate, named, tmp_path):
+def test_a_save_that_dies_leaves_the_old_file_and_no_lasting_litter(fate, tmp_path):
     path = tmp_path / "a.kvc"
     path.write_bytes(b"old")
-    run = subprocess.run(
-        [sys.executable, "-c", WRITER, path, fate, str(named)], capture_output=True
-    )
+    run = subprocess.run([sys.executable, "-c", WRITER, path, fate], capture_output=True)
     if fate == "killed":
         assert run.returncode == -signal.SIGKILL
     else:
@@ -133,8 +128,7 @@ def test_a_save_that_dies_leaves_the_old_file_and_no_lasting_litter(fate, named,
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_sweep_takes_only_the_files_of_dead_writers(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "O_TMPFILE")
+def test_a_sweep_takes_only_the_files_of_dead_writers(tmp_path):
     (tmp_path / ".kvcodec-dead.partial").touch()
     with atomic.atomic_file(tmp_path / "slow") as file:
         save(KVCache([X]), tmp_path / "fast.kvc")
