@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
@@ -11,15 +12,23 @@ from kvcodec.rope import Rope
 from kvcodec.rope.layers import each_layer
 from kvcodec.runtime.arrays import as_tensor, is_tensor
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig, PreTrainedModel
+
+# Layers are told by their exact class, since subclasses hold other things, such as quantised rows.
 GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
-_SHARING = "DummyLayer"  # stands in for a layer that reads another's cache
-_PRUNED = "pruned_spans"  # in the metadata: each layer's first position and end
+_SHARING_LAYER = "DummyLayer"  # stands in for a layer that reads another's cache
+_PRUNED = "pruned_spans"  # the key in the metadata for each layer's first position and end
 
 
 def from_transformers(
-    past: Any, config: Any, *, metadata: Mapping[str, Any] | None = None
-) -> KVCache:
-    """A view of a `DynamicCache` or `StaticCache`, with RoPE and positions filled in."""
+    past: "Cache", config: "PreTrainedConfig", *, metadata: Mapping[str, object] | None = None
+) -> KVCache["Tensor"]:
+    """Returns a view of a `DynamicCache` or `StaticCache`, with RoPE and positions filled in.
+
+    `config` is the model's. The tensors are not copied.
+    """
     if not hasattr(past, "layers"):
         raise KVCodecError(f"expected a transformers Cache, not {type(past).__name__}")
     keys, values, starts, has_pruned_window = [], [], [], False
@@ -30,7 +39,7 @@ def from_transformers(
         if not layer.is_initialized:
             raise KVCodecError(f"layer {index} of the cache is empty; run the model first")
         seen = int(layer.get_seq_length())
-        held = min(seen, layer.keys.shape[-2])  # fewer once a window has wrapped
+        held = min(seen, layer.keys.shape[-2])  # fewer once a sliding window has wrapped
         keys.append(layer.keys[..., :held, :])
         values.append(layer.values[..., :held, :])
         starts.append(seen - held)
@@ -39,20 +48,17 @@ def from_transformers(
     if not keys:
         raise KVCodecError("the cache is empty; run the model first")
     rope = Rope.from_config(config, tokens=starts[0] + keys[0].shape[-2])
-    cache = KVCache(
-        keys,
-        values,
-        rope=rope[: len(keys)] if isinstance(rope, list) else rope,
-        start=starts if any(starts) else 0,
-        metadata=metadata,
-    )
-    if has_pruned_window:  # or it could not be told from a part of a cache, which lacks rows too
+    if isinstance(rope, list):
+        rope = rope[: len(keys)]  # the config also lists the layers that share a cache
+    cache = KVCache(keys, values, rope=rope, start=starts if any(starts) else 0, metadata=metadata)
+    if has_pruned_window:
+        # Without this mark, `to_transformers` would refuse it as a mere part of a cache.
         cache.metadata[_PRUNED] = _spans(cache)
     return cache
 
 
-def to_transformers(cache: KVCache, config: Any) -> Any:
-    """A `DynamicCache` that the model can continue from, on the cache's device."""
+def to_transformers(cache: KVCache, config: "PreTrainedConfig") -> "DynamicCache":
+    """Returns a `DynamicCache` that the model can continue from, on the cache's device."""
     past, layout = import_transformers().DynamicCache(config=config), cache.layout()
     layers = plain_layers(past)
     if len(layers) != len(cache.keys) or len(layout.arrays) != 2 * len(layers):
@@ -65,17 +71,17 @@ def to_transformers(cache: KVCache, config: Any) -> Any:
     for index, (start, end) in enumerate(spans):
         layer, pair = layers[index], layout.arrays[2 * index : 2 * index + 2]
         if not layer.is_sliding:  # it counts its own rows, so pruning may have left any number
-            require_continuable(index, start, end - start, end, None)
+            require_continuable(index, start, end - start, end, window=None)
         elif cache.metadata.get(_PRUNED) != spans:
             require_continuable(index, start, end - start, latest, layer.sliding_window)
-        layer.update(*(_states(cache, array) for array in pair))
+        layer.update(*(_batched_tensor(cache, array) for array in pair))
         if layer.is_sliding:  # or the next token would be taken for an earlier position
             layer.cumulative_length = end
     return past
 
 
 def require_continuable(layer: int, start: int, tokens: int, end: int, window: int | None) -> None:
-    """That a layer holds all that the query at position `end` sees."""
+    """Raises unless `tokens` rows from `start` on are all that a query at position `end` sees."""
     needed = max(end - window + 1, 0) if window else 0
     if start > needed or start + tokens != end:
         raise KVCodecError(
@@ -84,7 +90,8 @@ def require_continuable(layer: int, start: int, tokens: int, end: int, window: i
         )
 
 
-def import_transformers() -> Any:
+def import_transformers() -> ModuleType:
+    """Imports transformers, or raises an error that says how to install it."""
     try:
         import transformers
     except ImportError:
@@ -92,13 +99,13 @@ def import_transformers() -> Any:
     return transformers
 
 
-def cache_keyword(model: Any) -> str:
-    """What the model's `forward` calls its cache, which depends on the version of transformers."""
+def cache_keyword(model: "PreTrainedModel") -> str:
+    """Returns the name of `forward`'s cache argument, which varies with transformers' version."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def plain_layers(past: Any) -> list[Any]:
-    """Those of a new `DynamicCache`, if a `KVCache` can fill them."""
+def plain_layers(past: "DynamicCache") -> list["DynamicLayer"]:
+    """Returns the layers of a `DynamicCache`, or raises if a `KVCache` could not fill them."""
     layers = _own_layers(past)
     for index, layer in enumerate(layers):
         if type(layer).__name__ not in GROWING_LAYERS:
@@ -106,22 +113,28 @@ def plain_layers(past: Any) -> list[Any]:
     return layers
 
 
-def _own_layers(past: Any) -> list[Any]:
-    """Layers that share another's cache come last, and some versions leave them out."""
+def _own_layers(past: "Cache") -> list["DynamicLayer"]:
+    """Returns the layers without those that read another layer's cache.
+
+    Those come last, and some versions of transformers already leave them out.
+    """
     layers = list(past.layers)
-    while layers and type(layers[-1]).__name__ == _SHARING:
+    while layers and type(layers[-1]).__name__ == _SHARING_LAYER:
         layers.pop()
     return layers
 
 
 def _spans(cache: KVCache) -> list[list[int]]:
+    """Returns each layer's `[start, end]`, as lists because they are compared with parsed JSON."""
     starts = each_layer(cache.start, len(cache.keys))
     return [[start, start + keys.shape[-2]] for start, keys in zip(starts, cache.keys, strict=True)]
 
 
-def _states(cache: KVCache, array: ArrayLayout) -> Any:
+def _batched_tensor(cache: KVCache, array: ArrayLayout) -> "Tensor":
+    """Returns one of the cache's arrays as a tensor `[batch, heads, tokens, dim]`."""
     if array.scale is not None:
         raise KVCodecError("transformers takes no fp8 scales; decompress with the model's dtype")
     tensor = cache.array(array)
-    tensor = tensor if is_tensor(tensor) else as_tensor(tensor)  # calibration needs its gradient
+    # `as_tensor` would detach a tensor, and calibration needs its gradient.
+    tensor = tensor if is_tensor(tensor) else as_tensor(tensor)
     return tensor if tensor.ndim == 4 else tensor[None]

@@ -1,20 +1,22 @@
-"""Finds out by experiment whether a model can go on from a stored prefix.
+"""Finds out by experiment whether a model can continue from a stored prefix.
 
 A short prompt is run whole, and then as a hit would run it: a first part, an unrelated call, and
 the rest from a restored cache. For faults that begin at some length, a few tokens are run whole
 and in parts after a made-up cache of the caller's length, so nothing long is ever computed.
 
 The caches and logits must agree as far as rounding lets them. How far that is differs widely
-between models, so it is measured too, by moving every embedding by one rounding step.
+between models, so it is measured too, by moving every embedding by one rounding error.
 """
+
+from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -26,16 +28,22 @@ from kvcodec.integrations.hf_calls import cache_in, empty_cache, prefill, restor
 from kvcodec.integrations.hf_identity import attributes
 from kvcodec.rope import Rope
 
-_TOKENS, _MIN_TOKENS = 16, 6  # of the short prompt, which stays within a sliding window if it can
-_TAIL = 8  # tokens that follow the made-up cache
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
+    from transformers.utils import ModelOutput
+
+# The short prompt has the first length. To fit in a sliding window it shrinks, down to the second.
+_SHORT_TOKENS, _MIN_SHORT_TOKENS = 16, 6
+_TAIL_TOKENS = 8  # follow the made-up cache
 _RECHECK_GROWTH = 1.25  # a prompt this many times as long as any that passed is checked
 # Rounding can send a token to another expert. A real fault shows with every prompt.
 _TRIALS = 3
-# Differences up to this many times the measured effect of a rounding step count as rounding.
+# Differences up to this many times the measured effect of a rounding error count as rounding.
 _NOISE_FACTOR = 4
-_NEGLIGIBLE = 1e-4  # of a row's usual norm; most f32 models differ by about 1e-6
-_MIN_STEP = 2**-20  # eight of f32's steps; one alone is mostly rounded away in the next sum
-_REMEMBERED = 64  # identities; one that is forgotten is checked again
+_NEGLIGIBLE = 1e-4  # as a share of a row's usual norm; most f32 models differ by about 1e-6
+_MIN_EPSILON = 2**-20  # eight times f32's, since one ulp is mostly rounded away in the next sum
+_MASKED_LOGIT = 1e15  # a logit at least this large in magnitude stands for a forbidden token
+_MAX_IDENTITIES = 64  # are remembered; one that is forgotten is checked again
 _MAX_SAVED_BUFFER = 1 << 16  # elements; larger buffers are tables or quantised weights
 
 _UNREPEATABLE = "a model whose cache depends on earlier calls, or on chance"
@@ -43,7 +51,9 @@ _NOT_CAUSAL = "a model whose prefill in two parts differs from the whole"
 _TOO_LONG = "a prompt so long that this model's prefill in two parts differs from the whole"
 _CHANGED = "a model that has changed in more than its weights, config and adapters"
 
-Rows = list[Tensor]  # `[tokens, channels]`: each layer's keys and values, and the last logits
+# What two runs are compared by: each layer's keys and values and then the last logits, each as
+# `[tokens, channels]`.
+Rows = list[Tensor]
 
 
 @dataclass
@@ -52,7 +62,7 @@ class _Findings:
 
     reference: Rows | None = None  # the short prompt's rows, when the model first passed
     attributes: object = None
-    longest_passed: int = 0
+    longest_passed: int = 0  # this and the next are lengths of prompts
     shortest_failed: float = math.inf
     obstacle: str | None = None  # for prompts from `shortest_failed` on
 
@@ -60,30 +70,28 @@ class _Findings:
 class PrefixCheck:
     """Runs the experiments once for each identity, and again if the modules' attributes change.
 
-    Attributes change when someone sets them, and when another call leaves something behind, as an
-    image does in Qwen2-VL. The experiment tells the two apart, and its prefill clears the latter.
+    An identity is the caller's name for one state of the weights and adapters. The attributes
+    change when someone sets them, and when another call leaves something behind, as an image does
+    in Qwen2-VL. The experiment tells the two apart, and its prefill clears the latter.
+
+    Attributes:
+        windows: the sizes of the model's sliding windows, if it has any.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         layers = hf.plain_layers(empty_cache(model))
         self.windows = sorted({layer.sliding_window for layer in layers if layer.is_sliding})
-        self._short_length = max(min([_TOKENS, *self.windows]), _MIN_TOKENS)
-        self._findings: dict[str, _Findings] = {}
+        self._short_length = max(min([_SHORT_TOKENS, *self.windows]), _MIN_SHORT_TOKENS)
+        self._findings_of = lru_cache(_MAX_IDENTITIES)(lambda identity: _Findings())
 
     def obstacle(self, identity: str, tokens: int) -> str | None:
-        """Why no prefix can serve a prompt of this many tokens. It may run the model."""
-        found = self._findings.get(identity, _Findings())
+        """Returns why no prefix can serve a prompt of this length, or None. May run the model."""
+        found = self._findings_of(identity)
         if found.attributes != attributes(self._model):
-            found = _Findings(found.reference)
-            if obstacle := self._run(partial(self._check_short_prompt, found)):
-                found.shortest_failed, found.obstacle = 0, obstacle
-            else:
-                found.longest_passed = self._short_length
-        self._findings.pop(identity, None)
-        self._findings[identity] = found
-        if len(self._findings) > _REMEMBERED:
-            del self._findings[next(iter(self._findings))]
+            found.obstacle = self._run(partial(self._check_short_prompt, found))
+            found.attributes, found.longest_passed = None, self._short_length
+            found.shortest_failed = 0 if found.obstacle else math.inf
 
         is_longer = tokens > _RECHECK_GROWTH * found.longest_passed
         is_longer |= any(found.longest_passed <= window < tokens for window in self.windows)
@@ -95,10 +103,11 @@ class PrefixCheck:
         return found.obstacle if tokens >= found.shortest_failed else None
 
     def note_call(self, identity: str) -> None:
-        """Accepts the attributes as a text prompt has left them."""
-        self._findings[identity].attributes = attributes(self._model)
+        """Records the attributes as a text prompt has left them, so they cause no new check."""
+        self._findings_of(identity).attributes = attributes(self._model)
 
     def _run(self, experiment: Callable[[], str | None]) -> str | None:
+        """Returns the obstacle that an experiment finds. An exception in it counts as one."""
         # A model that passes does not depend on earlier calls. One that fails may, so its state is
         # put back. Doing that always would undo the set-up that some layers do on their first call.
         restore = _snapshot(self._model)
@@ -114,17 +123,18 @@ class PrefixCheck:
         return obstacle
 
     def _check_short_prompt(self, findings: _Findings) -> str | None:
+        """Compares a short prompt with a hit on its first half, and with what it gave before."""
         model, tokens = self._model, self._short_length
         trials = []
         for seed in range(_TRIALS):
             ids = _prompt(model, tokens, seed)
             trials.append(_Trial(model, partial(prefill, model, ids, None), tokens))
-            with _same_random_numbers(model):
+            with _forked_rng(model):
                 start = prefill(model, ids[:, : tokens // 2], empty_cache(model), decode_last=True)
                 stored = hf.from_transformers(cache_in(start), model.config)
                 if stored.tokens > tokens // 2:
                     return "a model that adds tokens of its own to the cache"
-                prefill(model, ids[:, -3:], None)
+                prefill(model, ids[:, -3:], None)  # an unrelated call, as may come before a hit
                 parts = _rows(model, prefill(model, ids, restored_cache(model, stored)), tokens)
             if not (obstacle := trials[-1].fault(parts, _NOT_CAUSAL)):
                 findings.reference = findings.reference or trials[0].whole
@@ -132,22 +142,23 @@ class PrefixCheck:
         return obstacle
 
     def _check_length(self, tokens: int) -> str | None:
+        """Compares the end of a prompt of this length, run at once and in two parts."""
         model = self._model
-        tail = min(_TAIL, tokens - 1)
+        tail = min(_TAIL_TOKENS, tokens - 1)
         ropes = [Rope.from_config(model.config, tokens=n) for n in (tokens - tail, tokens)]
         if ropes[0] != ropes[1]:  # no hit spans a change of RoPE, so neither may the experiment
             tokens += tail
-        with _same_random_numbers(model):
+        with _forked_rng(model):
             sample = cache_in(prefill(model, _prompt(model, self._short_length, 0), None))
 
-        def run(ids: Tensor, decode_last: bool = False) -> Any:
+        def run(ids: Tensor, *, decode_last: bool = False) -> ModelOutput:
             past = restored_cache(model, _made_up_cache(sample, tokens - tail))
             return prefill(model, ids, past, decode_last=decode_last)
 
         for seed in range(_TRIALS):
             ids = _prompt(model, tokens, seed)
             trial = _Trial(model, partial(run, ids), tail)
-            with _same_random_numbers(model):
+            with _forked_rng(model):
                 parts = _rows(model, run(ids, decode_last=True), tail)
             if not (obstacle := trial.fault(parts, _TOO_LONG)):
                 break
@@ -155,35 +166,36 @@ class PrefixCheck:
 
 
 class _Trial:
-    """Runs a prompt whole with `call`, and holds other rows of its `last` tokens against that."""
+    """Runs a prompt whole with `call`, and compares other runs with it on the `last` tokens."""
 
-    def __init__(self, model: Any, call: Callable[[], Any], last: int) -> None:
+    def __init__(self, model: PreTrainedModel, call: Callable[[], ModelOutput], last: int) -> None:
         self._model, self._call, self._last = model, call, last
         self.whole = self._run()
 
     def fault(
-        self, other: Rows, name: str, over_tokens: Callable[[Tensor], Tensor] = torch.max
+        self, other: Rows, obstacle: str, over_tokens: Callable[[Tensor], Tensor] = torch.max
     ) -> str | None:
-        """None if `other` differs from the whole run by rounding only."""
-        step = _rounding_step(self._model)
-        floor = max(_NEGLIGIBLE, 2 * step)
+        """Returns `obstacle` if `other` differs from the whole run by more than rounding."""
+        epsilon = _epsilon(self._model)
+        floor = max(_NEGLIGIBLE, 2 * epsilon)
         differences = self._distances(other, over_tokens)
         if max(differences) <= floor:
             return None
         # Without this, a drift from one call to the next would be measured as rounding.
         if max(self._distances(self._run(), torch.median)) > 2 * floor:
             return _UNREPEATABLE
-        with _nudged_embeddings(self._model, step):
+        with _nudged_embeddings(self._model, epsilon):
             noises = self._distances(self._run(), torch.max)
         pairs = zip(differences, noises, strict=True)
-        return name if any(d > max(floor, _NOISE_FACTOR * noise) for d, noise in pairs) else None
+        differs = any(difference > max(floor, _NOISE_FACTOR * noise) for difference, noise in pairs)
+        return obstacle if differs else None
 
     def _run(self) -> Rows:
-        with _same_random_numbers(self._model):
+        with _forked_rng(self._model):
             return _rows(self._model, self._call(), self._last)
 
     def _distances(self, other: Rows, over_tokens: Callable[[Tensor], Tensor]) -> list[float]:
-        """For each array, relative to its rows' mean norm."""
+        """Returns each array's distance from the whole run's, relative to its rows' mean norm."""
         if [x.shape for x in other] != [x.shape for x in self.whole]:
             return [math.inf] * len(self.whole)
         return [
@@ -192,26 +204,29 @@ class _Trial:
         ]
 
 
-def _rows(model: Any, output: Any, last: int) -> Rows:
-    """Of the last tokens, in f32 on the CPU. Masked logits and NaN count as zero."""
+def _rows(model: PreTrainedModel, output: ModelOutput, last: int) -> Rows:
+    """Returns the last tokens' rows, in f32 on the CPU. Masked logits and NaN count as zero."""
     cache = hf.from_transformers(cache_in(output), model.config)
     arrays = [cache.array(array)[0, :, -last:] for array in cache.layout().arrays]
     rows = [*(x.transpose(0, 1).flatten(1) for x in arrays), output.logits[-1]]
     rows = [x.to("cpu", torch.float32) for x in rows]
-    return [x.where(x.abs() < 1e15, 0) for x in rows]
+    return [x.where(x.abs() < _MASKED_LOGIT, 0) for x in rows]
 
 
-def _prompt(model: Any, tokens: int, seed: int) -> Tensor:
-    """Random tokens, away from both ends of the vocabulary, where the special ones are."""
+def _prompt(model: PreTrainedModel, tokens: int, seed: int) -> Tensor:
+    """Returns random tokens, away from both ends of the vocabulary, where the special ones are."""
     size = model.config.get_text_config(decoder=True).vocab_size
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(size // 4, 3 * size // 4, (1, tokens), generator=generator, device="cpu")
     return ids.to(model.device)
 
 
-def _made_up_cache(sample: Any, end: int) -> KVCache:
-    """For the positions up to `end`. It repeats the values of the model's cache `sample`, and its
-    keys are zeros, so that every row gets the same share of the attention."""
+def _made_up_cache(sample: Cache, end: int) -> KVCache[Tensor]:
+    """Makes up a cache for the positions before `end`, without running the model on them.
+
+    It repeats the values in the model's real cache `sample`. Its keys are zeros, so that every row
+    gets the same share of the attention.
+    """
     keys, values, starts = [], [], []
     for layer in hf.plain_layers(sample):
         held = min(layer.sliding_window - 1, end) if layer.is_sliding else end
@@ -221,20 +236,20 @@ def _made_up_cache(sample: Any, end: int) -> KVCache:
         starts.append(end - held)
         if layer.is_sliding:
             # The oldest row outweighs all others, so a token that wrongly sees it shows that
-            # however long the window is. The bound is for fp16.
+            # however long the window is. The clamp keeps it within fp16's range.
             values[-1][:, :, :1] = (layer.values[:, :, -1:].float() * held).clamp(-1e4, 1e4)
     return KVCache(keys, values, start=starts)
 
 
-def _rounding_step(model: Any) -> float:
-    """The relative size of a rounding step in a matrix product, under autocast or TF32 too."""
+def _epsilon(model: PreTrainedModel) -> float:
+    """Measures the machine epsilon of a matrix product, which autocast and TF32 change too."""
     x = torch.linspace(1, 2, 64 * 64, dtype=torch.float32, device=model.device).view(64, 64)
     product = x.to(model.dtype) @ torch.eye(64, dtype=model.dtype, device=model.device)
-    return max(2 * float((product - x).abs().max()), _MIN_STEP)
+    return max(2 * float((product - x).abs().max()), _MIN_EPSILON)
 
 
-@contextmanager
-def _nudged_embeddings(model: Any, step: float) -> Iterator[None]:
+def _nudged_embeddings(model: PreTrainedModel, epsilon: float) -> AbstractContextManager[object]:
+    """Returns a context in which this thread's embeddings are off by a relative `epsilon`."""
     thread = threading.get_ident()
 
     def nudge(module: Module, inputs: object, x: Tensor) -> Tensor:
@@ -242,30 +257,27 @@ def _nudged_embeddings(model: Any, step: float) -> Iterator[None]:
             return x
         generator = torch.Generator().manual_seed(0)
         signs = torch.randint(2, x.shape, generator=generator, device="cpu").to(x.device) * 2 - 1
-        return x + x * signs * step
+        return x + x * signs * epsilon
 
-    with model.get_input_embeddings().register_forward_hook(nudge):
-        yield
+    return model.get_input_embeddings().register_forward_hook(nudge)
 
 
-@contextmanager
-def _same_random_numbers(model: Module) -> Iterator[None]:
-    """Leaves torch's generators as they were, so that a seeded call samples as it would have."""
+def _forked_rng(model: Module) -> AbstractContextManager[None]:
+    """Returns a context that puts torch's generators back, so a seeded call samples as before."""
     gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
-    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-        yield
+    return torch.random.fork_rng(devices=gpus, device_type="cuda")
 
 
 def _snapshot(model: Module) -> Callable[[], None]:
-    """A call that puts back the modules' attributes and buffers."""
+    """Returns a function that puts back the modules' attributes and their small buffers."""
     namespaces = [each for module in model.modules() for each in (vars(module), module._buffers)]
-    entries = [dict(each) for each in namespaces]
+    copies = [dict(each) for each in namespaces]
     small = [x for x in model.buffers() if x.numel() <= _MAX_SAVED_BUFFER and not x.is_meta]
     contents = [buffer.clone() for buffer in small]
 
-    @torch.inference_mode()  # in which every tensor can be written to
+    @torch.inference_mode()  # in this mode, even tensors made in it can be written to
     def restore() -> None:
-        for namespace, saved in zip(namespaces, entries, strict=True):
+        for namespace, saved in zip(namespaces, copies, strict=True):
             for name in namespace.keys() - saved.keys():
                 del namespace[name]
             namespace.update(saved)

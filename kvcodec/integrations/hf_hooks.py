@@ -1,7 +1,7 @@
-"""The forward hooks that a user has put on a model.
+"""Mutes and watches the forward hooks that a user has put on a model.
 
-A hook that only looks must see the user's calls and no others. A hook that changes what it is
-given makes caches that no key describes. Only calling a hook tells which kind it is.
+A hook that only observes must see the user's calls and none of ours. A hook that alters what it is
+given produces caches that no key describes. Only calling a hook tells which kind it is.
 """
 
 import threading
@@ -17,17 +17,19 @@ from torch.utils._pytree import tree_leaves
 
 from kvcodec.integrations.hf_identity import checksum
 
-# Their hooks are part of the model: they move tensors, apply adapters or collect outputs.
+# These libraries' hooks belong to the model: they move tensors, apply adapters or collect outputs.
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 ALTERING_HOOK = "a forward hook that changes what it is given"
 _FAILING_HOOK = "a forward hook that fails on part of a prompt"
 
 
 class Hook(NamedTuple):
+    """A user's hook, which torch keeps as `registry[handle]`."""
+
     registry: dict[int, Callable[..., object]]
     handle: int
     function: Callable[..., object]
-    runs_before: bool
+    is_pre_hook: bool
 
 
 class HookError(Exception):
@@ -35,7 +37,7 @@ class HookError(Exception):
 
 
 class UserHooks:
-    """Remembers which of a model's hooks have changed what they were given."""
+    """Finds the user's hooks on a model, and remembers which have altered what they were given."""
 
     def __init__(self, model: Module) -> None:
         self._model = model
@@ -45,18 +47,21 @@ class UserHooks:
         return any(self._find())
 
     def any_alters(self) -> bool:
-        """Whether such a hook is still on the model."""
+        """Returns whether a hook that has altered something is still on the model."""
         if self._altering:
             self._altering &= {hook.handle for hook in self._find()}
         return bool(self._altering)
 
     def muted(self) -> AbstractContextManager[None]:
-        """Within this, the current thread does not call the hooks."""
+        """Returns a context in which the current thread does not call the hooks."""
         return self._intercepted(lambda hook, arguments: None)
 
     def watched(self, *, interrupt: bool) -> AbstractContextManager[None]:
-        """Notes the hooks that alter. With `interrupt`, one that alters or fails on its first call
-        raises `HookError`: that is in the prefill, while `generate` can still be started again."""
+        """Returns a context in which the hooks run, and those that alter something are noted.
+
+        With `interrupt`, a hook that alters or fails on its first call raises `HookError`. That
+        call is in the prefill, when `generate` can still be started again.
+        """
         called: set[tuple[int, int]] = set()  # a global hook has a first call for each module
 
         def watch(hook: Hook, arguments: tuple[object, ...]) -> object:
@@ -84,10 +89,11 @@ class UserHooks:
             for registry in (before, after):
                 for handle, function in list(registry.items()):
                     if _package_of(function) not in _LIBRARIES:
-                        yield Hook(registry, handle, function, registry is before)
+                        yield Hook(registry, handle, function, is_pre_hook=registry is before)
 
     @contextmanager
     def _intercepted(self, instead: Callable[[Hook, tuple[object, ...]], object]) -> Iterator[None]:
+        """Makes this thread call `instead` in place of each hook. Other threads are unaffected."""
         hooks, threads = list(self._find()), {threading.get_ident()}
 
         def stand_in(hook: Hook, *arguments: object) -> object:
@@ -100,7 +106,7 @@ class UserHooks:
         try:
             yield
         finally:
-            threads.clear()  # another thread may still hold a stand-in
+            threads.clear()  # a stand-in that another thread still holds must now call the hook
             for hook in hooks:
                 if hook.handle in hook.registry:  # a hook may remove itself
                     hook.registry[hook.handle] = hook.function
@@ -113,10 +119,11 @@ def _package_of(function: object) -> str:
 
 
 def _call(hook: Hook, arguments: tuple[object, ...]) -> tuple[object, bool]:
-    """The hook's result, and whether it replaced anything or wrote to a tensor."""
+    """Returns the hook's result, and whether it replaced anything or wrote to a tensor."""
 
     def replaceable() -> list[object]:
-        return tree_leaves(arguments[1:] if hook.runs_before else arguments[-1])
+        # The module comes first. A pre-hook may replace the inputs, and any other the output.
+        return tree_leaves(arguments[1:] if hook.is_pre_hook else arguments[-1])
 
     tensors = [leaf for leaf in tree_leaves(arguments[1:]) if isinstance(leaf, Tensor)]
     given, contents = replaceable(), checksum(tensors)

@@ -1,11 +1,12 @@
-"""`generate` for transformers, reusing and extending the prefixes in a store."""
+"""Puts a store behind a transformers model's `generate`, to reuse and extend stored prefixes."""
 
 import logging
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
+from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations import hf, hf_calls, hf_identity
 from kvcodec.integrations.hf_check import PrefixCheck
@@ -14,6 +15,10 @@ from kvcodec.integrations.hf_identity import namespace_of
 from kvcodec.rope import Rope
 from kvcodec.store import PrefixStore
 
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
+    from transformers.generation import BaseStreamer
+
 __all__ = ["CachedModel", "namespace_of"]
 
 _VERY_LONG = 1 << 30  # tokens, beyond any model's trained length
@@ -21,56 +26,77 @@ _log = logging.getLogger("kvcodec.store")
 
 
 class CachedModel:
-    """A causal language model, and a `PrefixStore` for it. `url` and `options` are the store's.
+    """Wraps a causal language model, and keeps the caches of its prompts in a `PrefixStore`.
 
     A hit gives the model's own answer, up to the store's loss. Where it could not, the call goes
-    to the model unchanged, and a warning says why.
+    to the model unchanged, and a warning says why. Use it from one thread at a time.
+
+    Args:
+        url: the store's tier, or a list of tiers, as for `PrefixStore`.
+        namespace: names the weights and the config. By default they are hashed.
+        options: how the store compresses. The default is lossy.
+        keywords: the store's other arguments, or the fields of `options` one by one.
 
     Attributes:
+        model: the wrapped model, which can still be called directly.
+        store: the `PrefixStore`.
         reused: how many tokens of the last prompt came from the store.
         bypassed: why the last call did not use the store, or None if it did.
     """
 
-    def __init__(self, model: Any, url: Any, *, namespace: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        model: "PreTrainedModel",
+        url: Any,
+        *,
+        namespace: object = None,
+        options: CodingOptions | None = None,
+        **keywords: Any,
+    ) -> None:
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
             raise KVCodecError("expected a causal language model, as AutoModelForCausalLM gives")
         self.model, self.reused = model, 0
         self.bypassed: str | None = None
         self._check, self._hooks = PrefixCheck(model), UserHooks(model)
-        if self._check.windows and options.get("profile"):
+        if self._check.windows and (keywords.get("profile") or getattr(options, "profile", None)):
             raise KVCodecError("a store cannot use a profile for a model with sliding windows")
         self._rope(0)  # refuses a config that it cannot read
-        self._opened_as = namespace_of(model) if namespace is None else namespace
-        self._seen: tuple[object, str | None] = hf_identity.fingerprint(model), None
-        self.store = PrefixStore(url, self._opened_as, **options)
-        self._told: set[str] = set()
+        self._namespace = namespace_of(model) if namespace is None else namespace
+        self._fingerprint = hf_identity.fingerprint(model)
+        self._new_digest: str | None = None  # of the weights, once they have changed
+        self.store = PrefixStore(url, self._namespace, options=options, **keywords)
+        self._reported: set[str] = set()
 
     @torch.no_grad()
-    def generate(self, input_ids: Any = None, *, salt: Any = None, **arguments: Any) -> Any:
-        """`model.generate`. A call that the store cannot serve goes to the model unchanged."""
+    def generate(self, input_ids: Any = None, *, salt: object = None, **arguments: Any) -> Any:
+        """Does what `model.generate` does, but takes the prompt's longest prefix from the store.
+
+        The prompt and the answer are then stored. Calls with different `salt`s share no entries.
+        A call that the store cannot serve goes to the model unchanged.
+        """
         self.reused, self.bypassed = 0, None
         obstacle = hf_calls.obstacle_in_call(self.model, input_ids, arguments)
         if obstacle := obstacle or self._known_obstacle(input_ids.shape[1]):
             return self._bypass(obstacle, input_ids, arguments)
 
-        prompt = input_ids.shape[1]
+        length = input_ids.shape[1]
         weights, switches = self._changed_weights(), hf_identity.switches(self.model)
-        variations = hf_identity.variations(self.model)
-        identity = repr([weights, switches, variations])
+        adapters = hf_identity.adapter_settings(self.model)
+        identity = repr([weights, switches, adapters])
         with self._hooks.muted():
-            obstacle = self._check.obstacle(identity, prompt)
+            obstacle = self._check.obstacle(identity, length)
         try:
             if obstacle:
                 return self._bypass(obstacle, input_ids, arguments)
-            has_long_rope = self._rope(prompt) != self._rope(0)
-            return self._serve(
-                input_ids, [salt, weights, switches, has_long_rope, *variations], arguments
-            )
+            has_long_rope = self._rope(length) != self._rope(0)
+            # This list goes into the store's keys, so a change to it turns entries into misses.
+            full_salt = [salt, weights, switches, has_long_rope, *adapters]
+            return self._serve(input_ids, full_salt, arguments)
         finally:
             self._check.note_call(identity)
 
-    def _known_obstacle(self, prompt: int) -> str | None:
-        """What an experiment with a few other tokens could miss."""
+    def _known_obstacle(self, length: int) -> str | None:
+        """Returns an obstacle that `PrefixCheck`'s experiment, with its few tokens, could miss."""
         if self.model.training:
             return "a model in training mode"
         if self._hooks.any_alters():
@@ -79,38 +105,40 @@ class CachedModel:
         if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
             return "an activated LoRA, whose start depends on later tokens"
         # Doge keeps each query's best keys, and how it breaks ties depends on the call's length.
-        if prompt > getattr(self.model.config, "keep_window_size", prompt):
+        if length > getattr(self.model.config, "keep_window_size", length):
             return "a prompt so long that the model drops keys"
         # Dynamic RoPE keeps an earlier call's frequencies for a prompt of just the trained length.
-        longer, longest = self._rope(prompt + 1), self._rope(_VERY_LONG)
-        if longer not in (self._rope(0), longest):
+        if self._rope(length + 1) not in (self._rope(0), self._rope(_VERY_LONG)):
             return "a prompt so long that RoPE depends on its length"
         return None
 
-    def _bypass(self, obstacle: str, ids: Tensor | None, arguments: dict[str, Any]) -> Any:
+    def _bypass(self, obstacle: str, ids: Tensor | None, arguments: dict[str, Any]) -> object:
         self._report(obstacle)
-        return self.model.generate(*([] if ids is None else [ids]), **arguments)
+        if ids is None:
+            return self.model.generate(**arguments)
+        return self.model.generate(ids, **arguments)
 
     def _report(self, obstacle: str) -> None:
         self.reused, self.bypassed = 0, obstacle
-        if obstacle not in self._told:
-            self._told.add(obstacle)
+        if obstacle not in self._reported:
+            self._reported.add(obstacle)
             _log.warning("the store is not used with %s", obstacle)
 
-    def _serve(self, ids: Tensor, salt: list[Any], arguments: dict[str, Any]) -> Any:
-        settings, prompt = hf_calls.settings_of(self.model, arguments), ids.shape[1]
+    def _serve(self, ids: Tensor, salt: list[object], arguments: dict[str, Any]) -> object:
+        """Loads the longest stored prefix, generates from it, and stores what is new."""
+        settings, length = hf_calls.settings_of(self.model, arguments), ids.shape[1]
         copies = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
         # The last token is always computed, for its logits. A hook that acts only in a prefill
         # would take a single one for a decoding step, and not show that it alters.
-        end = max(prompt - (2 if self._hooks.exist() else 1), 0)
-        rope, past = self._rope(prompt), self._load(ids, salt, end)
+        end = max(length - (2 if self._hooks.exist() else 1), 0)
+        rope, past = self._rope(length), self._load(ids, salt, end)
         self.reused = past.get_seq_length()
 
-        # A window slides on, beams are reordered, and a long answer may change the RoPE. Such a
-        # prompt is saved while its cache is at hand.
-        is_fleeting = self._check.windows or copies > 1 or rope != self._rope(_VERY_LONG)
+        # Generating can spoil the prompt's cache: a window slides on, beams are reordered, and a
+        # long answer may change the RoPE. Then the prompt's whole chunks are run and saved first.
+        save_first = self._check.windows or copies > 1 or rope != self._rope(_VERY_LONG)
         boundary = end - end % self.store.chunk_tokens
-        if is_fleeting and self.reused < boundary and self._rope(boundary) == rope:
+        if save_first and self.reused < boundary and self._rope(boundary) == rope:
             try:
                 with self._hooks.watched(interrupt=True):
                     past = hf_calls.cache_in(hf_calls.prefill(self.model, ids[:, :boundary], past))
@@ -132,14 +160,14 @@ class CachedModel:
             self._save(output.sequences, past, salt)
         return output if settings.get("return_dict_in_generate") else output.sequences
 
-    def _load(self, ids: Tensor, salt: list[Any], end: int) -> Any:
-        """The cache to go on from, of at most `end` tokens."""
+    def _load(self, ids: Tensor, salt: list[object], end: int) -> "Cache":
+        """Returns the cache to continue from, which has at most `end` tokens and may be empty."""
         hit = self.store.get(ids, salt=salt, device=self.model.device, end=end)
         if hit and self._rope(hit.tokens) == self._rope(ids.shape[1]):
             return hf_calls.restored_cache(self.model, hit)
         return hf_calls.empty_cache(self.model)
 
-    def _save(self, ids: Tensor, past: Any, salt: list[Any]) -> None:
+    def _save(self, ids: Tensor, past: "Cache", salt: list[object]) -> None:
         if self._hooks.any_alters():
             if not self.reused:
                 self._report(ALTERING_HOOK)
@@ -151,17 +179,19 @@ class CachedModel:
             _log.warning("the cache is not stored: %s", error)
 
     def _changed_weights(self) -> str | None:
-        """Their digest, if they are not those that the store was opened for."""
+        """Returns the weights' digest, or None if the store was opened for these weights."""
         now = hf_identity.fingerprint(self.model)
-        if now != self._seen[0]:
+        if now != self._fingerprint:
             digest = hf_identity.digest_of(self.model)
-            self._seen = now, None if digest == self._opened_as else digest
-        return self._seen[1]
+            self._fingerprint, self._new_digest = now, None if digest == self._namespace else digest
+        return self._new_digest
 
     def _rope(self, tokens: int) -> object:
+        """Returns the RoPE of a sequence this long. Only dynamic RoPE and longrope vary by it."""
         return Rope.from_config(self.model.config, tokens=tokens)
 
     def close(self) -> None:
+        """Waits for the saves, and closes the store. The model stays usable."""
         self.store.close()
 
     def __enter__(self) -> Self:
@@ -172,9 +202,9 @@ class CachedModel:
 
 
 class _ResumedStreamer:
-    """For a streamer that was given the prompt by a call that then had to start again."""
+    """Wraps a streamer when `generate` starts again, so that it does not get the prompt twice."""
 
-    def __init__(self, streamer: Any) -> None:
+    def __init__(self, streamer: "BaseStreamer") -> None:
         self._streamer, self._expects_prompt = streamer, True
 
     def put(self, ids: Tensor) -> None:

@@ -23,10 +23,10 @@ lm = SimpleNamespace(**runpy.run_path(str(ROOT / "samples/lmcache_serde.py")))
 CHUNK, KEY = lm.sample_chunk(), lm.key_of(0)
 LOSSY = {"type": "kvcodec", "model": lm.MODEL}
 LOSSLESS = {"type": "kvcodec", "lossless": True}
-MOST_ERROR = 0.042  # at 4 bits a value, of which this chunk's small rows take about 0.05
+MAX_ERROR = 0.042  # at 4 bits a value, of which this chunk's small rows take about 0.05 bits
 
 
-def off_by(back):
+def relative_error(back):
     return rms(back, CHUNK) / rms(CHUNK, CHUNK * 0)
 
 
@@ -38,6 +38,7 @@ def stored_file(adapter, directory):
 
 @contextlib.contextmanager
 def running(command, is_up):
+    """Runs a server, and yields the first true result of `is_up`, which has two minutes."""
     with subprocess.Popen(command) as process:
         try:
             for _ in range(1200):
@@ -57,7 +58,7 @@ def running(command, is_up):
 def test_lmcaches_own_adapters_store_a_quarter_and_hit_after_a_restart(tmp_path, kind):
     adapter = lm.stock_files(tmp_path, LOSSY) | {"type": kind}
     assert stored_file(adapter, tmp_path).stat().st_size * 4 == CHUNK.nbytes
-    assert 0 < off_by(lm.load(adapter, KEY, CHUNK)) < MOST_ERROR
+    assert 0 < relative_error(lm.load(adapter, KEY, CHUNK)) < MAX_ERROR
     assert lm.load(adapter, lm.key_of(1), CHUNK) is None
 
 
@@ -72,7 +73,7 @@ def test_redis_holds_a_quarter(tmp_path):
         lm.store(adapter, KEY, CHUNK)
         with redis.Redis("127.0.0.1", port) as client:
             assert [client.strlen(key) * 4 for key in client.scan_iter()] == [CHUNK.nbytes]
-        assert 0 < off_by(lm.load(adapter, KEY, CHUNK)) < MOST_ERROR
+        assert 0 < relative_error(lm.load(adapter, KEY, CHUNK)) < MAX_ERROR
 
 
 def test_lossless_objects_hit_with_our_adapter_but_not_with_lmcaches(tmp_path):
@@ -103,13 +104,16 @@ def test_an_object_of_several_groups(tmp_path):
 def test_a_damaged_or_misplaced_object_is_a_miss(tmp_path, harm):
     adapter, key = lm.files_of_any_size(tmp_path, LOSSY | {"error": 0.07}), KEY
     path = stored_file(adapter, tmp_path)
-    assert off_by(lm.load(adapter, key, CHUNK)) < MOST_ERROR
+    assert relative_error(lm.load(adapter, key, CHUNK)) < MAX_ERROR
     data = bytearray(path.read_bytes())
     if harm == "rename":
         key = lm.key_of(1)
         path = path.with_name(path.name.replace(KEY.chunk_hash.hex(), key.chunk_hash.hex()))
-    data[len(data) // 2] ^= harm == "flip"
-    path.write_bytes(data[: len(data) - (harm == "cut")])
+    elif harm == "flip":
+        data[len(data) // 2] ^= 1
+    else:
+        del data[-1]
+    path.write_bytes(data)
     assert lm.load(adapter, key, CHUNK) is None
 
 

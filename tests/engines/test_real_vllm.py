@@ -32,6 +32,7 @@ def prompt(seed, length=200, **more):
 
 
 def run(directory, batches, model=SMOLLM, setting=None, **engine):
+    """Starts vLLM on the store in `directory`, and returns each batch's results and the log."""
     store = {"url": (directory / "store").as_uri(), "chunk_tokens": CHUNK}
     store |= setting or {"lossless": True}
     engine = {
@@ -68,7 +69,8 @@ def run(directory, batches, model=SMOLLM, setting=None, **engine):
     return json.loads(job.read_text()) | {"log": done.stdout}
 
 
-def lora(directory, seed):
+def lora(directory, number, seed):
+    """Writes a random adapter, and returns the arguments of vLLM's `LoRARequest` for it."""
     directory.mkdir(exist_ok=True)
     config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"], "peft_type": "LORA"}
     (directory / "adapter_config.json").write_text(json.dumps(config))
@@ -78,7 +80,7 @@ def lora(directory, seed):
         for part, shape in (("A", (8, 576)), ("B", (192, 8)))
     }
     safetensors.torch.save_file(weights, directory / "adapter_model.safetensors")
-    return [directory.name, 1 + (directory.name == "retrained"), str(directory)]
+    return [directory.name, number, str(directory)]
 
 
 def chunks_at(directory, position):
@@ -97,7 +99,7 @@ def cached(results):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """The results before and after a restart."""
+    """Returns the results before and after a restart, between which a chunk is damaged."""
     directory = tmp_path_factory.mktemp("vllm")
     before = {
         "damaged": [prompt(0, 330)],  # the only one with a chunk at 256
@@ -145,7 +147,7 @@ def test_requests_that_are_preempted_answer_alike(runs):
 
 def test_an_adapter_is_known_by_its_weights(tmp_path):
     def batches(seed):
-        adapters = lora(tmp_path / "kept", 0), lora(tmp_path / "retrained", seed)
+        adapters = lora(tmp_path / "kept", 1, seed=0), lora(tmp_path / "retrained", 2, seed=seed)
         return {"all": [prompt(0, 70, lora=adapter) for adapter in adapters]}
 
     engine = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}

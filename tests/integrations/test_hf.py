@@ -1,3 +1,5 @@
+"""Conversion between a `KVCache` and transformers' cache, judged by the model's predictions."""
+
 import pytest
 import torch
 import transformers
@@ -16,9 +18,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 def smollm():
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     text = (ROOT / "samples/prompt.txt").read_text()
-    return model, transformers.AutoTokenizer.from_pretrained(MODEL)(
-        text, return_tensors="pt"
-    ).input_ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    return model, tokenizer(text, return_tensors="pt").input_ids
 
 
 @pytest.mark.model
@@ -55,9 +56,8 @@ def windowed():
     config = transformers.Gemma3TextConfig(
         **TINY | settings, layer_types=["sliding_attention", "full_attention"]
     )
-    return transformers.AutoModelForCausalLM.from_config(config).eval(), torch.randint(
-        3, 16, (2, 50)
-    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return model, torch.randint(3, 16, (2, 50))
 
 
 @pytest.mark.parametrize("tokens", [9, 16, 40])

@@ -208,7 +208,7 @@ def test_a_change_inside_an_attribute_is_noticed(hold, take):
 
 
 def passes_of(model):
-    """A list that gets the number of tokens in each forward pass, without a hook."""
+    """Returns a list that collects each forward pass's number of tokens, without using a hook."""
     passes, forward = [], model.model.embed_tokens.forward
     model.model.embed_tokens.forward = lambda ids: passes.append(ids.shape[1]) or forward(ids)
     return passes

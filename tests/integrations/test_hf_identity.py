@@ -36,11 +36,8 @@ def stub(name="weight", dtype=torch.int16, shape=(2, 3)):
 
 def test_the_same_bytes_under_another_name_type_or_shape_are_another_model():
     models = [stub(), stub(name="bias"), stub(dtype=torch.float16), stub(shape=(3, 2))]
-    assert (
-        len({*map(namespace_of, models)})
-        == len({*map(repr, map(hf_identity.fingerprint, models))})
-        == 4
-    )
+    assert len({namespace_of(model) for model in models}) == 4
+    assert len({repr(hf_identity.fingerprint(model)) for model in models}) == 4
 
 
 def test_the_namespace_is_the_first_releases():
@@ -170,9 +167,9 @@ def test_other_methods_settings_are_in_the_key(tmp_path):
 
 def test_a_lora_variant_puts_the_adapters_settings_in_the_key():
     model = adapted(lora())
-    assert not hf_identity.variations(model)
+    assert not hf_identity.adapter_settings(model)
     model.model.model.layers[0].self_attn.v_proj.lora_variant["default"] = object()
-    assert "lora_alpha" in hf_identity.variations(model)[0]
+    assert "lora_alpha" in hf_identity.adapter_settings(model)[0]
 
 
 def test_autocast_and_its_type_are_in_the_key():

@@ -1,6 +1,10 @@
+"""`CachedModel` reuses stored prefixes, and answers as the plain model does."""
+
 import copy
+import gc
 import runpy
 import sys
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -11,7 +15,7 @@ from support.feeding import feed
 from support.models import cached_model, generate, prompt, tiny
 from support.stores import files, flip, opened
 
-from kvcodec import KVCache, KVCodecError
+from kvcodec import CodingOptions, KVCache, KVCodecError, Profile
 from kvcodec.integrations import hf
 from kvcodec.integrations.hf_store import CachedModel
 
@@ -177,6 +181,45 @@ def test_a_cache_that_cannot_be_coded_does_not_fail_the_request(caplog):
     assert "not stored: NaN" in caplog.text
     with pytest.raises(KVCodecError, match="causal language model"):
         CachedModel(model.model, "memory://")
+
+
+def test_options_and_keywords_open_the_same_store(tmp_path):
+    model, ids, options = tiny(), prompt(20), CodingOptions(lossless=True)
+    with cached_model(model, tmp_path) as cached:
+        generate(cached, ids)
+    with CachedModel(model, tmp_path, chunk_tokens=8, options=options) as cached:
+        assert cached.store.options is options
+        assert generate(cached, ids)[1] == 16
+
+
+def test_a_profile_is_refused_with_sliding_windows_however_it_is_given():
+    profile = Profile.load(ROOT / "tests/data/golden/profile_v1/profile.safetensors")
+    for given in ({"profile": profile}, {"options": CodingOptions(profile=profile)}):
+        with pytest.raises(KVCodecError, match="profile for a model with sliding windows"):
+            CachedModel(tiny("mistral"), "memory://", **given)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+def test_dropping_it_frees_its_store_and_leaves_the_model_as_it_was(kind):
+    def hooks():
+        modules = [*model.modules()]
+        return [(dict(each._forward_pre_hooks), dict(each._forward_hooks)) for each in modules]
+
+    model, ids = tiny(kind).bfloat16(), prompt(40)
+    model.model.norm.register_forward_hook(lambda *_: None)
+    before, cached = hooks(), cached_model(model, "memory://")
+    for _ in range(2):
+        cached.generate(ids, max_new_tokens=2)
+    assert cached.reused
+    cached.store.flush()
+    owned = [weakref.ref(each) for each in (cached, cached.store, cached._check, cached._hooks)]
+    del cached
+    gc.collect()
+    assert not any(each() for each in owned)
+    assert hooks() == before
+    weight, model = weakref.ref(model.lm_head.weight), None
+    gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.model

@@ -1,10 +1,11 @@
-"""Models with PEFT adapters."""
+"""Tiny models with PEFT adapters."""
 
 import peft
 import torch
 
 from support.models import tiny
 
+# `support.models.hits` returns these for a prompt that the store lacks, and for one that it has.
 NEW, KNOWN = [False, True], [True, True]
 
 
@@ -13,7 +14,7 @@ def lora(**more):
 
 
 def adapted(config):
-    """The same weights every time."""
+    """Returns a tiny model with this adapter. Its weights are the same every time."""
     torch.manual_seed(1)
     config.task_type = "CAUSAL_LM"
     return peft.get_peft_model(tiny(), config).eval()

@@ -43,7 +43,10 @@ def cached_model(model, url, **options):
 
 
 def generate(cached, ids, salt=None, plain=None, **arguments):
-    """Requires the answer of `plain`, or of the model alone. Gives it, and the tokens reused."""
+    """Returns the sequences that `cached` generates, and how many tokens it reused.
+
+    They must be the answer of the model `plain`, which by default is the wrapped one.
+    """
     arguments = {"max_new_tokens": 6} | arguments
     arguments |= {"suppress_tokens": [0]}  # or the next turn would seem to have padding
     arguments |= {"return_dict_in_generate": True, "output_logits": True}
@@ -59,5 +62,5 @@ def generate(cached, ids, salt=None, plain=None, **arguments):
 
 
 def hits(cached, ids, **arguments):
-    """Whether each of two such calls reused anything."""
+    """Generates twice, and returns whether each call reused anything."""
     return [bool(generate(cached, ids, max_new_tokens=2, **arguments)[1]) for _ in range(2)]

@@ -1,4 +1,4 @@
-"""Importing this keeps the engines on loopback, and turns off their reports of usage."""
+"""Importing this module keeps the engines on loopback, and turns off their usage reports."""
 
 import os
 import socket

@@ -1,13 +1,15 @@
-"""Plain tensors and objects in the shapes that vLLM hands to a connector."""
+"""Stand-ins for the tensors and objects that vLLM hands to a connector."""
 
 from types import SimpleNamespace as Fields
 
 import torch
 
-from kvcodec.integrations.vllm.settings import Settings
+from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.worker import Worker
 
+# The axes from the outermost in: Layers, Blocks, Heads, the N tokens of a page, and Channels.
 MEMORY_ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
-UNTOUCHED = 0x7F  # as bytes: NaN in f16 and fp8, and huge in bf16 and f32
+UNTOUCHED = 0x7F  # repeated, this byte is NaN in f16 and fp8, and huge in bf16 and f32
 
 
 def names(layers):
@@ -15,10 +17,15 @@ def names(layers):
 
 
 def pool(order, shape, dtype, device, padding=0):
-    """The bytes, and each layer's view of them. `shape` is layers, blocks, heads, page, width."""
+    """Returns a pool's bytes, and each layer's view of them by its name.
+
+    `shape` is `(layers, blocks, heads, page_size, width)`, and `padding` follows each block.
+    """
     sizes, strides, stride = dict(zip("LBHNC", shape, strict=True)), {}, 1
     for axis in reversed(order):
-        strides[axis] = stride = stride + padding * (axis == "B")
+        if axis == "B":
+            stride += padding
+        strides[axis] = stride
         stride *= sizes[axis]
     raw = torch.full((stride * dtype.itemsize,), UNTOUCHED, dtype=torch.uint8, device=device)
     views = raw.view(dtype).as_strided(shape, [strides[axis] for axis in "LBHNC"])
@@ -26,6 +33,7 @@ def pool(order, shape, dtype, device, padding=0):
 
 
 def spec(kind="FullAttentionSpec", **changes):
+    """Returns a layer's cache spec, whose class is called `kind`."""
     fields = {"block_size": 16, "num_kv_heads": 3, "head_size": 64, "head_size_v": 64}
     return type(kind, (), {**fields, "tokens_per_state": 1, "max_tp_shards": None, **changes})()
 
@@ -56,11 +64,17 @@ def engine_config(workers=1, role="kv_both", **options):
 
 def settings(config=None, layer=None, layers=3):
     group = Fields(layer_names=names(layers), kv_cache_spec=layer or spec())
-    return Settings.of(config or engine_config(), Fields(kv_cache_groups=[group]))
+    return ConnectorSettings(config or engine_config(), Fields(kv_cache_groups=[group]))
+
+
+def start_worker(settings, pages, namespace="model", shard="shard"):
+    """Returns a worker for the views `pages`, without what `Registration` reads of a model."""
+    options = settings.coding_options(rank=0, adapt=lambda profile: profile)
+    return Worker(settings, Fields(pages=pages, namespace=namespace, options=options), shard)
 
 
 def serving(described, layers, module, *, native=True, latent=False):
-    """vLLM's config of an engine with this model config, as a dict, and these attention layers."""
+    """Returns vLLM's config for the model config `described`, a dict, and these layers."""
     hf_config = Fields(to_dict=lambda: described)
     model = Fields(
         hf_config=hf_config,
@@ -95,10 +109,12 @@ def request(name="a", length=100, **changes):
 
 
 def image(identifier, offset=40):
+    """Returns the `mm_features` of a request with one image of 30 tokens."""
     return [Fields(identifier=identifier, mm_position=Fields(offset=offset, length=30))]
 
 
 def adapter(directory, weights, number=1):
+    """Writes a LoRA adapter's files, and returns vLLM's request for it."""
     directory.mkdir(exist_ok=True)
     (directory / "adapter_config.json").write_text("{}")
     (directory / "adapter_model.safetensors").write_bytes(weights)

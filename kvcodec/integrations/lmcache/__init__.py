@@ -1,4 +1,5 @@
 """A serde named "kvcodec" for LMCache's L2 storage (docs/engines.md).
 
-`objects` and `heads` need no LMCache. Importing `plugin` registers the serde.
+Importing `plugin` registers the serde with LMCache. It hands the work to `objects`, which codes
+LMCache's tensors, and to `heads`, which divides their rows. Those two do not need LMCache.
 """

@@ -1,4 +1,4 @@
-"""LMCache's own command line, with the serde registered: LMCache does not look for serdes."""
+"""Runs LMCache's command line with the serde registered, as LMCache does not look for serdes."""
 
 import sys
 

@@ -1,86 +1,107 @@
-"""LMCache's objects as KV caches, and the bytes that are stored for them.
+"""Views LMCache's objects as KV caches, and codes them into the bytes that LMCache stores.
 
 An object is one chunk of tokens: a tensor `[planes, layers, tokens, width]` for each group of
 layers. Two planes are keys and values. In one plane, whose axis may be left out, each head has its
 key and then its value, or else there is one MLA latent.
+
+docs/formats/lmcache.md describes the stored bytes.
 """
 
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 import xxhash
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
-from kvcodec.coding.rate import Setting
+from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, UnknownFormatError, brief, damaged, whole_number
 from kvcodec.integrations.lmcache.heads import Heads, split_heads
 from kvcodec.layout import Layout
 
+if TYPE_CHECKING:
+    from lmcache.v1.distributed.api import ObjectKey
+
 DEFAULT_BITS = 4
+_DEFAULT_THREADS, _MAX_THREADS = 4, 1024
 _FRAME = struct.Struct("<4sIQ")  # magic, version, bytes of the .kvc that follows
 _MAGIC, _VERSION = b"\x89KVL", 1
-_SETTINGS = ("bits", "error", "max_error", "lossless")
-_OPTIONS = (*_SETTINGS, "model", "pad", "fp8", "threads", "max_workers")
+# A serde is not told its tokens' positions, which a profile needs. It uses the default codec.
+_NOT_TAKEN = ("profile", "kl", "codec", "lane_ch")
+_CODING_NAMES = [name for name in CodingKeywords.__annotations__ if name not in _NOT_TAKEN]
+_KNOWN_NAMES = (*_CODING_NAMES, "model", "pad", "fp8", "max_workers")
 _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, *_FP8.values())
 
 
-def name_of(key: Any) -> str:
-    """The name of the object that has this `ObjectKey`."""
+def name_of(key: "ObjectKey") -> str:
+    """Returns the name of the object with this key. Stored objects hold a hash of that name."""
     parts = (key.chunk_hash.hex(), key.model_name, key.kv_rank, key.object_group_id, key.cache_salt)
     return repr(parts)
 
 
 class ObjectCoder:
-    """Codes objects by the options of an L2 adapter's "serde" entry."""
+    """Encodes and decodes objects by the settings in an L2 adapter's "serde" entry.
+
+    Attributes:
+        workers: how many objects LMCache may code at a time.
+    """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        for name in options.keys() - _OPTIONS:
-            raise KVCodecError(f"unknown option {brief(name)}; known are {', '.join(_OPTIONS)}")
+        if unknown := options.keys() - _KNOWN_NAMES:
+            known = ", ".join(_KNOWN_NAMES)
+            raise KVCodecError(f"unknown option {brief(unknown.pop())}; known are {known}")
         for name in ("lossless", "pad"):
             if not isinstance(options.get(name, False), bool):
                 raise KVCodecError(f'"{name}" must be true or false, not {brief(options[name])}')
-        given = {name: options[name] for name in _SETTINGS if name in options}
+        given = {name: options[name] for name in _CODING_NAMES if name in options}
+        threads = whole_number("threads", given.pop("threads", _DEFAULT_THREADS), 1, _MAX_THREADS)
         if all(value is None or value is False for value in given.values()):
             given = {"bits": DEFAULT_BITS}
-        self._setting = Setting.one_of(**given)
+        self._options = CodingOptions(threads=threads, **given)
         self._pads = options.get("pad", True)
-        if self._pads and self._setting.name != "bits":
+        if self._pads and self._options.bits is None:
             raise KVCodecError(
-                f'with "{self._setting.name}" sizes vary, and LMCache\'s own adapters miss on '
-                'every short object; use "bits", or "pad": false with kvcodec\'s FileAdapter'
+                f'with "{self._options.setting.name}" sizes vary, and LMCache\'s own adapters miss '
+                'on every short object; use "bits", or "pad": false with kvcodec\'s FileAdapter'
             )
-        self._heads = None
-        if self._setting.name != "lossless":
+        self._heads = None  # lossless coding need not tell heads apart
+        if not self._options.lossless:
             if not isinstance(options.get("model"), str):
                 raise KVCodecError('a lossy setting needs "model": the name or directory of it')
             self._heads = Heads.of_model(options["model"])
         if options.get("fp8") not in (None, *_FP8):
             raise KVCodecError(f'"fp8" must be "e4m3" or "e5m2", not {brief(options["fp8"])}')
         self._fp8 = _FP8.get(options.get("fp8", ""))
-        self._threads = whole_number("threads", options.get("threads", 4), 1, 1024)
-        self.workers = whole_number("max_workers", options.get("max_workers", 1), 1, 1024)
+        self.workers = whole_number("max_workers", options.get("max_workers", 1), 1, _MAX_THREADS)
 
-    def room(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> int:
-        """The bytes to reserve for an object. With padding, all of them are stored."""
-        if self._setting.name == "bits":
-            return int(sum(map(math.prod, shapes)) * self._setting.value / 8)
-        # Far more than noise needs, yet far less than `max_size`, for this is taken out of L1.
+    def reserved_size(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> int:
+        """Returns how many bytes to reserve for an object. With padding, all of them are stored."""
+        if self._options.bits is not None:
+            return int(sum(map(math.prod, shapes)) * self._options.setting.value / 8)
+        # This is far more than even noise needs. `max_size` is larger still, and would waste
+        # LMCache's L1 memory, which the reserve is taken from.
         raw = sum(math.prod(s) * dtype.itemsize for s, dtype in zip(shapes, dtypes, strict=True))
         return raw + raw // 2 + (1 << 16)
 
     def encode(self, groups: Sequence[torch.Tensor], out: torch.Tensor, name: str) -> int:
-        """Writes the object called `name` into `room` bytes. Returns how many are to be stored."""
-        cache = self._cache(groups, name)
-        options: dict[str, Any] = dict([self._setting])
-        if "bits" in options:
-            options["bits"] = (len(out) - _FRAME.size) * 8 / cache.layout().size
-        size = codec.compress_into(out[_FRAME.size :], cache, threads=self._threads, **options)
+        """Codes the object into `out`, of `reserved_size`. Returns how many bytes to store.
+
+        The object's positions are unknown, but RoPE still helps: undoing it from position 0 leaves
+        all of the chunk's keys rotated by the same angles.
+        """
+        planes = [self._planes(group) for group in groups]
+        cache = _each_plane_as_keys(planes) if self._heads is None else self._heads.cache_of(planes)
+        cache.metadata = self._metadata(groups, name)
+        options = self._options
+        if options.bits is not None:  # the frame counts towards the bits too
+            options = replace(options, bits=(len(out) - _FRAME.size) * 8 / cache.layout().size)
+        size = codec.compress_into(out[_FRAME.size :], cache, options)
         _FRAME.pack_into(out.numpy().data, 0, _MAGIC, _VERSION, size)
         if not self._pads:
             return _FRAME.size + size
@@ -88,7 +109,7 @@ class ObjectCoder:
         return len(out)
 
     def decode(self, stored: torch.Tensor, groups: Sequence[torch.Tensor], name: str) -> None:
-        """Fills all of `groups`, or raises."""
+        """Fills all of `groups` from the stored object called `name`, or raises."""
         chunk = Container(_unframed(stored))
         layout = chunk.header.layout
         if layout.attributes.metadata != self._metadata(groups, name):
@@ -97,25 +118,16 @@ class ObjectCoder:
         cache = _each_plane_as_keys(planes) if self._heads is None else _as_stored(planes, layout)
         if _shapes(cache.layout()) != _shapes(layout):
             raise damaged("an object's arrays do not make up the shape that it was stored for")
-        codec.decompress_into(chunk, cache.keys, cache.values, threads=self._threads)
-
-    def _cache(self, groups: Sequence[torch.Tensor], name: str) -> KVCache:
-        """A view of the object.
-
-        Its positions are unknown, but RoPE still helps: undoing it from position 0 leaves all of
-        the chunk's keys turned by the same angles.
-        """
-        planes = [self._planes(group) for group in groups]
-        cache = _each_plane_as_keys(planes) if self._heads is None else self._heads.cache_of(planes)
-        cache.metadata = self._metadata(groups, name)
-        return cache
+        codec.decompress_into(chunk, cache.keys, cache.values, threads=self._options.threads)
 
     def _metadata(self, groups: Sequence[torch.Tensor], name: str) -> dict[str, str]:
+        """Returns a hash that ties a stored object to its key, its shapes and its arrangement."""
         forms = [(list(group.shape), str(group.dtype)) for group in groups]
         identity = repr((name, forms, self._heads is None))
         return {"object": xxhash.xxh3_128_hexdigest(identity.encode())}
 
     def _planes(self, group: torch.Tensor) -> torch.Tensor:
+        """Views a group as floating-point numbers `[planes, layers, tokens, width]`."""
         if group.ndim == 3:
             group = group[None]
         if group.ndim != 4 or len(group) > 2 or not group.numel():
@@ -133,7 +145,7 @@ class ObjectCoder:
 
 
 def _unframed(stored: torch.Tensor) -> torch.Tensor:
-    """The .kvc in a stored object."""
+    """Returns the .kvc in a stored object, without the frame and the padding."""
     if len(stored) < _FRAME.size:
         raise damaged("an object is cut short")
     magic, version, size = _FRAME.unpack_from(stored.numpy().data)
@@ -148,13 +160,13 @@ def _unframed(stored: torch.Tensor) -> torch.Tensor:
 
 
 def _each_plane_as_keys(groups: Sequence[torch.Tensor]) -> KVCache:
-    """Lossless coding need not tell heads apart, nor keys from values."""
+    """Views each layer of each plane as one head of keys, which will do for lossless coding."""
     layers = [layer[None] for group in groups for plane in group for layer in plane]
     return KVCache(layers, [None] * len(layers))
 
 
 def _as_stored(groups: Sequence[torch.Tensor], layout: Layout) -> KVCache:
-    """Views with the heads that the writer chose, which need not be those that we would."""
+    """Views the groups with the heads that the writer chose, whichever we would choose."""
     keys: list[torch.Tensor] = []
     values: list[torch.Tensor] = []
     dims = {(array.layer, array.kind): array.dim for array in layout.arrays}

@@ -1,12 +1,15 @@
-"""A KV connector that keeps vLLM's prompts in a `PrefixStore` (docs/engines.md).
+"""A KV connector that keeps the caches of vLLM's prompts in a `PrefixStore` (docs/engines.md).
 
-Only `connector` imports vLLM; the other modules read its objects by their attributes.
+`connector` implements vLLM's interface, and hands the work to `scheduling` in vLLM's scheduler and
+to `worker` in each of its workers. It is the only module that imports vLLM at run time. The others
+just read attributes of vLLM's objects, so they can be tested without it.
+
+In this package a block is vLLM's unit of allocation: `block_size` tokens, in one or more pages.
 """
 
-from typing import Any
 
-
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type:
+    """Imports the connector, and with it vLLM, only when vLLM asks for it by name."""
     if name == "KVCodecConnector":
         from kvcodec.integrations.vllm.connector import KVCodecConnector
 

@@ -1,65 +1,51 @@
-"""What a worker makes of the pages that vLLM registers: views, a namespace, a fitting profile."""
+"""Turns the pages that vLLM registers with a worker into what the worker's store needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
-import torch
+from torch import Tensor
 
-from kvcodec.cache import KVCache
-from kvcodec.errors import KVCodecError
-from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm
-from kvcodec.integrations.vllm.identity import family_in_keys, namespace_of
+from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm, reordered, rope_hint
+from kvcodec.integrations.vllm.identity import family_in_namespace, namespace_of
 from kvcodec.integrations.vllm.pages import paged_cache
-from kvcodec.integrations.vllm.settings import Settings
-from kvcodec.profile import Profile
-from kvcodec.profile.pairing import with_pairing
-from kvcodec.rope import families as rope_families
-from kvcodec.rope.config import Ropes, is_latent, rope_of_model, text_settings
-from kvcodec.rope.families import Family, family_of
+from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.rope.config import is_latent, text_settings
+from kvcodec.rope.families import family_of
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
-class Registration(NamedTuple):
-    pages: KVCache
-    namespace: str
-    adapt: Callable[[Profile], Profile]  # see `Worker`
+class Registration:
+    """Describes `kv_caches`, the pages of the worker with this tensor-parallel `rank`.
 
+    Attributes:
+        pages: views of them, with the RoPE that the engine's code for the model applies.
+        namespace: the namespace of the worker's store.
+        options: how the worker compresses, with any profile in the engine's order of channels.
+    """
 
-def register(
-    config: Any, version: str, kv_caches: Mapping[str, torch.Tensor], settings: Settings
-) -> Registration:
-    """`config` is vLLM's `VllmConfig`, and `version` is vLLM's."""
-    model = config.model_config
-    described = text_settings(model.hf_text_config)
-    family = (family_of if model.using_transformers_backend() else family_in_vllm)(described)
-    attention = config.compilation_config.static_forward_context
-    views = partial(paged_cache, kv_caches, settings.specs, attention)
+    def __init__(
+        self,
+        config: "VllmConfig",
+        vllm_version: str,
+        kv_caches: Mapping[str, Tensor],
+        settings: ConnectorSettings,
+        rank: int = 0,
+    ) -> None:
+        model = config.model_config
+        text = text_settings(model.hf_text_config)
+        family = family_of(text) if model.using_transformers_backend() else family_in_vllm(text)
+        attention = config.compilation_config.static_forward_context
+        views = partial(paged_cache, kv_caches, settings.specs, attention)
 
-    rope = _rope_hint(described, model.max_model_len, family)
-    if is_latent(described) and not model.use_mla:
-        expand = partial(expanded_rope, layer=described)
-        rope = list(map(expand, rope)) if isinstance(rope, list) else expand(rope)
-    keyed = views(_rope_hint(described, model.max_model_len, family_in_keys(described)))
-    return Registration(
-        views(rope, interleave_latents=False),
-        namespace_of(config, version, keyed, settings.weights),
-        partial(_adapted, described, family),
-    )
-
-
-def _rope_hint(described: rope_families.Settings, tokens: int, family: Family) -> Ropes:
-    try:
-        return rope_of_model(described, tokens, family)
-    except KVCodecError:  # the lack of a hint only costs bits
-        return None
-
-
-def _adapted(described: rope_families.Settings, family: Family, profile: Profile) -> Profile:
-    """The profile in the engine's order of channels."""
-    if family.interleaved == family_of(described).interleaved:
-        return profile
-    if is_latent(described):
-        arrays = [array for array in profile.layout.arrays if array.rope]
-    else:
-        arrays = [array for array in profile.layout.arrays if array.kind == "keys"]
-    return with_pairing(profile, arrays, interleaved=family.interleaved)
+        rope = rope_hint(text, model.max_model_len, family)
+        if is_latent(text) and not model.use_mla:  # vLLM then keeps whole keys, and no latents
+            expand = partial(expanded_rope, layer=text)
+            rope = list(map(expand, rope)) if isinstance(rope, list) else expand(rope)
+        self.pages = views(rope, interleave_latents=False)
+        # The namespace hashes a second view, whose RoPE is read in a way that must never change.
+        hashed = views(rope_hint(text, model.max_model_len, family_in_namespace(text)))
+        self.namespace = namespace_of(config, vllm_version, hashed, settings.weights)
+        self.options = settings.coding_options(rank, partial(reordered, text, family))

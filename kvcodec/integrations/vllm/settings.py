@@ -1,16 +1,26 @@
-"""Reads the connector's options out of vLLM's config, and refuses engines that it cannot serve."""
+"""Reads the connector's settings out of vLLM's config, and refuses engines that it cannot serve."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
+from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.errors import KVCodecError, brief, whole_number
+from kvcodec.profile import Profile
+from kvcodec.runtime.arithmetic import round_up
 
-_CHUNK_TOKENS = 256
-CODING_OPTIONS = ("error", "bits", "max_error", "kl", "lossless", "profile", "threads")
-_STORE_OPTIONS = ("url", "max_bytes", "timeout", *CODING_OPTIONS)
-_OPTIONS = (*_STORE_OPTIONS, "chunk_tokens", "weights")
-# Caches with one row for each token, at its position. vLLM 0.32 tells the kinds apart by the class
-# of the spec, and 0.35 by that of the manager.
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroupSpec
+
+_DEFAULT_CHUNK_TOKENS = 256  # as for a `PrefixStore`, but rounded up to whole blocks
+_MAX_CHUNK_TOKENS = 1 << 16
+# The connector always codes with the default codec, so it does not take the options that pick one.
+_NOT_TAKEN = ("codec", "lane_ch")
+_CODING_NAMES = [name for name in CodingKeywords.__annotations__ if name not in _NOT_TAKEN]
+_STORE_NAMES = ("url", "max_bytes", "timeout")
+_KNOWN_NAMES = (*_STORE_NAMES, *_CODING_NAMES, "chunk_tokens", "weights")
+# These kinds of cache have one row for each token, at its position. vLLM 0.32 tells the kinds apart
+# by the class of the spec, and 0.35 by the class of the manager.
 _SPECS = (
     *("AttentionSpec", "MLAAttentionSpec"),
     *("FullAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec"),
@@ -18,47 +28,51 @@ _SPECS = (
 _MANAGERS = ("FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager")
 
 
-class Settings(NamedTuple):
-    store: dict[str, Any]  # arguments of PrefixStore, though a profile is still a path
-    weights: str | None
-    specs: dict[str, Any]  # by layer
-    block_size: int
-    chunk_tokens: int
-    workers: int
-    loads: bool
-    saves: bool
+class ConnectorSettings:
+    """What the connector needs of vLLM's config and of the user's `kv_connector_extra_config`.
 
-    @staticmethod
-    def of(config: Any, cache_config: Any) -> "Settings":
+    Attributes:
+        store_arguments: the URL, budget and timeout that the user gave for the `PrefixStore`.
+        weights: the user's name for the weights, which replaces a hash of their files.
+        specs: vLLM's description of each attention layer's cache, by the layer's name.
+        workers: how many workers each hold a shard of the cache.
+        loads, saves: whether the engine's `kv_role` lets it load, and save.
+    """
+
+    def __init__(self, config: "VllmConfig", cache_config: "KVCacheConfig") -> None:
         transfer = config.kv_transfer_config
+        given = transfer.kv_connector_extra_config
         _check_engine(config)
-        given = _checked_options(transfer.kv_connector_extra_config)
-        specs = _specs_by_layer(cache_config.kv_cache_groups)
-        block_size = next(iter(specs.values())).block_size
-        usual = -(-_CHUNK_TOKENS // block_size) * block_size
-        chunk_tokens = whole_number("chunk_tokens", given.get("chunk_tokens", usual), 1, 1 << 16)
-        if chunk_tokens % block_size:
+        _check_extra_config(given)
+        self._coding = {name: given[name] for name in _CODING_NAMES if name in given}
+        self.store_arguments = {name: given[name] for name in _STORE_NAMES if name in given}
+        self.weights: str | None = given.get("weights")
+        self.specs = _specs_by_layer(cache_config.kv_cache_groups)
+        self.block_size = block_size = int(next(iter(self.specs.values())).block_size)
+        tokens = given.get("chunk_tokens", round_up(_DEFAULT_CHUNK_TOKENS, block_size))
+        self.chunk_tokens = whole_number("chunk_tokens", tokens, 1, _MAX_CHUNK_TOKENS)
+        if self.chunk_tokens % block_size:
             raise KVCodecError(f"chunk_tokens must be a multiple of the block size, {block_size}")
-        return Settings(
-            {name: given[name] for name in _STORE_OPTIONS if name in given},
-            given.get("weights"),
-            specs,
-            block_size,
-            chunk_tokens,
-            config.parallel_config.world_size,
-            transfer.is_kv_consumer,
-            transfer.is_kv_producer,
-        )
+        self.workers: int = config.parallel_config.world_size
+        self.loads: bool = transfer.is_kv_consumer
+        self.saves: bool = transfer.is_kv_producer
 
-    def for_rank(self, rank: int) -> "Settings":
-        """Each tensor-parallel rank has a profile of its own heads."""
-        if "profile" not in self.store:
-            return self
-        own = self.store["profile"].replace("{rank}", str(rank))
-        return self._replace(store=self.store | {"profile": own})
+    def coding_options(self, rank: int, adapt: Callable[[Profile], Profile]) -> CodingOptions:
+        """Returns the options with which a tensor-parallel rank compresses its shard.
+
+        Each rank has a profile of its own heads, so `{rank}` in the profile's path is filled in.
+        `adapt` turns that profile, which was made with transformers, into one for vLLM's pages.
+        """
+        given = dict(self._coding)
+        if "profile" in given:
+            given["profile"] = adapt(Profile.load(given["profile"].replace("{rank}", str(rank))))
+        return CodingOptions(**given)
 
     def shard(self, rank: int, ranks: int, stage: int, stages: int) -> str:
-        """Names what a tensor-parallel rank of a pipeline stage holds. Replicas share a name."""
+        """Names the shard that one tensor-parallel rank of one pipeline stage holds.
+
+        Ranks that hold copies of the same heads, as with an MLA latent, get the same name.
+        """
         distinct = max(min(spec.max_tp_shards or ranks, ranks) for spec in self.specs.values())
         if ranks % distinct:
             distinct = ranks
@@ -66,22 +80,21 @@ class Settings(NamedTuple):
         return f"heads {rank // (ranks // distinct)}/{distinct}, {layers}"
 
 
-def _checked_options(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    for name in given.keys() - _OPTIONS:
-        raise KVCodecError(
-            f"kv_connector_extra_config has {brief(name)}; known are {', '.join(_OPTIONS)}"
-        )
+def _check_extra_config(given: Mapping[str, object]) -> None:
+    """Checks the names, and the values that neither `CodingOptions` nor the store will check."""
+    if unknown := given.keys() - _KNOWN_NAMES:
+        name, known = brief(unknown.pop()), ", ".join(_KNOWN_NAMES)
+        raise KVCodecError(f"kv_connector_extra_config has {name}; known are {known}")
     if not given.get("url"):
         raise KVCodecError('kv_connector_extra_config needs a "url", such as "file:///var/kv"')
     for name in ("weights", "profile"):
         if not isinstance(given.get(name, ""), str):
             raise KVCodecError(f'"{name}" must be a string, not {brief(given[name])}')
-    if not isinstance(given.get("lossless", False), bool):
+    if not isinstance(given.get("lossless", False), bool):  # the string "false" would count as true
         raise KVCodecError(f'"lossless" must be true or false, not {brief(given["lossless"])}')
-    return given
 
 
-def _check_engine(config: Any) -> None:
+def _check_engine(config: "VllmConfig") -> None:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
         raise KVCodecError(
@@ -99,13 +112,14 @@ def _check_engine(config: Any) -> None:
         raise KVCodecError("this model cannot reuse a prefix's cache; leave the connector out")
 
 
-def _specs_by_layer(groups: Any) -> dict[str, Any]:
+def _specs_by_layer(groups: Sequence["KVCacheGroupSpec"]) -> dict[str, "AttentionSpec"]:
+    """Returns each layer's spec, and refuses caches that are not plain keys and values."""
     if len(groups) != 1:
         raise KVCodecError(
             f"kvcodec needs one group of attention layers, and this model has {len(groups)}"
         )
     [group] = groups
-    if hasattr(group, "kv_cache_specs"):
+    if hasattr(group, "kv_cache_specs"):  # vLLM 0.35
         specs, manager = dict(group.kv_cache_specs), group.manager_cls.__name__
     else:
         spec, manager = group.kv_cache_spec, None

@@ -33,7 +33,10 @@ PLAIN = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 4, "
 
 
 def group_of(ropes, heads, dim, value_dim=None, *, planes=2, mean=2.0):
-    """A layer for each RoPE. Keys have a mean, as a model's do, unless it is to tell nothing."""
+    """Returns a group with a layer for each RoPE.
+
+    The keys have a mean, as a model's do, which shows their RoPE. With `mean=0` they show none.
+    """
     shape = (heads, TOKENS, dim)
     keys = [real(*shape, skip=i) + mean * real(*shape, skip=99)[:, :1] for i in range(len(ropes))]
     keys = torch.stack([rotated(k, r, 512) if r else k for k, r in zip(keys, ropes, strict=True)])
@@ -43,8 +46,8 @@ def group_of(ropes, heads, dim, value_dim=None, *, planes=2, mean=2.0):
 
 
 def reading(config, *groups):
-    """Each layer's heads, key and value dimensions, and RoPE."""
-    cache = Heads.of_config(config).cache_of(groups)
+    """Returns each layer's heads, key and value dimensions, and RoPE."""
+    cache = Heads(config).cache_of(groups)
     keys, values = cache.layout().arrays[::2], cache.layout().arrays[1::2]
     return [(k.heads, k.dim, v.dim, k.rope or v.rope) for k, v in zip(keys, values, strict=True)]
 
@@ -155,4 +158,4 @@ def test_an_object_that_was_split_another_way_still_decodes(model):
 )
 def test_impossible_heads_are_refused(config, message):
     with pytest.raises(KVCodecError, match=message):
-        Heads.of_config(config)
+        Heads(config)

@@ -11,7 +11,8 @@ from support.lmcache import decoded, encoded
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope
 from kvcodec.errors import UnknownFormatError
-from kvcodec.integrations.lmcache.objects import Heads, ObjectCoder, name_of
+from kvcodec.integrations.lmcache.heads import Heads
+from kvcodec.integrations.lmcache.objects import ObjectCoder, name_of
 
 LLAMA = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "rope_theta": 1e5}
 LOSSLESS = {"lossless": True, "pad": False}
@@ -91,21 +92,21 @@ def test_bytes_are_rounded_only_if_they_are_said_to_be_fp8(model):
 
 def test_an_mla_row_is_a_latent_and_a_key():
     config = LLAMA | {"model_type": "deepseek_v3", "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-    heads = Heads.of_config(config)
-    assert heads.rope == Rope(1e5, interleaved=True, on_values=True)
-    latent, key = heads.split(torch.zeros(1, 2, 256, 576))
+    cache = Heads(config).cache_of([torch.zeros(1, 2, 256, 576)])
+    assert cache.rope == Rope(1e5, interleaved=True, on_values=True)
+    latent, key = torch.stack(cache.keys), torch.stack(cache.values)
     assert (latent.shape, key.shape) == ((2, 1, 256, 512), (2, 1, 256, 64))
 
 
 def test_wrong_objects_are_never_served(small, model):
     group, options = as_object(small, "planes"), {"model": model}
     stored = encoded(options, group)
-    flipped, boasting = stored.clone(), stored.clone()
+    flipped, overlong = stored.clone(), stored.clone()
     flipped[len(stored) // 2] ^= 1
-    boasting[8:16] = 255
+    overlong[8:16] = 255
     for bad, like, name, message in [
         (flipped, group, "key", "checksum"),
-        (boasting, group, "key", "damaged"),
+        (overlong, group, "key", "damaged"),
         (stored[:-20_000], group, "key", "cut short"),
         (stored[:5], group, "key", "cut short"),
         (group.view(torch.uint8).flatten(), group, "key", "did not write"),
@@ -209,7 +210,7 @@ def test_bad_options_are_refused(options, message):
 @pytest.mark.parametrize("hybrid", [{"layer_types": ["linear_attention"]}, {"mamba_d_state": 16}])
 def test_a_recurrent_state_is_not_rounded(hybrid):
     with pytest.raises(KVCodecError, match='use "lossless"'):
-        Heads.of_config(LLAMA | hybrid)
+        Heads(LLAMA | hybrid)
 
 
 def test_version_1_still_decodes():

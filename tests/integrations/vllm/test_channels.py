@@ -1,4 +1,4 @@
-"""The connector on models whose keys vLLM orders or turns unlike transformers."""
+"""The connector on models whose keys vLLM orders or rotates unlike transformers."""
 
 import json
 from contextlib import closing
@@ -14,7 +14,7 @@ from support.vllm import attention, engine_config, pool, serving, settings, spec
 import kvcodec
 from kvcodec import KVCodecError, Rope
 from kvcodec.evaluation.model import Model
-from kvcodec.integrations.vllm.registration import register
+from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.worker import Worker
 
 LAYERS, TOKENS = 4, 64
@@ -22,11 +22,12 @@ PLAIN = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 4, "r
 LATENT = PLAIN | {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
 HALVES, NEIGHBOURS = Rope(1e4), Rope(1e4, interleaved=True)
-# The release's namespaces, by case: a model's config, and whether its pages are latents.
+# Each case has a model's config, whether its pages are latents, and the release's namespace for it.
 RELEASED = json.loads((ROOT / "tests/data/golden/vllm_namespaces.json").read_text())
 
 
 def registered(described, *, latent=False, native=True, heads=2, dim=32, **options):
+    """Returns the `Registration` and the settings of an engine with this model config."""
     if latent:
         dims = {name: described[name] for name in ("kv_lora_rank", "qk_rope_head_dim")}
         heads, width, module = 1, sum(dims.values()), attention("FLASHMLA", **dims)
@@ -36,7 +37,7 @@ def registered(described, *, latent=False, native=True, heads=2, dim=32, **optio
     chosen = settings(engine_config(weights="w", chunk_tokens=TOKENS, **options), layer, LAYERS)
     _, layers = pool("LBNHC", (LAYERS, 8, heads, 16, width), torch.bfloat16, "cpu")
     config = serving(described, layers, module, native=native, latent=latent)
-    return register(config, "0.35.0", layers, chosen), chosen
+    return Registration(config, "0.35.0", layers, chosen), chosen
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_the_pages_have_the_rope_of_the_code_that_fills_them(described, engine, 
     assert registered(described, **engine)[0].pages.rope == expected
 
 
-def test_whole_keys_of_an_mla_model_turn_in_their_last_channels():
+def test_whole_keys_of_an_mla_model_rotate_in_their_last_channels():
     keys, values = registered(LATENT)[0].pages.layout(slots=1).arrays[:2]
     x = torch.randn(2, 9, 32)
     expected = torch.cat([x[..., :16], rotated(x[..., 16:], NEIGHBOURS)], -1)
@@ -90,12 +91,16 @@ def test_pages_that_no_spec_describes_are_refused_unless_they_are_another_layers
     _, layers = pool("LBNHC", (LAYERS, 8, 3, 16, 128), torch.bfloat16, "cpu")
     config, chosen = serving(PLAIN, layers, attention()), settings(engine_config(weights="w"))
     with pytest.raises(KVCodecError, match=r"layers\.3.*would leave them empty"):
-        register(config, "0.35.0", layers, chosen)
+        Registration(config, "0.35.0", layers, chosen)
     *_, third, fourth = layers
-    assert len(register(config, "0.35.0", layers | {fourth: layers[third]}, chosen).pages.keys) == 3
+    assert (
+        len(Registration(config, "0.35.0", layers | {fourth: layers[third]}, chosen).pages.keys)
+        == 3
+    )
 
 
 def by_bytes(text, **_):
+    """Stands in for a tokenizer."""
     return transformers.BatchEncoding({"input_ids": torch.tensor([list(text.encode())])})
 
 
@@ -137,10 +142,11 @@ def test_a_profile_does_for_vllms_pages_what_it_does_in_transformers(
         return [*map(of_keys, cache.keys), *map(of_values, cache.values)]
 
     options = {"profile": str(tmp_path / "profile")}
-    (pages, namespace, adapt), chosen = registered(config.to_dict(), **engine, **options)
+    registration, chosen = registered(config.to_dict(), **engine, **options)
+    pages = registration.pages
     for view, rows in zip([*pages.keys, *pages.values], in_vllm(cache), strict=True):
         view[:4] = rows[0].unflatten(1, (4, 16)).transpose(0, 1)
-    with closing(Worker(chosen, pages, namespace, "shard", adapt)) as worker:
+    with closing(Worker(chosen, registration, "shard")) as worker:
         worker.store.put(range(TOKENS), pages, slots=np.arange(TOKENS))
         worker.store.flush()
         restored = worker.store.get(range(TOKENS))

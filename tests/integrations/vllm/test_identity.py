@@ -6,7 +6,7 @@ from types import SimpleNamespace as Fields
 import numpy as np
 import pytest
 import torch
-from support.vllm import adapter, image, request, settings, spec
+from support.vllm import adapter, image, names, request, settings, spec
 
 from kvcodec import KVCache, KVCodecError
 from kvcodec.integrations.vllm.identity import Prompts, namespace_of
@@ -87,7 +87,7 @@ def test_the_namespace_follows_neither_names_nor_a_length_that_changes_nothing(t
 
 
 @pytest.mark.parametrize(
-    ("file", "how", "counts"),
+    ("file", "how", "is_hashed"),
     [
         ("shard-2.safetensors", {}, True),
         ("model.bin", {}, False),
@@ -95,12 +95,12 @@ def test_the_namespace_follows_neither_names_nor_a_length_that_changes_nothing(t
         ("model.bin", {"weights": None}, True),
     ],
 )
-def test_the_files_that_vllm_loads_are_hashed(tmp_path, file, how, counts):
+def test_the_files_that_vllm_loads_are_hashed(tmp_path, file, how, is_hashed):
     found = set()
     for weights in (b"1", b"2"):
         (tmp_path / file).write_bytes(weights)
         found.add(namespace(tmp_path, **how))
-    assert len(found) == 1 + counts
+    assert len(found) == (2 if is_hashed else 1)
 
 
 def test_a_model_that_is_one_file_is_hashed(tmp_path):
@@ -163,13 +163,17 @@ def test_an_image_changes_its_own_tokens_into_numbers_that_no_token_has():
 
 
 def test_an_adapter_is_known_by_its_settings_too(tmp_path):
-    prompts, one, two = Prompts(True), adapter(tmp_path / "1", b"1"), adapter(tmp_path / "2", b"1")
+    prompts, one, two = (
+        Prompts(media_are_hashed=True),
+        adapter(tmp_path / "1", b"1"),
+        adapter(tmp_path / "2", b"1"),
+    )
     (tmp_path / "2/adapter_config.json").write_text('{"lora_alpha": 2}')
     assert prompts.of(request(lora_request=one)).salt != prompts.of(request(lora_request=two)).salt
 
 
 def test_an_adapter_that_is_rewritten_in_place_needs_a_new_number(tmp_path):
-    prompts, lora = Prompts(True), adapter(tmp_path, b"1")
+    prompts, lora = Prompts(media_are_hashed=True), adapter(tmp_path, b"1")
     salt, weights = (
         prompts.of(request(lora_request=lora)).salt,
         tmp_path / "adapter_model.safetensors",
@@ -190,8 +194,8 @@ def test_ranks_that_hold_the_same_latent_share_a_shard():
 
 
 def test_a_shard_follows_its_layers_and_its_stage():
-    usual = settings()
-    later = usual._replace(specs=dict(list(usual.specs.items())[1:]))
+    usual, later = settings(), settings()
+    del later.specs[names(1)[0]]
     places = [(usual, 0, 1), (usual, 0, 2), (usual, 1, 2), (later, 1, 2)]
     assert len({each.shard(0, 1, stage, stages) for each, stage, stages in places}) == 4
 

@@ -8,16 +8,26 @@ import numpy as np
 import pytest
 import torch
 from support.caches import real, rms, rotated, same_bits
-from support.vllm import MEMORY_ORDERS, attention, engine_config, names, pool, settings, spec
+from support.vllm import (
+    MEMORY_ORDERS,
+    attention,
+    engine_config,
+    names,
+    pool,
+    settings,
+    spec,
+    start_worker,
+)
 
 from kvcodec import KVCodecError, Rope
 from kvcodec.integrations.vllm.identity import Prompt
 from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.scheduling import Load, Save
-from kvcodec.integrations.vllm.worker import Loaded, Worker
+from kvcodec.integrations.vllm.worker import Loaded
 
 LAYERS, BLOCKS, TOKENS = 3, 20, 128
 PROMPT = Prompt(np.arange(TOKENS), "")
+# The prompt is saved from the first of these lists of blocks, and loaded into the second.
 FROM, TO = [5, 2, 9, 1, 7, 3, 8, 4], [19, 11, 14, 10, 17, 12, 16, 13]
 ROPE = Rope(1e5)
 
@@ -27,7 +37,7 @@ def rows(heads=3, width=128, dtype=torch.bfloat16):
 
 
 def places(pages, blocks, block_size=16):
-    """Each token's page and row, as vLLM's block tables have them."""
+    """Returns each token's page and row, as vLLM's block tables have them."""
     page_size = pages.shape[2]
     split = block_size // page_size
     table = torch.tensor([block * split + part for block in blocks for part in range(split)])
@@ -56,7 +66,7 @@ def views(layers, layer=None, module=None, rope=ROPE):
 
 def worker_on(layers, layer=None, module=None, **options):
     chosen = settings(engine_config(chunk_tokens=64, **options), layer)
-    return closing(Worker(chosen, views(layers, layer, module), "model", "shard"))
+    return closing(start_worker(chosen, views(layers, layer, module)))
 
 
 def loaded(worker, blocks, start=0):
@@ -71,7 +81,7 @@ def loaded(worker, blocks, start=0):
 def copy(worker, source=FROM, destination=TO, start=0):
     worker.save([Save(PROMPT, source)])
     worker.store.flush()
-    assert loaded(worker, destination, start) == Loaded("request", [], False)
+    assert loaded(worker, destination, start) == Loaded("request", [], start_over=False)
 
 
 @pytest.mark.parametrize("padding", [0, 40])
@@ -241,6 +251,6 @@ def test_saves_and_loads_keep_their_place_in_a_busy_stream():
             torch.cuda._sleep(200_000_000)
             for pages in layers.values():  # the last owner's final writes
                 pages.fill_(1)
-            assert loaded(worker, TO) == Loaded("request", [], False)
+            assert loaded(worker, TO) == Loaded("request", [], start_over=False)
     torch.cuda.synchronize()
     assert same_bits(read(layers, TO), rows())

@@ -1,4 +1,4 @@
-"""The connector's two halves, with the test in vLLM's part. tests/engines has the real one."""
+"""The connector's scheduler and workers, in a stand-in for vLLM. tests/engines has the real one."""
 
 import pickle
 import shutil
@@ -19,20 +19,25 @@ from support.vllm import (
     request,
     settings,
     spec,
+    start_worker,
 )
 
-from kvcodec import KVCache, KVCodecError
+from kvcodec import KVCache, KVCodecError, Profile
 from kvcodec.integrations.vllm.identity import Prompts
 from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.scheduling import Scheduler
-from kvcodec.integrations.vllm.settings import Settings
-from kvcodec.integrations.vllm.worker import Loaded, Worker
+from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.worker import Loaded
 
+# Prompts are computed in the first of these lists of blocks, and loaded into the second.
 FROM, TO = list(range(1, 8)), list(range(14, 7, -1))
 
 
 class Engine:
-    """Blocks of 16 tokens and chunks of 32. Each rank has its own numbers, and its own tier."""
+    """Drives the connector as vLLM does, with blocks of 16 tokens and chunks of 32.
+
+    Each rank has its own numbers, and its own tier.
+    """
 
     def __init__(self, directory, ranks=1, role="kv_both", namespace="model"):
         self.layers, self.workers = [], []
@@ -44,18 +49,20 @@ class Engine:
                 pages[FROM] = real(7, 3, 16, 128, skip=index + 5 * rank).bfloat16()
             cache = paged_cache(layers, chosen.specs, dict.fromkeys(layers, attention()), None)
             self.layers.append(list(layers.values()))
-            self.workers.append(Worker(chosen, cache, namespace, chosen.shard(rank, ranks, 0, 1)))
+            shard = chosen.shard(rank, ranks, stage=0, stages=1)
+            self.workers.append(start_worker(chosen, cache, namespace, shard))
         self.scheduler = Scheduler(chosen, Prompts(media_are_hashed=True))
 
     def step(self, scheduled=None, blocks=FROM):
-        step = pickle.loads(pickle.dumps(self.scheduler.step(scheduled or {}, lambda _: blocks)))
+        jobs = self.scheduler.take_jobs(scheduled or {}, lambda _: blocks)
+        jobs = pickle.loads(pickle.dumps(jobs))  # as on their way to other processes
         for worker in self.workers:
-            worker.look_up(step.lookups)
-            worker.load(step.loads)
-            worker.save(step.saves)
+            worker.look_up(jobs.lookups)
+            worker.load(jobs.loads)
+            worker.save(jobs.saves)
             worker.store.flush()
             self.scheduler.answered(worker.take_answers())
-        return step
+        return jobs
 
     def until(self, result):
         for _ in range(30_000):
@@ -79,7 +86,7 @@ class Engine:
         return [self.until(lambda w=w: next(iter(w.take_loaded()), None)) for w in self.workers]
 
     def restored(self, rank=0):
-        """Which of the blocks in TO hold what was computed."""
+        """Returns the indices of the blocks in TO that hold what was computed."""
         return [
             index
             for index, (source, block) in enumerate(zip(FROM, TO, strict=True))
@@ -111,7 +118,7 @@ def test_after_a_restart_each_rank_loads_its_own_shard_beyond_what_vllm_holds(st
     assert engine.scheduler.match(again, 0) is None
     assert engine.match(again) == 96
     assert engine.match(again, held=48) == 48
-    assert engine.load(again, 48) == [Loaded("b", [], False)] * 2
+    assert engine.load(again, 48) == [Loaded("b", [], start_over=False)] * 2
     assert engine.restored(0) == engine.restored(1) == [3, 4, 5]
 
 
@@ -139,7 +146,7 @@ def test_another_model_misses(start):
 def test_a_hit_waits_for_the_last_rank_and_is_never_negative(start):
     scheduler = start(ranks=2).scheduler
     assert scheduler.match(request(), 64) is None
-    [lookup] = scheduler.step({}, None).lookups
+    [lookup] = scheduler.take_jobs({}, None).lookups
     scheduler.answered([(lookup.ticket, 96)])
     assert scheduler.match(request(), 64) is None
     scheduler.answered([(lookup.ticket, 32)])
@@ -156,7 +163,7 @@ def test_a_damaged_chunk_is_reported_recomputed_and_stored_again(start, tmp_path
     second.write_bytes(second.read_bytes()[:-100] + bytes(100))
 
     again = request("b")
-    assert engine.load(again, engine.match(again)) == [Loaded("b", TO[2:6], False)]
+    assert engine.load(again, engine.match(again)) == [Loaded("b", TO[2:6], start_over=False)]
     assert engine.restored() == [0, 1]
     assert engine.scheduler.match(again, 0) == 0  # or the request would try for ever
     again.num_computed_tokens = 32
@@ -174,7 +181,7 @@ def test_chunks_of_a_later_format_are_recomputed_and_kept(start, tmp_path):
         path.write_bytes(data)
     later = {path: path.read_bytes() for path in chunk_files(tmp_path)}
     engine, again = start(), request("b")
-    assert engine.load(again, engine.match(again)) == [Loaded("b", TO[:6], False)]
+    assert engine.load(again, engine.match(again)) == [Loaded("b", TO[:6], start_over=False)]
     assert not engine.restored()
     engine.step({"b": 100})
     assert len(later) == 3 and all(path.read_bytes() == data for path, data in later.items())
@@ -187,7 +194,7 @@ def test_a_store_that_raises_fails_no_request(start, monkeypatch, caplog):
     assert engine.match(again, held=16) == 80
     for method in ("lookup", "get_into", "put"):
         monkeypatch.setattr(engine.workers[0].store, method, lambda *_, **__: 1 / 0)
-    assert engine.load(again, 80) == [Loaded("b", TO[1:6], False)]
+    assert engine.load(again, 80) == [Loaded("b", TO[1:6], start_over=False)]
     assert engine.match(request("c")) == 0
     engine.compute(request("c"))
     assert caplog.text.count("ZeroDivisionError") == 3
@@ -210,12 +217,14 @@ def test_blocks_that_left_a_window_are_neither_saved_nor_filled(start, tmp_path,
     engine.compute(request())
     null, again, late = engine.layers[0][0][0].clone(), request("b"), request("c")
     assert engine.match(late) == 96
-    assert engine.load(again, engine.match(again), [0, 0, *TO[2:]]) == [Loaded("b", [], False)]
+    assert engine.load(again, engine.match(again), [0, 0, *TO[2:]]) == [
+        Loaded("b", [], start_over=False)
+    ]
     assert engine.restored() == [2, 3, 4, 5]
     assert same_bits(engine.layers[0][0][0], null)
     for path in chunk_files(tmp_path):
         path.unlink()
-    assert engine.load(late, 96, [0, 0, *TO[2:]]) == [Loaded("c", [], True)]
+    assert engine.load(late, 96, [0, 0, *TO[2:]]) == [Loaded("c", [], start_over=True)]
 
 
 def test_nothing_waits_for_a_look_up_that_cannot_help(start):
@@ -274,9 +283,11 @@ def test_tenants_images_and_adapters_are_in_the_key(start, tmp_path):
     assert start().match(request(lora_request=adapter(tmp_path / "one", b"retrained"))) == 0
 
 
-def test_each_rank_reads_its_own_profile():
-    chosen = settings(engine_config(2, url="memory://", profile="{model}/{rank}.profile"))
-    paths = [chosen.for_rank(rank).store["profile"] for rank in range(2)]
+def test_each_rank_reads_its_own_profile(monkeypatch):
+    chosen, paths = settings(engine_config(2, profile="{model}/{rank}.profile")), []
+    monkeypatch.setattr(Profile, "load", paths.append)
+    for rank in range(2):
+        chosen.coding_options(rank, adapt=lambda profile: profile)
     assert paths == ["{model}/0.profile", "{model}/1.profile"]
 
 
@@ -285,6 +296,7 @@ def test_each_rank_reads_its_own_profile():
     [
         ({"url": None}, 'needs a "url"'),
         ({"eror": 0.1}, "has 'eror'; known are"),
+        ({"codec": "tkv1"}, "has 'codec'; known are"),
         ({"chunk_tokens": 24}, "multiple of the block size, 16"),
         ({"chunk_tokens": 0}, "chunk_tokens must be a whole number"),
         ({"chunk_tokens": (1 << 16) + 16}, "chunk_tokens must be a whole number"),
@@ -298,7 +310,7 @@ def test_each_rank_reads_its_own_profile():
 def test_bad_options_are_refused_at_start_up(options, message):
     pages = KVCache([torch.zeros(2, 3, 16, 64)])
     with pytest.raises((KVCodecError, FileNotFoundError), match=message):
-        Worker(settings(engine_config(**options)), pages, "model", "shard")
+        start_worker(settings(engine_config(**options)), pages)
 
 
 @pytest.mark.parametrize(
@@ -322,7 +334,7 @@ def test_cache_groups_of_both_versions():
     def newer(manager, groups=1):
         specs = dict.fromkeys(names(2), spec("AttentionSpec", block_size=96))
         group = Fields(kv_cache_specs=specs, manager_cls=type(manager, (), {}))
-        return Settings.of(engine_config(), Fields(kv_cache_groups=[group] * groups))
+        return ConnectorSettings(engine_config(), Fields(kv_cache_groups=[group] * groups))
 
     assert newer("FullAttentionManager").chunk_tokens == 288
     for refused, message in [
