@@ -1,4 +1,5 @@
-// The PTX that attention needs. A "pair" is two fp16 in a word. tests/support/emulator has plain twins.
+// The PTX that attention needs. A "pair" is two fp16 in a word. tests/support/emulator has plain
+// twins.
 #pragma once
 #include "common/portable.h"
 

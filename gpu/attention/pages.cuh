@@ -14,7 +14,7 @@
 
 #define CONSTANT static __device__ constexpr
 
-// DIM is a define: any multiple of 16 up to WIDEST_HEAD.
+// DIM is a define: any multiple of 16 up to MAX_HEAD_DIM.
 constexpr int CELLS = DIM / 16, BLOCKS = (DIM + BLOCK_CHANNELS - 1) / BLOCK_CHANNELS;
 
 CONSTANT int code_bits(int format) {
@@ -55,7 +55,7 @@ INLINE uint16_t* exact_row(const Layer& layer, int kind, int64_t head, int posit
 }
 
 INLINE uint16_t* copy_row(const Layer& layer, const Step& step, int kind, int64_t head, int token) {
-  return step.copies + ((2 * head + kind) * step.tokens + token) * DIM;
+  return step.staged_kv + ((2 * head + kind) * step.tokens + token) * DIM;
 }
 
 // The lane's two operands of a cell. fp16 0x6400 is 1024 with a last place of 1, so a small integer

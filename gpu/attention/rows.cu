@@ -19,25 +19,25 @@ INLINE int take(int64_t& job, int count) {
 
 INLINE void refuse(const Layer& layer, const Step& step, uint32_t cause) {
   atomicOr(layer.refusals, cause);
-  if (step.alarm) *step.alarm = 1;
+  if (step.error_flag) *step.error_flag = 1;
 }
 
 // Empty if the call cannot be served.
-INLINE Stretch stretch_of(const Layer& layer, const Step& step, int sequence) {
-  const Position at = layer.positions[sequence];
+INLINE TokenSpan span_of(const Layer& layer, const Step& step, int sequence) {
+  const SequenceState at = layer.sequences[sequence];
   const int count = step.counts ? step.counts[sequence] : step.tokens;
   uint32_t cause;
   if (count < 0 || count > step.tokens) {
-    cause = REFUSED_COUNT;
-  } else if (step.fresh[KEYS].data) {
+    cause = REFUSED_BAD_COUNT;
+  } else if (step.new_kv[KEYS].data) {
     if (count <= layer.capacity - at.length) return {at.length, count};
     cause = REFUSED_FULL;
   } else if (count > at.length) {
-    cause = REFUSED_SHORT;
+    cause = REFUSED_TOO_FEW_KEYS;
   } else {
     const int start = at.length - count, needed = MAX(start - layer.recent + 1, layer.sinks);
-    if (!layer.recent || needed >= at.oldest) return {start, count};
-    cause = REFUSED_RING;
+    if (!layer.recent || needed >= at.ring_start) return {start, count};
+    cause = REFUSED_LEFT_RING;
   }
   refuse(layer, step, cause);
   return {0, 0};
@@ -49,36 +49,36 @@ KERNEL fit_means(const __grid_constant__ Layer layer, const __grid_constant__ St
   int64_t job = JOB;
   const int kind = take(job, 2), sequence = job / layer.heads;
   if (sequence >= layer.batch) return;
-  const Stretch stretch = stretch_of(layer, step, sequence);
-  if (stretch.start >= WARM_UP || stretch.start + stretch.count < WARM_UP) return;
+  const TokenSpan span = span_of(layer, step, sequence);
+  if (span.start >= WARMUP_TOKENS || span.start + span.count < WARMUP_TOKENS) return;
   Vector sum = {};
-  NO_UNROLL for (int position = 1; position < WARM_UP; position++) {
-    const int token = position - stretch.start;
+  NO_UNROLL for (int position = 1; position < WARMUP_TOKENS; position++) {
+    const int token = position - span.start;
     const Vector v = token < 0 ? load_halves(exact_row(layer, kind, job, position))
-                               : load(step.fresh[kind], sequence, job % layer.heads, token);
+                               : load(step.new_kv[kind], sequence, job % layer.heads, token);
     EACH_BLOCK(i) sum.x[i] += from_half(to_half(v.x[i]));
   }
-  EACH_HELD(i, c) means_of(layer, kind, job)[c] = sum.x[i] / (WARM_UP - 1);
+  EACH_HELD(i, c) means_of(layer, kind, job)[c] = sum.x[i] / (WARMUP_TOKENS - 1);
 }
 
 INLINE void write_token(const Layer& layer, const Step& step, int64_t job) {
   const int token = take(job, step.tokens), kind = take(job, 2);
   const int sequence = job / layer.heads, format = layer.formats[kind];
-  Vector v = load(step.fresh[kind], sequence, job % layer.heads, token);
-  const Stretch stretch = stretch_of(layer, step, sequence);
-  if (token >= stretch.count) return;
-  const int position = stretch.start + token;
-  const float limit = format == FORMAT_F16 ? 65504 : LARGEST_CODED;
-  if (!within(v, limit)) return refuse(layer, step, REFUSED_VALUE);
+  Vector v = load(step.new_kv[kind], sequence, job % layer.heads, token);
+  const TokenSpan span = span_of(layer, step, sequence);
+  if (token >= span.count) return;
+  const int position = span.start + token;
+  const float limit = format == FORMAT_F16 ? 65504 : MAX_QUANTISED;
+  if (!within(v, limit)) return refuse(layer, step, REFUSED_BAD_VALUE);
   if (position < layer.sinks) {
     store_halves(v, exact_row(layer, kind, job, position));
   } else if (layer.recent) {
     store_halves(v, copy_row(layer, step, kind, job, token));
   }
   if (layer.means) {
-    if (position < WARM_UP) return;
+    if (position < WARMUP_TOKENS) return;
     smooth(v, means_of(layer, kind, job));
-    if (!within(v, limit)) return refuse(layer, step, REFUSED_VALUE);
+    if (!within(v, limit)) return refuse(layer, step, REFUSED_BAD_VALUE);
   }
   quantise(v, page_of(layer, kind, job, position), format, kind, position % PAGE_TOKENS);
 }
@@ -89,8 +89,8 @@ INLINE void keep_query(Vector v, float offset, const Step& step, int64_t at) {
   EACH_BLOCK(i) peak = fmaxf(peak, fabsf(v.x[i]));
   const float unit = float_of(bits_of(fmaxf(lanes_max(peak), 1e-20f)) & 0x7f800000) / 256;
   EACH_BLOCK(i) v.x[i] /= unit;
-  store_halves(v, step.halves + at * DIM);
-  if (LANE < 2) step.factors[2 * at + LANE] = (LANE ? offset : unit) * step.scale;
+  store_halves(v, step.fp16_queries + at * DIM);
+  if (LANE < 2) step.logit_factors[2 * at + LANE] = (LANE ? offset : unit) * step.scale;
 }
 
 INLINE void prepare_query(const Layer& layer, const Step& step, int64_t at) {
@@ -117,7 +117,7 @@ KERNEL begin_step(const __grid_constant__ Layer layer, const __grid_constant__ S
   if (JOB < vectors + rows) return prepare_query(layer, step, JOB - vectors);
   const int64_t sequence = JOB - vectors - rows;
   if (sequence >= layer.batch || LANE) return;
-  step.stretches[sequence] = stretch_of(layer, step, sequence);
+  step.spans[sequence] = span_of(layer, step, sequence);
   if (*layer.refusals) refuse(layer, step, 0);  // a graph may have left one
 }
 
@@ -145,13 +145,13 @@ INLINE void add_parts(Vector& sum, const float2* weights, const float* partials,
 INLINE void merge_row(const Layer& layer, const Step& step, int64_t at, bool refused) {
   __shared__ float sums[ROW_WARPS][DIM];
   int64_t head = at;
-  const int parts = step.splits + step.exact_splits, member = WARP % step.team;
+  const int parts = step.splits + step.exact_splits, member = WARP % step.merge_warps;
   const int row = take(head, step.rows), sequence = (int)head / layer.heads;
   const int token = step.first_token + row / step.group;
-  const bool real = (token < step.stretches[MIN(sequence, layer.batch - 1)].count) &
+  const bool real = (token < step.spans[MIN(sequence, layer.batch - 1)].count) &
                     (sequence < layer.batch) & !refused;
-  const float2* weights = (const float2*)step.weights + at * parts;
-  const float* partials = step.partials + at * parts * DIM;
+  const float2* weights = (const float2*)step.split_stats + at * parts;
+  const float* partials = step.split_outputs + at * parts * DIM;
   float top = MINUS_INFINITY;
   Vector sum = {};
   if (real) {
@@ -160,8 +160,8 @@ INLINE void merge_row(const Layer& layer, const Step& step, int64_t at, bool ref
           fmaxf(top, weights[MIN(first + 32 * n, parts - 1)].x);
     }
     top = lanes_max(top);
-    if (step.team > 1) {
-      add_parts<32 / BLOCKS>(sum, weights, partials, member, step.splits, step.team, top);
+    if (step.merge_warps > 1) {
+      add_parts<32 / BLOCKS>(sum, weights, partials, member, step.splits, step.merge_warps, top);
     } else {
       add_parts<2>(sum, weights, partials, 0, step.splits, 1, top);
     }
@@ -170,7 +170,7 @@ INLINE void merge_row(const Layer& layer, const Step& step, int64_t at, bool ref
   __syncthreads();
   if (member || sequence >= layer.batch) return;
   if (real) {
-    for (int other = 1; other < step.team; other++)
+    for (int other = 1; other < step.merge_warps; other++)
       EACH_HELD(i, c) sum.x[i] += sums[WARP + other][c];
     float coded = 0, exact = 0;
     NO_UNROLL for (int part = LANE; part < parts; part += 32) {
@@ -191,22 +191,22 @@ INLINE void merge_row(const Layer& layer, const Step& step, int64_t at, bool ref
 KERNEL end_step(const __grid_constant__ Layer layer, const __grid_constant__ Step step) {
   const bool refused = *layer.refusals;
   const int64_t heads = (int64_t)layer.batch * layer.heads;
-  const int64_t merging = (heads * step.rows * step.team + ROW_WARPS - 1) / ROW_WARPS;
-  if (blockIdx.x < merging) return merge_row(layer, step, JOB / step.team, refused);
+  const int64_t merging = (heads * step.rows * step.merge_warps + ROW_WARPS - 1) / ROW_WARPS;
+  if (blockIdx.x < merging) return merge_row(layer, step, JOB / step.merge_warps, refused);
   if (refused || !step.commits) return;
   const int entering = MIN(step.tokens, layer.ring);
   int64_t job = JOB - merging * ROW_WARPS;
   if (job < 2 * heads * entering) {
     const int age = take(job, entering), kind = take(job, 2);
-    const Stretch stretch = step.stretches[job / layer.heads];
-    const int token = stretch.count - 1 - age, position = stretch.start + token;
+    const TokenSpan span = step.spans[job / layer.heads];
+    const int token = span.count - 1 - age, position = span.start + token;
     if (token < 0 || position < layer.sinks) return;
     const Vector v = load_halves(copy_row(layer, step, kind, job, token));
     store_halves(v, exact_row(layer, kind, job, position));
   } else if ((job -= 2 * heads * entering) < layer.batch && !LANE) {
-    Position& at = layer.positions[job];
-    at.length += step.stretches[job].count;
-    at.oldest = MAX(at.oldest, at.length - layer.ring);
+    SequenceState& at = layer.sequences[job];
+    at.length += step.spans[job].count;
+    at.ring_start = MAX(at.ring_start, at.length - layer.ring);
   }
 }
 
@@ -217,7 +217,7 @@ KERNEL dequantise_rows(const __grid_constant__ Layer layer, const __grid_constan
   const int token = take(job, step.tokens), kind = take(job, 2);
   const int sequence = job / layer.heads, position = step.first_token + token;
   if (sequence >= layer.batch) return;
-  const int length = layer.positions[sequence].length;
+  const int length = layer.sequences[sequence].length;
   Vector v = {};
   if (position < length && (position < layer.sinks || position >= length - layer.recent)) {
     v = load_halves(exact_row(layer, kind, job, position));

@@ -92,17 +92,17 @@ INLINE void expand_tile(uint8_t* halves, const uint8_t* pages) {
 
 // Arranges the copies of 16 tokens as f16 pages, keys and then values. A token with none becomes 0.
 INLINE void gather_exact(uint8_t* pages, const Layer& layer, const Step& step, int64_t head,
-                         int first, Stretch stretch) {
+                         int first, TokenSpan span) {
   constexpr int STRIDE = THREADS / PAGE_TOKENS * 8, LOADS = divide_up(DIM, STRIDE);
   const int token = threadIdx.x % PAGE_TOKENS, key = first + token;
   const int channel = threadIdx.x / PAGE_TOKENS * 8;
-  const bool sink = key < layer.sinks, recent = layer.recent && key > stretch.start - layer.recent;
-  const bool held = key < stretch.start + stretch.count && (sink || recent);
-  const bool fresh = !sink && step.fresh[KEYS].data && key >= stretch.start;
+  const bool sink = key < layer.sinks, recent = layer.recent && key > span.start - layer.recent;
+  const bool held = key < span.start + span.count && (sink || recent);
+  const bool fresh = !sink && step.new_kv[KEYS].data && key >= span.start;
   UNROLL for (int kind = KEYS; kind <= VALUES; kind++) {
     uint4 loaded[LOADS] = {};
     if (held) {
-      const uint16_t* row = fresh ? copy_row(layer, step, kind, head, key - stretch.start)
+      const uint16_t* row = fresh ? copy_row(layer, step, kind, head, key - span.start)
                                   : exact_row(layer, kind, head, key);
       UNROLL for (int n = 0; n < LOADS; n++) {
         if (channel + n * STRIDE < DIM) loaded[n] = *(const uint4*)(row + channel + n * STRIDE);
@@ -131,9 +131,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const int head = blockIdx.x % heads, part = blockIdx.x / heads % parts;
   const int tile_row = (divide_up(step.rows, WARPS * WARP_ROWS) - 1 - blockIdx.x / heads / parts) *
                        WARPS * WARP_ROWS;
-  const Stretch stretch = step.stretches[head / layer.heads];
+  const TokenSpan span = step.spans[head / layer.heads];
   const bool refused = *layer.refusals;
-  const int end = stretch.start + stretch.count, origin = stretch.start + step.first_token;
+  const int end = span.start + span.count, origin = span.start + step.first_token;
   const int low = origin + tile_row / step.group;
   const int high =
       MIN(origin + (MIN(tile_row + WARPS * WARP_ROWS, step.rows) - 1) / step.group, end - 1);
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   const Sight sight = {layer.sinks, layer.recent, step.window, step.window_sinks,
                        part >= step.splits};
-  const Walk whole = sight.walk(stretch.start, end - 1);
+  const Walk whole = sight.walk(span.start, end - 1);
   const int64_t split = sight.exact ? part - step.splits : part;
   const int splits = sight.exact ? step.exact_splits : step.splits;
   const Walk walk = sight.walk(low, high).within(whole.at(whole.count() * split / splits),
@@ -164,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const int64_t row = (int64_t)head * step.rows + first_row;
   const int64_t query = row + (sight.exact && layer.means ? (int64_t)heads * step.rows : 0);
   Queries& queries = ((Queries*)shared)[warp];
-  queries.load(step.halves + query * DIM, (const float2*)step.factors + query,
+  queries.load(step.fp16_queries + query * DIM, (const float2*)step.logit_factors + query,
                step.rows - first_row, lane);
   const auto sight_from = [&](int first_key) {
     return [&, first_key](int warp_row) {
@@ -178,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     NO_UNROLL for (int index = 0; index < walk.count(); index++) {
       const int key = walk.at(index) * PAGE_TOKENS;
       __syncthreads();
-      gather_exact(stages, layer, step, head, key, stretch);
+      gather_exact(stages, layer, step, head, key, span);
       __syncthreads();
       softmax.advance<FORMAT_F16, FORMAT_F16, 1>(queries, stages, stages + HALF_PAGE, step.softcap,
                                                  true, sight_from(key), lane);
@@ -208,6 +208,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                                   sight_from(key), lane);
     }
   }
-  softmax.store((float2*)step.weights + row * parts + part,
-                step.partials + (row * parts + part) * DIM, parts, step.rows - first_row, lane);
+  softmax.store((float2*)step.split_stats + row * parts + part,
+                step.split_outputs + (row * parts + part) * DIM, parts, step.rows - first_row,
+                lane);
 }

@@ -13,11 +13,11 @@ struct Vector {
   EACH_BLOCK(i)               \
     if (const int channel = BLOCK_CHANNELS * i + LANE; channel < DIM)
 
-INLINE int64_t offset_of(const Strided& tensor, int sequence, int head, int token) {
+INLINE int64_t offset_of(const StridedTensor& tensor, int sequence, int head, int token) {
   return sequence * tensor.strides[0] + head * tensor.strides[1] + token * tensor.strides[2];
 }
 
-INLINE Vector load(const Strided& tensor, int sequence, int head, int token) {
+INLINE Vector load(const StridedTensor& tensor, int sequence, int head, int token) {
   const int64_t first = offset_of(tensor, sequence, head, token), stride = tensor.strides[3];
   Vector v = {};
   if (tensor.dtype == FLOAT32) {
@@ -30,7 +30,7 @@ INLINE Vector load(const Strided& tensor, int sequence, int head, int token) {
   return v;
 }
 
-INLINE void store(const Vector& v, const Strided& tensor, int sequence, int head, int token) {
+INLINE void store(const Vector& v, const StridedTensor& tensor, int sequence, int head, int token) {
   EACH_HELD(i, c) {
     const int64_t at = offset_of(tensor, sequence, head, token) + c * tensor.strides[3];
     const float x = v.x[i];

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvcodec.attention import cuda, editing, ops, packed
 from kvcodec.attention.formats import format_named
-from kvcodec.attention.layer import DTYPES, MOST_TOKENS, WARM_UP, Call, Layer, Sight
+from kvcodec.attention.layer import DTYPES, MOST_TOKENS, WARMUP_TOKENS, Call, Layer, Sight
 from kvcodec.attention.tiling import Tiling, check_tiling
 from kvcodec.errors import (
     KVCodecError,
@@ -59,11 +59,11 @@ class QuantizedCache:
     ) -> None:
         batch = whole_number("batch", batch, 1, _MOST_HEADS)
         kv_heads = whole_number("kv_heads", kv_heads, 1, _MOST_HEADS // batch)
-        dim = whole_number("dim", dim, 16, lib.WIDEST_HEAD)
+        dim = whole_number("dim", dim, 16, lib.MAX_HEAD_DIM)
         if dim % 16:
             raise KVCodecError(f"dim must be a multiple of 16, not {dim}; pad the heads with zeros")
         capacity = whole_number("capacity", capacity, 0, MOST_TOKENS)
-        sinks = max(whole_number("sinks", sinks, 0, MOST_TOKENS), WARM_UP if smooth else 0)
+        sinks = max(whole_number("sinks", sinks, 0, MOST_TOKENS), WARMUP_TOKENS if smooth else 0)
         recent = whole_number("recent", recent, 0, MOST_TOKENS)
         names = (
             format if isinstance(format, tuple | list) and len(format) == 2 else (format, format)
@@ -102,7 +102,7 @@ class QuantizedCache:
     def lengths(self) -> list[int]:
         """Each sequence's tokens. They are counted on the device, so this waits for it."""
         self.check()
-        return self._layer.positions[:, 0].tolist()
+        return self._layer.sequences[:, 0].tolist()
 
     def append(self, k: Tensor, v: Tensor, *, lengths: Integers | None = None) -> None:
         """Adds tokens to each sequence. See `attend` for `lengths`."""
@@ -178,7 +178,7 @@ class QuantizedCache:
         t0, t1 = token_range(t0, max(self.lengths) if t1 is None else t1, self.capacity)
         layer = self._layer
         if not exact:
-            layer = layer._replace(sinks=WARM_UP if layer.smooth else 0, recent=0)
+            layer = layer._replace(sinks=WARMUP_TOKENS if layer.smooth else 0, recent=0)
         return ops.dequantize(layer, t0, t1, dtype)
 
     def export_packed(self) -> dict[str, Tensor]:

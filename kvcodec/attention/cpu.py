@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvcodec.attention.formats import HALF_MAX, rotate
-from kvcodec.attention.layer import WARM_UP, Call, Layer, Sight
+from kvcodec.attention.layer import WARMUP_TOKENS, Call, Layer, Sight
 from kvcodec.attention.pages import write_rows
 from kvcodec.runtime.native import lib
 
@@ -27,7 +27,7 @@ def step(layer: Layer, call: Call, sight: Sight, out: Tensor | None) -> None:
         for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
             x = torch.stack([each[sequence, :, :count].float() for each in (call.k, call.v)], 1)
             if count and not _write(layer, sequence, start, x):
-                raise call.refusal(layer, lib.REFUSED_VALUE)
+                raise call.refusal(layer, lib.REFUSED_BAD_VALUE)
             fresh[sequence] = x.half()
     for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
         if call.q is not None and out is not None:
@@ -40,7 +40,7 @@ def step(layer: Layer, call: Call, sight: Sight, out: Tensor | None) -> None:
 
 
 def dequantize(layer: Layer, t0: int, outs: tuple[Tensor, Tensor]) -> None:
-    for sequence, length in enumerate(layer.positions[:, 0].tolist()):
+    for sequence, length in enumerate(layer.sequences[:, 0].tolist()):
         t1 = max(min(t0 + outs[0].shape[2], length), t0)
         positions = _arange(t0, t1)
         exact = (positions < layer.sinks) | (positions >= length - layer.recent)
@@ -61,17 +61,17 @@ def _fitting(x: Tensor, out: Tensor) -> Tensor:
 
 def _start(layer: Layer, call: Call, sequence: int, count: int) -> int:
     """The position of the call's first token."""
-    length, oldest = layer.positions[sequence].tolist()
+    length, oldest = layer.sequences[sequence].tolist()
     if not 0 <= count <= call.tokens:
-        raise layer.refusal(lib.REFUSED_COUNT)
+        raise layer.refusal(lib.REFUSED_BAD_COUNT)
     if call.k is not None:
         if length + count > layer.capacity:
             raise layer.refusal(lib.REFUSED_FULL)
         return length
     if count > length:
-        raise layer.refusal(lib.REFUSED_SHORT)
+        raise layer.refusal(lib.REFUSED_TOO_FEW_KEYS)
     if layer.recent and max(length - count - layer.recent + 1, layer.sinks) < oldest:
-        raise layer.refusal(lib.REFUSED_RING)
+        raise layer.refusal(lib.REFUSED_LEFT_RING)
     return length - count
 
 
@@ -88,11 +88,15 @@ def _write(layer: Layer, sequence: int, start: int, x: Tensor) -> bool:
     if start < layer.sinks:
         exact[:, :, start : min(end, layer.sinks)] = x[:, :, : layer.sinks - start]
     if layer.smooth:
-        if start < WARM_UP <= end:  # summed in the kernel's order, and without the odd first token
-            layer.means[sequence] = sum(exact[:, :, 1:WARM_UP].float().unbind(2)) / (WARM_UP - 1)
-        if end <= WARM_UP:
+        if (
+            start < WARMUP_TOKENS <= end
+        ):  # summed in the kernel's order, and without the odd first token
+            layer.means[sequence] = sum(exact[:, :, 1:WARMUP_TOKENS].float().unbind(2)) / (
+                WARMUP_TOKENS - 1
+            )
+        if end <= WARMUP_TOKENS:
             return True
-        x = rotate(x[:, :, max(WARM_UP - start, 0) :] - layer.means[sequence, :, :, None])
+        x = rotate(x[:, :, max(WARMUP_TOKENS - start, 0) :] - layer.means[sequence, :, :, None])
         if not fits(x):
             return False
     for kind, (pages, format) in enumerate(zip(layer.pages, layer.formats, strict=True)):
@@ -108,8 +112,8 @@ def _commit(layer: Layer, sequence: int, start: int, copies: Tensor) -> None:
         layer.exact[sequence][:, :, layer.slots(_arange(first, end))] = copies[
             :, :, first - start :
         ]
-    layer.positions[sequence, 0] = end
-    layer.positions[sequence, 1].clamp_(min=end - layer.ring)
+    layer.sequences[sequence, 0] = end
+    layer.sequences[sequence, 1].clamp_(min=end - layer.ring)
 
 
 def _attend(
@@ -144,7 +148,7 @@ def _attend(
         logits.unflatten(1, (-1, high - low)).masked_fill_(~seen, -torch.inf)
         of_coded, of_kept = logits.softmax(-1).split([high - first, len(kept)], -1)
         x = of_coded @ values[:, : high - first]
-        if high > WARM_UP:  # there are no means before
+        if high > WARMUP_TOKENS:  # there are no means before
             x = layer.unsmoothed(x, sequence, lib.VALUES, of_coded.sum(-1, keepdim=True))
         x += of_kept @ copies[:, lib.VALUES]
         out[:, low - start : high - start] = _fitting(x, out).reshape(-1, high - low, layer.dim)

@@ -140,7 +140,7 @@ def _plan(
             softcap=sight.softcap * _LOG2_E,
             splits=splits,
             exact_splits=exact_splits,
-            team=team,
+            merge_warps=team,
         )
         slices.append(_Slice(rest, before, after))
     sizes = {

@@ -8,11 +8,11 @@ from kvcodec.attention.layer import Layer
 
 
 def truncate(layer: Layer, lengths: list[int]) -> None:
-    for sequence, (_, oldest) in enumerate(layer.positions.tolist()):
+    for sequence, (_, oldest) in enumerate(layer.sequences.tolist()):
         length = lengths[sequence]
         needed = max(length - layer.recent, 0)
         copy_from_blocks(layer, sequence, max(needed, layer.sinks), min(oldest, length))
-        layer.positions[sequence, 0], layer.positions[sequence, 1] = length, min(oldest, needed)
+        layer.sequences[sequence, 0], layer.sequences[sequence, 1] = length, min(oldest, needed)
 
 
 def copy_from_blocks(layer: Layer, sequence: int, t0: int, t1: int) -> None:
@@ -53,4 +53,4 @@ def resized(layer: Layer, batch: int, capacity: int) -> Layer:
 
 def _by_sequence(layer: Layer) -> tuple[Tensor, ...]:
     """The tensors whose first axis is the batch."""
-    return (*layer.pages, layer.exact, layer.means, layer.positions)
+    return (*layer.pages, layer.exact, layer.means, layer.sequences)

@@ -26,7 +26,7 @@ class Format(NamedTuple):
     @property
     def limit(self) -> float:
         """The largest magnitude that it takes."""
-        return lib.LARGEST_CODED if self.scales else HALF_MAX
+        return lib.MAX_QUANTISED if self.scales else HALF_MAX
 
     def code_bytes(self, dim: int) -> int:
         return dim * self.code_bits // 8

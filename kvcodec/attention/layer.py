@@ -10,7 +10,7 @@ from kvcodec.attention.pages import PAGE, read_rows
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.native import lib
 
-WARM_UP: int = lib.WARM_UP
+WARMUP_TOKENS: int = lib.WARMUP_TOKENS
 RING_SLACK = 32  # tokens that can be cut off, or attended for after `append`, with no loss
 MOST_TOKENS = 1 << 29
 KINDS = ("keys", "values")
@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     value_pages: Tensor
     exact: Tensor
     means: Tensor  # with no channels if there is no smoothing
-    positions: Tensor
+    sequences: Tensor
     refusals: Tensor
     key_format: int
     value_format: int
@@ -116,16 +116,17 @@ class Layer(NamedTuple):
         return rotate(x) + weight * self.means[sequence, :, kind, None] if self.smooth else x
 
     def refusal(self, causes: int) -> KVCodecError:
-        longest, limit = int(self.positions[:, 0].max()), min(each.limit for each in self.formats)
+        longest, limit = int(self.sequences[:, 0].max()), min(each.limit for each in self.formats)
         rotated = ", after smoothing's rotation too" * self.smooth
         reasons = {
-            lib.REFUSED_COUNT: "each of `lengths` must be from 0 to the number of tokens given",
+            lib.REFUSED_BAD_COUNT: "each of `lengths` must be from 0 to the number of tokens given",
             lib.REFUSED_FULL: f"the cache is full: the new tokens do not fit beside {longest} "
             f"in a capacity of {self.capacity}; call reserve",
-            lib.REFUSED_VALUE: f"a key or value is NaN, or beyond the ±{limit:g} that fp16 scales "
-            f"can hold{rotated}; keep this layer in bf16",
-            lib.REFUSED_SHORT: "there are more queries than cached tokens; pass k and v too",
-            lib.REFUSED_RING: "the recent ring no longer covers these queries; use attend(q, k, v)",
+            lib.REFUSED_BAD_VALUE: f"a key or value is NaN, or beyond the ±{limit:g} that fp16 "
+            f"scales can hold{rotated}; keep this layer in bf16",
+            lib.REFUSED_TOO_FEW_KEYS: "there are more queries than cached tokens; pass k and v too",
+            lib.REFUSED_LEFT_RING: "the recent ring no longer covers these queries; "
+            "use attend(q, k, v)",
         }
         return KVCodecError("; ".join(text for cause, text in reasons.items() if causes & cause))
 
@@ -157,7 +158,7 @@ class Call(NamedTuple):
     def refusal(self, layer: Layer, causes: int) -> KVCodecError:
         """The layer's, with the place of the first value at fault."""
         error = layer.refusal(causes)
-        if causes != lib.REFUSED_VALUE:
+        if causes != lib.REFUSED_BAD_VALUE:
             return error
         for name, x, format in zip(KINDS, (self.k, self.v), layer.formats, strict=True):
             if x is not None:

@@ -51,7 +51,7 @@ def _step_op(
     value_pages: Tensor,
     exact: Tensor,
     means: Tensor,
-    positions: Tensor,
+    sequences: Tensor,
     refusals: Tensor,
     numbers: list[int],
     scale: float,
@@ -60,7 +60,7 @@ def _step_op(
     window_sinks: int,
     tiling: list[int],
 ) -> Tensor:
-    layer = Layer(key_pages, value_pages, exact, means, positions, refusals, *numbers)
+    layer = Layer(key_pages, value_pages, exact, means, sequences, refusals, *numbers)
     sight = Sight(scale, softcap, window, window_sinks)
     return _step(layer, Call(q, k, v, counts), sight, Tiling(*tiling))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvcodec.attention import editing
 from kvcodec.attention.formats import BLOCK, HALF_MAX, Format, nibbles
-from kvcodec.attention.layer import KINDS, WARM_UP, Layer
+from kvcodec.attention.layer import KINDS, WARMUP_TOKENS, Layer
 from kvcodec.attention.pages import read_rows, write_rows
 from kvcodec.errors import KVCodecError, brief, whole_number
 
@@ -28,7 +28,7 @@ def export(layer: Layer, lengths: list[int]) -> dict[str, Tensor]:
         copies = layer.exact.take_along_dim(slots, 3)
         tensors[name] = copies.masked_fill((positions < 0)[:, None, None, :, None], 0)
     if layer.smooth:
-        tensors["means"] = layer.means.masked_fill((ends < WARM_UP)[:, None, None, None], 0)
+        tensors["means"] = layer.means.masked_fill((ends < WARMUP_TOKENS)[:, None, None, None], 0)
     return tensors
 
 
@@ -39,14 +39,14 @@ def load(layer: Layer, tensors: Mapping[str, Tensor]) -> None:
     lengths = given["lengths"].tolist() if "lengths" in given else [longest] * layer.batch
     new, ends = (
         editing.resized(layer, layer.batch, longest),
-        layer.positions.new_tensor(
+        layer.sequences.new_tensor(
             [whole_number("a length", length, 0, longest) for length in lengths], dtype=torch.int64
         ),
     )
     if layer.smooth:
         new.means.copy_(_finite("means", given["means"]))
     for sequence, length in enumerate(lengths):
-        first = min(WARM_UP if layer.smooth else 0, length)
+        first = min(WARMUP_TOKENS if layer.smooth else 0, length)
         for kind, (name, format) in enumerate(zip(KINDS, layer.formats, strict=True)):
             parts = [
                 given[key][sequence, :, first:length]
@@ -63,7 +63,7 @@ def load(layer: Layer, tensors: Mapping[str, Tensor]) -> None:
             new.exact[sequence][:, :, layer.slots(at[at >= 0])] = _finite(
                 name, copies[:, :, at >= 0]
             )
-    new.positions.copy_(torch.stack([ends, (ends - layer.recent).clamp(min=0)], 1))
+    new.sequences.copy_(torch.stack([ends, (ends - layer.recent).clamp(min=0)], 1))
     editing.copy_contents(new, layer)
 
 
