@@ -1,105 +1,124 @@
-"""What a tier holds under a key: a .kvc, behind a head that ties it to that key."""
+"""What a tier holds under a key: a .kvc, behind a header that ties it to that key.
+
+docs/formats/store.md has the bytes.
+"""
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
-from kvcodec.codec.coders import coder_named
 from kvcodec.codec.compression import Compression
-from kvcodec.coding.options import CodingOptions
+from kvcodec.coding.options import CodingOptions, require_codec
 from kvcodec.coding.outputs import BufferOutput
 from kvcodec.container import Container, checksum, write
 from kvcodec.errors import DamagedDataError, KVCodecError, UnknownFormatError, damaged
-from kvcodec.runtime.arrays import as_bytes
+from kvcodec.runtime.arrays import Array, Buffer, as_bytes
 
 MAGIC = b"\x89KVS"
 VERSION = 1
 MAX_BYTES = 1 << 32
-_HEAD = struct.Struct("<4sIQ32sQQ")  # magic, version, checksum, key, tokens, raw bytes
-HEAD_BYTES = _HEAD.size
-_CHECKED_FROM = 16
-_LAST_VERSION = 0xFFFF  # no checksum covers the version, so a higher one is taken for damage
+_HEADER = struct.Struct("<4sIQ32sQQ")  # the fields of EntryHeader
+HEADER_BYTES = _HEADER.size
+_CHECKED_FROM = 16  # The checksum covers all that follows it.
+_MAX_VERSION = 0xFFFF  # No checksum covers the version, so a higher one is taken for damage.
 
 
-class Head(NamedTuple):
+class EntryHeader(NamedTuple):
+    """The start of an entry. `tokens` and `raw_bytes` describe its cache, for the statistics."""
+
+    magic: bytes
+    version: int
     checksum: int
     key: bytes
     tokens: int
     raw_bytes: int
 
     @staticmethod
-    def of(data: Any) -> "Head":
-        version = int.from_bytes(bytes(data[4:8]), "little")  # a later head may be shorter
-        if bytes(data[:4]) == MAGIC and VERSION < version <= _LAST_VERSION:
+    def parse(data: bytes | memoryview) -> "EntryHeader":
+        """Raises `UnknownFormatError` for a later version, whose header may also be shorter."""
+        version = int.from_bytes(bytes(data[4:8]), "little")
+        if bytes(data[:4]) == MAGIC and VERSION < version <= _MAX_VERSION:
             raise UnknownFormatError(
                 f"it is of version {version}, and only version {VERSION} is known"
             )
-        if len(data) < HEAD_BYTES:
+        if len(data) < HEADER_BYTES:
             raise damaged(f"it is cut short, at {len(data)} bytes")
-        magic, version, *fields = _HEAD.unpack_from(data)
-        if (magic, version) != (MAGIC, VERSION):
+        header = EntryHeader(*_HEADER.unpack_from(data))
+        if (header.magic, header.version) != (MAGIC, VERSION):
             raise damaged("it does not start with a store entry's magic bytes and version")
-        return Head(*fields)
+        return header
 
 
 class Entry:
-    """Bytes that were made in this process, or checked when they entered it.
+    """An entry's bytes, which were made in this process or checked when they entered it.
 
     Attributes:
-        container: the .kvc in them; a mark has none.
+        container: the parsed .kvc, or None for a mark. It lives as long as the entry, so repeated
+            hits from memory parse nothing.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Buffer) -> None:
         self.data = as_bytes(data)
         self.size = len(self.data)
-        self.container = Container(self.data[HEAD_BYTES:]) if self.size > HEAD_BYTES else None
+        self.container = Container(self.data[HEADER_BYTES:]) if self.size > HEADER_BYTES else None
+
+    @property
+    def header(self) -> EntryHeader:
+        return EntryHeader.parse(self.data.data)
 
     @staticmethod
-    def sealed(key: bytes, data: Any = None, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
-        """Fills in the first `HEAD_BYTES` of `data`, which a .kvc follows. A mark has no data."""
-        data = bytearray(HEAD_BYTES) if data is None else data
-        _HEAD.pack_into(data, 0, MAGIC, VERSION, 0, key, tokens, raw_bytes)
-        found = checksum(memoryview(data)[_CHECKED_FROM:])
-        _HEAD.pack_into(data, 0, MAGIC, VERSION, found, key, tokens, raw_bytes)
+    def sealed(key: bytes, data: memoryview, *, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
+        """Writes the header into the first `HEADER_BYTES` of `data`, which a .kvc may follow."""
+        header = EntryHeader(
+            MAGIC, VERSION, checksum=0, key=key, tokens=tokens, raw_bytes=raw_bytes
+        )
+        _HEADER.pack_into(data, 0, *header)
+        _HEADER.pack_into(data, 0, *header._replace(checksum=checksum(data[_CHECKED_FROM:])))
         return Entry(data)
 
     @staticmethod
-    def coded(
-        key: bytes, cache: KVCache, tokens: int, options: CodingOptions, slots: Any = None
+    def mark(key: bytes) -> "Entry":
+        """Makes an entry that holds no cache."""
+        return Entry.sealed(key, memoryview(bytearray(HEADER_BYTES)))
+
+    @staticmethod
+    def encoded(
+        key: bytes, cache: KVCache, options: CodingOptions, tokens: int, slots: Array | None = None
     ) -> "Entry":
-        """Straight into its buffer, of which the unused pages are never touched."""
+        """Compresses a cache straight into a buffer of the largest size that it can need.
+
+        The buffer's unused pages are never touched, and so cost no memory.
+        """
         compression = Compression(cache, options, slots=slots)
         header, runs = compression.coding()
-        raw_bytes = header.layout.nbytes
-        data = np.empty(HEAD_BYTES + compression.max_size(), np.uint8)
-        size = HEAD_BYTES + write(BufferOutput(data[HEAD_BYTES:]), header, runs)
+        data = np.empty(HEADER_BYTES + compression.max_size(), np.uint8)
+        size = HEADER_BYTES + write(BufferOutput(data[HEADER_BYTES:]), header, runs)
         if size > MAX_BYTES:
             raise KVCodecError("a store entry may have at most 4 GiB; use a smaller chunk_tokens")
         data.resize(size, refcheck=False)
-        return Entry.sealed(key, data, tokens, raw_bytes)
+        return Entry.sealed(key, data.data, tokens=tokens, raw_bytes=header.layout.nbytes)
 
     @staticmethod
-    def checked(key: bytes, data: Any) -> "Entry":
-        """Raises `UnknownFormatError` for a later kvcodec's entry, and otherwise for damage."""
-        head = Head.of(data)
-        if checksum(memoryview(data)[_CHECKED_FROM:]) != head.checksum:
+    def checked(key: bytes, data: bytes | memoryview) -> "Entry":
+        """Checks bytes that a tier gave for `key`.
+
+        Raises `UnknownFormatError` for a later kvcodec's entry. Any other `KVCodecError` is damage.
+        """
+        header = EntryHeader.parse(data)
+        if checksum(data[_CHECKED_FROM:]) != header.checksum:
             raise damaged("it fails its checksum")
-        if head.key != key:
+        if header.key != key:
             raise damaged("it belongs under another key")
         entry = Entry(data)
         if entry.container:
-            coder_named(entry.container.header.codec)
+            require_codec(entry.container.header.codec)
         return entry
 
-    @property
-    def head(self) -> Head:
-        return Head.of(self.data)
-
-    def decoding_fault(self) -> DamagedDataError | None:
-        """Decodes every stream, and gives the damage that this shows, if any.
+    def find_damage(self) -> DamagedDataError | None:
+        """Decodes every stream, and returns the damage that this shows, if any.
 
         Other failures, such as a lack of memory, say nothing about the entry, and are raised.
         """
@@ -111,4 +130,4 @@ class Entry:
         return None
 
     def pin(self, device: str) -> None:
-        """Readies the bytes for fast copies to a GPU, if they are kept long enough to gain."""
+        """Readies the bytes for fast copies to a GPU. Only the memory tier's entries do so."""

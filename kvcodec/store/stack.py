@@ -1,4 +1,4 @@
-"""Tiers, nearest first, acting as one. A tier's faults end here, as misses."""
+"""A store's tiers, nearest first, acting as one. A tier's faults end here, as misses."""
 
 import errno
 import logging
@@ -8,139 +8,141 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 from kvcodec.errors import KVCodecError, UnknownFormatError
-from kvcodec.store.entry import Entry, Head
-from kvcodec.store.saving import Background
+from kvcodec.store.entry import Entry, EntryHeader
+from kvcodec.store.save_queue import SaveQueue
 from kvcodec.store.statistics import Counters, Statistics
-from kvcodec.store.tiers.protocol import Tier, Use
+from kvcodec.store.tiers.protocol import Access, Tier
 
 Result = TypeVar("Result")
-_BATCH = 8  # entries read at a time; those after a missing one are read in vain
-_REST = 3  # timeouts, for which a tier that was slow to fail is left alone
+# Entries read at a time. More would save round trips, but those after a miss are read in vain.
+_READ_BATCH = 8
+_BACKOFF_TIMEOUTS = 3  # A tier that was slow to fail is left alone for this many timeouts.
 _WARNING_SECONDS = 60
-_KEY_BYTES = 256  # that a queued key takes
+_KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
 _MAX_SUSPECTS = 4096
-_MAX_TRUSTED = 1 << 16  # keys, which take about 8 MB
-_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # no fault of the entry being read
+_MAX_TRUSTED = 1 << 16  # This many keys take about 8 MB.
+_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # These are not the entry's fault.
 _log = logging.getLogger("kvcodec.store")
 
 
-class Found(NamedTuple):
+class Fetched(NamedTuple):
+    """An entry whose checksum is right, and the tier that gave it, or None if it is queued."""
+
     key: bytes
     entry: Entry
-    tier: Tier | None  # None if it is still in the queue
+    tier: Tier | None
 
 
-class Held(NamedTuple):
-    """Entries that are in use, and that every tier should have.
+class TierStack:
+    """Reads each entry from the nearest tier that has it, and writes to all in the background.
 
-    Attributes:
-        at_hand: those that need not be read again to be copied.
-        examined: for those whose other copies are to be checked, the nearest tier with a sound one.
+    It also remembers which keys are *trusted*, because this object has written or read them, and
+    which are *suspect*, because a load has failed on them. `Inventory` goes by those.
     """
 
-    keys: Sequence[bytes]
-    at_hand: Mapping[bytes, Entry]
-    examined: Mapping[bytes, Tier]
-
-
-class _Read(NamedTuple):
-    found: dict[bytes, Found]
-    unknown: bool  # whether an entry of a later kvcodec was met
-
-
-class Stack:
     def __init__(self, tiers: Sequence[Tier], timeout: float, queue_bytes: int) -> None:
         self._tiers, self._timeout = tiers, timeout
         self.counters = Counters()
-        self._background = Background(queue_bytes)
+        self._queue = SaveQueue(queue_bytes)
         self._queued: dict[bytes, Entry] = {}
         self._suspects: set[bytes] = set()
         self._trusted: set[bytes] = set()
-        self._resting: dict[tuple[Tier, bool], float] = {}  # until when; by whether for writes only
-        self._warned: dict[Tier, float] = {}
+        # The monotonic times before which a tier gets no calls, no writes and no warning.
+        self._calls_resume = dict.fromkeys(tiers, 0.0)
+        self._writes_resume = dict.fromkeys(tiers, 0.0)
+        self._warnings_resume = dict.fromkeys(tiers, 0.0)
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
+        """Tells for each key whether the queue or any tier has it, without reading the entry."""
         held = [key in self._queued for key in keys]
         for tier in self._tiers:
             if lacking := [index for index, there in enumerate(held) if not there]:
-                found = self._try(tier, partial(tier.holds, [keys[index] for index in lacking]))
-                for index, there in zip(lacking, found or (), strict=False):
+                answers = self._try(tier, partial(tier.holds, [keys[index] for index in lacking]))
+                for index, there in zip(lacking, answers or (), strict=False):
                     held[index] = there
         return held
 
-    def leading(self, keys: Sequence[bytes]) -> int:
-        """How many are held, before the first that is not."""
+    def count_leading(self, keys: Sequence[bytes]) -> int:
+        """Returns how many keys are held before the first that is not."""
         return [*self.holds(keys), False].index(False)
 
-    def fetch(self, keys: Sequence[bytes]) -> list[Found]:
-        """Sound entries, up to the first that no tier has."""
-        found: list[Found] = []
-        for first in range(0, len(keys), _BATCH):
-            batch = keys[first : first + _BATCH]
-            read = self._read(batch, self._tiers).found
-            for key in batch:
-                if key not in read:
-                    return found
-                found.append(read[key])
-        return found
+    def fetch(self, keys: Sequence[bytes]) -> list[Fetched]:
+        """Reads and checks entries, up to the first that no tier can give."""
+        fetched: list[Fetched] = []
+        for first in range(0, len(keys), _READ_BATCH):
+            batch = keys[first : first + _READ_BATCH]
+            for each in map(self._read(batch, self._tiers).get, batch):
+                if not each:
+                    return fetched
+                fetched.append(each)
+        return fetched
 
-    def examine(self, key: bytes) -> Found | Literal["unknown"] | None:
-        """Reads one entry for a `put`, which will store it anew if this gives None."""
+    def examine(self, key: bytes) -> Fetched | Literal["unknown"] | None:
+        """Reads one entry for a `put`, which will store it anew if this returns None.
+
+        An "unknown" entry is a later kvcodec's, and must be left alone.
+        """
         self._suspects.discard(key)
-        read = self._read([key], self._tiers, mending=True)
-        if read.found or read.unknown:
-            self._trust([key])
-        return read.found.get(key) or ("unknown" if read.unknown else None)
+        if not (read := self._read([key], self._tiers, repairing=True)):
+            return None
+        self._trust([key])
+        return read[key] or "unknown"
 
     def is_trusted(self, key: bytes) -> bool:
-        """Whether this object has written or read the entry, and no load has failed on it."""
+        """Tells whether this object has written or read the entry, and no load has failed on it."""
         return key in self._trusted and not self.is_suspect(key)
 
     def _trust(self, keys: Sequence[bytes]) -> None:
-        if len(self._trusted) >= _MAX_TRUSTED:  # each then costs one more reading
+        if len(self._trusted) >= _MAX_TRUSTED:  # Each forgotten key costs one more read.
             self._trusted.clear()
         self._trusted.update(keys)
 
     def is_suspect(self, key: bytes) -> bool:
-        """Whether a load failed on this entry, which may be there all the same."""
+        """Tells whether a load failed on this entry, which a tier may hold all the same."""
         return key in self._suspects
 
     def suspect(self, key: bytes) -> None:
-        if len(self._suspects) >= _MAX_SUSPECTS:  # a load that still fails will add its key again
+        """Notes that a load failed on this entry, so that the next `put` examines it."""
+        if len(self._suspects) >= _MAX_SUSPECTS:  # A load that still fails will add its key again.
             self._suspects.clear()
         self._suspects.add(key)
 
-    def _read(self, keys: Sequence[bytes], tiers: Sequence[Tier], mending: bool = False) -> _Read:
-        """Removes damaged copies. With `mending` they will be replaced, so unreadable ones too."""
-        found = {key: Found(key, entry, None) for key in keys if (entry := self._queued.get(key))}
-        unknown = False
+    def _read(
+        self, keys: Sequence[bytes], tiers: Sequence[Tier], *, repairing: bool = False
+    ) -> dict[bytes, Fetched | None]:
+        """Maps the keys that were found to their entries, or to None for a later kvcodec's.
+
+        It removes damaged copies. When `repairing`, it removes unreadable ones too, since they are
+        about to be replaced.
+        """
+        found: dict[bytes, Fetched | None]
+        found = {key: Fetched(key, entry, None) for key in keys if (entry := self._queued.get(key))}
         for tier in tiers:
-            lacking = [key for key in keys if key not in found]
-            if not lacking:
+            if not (lacking := [key for key in keys if not found.get(key)]):
                 break
-            given = self._try(tier, partial(tier.read, lacking))
-            for key, data in zip(lacking, given or (), strict=False):
+            answers = self._try(tier, partial(tier.read, lacking))
+            for key, data in zip(lacking, answers or (), strict=False):
                 try:
                     if isinstance(data, OSError | MemoryError):
-                        self._note_unreadable(key, tier, data, mending)
+                        self._note_unreadable(key, tier, data, repairing=repairing)
                     elif data is not None:
                         entry = data if isinstance(data, Entry) else Entry.checked(key, data)
-                        found[key] = Found(key, entry, tier)
+                        found[key] = Fetched(key, entry, tier)
                 except UnknownFormatError as error:
-                    unknown = True
+                    found[key] = None
                     self.counters.add(unknown=1)
                     self._warn(tier, f"has entry {key.hex()}, which needs a newer kvcodec", error)
                 except KVCodecError as error:
                     self._note_damage(key, tier, error)
                     self._remove(key, tier)
-        return _Read(found, unknown)
+        return found
 
-    def _note_unreadable(self, key: bytes, tier: Tier, cause: Exception, mending: bool) -> None:
-        """A load leaves the entry, which may read well later or for another user."""
+    def _note_unreadable(self, key: bytes, tier: Tier, cause: Exception, repairing: bool) -> None:
+        """A mere load keeps the entry, which may be readable later or for another user."""
         self.counters.add(errors=1)
         self._warn(tier, f"cannot read entry {key.hex()}", cause)
         if isinstance(cause, OSError) and cause.errno not in _OUT_OF_RESOURCES:
-            if mending:
+            if repairing:
                 self._remove(key, tier)
             else:
                 self.suspect(key)
@@ -151,78 +153,92 @@ class Stack:
         where = f" in {tier.name}" if tier else ""
         _log.warning("entry %s%s is not served: %s", key.hex(), where, cause)
 
-    def discard(self, found: Found, cause: Exception) -> None:
-        """Removes an entry that is unsound although its checksum is right."""
-        self._note_damage(found.key, found.tier, cause)
-        self.remove_copies(found.key, found.entry.head)
+    def discard(self, fetched: Fetched, cause: Exception) -> None:
+        """Removes an entry that is damaged although its checksum is right."""
+        self._note_damage(fetched.key, fetched.tier, cause)
+        self.remove_copies(fetched.key, fetched.entry.header)
 
-    def remove_copies(self, key: bytes, head: Head) -> None:
-        """Removes the entry with this head from every tier. Other entries under its key stay."""
+    def remove_copies(self, key: bytes, header: EntryHeader) -> None:
+        """Removes the entry with this header from every tier. Other entries under its key stay."""
         if key in self._queued:
             self.flush()
         for tier in self._tiers:
-            copy = self._read([key], [tier]).found.get(key)
-            if copy and copy.entry.head == head:
+            if (copy := self._read([key], [tier]).get(key)) and copy.entry.header == header:
                 self._remove(key, tier)
 
     def _remove(self, key: bytes, tier: Tier) -> None:
         self._try(tier, partial(tier.remove, [key]), writing=True)
 
-    def served(self, found: Sequence[Found], use: Use) -> None:
-        self._trust([each.key for each in found])
-        names = [each.tier.name if each.tier else "queue" for each in found]
-        self.counters.read(names, sum([each.entry.size for each in found]))
-        far = {each.key: each.entry for each in found if each.tier not in (None, self._tiers[0])}
-        self.refresh(use, Held([each.key for each in found], at_hand=far, examined={}))
+    def record_hit(self, fetched: Sequence[Fetched], access: Access) -> None:
+        """Counts entries that a load has decoded, and refreshes them in every tier."""
+        self._trust(keys := [each.key for each in fetched])
+        names = [each.tier.name if each.tier else "queue" for each in fetched]
+        self.counters.add(names, bytes_read=sum([each.entry.size for each in fetched]))
+        far = {each.key: each.entry for each in fetched if each.tier not in (None, self._tiers[0])}
+        self.refresh(access, keys, loaded=far, verified={})
 
-    def refresh(self, use: Use, held: Held) -> None:
-        """Notes a use, and has the `held` entries copied to the tiers that lack them."""
+    def refresh(
+        self,
+        access: Access,
+        held: Sequence[bytes],
+        loaded: Mapping[bytes, Entry],
+        verified: Mapping[bytes, Tier],
+    ) -> None:
+        """Marks a prefix as used, and queues the copying of its entries to tiers that lack them.
+
+        Args:
+            held: the keys that some tier has, and that every tier should have.
+            loaded: those of their entries that need not be read again to be copied.
+            verified: for the entries whose farther copies are to be checked, the nearest tier that
+                has a sound one.
+        """
+
+        def copy_to(tier: Tier, nearer: Sequence[Tier]) -> None:
+            for key, source in verified.items():
+                if source in nearer:
+                    self._read([key], [tier], repairing=True)
+            answers = self._try(tier, partial(tier.holds, held))
+            for key, there in zip(held, answers or (), strict=False):
+                if there or tier in access.refused:
+                    continue
+                sources = [verified[key]] if key in verified else nearer
+                if key in loaded:
+                    self._write(tier, key, loaded[key], access)
+                elif copy := self._read([key], sources).get(key):
+                    self._write(tier, key, copy.entry, access)
+
+        def in_background() -> None:
+            for depth, tier in enumerate(self._tiers):
+                if tier.remote:
+                    self._try(tier, partial(tier.touch, access), writing=True)
+                if len(self._tiers) > 1:
+                    copy_to(tier, nearer=self._tiers[:depth])
+
         for tier in self._tiers:
             if not tier.remote:
-                tier.touch(use)
-        if held.keys and (len(self._tiers) > 1 or self._tiers[0].remote):
-            size = _KEY_BYTES * len(use.keys) + sum(entry.size for entry in held.at_hand.values())
-            if not self._background.submit(partial(self._spread, use, held), size, 0):
+                tier.touch(access)
+        if held and (len(self._tiers) > 1 or self._tiers[0].remote):
+            size = _KEY_BYTES * len(access.keys) + sum(entry.size for entry in loaded.values())
+            if not self._queue.submit(in_background, size, timeout=0):
                 self.counters.add(dropped=1)
 
-    def _spread(self, use: Use, held: Held) -> None:
-        keys, at_hand, examined = held
-        for depth, tier in enumerate(self._tiers):
-            if tier.remote:
-                self._try(tier, partial(tier.touch, use), writing=True)
-            if len(self._tiers) == 1:
-                return
-            nearer = self._tiers[:depth]
-            for key, sound in examined.items():
-                if sound in nearer:
-                    self._read([key], [tier], mending=True)
-            flags = self._try(tier, partial(tier.holds, keys))
-            for key, there in zip(keys, flags or (), strict=False):
-                if there or tier in use.refused:
-                    continue
-                sources = [examined[key]] if key in examined else nearer
-                if entry := at_hand.get(key):
-                    self._write(tier, key, entry, use)
-                elif copy := self._read([key], sources).found.get(key):
-                    self._write(tier, key, copy.entry, use)
-
-    def save(self, key: bytes, entry: Entry, use: Use) -> bool:
-        """Queues it for every tier. False if the queue stayed full for the timeout."""
+    def save(self, key: bytes, entry: Entry, access: Access) -> bool:
+        """Queues an entry for every tier. Returns False if the queue stays full for the timeout."""
 
         def write() -> None:
             try:
                 for tier in self._tiers:
-                    self._write(tier, key, entry, use)
+                    self._write(tier, key, entry, access)
             finally:
                 self._queued.pop(key, None)
 
         self._suspects.discard(key)
         self._trust([key])
-        if self._queued.setdefault(key, entry) is not entry:  # another thread was faster
+        if self._queued.setdefault(key, entry) is not entry:  # Another thread was faster.
             return True
         taken = False
         try:
-            taken = self._background.submit(write, entry.size + _KEY_BYTES, self._timeout)
+            taken = self._queue.submit(write, entry.size + _KEY_BYTES, self._timeout)
         finally:
             if not taken:
                 self._queued.pop(key, None)
@@ -230,41 +246,46 @@ class Stack:
                 _log.warning("the saving queue is full, so the rest of a prefix is not stored")
         return taken
 
-    def _write(self, tier: Tier, key: bytes, entry: Entry, use: Use) -> None:
-        write = partial(tier.write, key, entry, use)
-        if tier in use.refused or not self._try(tier, write, writing=True):
-            use.refused.add(tier)
+    def _write(self, tier: Tier, key: bytes, entry: Entry, access: Access) -> None:
+        write = partial(tier.write, key, entry, access)
+        if tier in access.refused or not self._try(tier, write, writing=True):
+            access.refused.add(tier)
             self.counters.add(dropped=1)
 
     def _try(self, tier: Tier, call: Callable[[], Result], writing: bool = False) -> Result | None:
-        started = time.monotonic()
-        if any(self._resting.get((tier, only), 0) > started for only in {False, writing}):
+        """Calls a tier. Returns None if that fails, or if the tier was recently slow to fail.
+
+        A slow write holds off only writes, since a stuck writer does not hold up readers.
+        """
+        resume, started = self._writes_resume if writing else self._calls_resume, time.monotonic()
+        if started < max(resume[tier], self._calls_resume[tier]):
             return None
         try:
             return call()
         except (OSError, MemoryError) as error:
-            now = time.monotonic()
-            if now - started > self._timeout / 2:
-                self._resting[tier, writing] = now + _REST * self._timeout
+            if (now := time.monotonic()) - started > self._timeout / 2:
+                resume[tier] = now + _BACKOFF_TIMEOUTS * self._timeout
             self.counters.add(errors=1)
             self._warn(tier, "failed, and is passed over", error)
             return None
 
     def _warn(self, tier: Tier, what: str, cause: Exception) -> None:
-        """These faults recur with every call, so each tier gets one warning a minute."""
+        """Logs a tier's fault. Faults recur with every call, so only one a minute is a warning."""
         level, now = logging.DEBUG, time.monotonic()
-        if now >= self._warned.get(tier, 0):
-            level, self._warned[tier] = logging.WARNING, now + _WARNING_SECONDS
+        if now >= self._warnings_resume[tier]:
+            level, self._warnings_resume[tier] = logging.WARNING, now + _WARNING_SECONDS
         _log.log(level, "%s %s: %s", tier.name, what, cause)
 
     def statistics(self) -> Statistics:
         evicted = sum(tier.evicted for tier in self._tiers)
-        return self.counters.snapshot(evicted=evicted, queued_bytes=self._background.queued_bytes)
+        return self.counters.snapshot(evicted=evicted, queued_bytes=self._queue.queued_bytes)
 
     def flush(self) -> None:
-        self._background.flush()
+        self._queue.flush()
 
     def close(self) -> None:
+        """Waits for the queue, and frees all but the counters."""
         self.flush()
+        self._trusted, self._suspects = set(), set()
         for tier in self._tiers:
             tier.close()

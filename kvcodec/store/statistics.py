@@ -1,10 +1,8 @@
 """What one store object has done since it was opened."""
 
-import contextlib
 import threading
-import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,32 +11,46 @@ _RECENT_CALLS = 1024
 
 @dataclass(frozen=True)
 class Latency:
-    """In seconds, over the last 1,024 calls."""
+    """How often a call was made, and the seconds that the last 1,024 of them took."""
 
-    calls: int  # all of them
+    calls: int
     median: float
     p99: float
 
 
 @dataclass(frozen=True)
 class Statistics:
-    hits: int = 0  # loads that restored something
-    misses: int = 0  # those that did not
+    """A snapshot of one store object's counters.
+
+    Attributes:
+        hits, misses: the loads that restored something, and those that did not.
+        bytes_stored, raw_bytes_stored: the size of what was saved, compressed and uncompressed.
+        missing: the loads that ended at a chunk that no tier gave.
+        damaged: the entries that were found to be damaged, and were removed.
+        dropped: the saves that the queue or a tier did not take.
+        errors: the calls to a tier that failed.
+        chunks_read: how many chunks each tier gave, by its name.
+        latency: the times of "lookup", "put" and "get", which includes `get_into`.
+        unknown: the reads of entries that need a newer kvcodec, and were left alone.
+    """
+
+    hits: int = 0
+    misses: int = 0
     tokens_asked: int = 0
     tokens_restored: int = 0
     tokens_stored: int = 0
     bytes_read: int = 0
     bytes_stored: int = 0
     raw_bytes_stored: int = 0
-    missing: int = 0  # loads that ended at a chunk that no tier gave
-    damaged: int = 0  # entries that were found so, and removed
+    missing: int = 0
+    damaged: int = 0
     evicted: int = 0
-    dropped: int = 0  # saves that the queue or a tier did not take
-    errors: int = 0  # calls to a tier that failed
+    dropped: int = 0
+    errors: int = 0
     queued_bytes: int = 0
-    chunks_read: dict[str, int] = field(default_factory=dict)  # by tier
-    latency: dict[str, Latency] = field(default_factory=dict)  # of lookup, get and put
-    unknown: int = 0  # reads of entries that need a newer kvcodec, and were left alone
+    chunks_read: dict[str, int] = field(default_factory=dict)
+    latency: dict[str, Latency] = field(default_factory=dict)
+    unknown: int = 0
 
     @property
     def hit_rate(self) -> float:
@@ -47,13 +59,17 @@ class Statistics:
 
     @property
     def ratio(self) -> float | None:
+        """How many times smaller the saved entries are than their caches."""
         return self.raw_bytes_stored / self.bytes_stored if self.bytes_stored else None
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns all fields and properties, in a form that JSON can hold."""
         return asdict(self) | {"hit_rate": self.hit_rate, "ratio": self.ratio}
 
 
 class Counters:
+    """The running totals behind `Statistics`, which any thread may add to."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
@@ -61,30 +77,24 @@ class Counters:
         self._calls: Counter[str] = Counter()
         self._seconds: dict[str, deque[float]] = {}
 
-    def add(self, **counts: int) -> None:
+    def add(self, read_from: Sequence[str] = (), /, **counts: int) -> None:
+        """Adds to the named fields, and counts one chunk for each tier's name in `read_from`."""
         with self._lock:
             self._counts.update(counts)
+            self._chunks.update(read_from)
 
-    def read(self, tiers: Sequence[str], size: int) -> None:
-        with self._lock:
-            self._chunks.update(tiers)
-            self._counts["bytes_read"] += size
-
-    @contextlib.contextmanager
-    def timing(self, call: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        seconds = time.perf_counter() - started
+    def add_call(self, call: str, seconds: float) -> None:
         with self._lock:
             self._calls[call] += 1
             self._seconds.setdefault(call, deque(maxlen=_RECENT_CALLS)).append(seconds)
 
     def snapshot(self, **gauges: int) -> Statistics:
+        """`gauges` are the fields that the tiers and the queue keep themselves."""
         with self._lock:
             latency = {}
             for call, recent in self._seconds.items():
                 times = sorted(recent)
-                middle, high = times[len(times) // 2], times[len(times) * 99 // 100]
-                latency[call] = Latency(self._calls[call], middle, high)
+                median, p99 = times[len(times) // 2], times[len(times) * 99 // 100]
+                latency[call] = Latency(calls=self._calls[call], median=median, p99=p99)
             counts = dict(self._counts) | gauges
             return Statistics(**counts, chunks_read=dict(self._chunks), latency=latency)

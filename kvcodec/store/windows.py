@@ -1,34 +1,38 @@
-"""Caches whose sliding windows have wrapped, and so can go on from one length only.
+"""Stores caches whose sliding windows have wrapped, which can be continued from one length only.
 
-The layers without a window are stored by the chunk, as parts. One further entry has the windows,
-and the other layers' rows beyond their last whole chunk. It is lossless, because each turn of a
-conversation stores some of those rows again. A mark tells a look-up in which chunks to try every
-length.
+Such a cache takes three kinds of entry:
+
+- A *part* holds one chunk of the full-attention layers, those without a window.
+- One *window* entry holds the sliding layers, and the full layers' rows after their last whole
+  chunk. It is lossless, because each turn of a conversation stores some of those rows again.
+- A *mark* is empty. It tells a look-up in which chunks to try the key of every length.
 """
 
+import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
 from kvcodec.coding.options import CodingOptions
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
-from kvcodec.layout import ArrayLayout, Layout
+from kvcodec.layout import ArrayLayout
 from kvcodec.rope.layers import each_layer
-from kvcodec.store.chunks import chunk_in, cut, decode_leading, signature_of
 from kvcodec.store.entry import Entry
 from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label
-from kvcodec.store.stack import Found, Stack
-from kvcodec.store.survey import Wanted
+from kvcodec.store.loading import Restored, decode_keywords, decode_leading, signature_of
+from kvcodec.store.saving import Chunker, Inventory, Needed
+from kvcodec.store.stack import Fetched, TierStack
+from kvcodec.store.tiers.protocol import Access
 
 _log = logging.getLogger("kvcodec.store")
 
 
 def has_wrapped(cache: KVCache) -> bool:
+    """Tells whether some layer is a sliding window that no longer holds position 0."""
     return isinstance(cache.start, list) and any(cache.start)
 
 
@@ -38,45 +42,37 @@ def _full_layers(starts: list[int]) -> list[int]:
 
 @dataclass
 class Windows:
-    stack: Stack
+    """Saves, finds and restores the wrapped caches of one prefix and shard."""
+
+    stack: TierStack
     options: CodingOptions
     chain: Chain
     shard: bytes
 
-    def wanted(self, cache: KVCache) -> list[Wanted]:
-        """The entries that make `cache` a hit. Whole chunks from earlier turns serve as parts."""
-        chain, span = self.chain, self.chain.chunk_tokens
-        starts = each_layer(cache.start, len(cache.keys))
-        full = _full_layers(starts)
+    def inventory(self, chunker: Chunker) -> Inventory:
+        """Checks the entries that make a cache a hit. Earlier turns' chunks serve as parts."""
+        cache, layout, length = chunker.cache, chunker.layout, self.chain.tokens
+        full = _full_layers(each_layer(cache.start, len(cache.keys)))
         if full and self.options.profile:
             raise KVCodecError(
                 "a profile codes all layers together, but this cache's sliding windows have "
                 "wrapped; use a store without a profile"
             )
+        mark, key = self._mark_and_window_keys(length)
+        encode, opener = partial(self._encode_window, key, cache), partial(self._window_in, length)
+        window = Needed(key, encode, opener, signature_of(layout))
+        last = [Needed(mark, partial(Entry.mark, mark)), window]
+        # A whole chunk cannot be made again, as the windows have slid past it. If the first attempt
+        # finds one damaged and removes it, the second has parts serve from there on.
+        for _ in range(2):
+            keys, whole_chunks = self._part_keys(length, full)
+            parts = chunker.needed(keys, start=whole_chunks * self.chain.chunk_tokens, layers=full)
+            inventory = Inventory(self.stack, parts + last, layout.nbytes)
+            if inventory.absent.isdisjoint(keys[:whole_chunks]):
+                break
+        return inventory
 
-        def part(key: bytes, chunk: int) -> Entry:
-            return Entry.coded(
-                key, cut(cache, chunk * span, (chunk + 1) * span, full), span, self.options
-            )
-
-        keys, whole = self._parts(chain.tokens, full)
-        layout, wanted = cache.layout(), []
-        of_all, of_parts = signature_of(layout), signature_of(layout, full)
-        for chunk, key in enumerate(keys):
-            opener = partial(chunk_in, start=chunk * span, tokens=span)
-            if chunk < whole:  # it cannot be made again, as the windows have slid past it
-                wanted.append(Wanted(key, None, opener, of_all))
-            else:
-                wanted.append(Wanted(key, partial(part, key, chunk), opener, of_parts))
-        mark, key = self._last_keys(chain.tokens)
-        window = partial(self._window, key, cache)
-        return [
-            *wanted,
-            Wanted(mark, partial(Entry.sealed, mark)),
-            Wanted(key, window, partial(self._window_in, chain.tokens), of_all),
-        ]
-
-    def _window(self, key: bytes, cache: KVCache) -> Entry:
+    def _encode_window(self, key: bytes, cache: KVCache) -> Entry:
         layout, boundary = cache.layout(), self.chain.chunks * self.chain.chunk_tokens
         rest = KVCache.assemble(
             layout, lambda array: cache.array(array)[..., 0 if array.start else boundary :, :]
@@ -85,49 +81,52 @@ class Windows:
         rest.start = [start or boundary for start in starts]
         rest.metadata = {"starts": starts, "metadata": cache.metadata}
         options = CodingOptions(lossless=True, threads=self.options.threads)
-        return Entry.coded(key, rest, self.chain.tokens - boundary, options)
+        return Entry.encoded(key, rest, options, tokens=self.chain.tokens - boundary)
 
-    def _parts(self, length: int, full: list[int]) -> tuple[list[bytes], int]:
-        """The keys that serve the `full` layers, and how many of those are of whole chunks."""
+    def _part_keys(self, length: int, full: list[int]) -> tuple[list[bytes], int]:
+        """Returns the keys that serve the `full` layers, and how many of them are whole chunks'."""
         chunks = length // self.chain.chunk_tokens if full else 0
-        which = self.shard + label("layers", full)  # larger windows wrap later
+        layers = label("layers", full)  # They vary with the length, as larger windows wrap later.
         whole = self.chain.keys(CHUNK, self.shard, 0, chunks)
-        held = self.stack.leading(whole)
-        return whole[:held] + self.chain.keys(PART, which, held, chunks), held
+        held = self.stack.count_leading(whole)
+        return whole[:held] + self.chain.keys(PART, self.shard + layers, held, chunks), held
 
-    def _last_keys(self, length: int) -> list[bytes]:
-        chunk = length // self.chain.chunk_tokens
-        key = dict(self.chain.windows(self.shard, chunk))[length]
-        return [*self.chain.keys(MARK, self.shard, chunk, chunk + 1), key]
+    def _mark_and_window_keys(self, length: int) -> list[bytes]:
+        chunks = length // self.chain.chunk_tokens
+        window = self.chain.window_keys(self.shard, chunks)[length]
+        return [*self.chain.keys(MARK, self.shard, chunks, chunks + 1), window]
 
     def lengths(self, above: int, end: int) -> Iterator[int]:
-        """Those in `(above, end]` that have a window, longest first."""
+        """Yields the lengths in `(above, end]` that have a window entry, longest first."""
         first, last = above // self.chain.chunk_tokens, end // self.chain.chunk_tokens
         marks = self.chain.keys(MARK, self.shard, first, last + 1) if above < end else []
-        for chunk, marked in reversed(list(enumerate(self.stack.holds(marks), first))):
+        for chunks, marked in reversed(list(enumerate(self.stack.holds(marks), first))):
             if marked:
-                keys = {n: k for n, k in self.chain.windows(self.shard, chunk) if above < n <= end}
-                held = zip(keys, self.stack.holds(list(keys.values())), strict=True)
-                yield from reversed([length for length, there in held if there])
+                keys = self.chain.window_keys(self.shard, chunks)
+                lengths = [length for length in reversed(keys) if above < length <= end]
+                yield from itertools.compress(lengths, self.stack.holds([keys[n] for n in lengths]))
 
     def is_complete(self, length: int) -> bool:
-        """Whether the parts that its window needs are there too."""
-        if not (opened := self._open(length)):
+        """Tells whether the window at this length is sound, and all its parts are held."""
+        if not (opened := self._open_window(length)):
             return False
-        keys, _ = self._parts(length, _full_layers(opened[1].attributes.metadata["starts"]))
-        return self.stack.leading(keys) == len(keys)
+        _, window = opened
+        full = _full_layers(window.header.layout.attributes.metadata["starts"])
+        keys, _ = self._part_keys(length, full)
+        return self.stack.count_leading(keys) == len(keys)
 
-    def _open(self, length: int) -> tuple[list[Found], Layout] | None:
-        found = self.stack.fetch(self._last_keys(length))
-        if len(found) < 2:
+    def _open_window(self, length: int) -> tuple[list[Fetched], Container] | None:
+        """Returns the mark and the window entry, and the latter's .kvc, or None for a miss."""
+        if len(fetched := self.stack.fetch(self._mark_and_window_keys(length))) < 2:
             return None
         try:
-            return found, self._window_in(length, found[1].entry).header.layout
+            return fetched, self._window_in(length, fetched[1].entry)
         except DamagedDataError as error:
-            self.stack.discard(found[1], error)
+            self.stack.discard(fetched[1], error)
             return None
 
     def _window_in(self, length: int, entry: Entry) -> Container:
+        """Returns the entry's .kvc, which is damaged unless it is a window of this length."""
         boundary = length - length % self.chain.chunk_tokens
         if stored := entry.container:
             layout = stored.header.layout
@@ -139,60 +138,49 @@ class Windows:
                         return stored
         raise damaged("it is not the window that its key stands for")
 
-    def restore(self, length: int, device: str) -> tuple[KVCache, list[Found]] | None:
+    def restore(self, length: int, device: str) -> Restored | None:
+        """Joins the window at this length to its parts. Returns None if any cannot serve."""
         import torch
 
-        if not (opened := self._open(length)):
+        if not (opened := self._open_window(length)):
             return None
-        (last, layout), span = opened, self.chain.chunk_tokens
+        (mark, last), window = opened
+        layout = window.header.layout
         starts = layout.attributes.metadata["starts"]
         full = _full_layers(starts)
-        keys, whole = self._parts(length, full)
-        found = self.stack.fetch(keys)
-        if len(found) < len(keys):
+        keys, whole_chunks = self._part_keys(length, full)
+        if len(fetched := self.stack.fetch(keys)) < len(keys):
             return None
         expected = signature_of(layout, full)
-        for chunk, each in enumerate(found):
-            if stored := each.entry.container:  # `decode_leading` discards one that has none
-                if signature_of(stored.header.layout, full if chunk < whole else None) != expected:
+        for index, each in enumerate(fetched):
+            if stored := each.entry.container:  # `decode_leading` discards an entry without one.
+                layers = full if index < whole_chunks else None
+                if signature_of(stored.header.layout, layers) != expected:
                     self.stack.suspect(each.key)
-                    _log.warning("a window differs from chunk %d in shape, dtype or scale", chunk)
+                    _log.warning("a window differs from chunk %d in shape, dtype or scale", index)
                     return None
 
-        def decode(data: Any, layers: list[int] | None = None) -> KVCache:
-            return codec.decompress(
-                data,
-                device=device,
-                layers=layers,
-                profile=self.options.profile,
-                verify=False,
-                threads=self.options.threads,
-            )
+        # Whole chunks have more layers than parts do, so the two are decoded apart.
+        size, decoded = self.chain.chunk_tokens, []
+        decode = partial(codec.decompress, device=device, **decode_keywords(self.options))
+        for first, end, layers in ((0, whole_chunks, full), (whole_chunks, len(keys), None)):
+            run, decode_run = fetched[first:end], partial(decode, layers=layers)
+            decoded.append(decode_leading(self.stack, run, first * size, size, decode_run))
+            if len(run) < end - first:
+                return None
+        if not (rest := decode_leading(self.stack, [last], layout.start, layout.tokens, decode)):
+            return None
 
-        positions, pieces = range(0, length, span), []
-        for first, end, layers in ((0, whole, full), (whole, len(keys), None)):
-            if run := found[first:end]:
-                decode_run = partial(decode, layers=layers)
-                pieces.append(decode_leading(self.stack, run, positions[first:], decode_run))
-                if len(run) < end - first:
-                    return None
-
-        def joined(array: ArrayLayout) -> Any:
+        def joined(array: ArrayLayout) -> torch.Tensor:
             if array.layer not in full:
                 return rest.array(array)
-            within = array._replace(layer=full.index(array.layer))
-            shape = (*array.shape[:-2], -1, array.dim)  # with or without a batch axis
-            earlier = [piece.array(within).view(shape) for piece in pieces if piece]
-            with torch.autocast(torch.device(device).type, enabled=False):  # it refuses some types
+            in_parts = array._replace(layer=full.index(array.layer))
+            shape = (*array.shape[:-2], -1, array.dim)  # Parts may differ in having a batch axis.
+            earlier = [cache.array(in_parts).view(shape) for cache in decoded if cache]
+            with torch.autocast(torch.device(device).type, enabled=False):  # It refuses some types.
                 return torch.cat([*earlier, rest.array(array)], -2)
 
-        try:
-            rest = decode(last[1].entry.container)
-        except KVCodecError:
-            if fault := last[1].entry.decoding_fault():
-                self.stack.discard(last[1], fault)
-                return None
-            raise
         cache = KVCache.assemble(layout, joined)
         cache.start, cache.metadata = list(starts), cache.metadata["metadata"]
-        return cache, found + last
+        self.stack.record_hit([*fetched, mark, last], Access([*keys, mark.key, last.key], device))
+        return cache

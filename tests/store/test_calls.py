@@ -13,7 +13,7 @@ from support.sliding import LONG, fp8, wrapped
 from support.stores import IDS, files, head, opened, stacked
 
 from kvcodec import KVCache, KVCodecError
-from kvcodec.store import saving
+from kvcodec.store import save_queue
 from kvcodec.store.tiers import disk
 
 
@@ -177,7 +177,7 @@ def test_saves_are_written_even_if_no_thread_can_be_started(tmp_path, small, mon
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(saving.threading.Thread, "start", refuse)
+    monkeypatch.setattr(save_queue.threading.Thread, "start", refuse)
     store = opened(tmp_path)
     assert store.put(IDS, small) == 256
     assert len(files(tmp_path)) == 8 and not store.stats().dropped

@@ -109,7 +109,7 @@ def test_a_forked_child_opens_its_own_and_its_saves_outlast_it(tmp_path):
 
 
 def test_ten_thousand_puts_and_gets_keep_memory_flat(device, monkeypatch, caplog):
-    monkeypatch.setattr(memory, "_LEAST_PINNED_BYTES", 0)
+    monkeypatch.setattr(memory, "_MIN_PINNED_BYTES", 0)
     turns, heads = (5000, 2) if device == "cpu" else (500, 32)  # a turn is a put and a get
     cache, ids = moved(KVCache([real(heads, SPAN, 128)]), device), IDS[:SPAN]
     budget = 500_000 * heads
@@ -130,7 +130,7 @@ def test_ten_thousand_puts_and_gets_keep_memory_flat(device, monkeypatch, caplog
             if turn == turns // 5:
                 before = held()
         assert (held() - before).max() < 0.1 * store.stats().bytes_stored
-        kept = [each for each in gc.get_objects() if type(each) is memory._Pages]
+        kept = [each for each in gc.get_objects() if type(each) is memory._PinnableEntry]
         assert 0.9 * budget < sum(each.size for each in kept) <= budget
         assert device == "cpu" or all(torch.from_numpy(each.data).is_pinned() for each in kept)
     assert not caplog.records

@@ -70,7 +70,7 @@ def test_tiny_entries_are_charged_for_their_overhead(tmp_path, tier, least_cost)
 
 def test_the_record_of_failed_loads_is_bounded(monkeypatch):
     monkeypatch.setattr(stack, "_MAX_SUSPECTS", 4)
-    tiers, keys = stack.Stack([], timeout=1, queue_bytes=0), [bytes([i]) for i in range(10)]
+    tiers, keys = stack.TierStack([], timeout=1, queue_bytes=0), [bytes([i]) for i in range(10)]
     for key in keys:
         tiers.suspect(key)
     assert tiers.is_suspect(keys[-1]) and sum(map(tiers.is_suspect, keys)) <= 4

@@ -11,15 +11,15 @@ from support.caches import assert_same, real
 from support.sliding import LONG, fp8, wrapped
 from support.stores import DAMAGE, IDS, SPAN, bad_stream, files, flip, forge, head, opened
 
-from kvcodec import KVCache, KVCodecError, cli, codec
-from kvcodec.store import survey
+from kvcodec import KVCache, KVCodecError, cli
+from kvcodec.store import saving
 from kvcodec.store.tiers import disk
 
 
 @pytest.fixture(params=["small", "large"])
 def size(request, monkeypatch):
     if request.param == "large":
-        monkeypatch.setattr(survey, "SMALL_CACHE_BYTES", 0)
+        monkeypatch.setattr(saving, "SMALL_CACHE_BYTES", 0)
     return request.param
 
 
@@ -100,7 +100,7 @@ def test_one_put_mends_a_server(tmp_path, small, nearer):
 
 
 def test_a_large_put_after_a_hit_reads_at_most_the_head(tmp_path, small, monkeypatch):
-    monkeypatch.setattr(survey, "SMALL_CACHE_BYTES", head(small, 160).nbytes - 1)
+    monkeypatch.setattr(saving, "SMALL_CACHE_BYTES", head(small, 160).nbytes - 1)
     read, asked = disk.DiskTier.read, []
     monkeypatch.setattr(disk.DiskTier, "read", lambda tier, ks: asked.extend(ks) or read(tier, ks))
     with stored(tmp_path, head(small, 160), LONG[:160]) as store:
@@ -109,7 +109,7 @@ def test_a_large_put_after_a_hit_reads_at_most_the_head(tmp_path, small, monkeyp
 
 
 def test_a_new_stores_put_mends_a_large_prefix_and_reads_it_once(tmp_path, small, monkeypatch):
-    monkeypatch.setattr(survey, "SMALL_CACHE_BYTES", 0)
+    monkeypatch.setattr(saving, "SMALL_CACHE_BYTES", 0)
     stored(tmp_path, cache := head(small, 200)).close()
     for path in files(tmp_path)[3::9]:
         flip(path)
@@ -123,7 +123,7 @@ def test_a_new_stores_put_mends_a_large_prefix_and_reads_it_once(tmp_path, small
 
 
 def test_the_entries_known_to_be_sound_are_bounded(tmp_path, small, monkeypatch):
-    monkeypatch.setattr(survey, "SMALL_CACHE_BYTES", 0)
+    monkeypatch.setattr(saving, "SMALL_CACHE_BYTES", 0)
     monkeypatch.setattr("kvcodec.store.stack._MAX_TRUSTED", 4)
     with stored(tmp_path, cache := head(small, 200)) as store:
         flip(files(tmp_path)[0])
@@ -204,7 +204,7 @@ def test_running_out_of_memory_is_not_damage(tmp_path, monkeypatch, cache, error
 
     with stored(tmp_path, cache) as store:
         with monkeypatch.context() as patch:
-            patch.setattr(codec, "decoder_for", fail)
+            patch.setattr("kvcodec.codec.calls.decoder_for", fail)
             with pytest.raises(type(error)):
                 store.get(LONG)
             assert cli.main(["store", "prune", str(tmp_path), "--damaged"]) == 1

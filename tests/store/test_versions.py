@@ -10,22 +10,22 @@ from support.stores import IDS, files, flip, head, opened
 
 from kvcodec import cli
 from kvcodec.container import checksum
-from kvcodec.store.entry import HEAD_BYTES
+from kvcodec.store.entry import HEADER_BYTES
 
 
 def resealed_entry(entry, kvc):
-    checked = entry[16:HEAD_BYTES] + kvc
+    checked = entry[16:HEADER_BYTES] + kvc
     return entry[:8] + struct.pack("<Q", checksum(checked)) + checked
 
 
 def with_kvc_version(entry):
-    kvc = entry[HEAD_BYTES:]
+    kvc = entry[HEADER_BYTES:]
     return resealed_entry(entry, kvc[:4] + struct.pack("<I", 77) + kvc[8:])
 
 
 def with_header(change):
     def changed(entry):
-        kvc = entry[HEAD_BYTES:]
+        kvc = entry[HEADER_BYTES:]
         size, pieces = struct.unpack_from("<QQ", kvc, 16)
         header = json.loads(kvc[32 : 32 + size])
         change(header)
@@ -95,7 +95,9 @@ def test_a_later_entry_hides_no_farther_one_and_outlives_a_damaged_one(tmp_path,
     with opened([near, far], lossless=True) as store:
         assert_same(store.get(IDS), small)
         store.flush()
-        copy.write_bytes(resealed_entry(copy.read_bytes(), files(far)[4].read_bytes()[HEAD_BYTES:]))
+        copy.write_bytes(
+            resealed_entry(copy.read_bytes(), files(far)[4].read_bytes()[HEADER_BYTES:])
+        )
         assert store.get(IDS).tokens == 96 and not copy.exists()
     assert path.read_bytes() == later
 

@@ -6,7 +6,7 @@ import torch
 
 import kvcodec
 from kvcodec import KVCache, PrefixStore
-from kvcodec.store.entry import HEAD_BYTES, Entry
+from kvcodec.store.entry import HEADER_BYTES, Entry
 from support.caches import pieces_of, resealed
 
 SPAN = 32
@@ -49,8 +49,9 @@ def flip(path):
 
 def forge(path, change):
     """An entry whose checksums are all right."""
-    key, kvc = bytes.fromhex(path.stem), path.read_bytes()[HEAD_BYTES:]
-    path.write_bytes(Entry.sealed(key, bytearray(HEAD_BYTES) + change(kvc)).data)
+    key, kvc = bytes.fromhex(path.stem), path.read_bytes()[HEADER_BYTES:]
+    data = memoryview(bytearray(HEADER_BYTES) + change(kvc))
+    path.write_bytes(Entry.sealed(key, data).data)
 
 
 def bad_stream(kvc):
@@ -67,7 +68,7 @@ DAMAGE = {
     "huge": lambda path, other: os.truncate(path, 1 << 40),
     "a pipe": lambda path, other: (path.unlink(), os.mkfifo(path)),
     "another's bytes": lambda path, other: path.write_bytes(other.read_bytes()),
-    "other positions": lambda path, other: forge(path, lambda _: other.read_bytes()[HEAD_BYTES:]),
+    "other positions": lambda path, other: forge(path, lambda _: other.read_bytes()[HEADER_BYTES:]),
     "no cache": lambda path, other: forge(path, lambda _: b""),
     "a bad stream": lambda path, other: forge(path, bad_stream),
     "other shapes": lambda path, other: forge(

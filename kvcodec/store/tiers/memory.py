@@ -1,40 +1,41 @@
-"""The tier in host memory, which is pinned where a GPU uses it."""
+"""The tier in host memory, whose entries are pinned once a GPU uses them."""
 
 import contextlib
-import heapq
 import logging
 import mmap
 import os
 import sys
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
+from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import Entry
-from kvcodec.store.tiers.protocol import Tier, Use
+from kvcodec.store.tiers.protocol import Access, Tier
 
 DEFAULT_BYTES = 4 << 30
-_LEAST_PINNED_BYTES = 1 << 18  # smaller copies gain little
-_BOOKKEEPING_BYTES = 2048  # an entry's Python objects
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
+_MIN_PINNED_BYTES = 1 << 18  # Smaller copies gain little from pinning.
+_BOOKKEEPING_BYTES = 2048  # Each entry is charged this much for its Python objects.
+_PORTABLE = 1  # cudaHostRegisterPortable pins memory for every GPU.
 _log = logging.getLogger("kvcodec.store")
 
 
-class _Pages(Entry):
-    """An entry in pages of its own. torch's pinned memory would round it up to a power of two."""
+class _PinnableEntry(Entry):
+    """A copy of an entry in a memory mapping of its own, which can be pinned in place.
+
+    torch's pinned allocator would round its size up to a power of two.
+    """
 
     def __init__(self, entry: Entry) -> None:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
-        self._pages = mmap.mmap(-1, entry.size, flags)
-        self._pages[:] = entry.data.data
-        self._unpinned = threading.Lock()  # taken for good by the one thread that pins
-        super().__init__(self._pages)
+        self._mapping = mmap.mmap(-1, entry.size, flags)
+        self._mapping[:] = entry.data.data
+        self._pin_once = threading.Lock()  # It is never released, so only one caller ever pins.
+        super().__init__(self._mapping)
 
     def pin(self, device: str) -> None:
-        if not self._unpinned.acquire(blocking=False):
+        if not self._pin_once.acquire(blocking=False):
             return
         torch = sys.modules["torch"]
         address = self.data.ctypes.data
@@ -43,95 +44,96 @@ class _Pages(Entry):
             status = runtime.cudaHostRegister(address, self.size, _PORTABLE)
             if status != runtime.cudaError.success:
                 _log.warning("memory could not be pinned (%s), so loads are slower", status)
-                with contextlib.suppress(RuntimeError):  # or the caller's next launch reports it
+                # This launch takes CUDA's pending error, which the caller's next one would report.
+                with contextlib.suppress(RuntimeError):
                     torch.ones(1, device=device)
                 return
-        weakref.finalize(self, _unpin, device, address, os.getpid(), self._pages).atexit = False
+        weakref.finalize(self, _unpin, device, address, os.getpid(), self._mapping).atexit = False
 
 
-def _unpin(device: str, address: int, pid: int, pages: mmap.mmap) -> None:
-    """Holds `pages`, which must stay mapped until now."""
-    if os.getpid() == pid:
+def _unpin(device: str, address: int, pid: int, mapping: mmap.mmap) -> None:
+    """Runs when an entry is freed. It takes `mapping` only to keep it mapped until then."""
+    if os.getpid() == pid:  # A forked child cannot use CUDA.
         torch = sys.modules["torch"]
         with torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _cost(entry: Entry) -> int:
-    unit = mmap.PAGESIZE if entry.size >= _LEAST_PINNED_BYTES else 1
-    return -(-entry.size // unit) * unit + _BOOKKEEPING_BYTES
+    unit = mmap.PAGESIZE if entry.size >= _MIN_PINNED_BYTES else 1
+    return round_up(entry.size, unit) + _BOOKKEEPING_BYTES
 
 
 class MemoryTier(Tier):
-    """An entry that is evicted while it is being read lives until its reader is done."""
+    """An LRU cache of entries. One that is evicted during a load lives until that load is done."""
 
     name = "memory://"
 
     def __init__(self, max_bytes: int | None) -> None:
-        self._budget = DEFAULT_BYTES if max_bytes is None else max_bytes
-        self.used = 0
-        self._entries: dict[bytes, Entry] = {}
-        self._stamps: dict[bytes, int] = {}
-        self._heap: list[tuple[int, bytes]] = []  # a stamp here may be older than the entry's
+        self._budget, self._used = DEFAULT_BYTES if max_bytes is None else max_bytes, 0
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # The first is evicted first.
+        self._writing: dict[bytes, int] = {}  # the keys of the prefix that was last written to
         self._lock = threading.Lock()
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         return [key in self._entries for key in keys]
 
-    def read(self, keys: Sequence[bytes]) -> list[Any]:
+    def read(self, keys: Sequence[bytes]) -> list[Entry | None]:
         return [self._entries.get(key) for key in keys]
 
-    def write(self, key: bytes, entry: Entry, use: Use) -> bool:
+    def write(self, key: bytes, entry: Entry, access: Access) -> bool:
         """Only one thread writes, so the room that is made stays free during the copy."""
         if key in self._entries:
             return True
         cost = _cost(entry)
-        if cost > self._budget or not self._make_room(cost, use):
+        if cost > self._budget or not self._make_room(cost, access):
             return False
-        kept = _Pages(entry) if entry.size >= _LEAST_PINNED_BYTES else Entry(np.array(entry.data))
-        if use.device != "cpu":
-            kept.pin(use.device)
+        kept = (
+            _PinnableEntry(entry) if entry.size >= _MIN_PINNED_BYTES else Entry(entry.data.copy())
+        )
+        if access.device != "cpu":
+            kept.pin(access.device)
         with self._lock:
-            self._entries[key], self._stamps[key] = kept, use.monotonic_stamp(key)
-            heapq.heappush(self._heap, (self._stamps[key], key))
-            self.used += cost
+            self._entries[key], self._writing = kept, access.keys
+            self._used += cost
         return True
 
-    def _make_room(self, cost: int, use: Use) -> bool:
-        spared, evicted = [], []  # those are freed outside the lock, since unpinning may wait
+    def _make_room(self, cost: int, access: Access) -> bool:
+        evicted = []  # They are freed after the lock is released, since unpinning may wait.
         with self._lock:
-            while self.used + cost > self._budget and self._heap:
-                stamp, key = heapq.heappop(self._heap)
-                if key not in self._entries:
-                    continue
-                if stamp != self._stamps[key]:
-                    heapq.heappush(self._heap, (self._stamps[key], key))
-                elif key in use.keys:
-                    spared.append((stamp, key))
-                else:
-                    evicted.append(self._drop(key))
-            for item in spared:
-                heapq.heappush(self._heap, item)
+            if self._writing is not access.keys:
+                self._promote(access.keys)
+            while self._used + cost > self._budget:
+                if (oldest := next(iter(self._entries))) in access.keys:
+                    break  # Only the prefix's own entries are left.
+                evicted.append(self._pop(oldest))
             self.evicted += len(evicted)
-            return self.used + cost <= self._budget
+            return self._used + cost <= self._budget
 
-    def _drop(self, key: bytes) -> Entry:
-        entry = self._entries.pop(key)
-        del self._stamps[key]
-        self.used -= _cost(entry)
-        return entry
+    def _pop(self, key: bytes) -> Entry:
+        self._used -= _cost(self._entries[key])
+        return self._entries.pop(key)
 
-    def touch(self, use: Use) -> None:
+    def touch(self, access: Access) -> None:
         with self._lock:
-            for key in use.keys:
-                if key in self._stamps:
-                    self._stamps[key] = max(self._stamps[key], use.monotonic_stamp(key))
+            self._promote(access.keys)
+
+    def _promote(self, keys: dict[bytes, int]) -> None:
+        """Makes a prefix the most recently used, in such an order that its tail is evicted first.
+
+        Entries are written head first, which is the opposite order. Reordering after every write
+        would take quadratic time, so the prefix that was last written to is reordered here, before
+        any other prefix can evict from it.
+        """
+        for key in [*reversed(self._writing), *reversed(keys)]:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+        self._writing = {}
 
     def remove(self, keys: Sequence[bytes]) -> None:
         with self._lock:
             for key in self._entries.keys() & keys:
-                self._drop(key)
+                self._pop(key)
 
     def close(self) -> None:
-        self.remove(list(self._entries))
-        self._heap.clear()
+        self._entries, self._writing, self._used = OrderedDict(), {}, 0

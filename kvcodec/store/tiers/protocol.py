@@ -1,101 +1,104 @@
-"""What the tiers have in common."""
+"""What a tier must do, and what the store tells it about the use of its entries."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from kvcodec.store.entry import Entry
 
-_STAMP_STEP = 100  # ns; some file systems keep no finer times
-_CLOCK_SKEW = 10**9  # ns by which the clocks of hosts that share a directory may differ
+# What a tier gives for a key: an entry that it kept, bytes that are still to be checked, an error
+# that concerns this entry alone, or None if there is no such entry.
+ReadResult: TypeAlias = Entry | memoryview | bytes | OSError | MemoryError | None
+_TIME_STEP_NS = 100  # Some file systems keep no finer times.
+_CLOCK_SKEW_NS = 10**9  # The clocks of hosts that share a directory may differ by this much.
 
 
-class Use:
-    """One use of a prefix. Its head gets the latest time, so its tail is evicted first.
+class Access:
+    """One save or load of a prefix.
+
+    A prefix's later chunks are useless without its earlier ones, so a tier should treat the first
+    key as the most recently used, and evict from the tail.
 
     Attributes:
-        keys: its keys, head first, each with its position.
-        device: the GPU that it was for, if any.
+        keys: maps the prefix's keys, in order, to their indices.
+        device: where the cache is, or goes.
         refused: the tiers that did not take one of its entries, and so have no use for later ones.
     """
 
-    def __init__(self, keys: Sequence[bytes], device: str = "cpu") -> None:
-        self.keys = {key: position for position, key in enumerate(keys)}
-        self.device = device
+    def __init__(self, keys: Sequence[bytes], device: str) -> None:
+        self.keys = {key: index for index, key in enumerate(keys)}
+        self.device, self._started_ns = device, time.time_ns()
         self.refused: set[Tier] = set()
-        self._wall_ns, self._monotonic_ns = time.time_ns(), time.monotonic_ns()
 
-    def wall_stamp(self, key: bytes) -> int:
-        """In ns since 1970, for a tier that other processes share."""
-        return self._wall_ns - _STAMP_STEP * self.keys[key]
-
-    def monotonic_stamp(self, key: bytes) -> int:
-        """By a clock that is never set back."""
-        return self._monotonic_ns - _STAMP_STEP * self.keys[key]
+    def time_ns(self, key: bytes) -> int:
+        """Returns a time of last use in ns since 1970, which is slightly earlier for later keys."""
+        return self._started_ns - _TIME_STEP_NS * self.keys[key]
 
 
 class Listed(NamedTuple):
-    stamp: int  # of its last use
+    """An entry in a tier's listing."""
+
+    used_ns: int  # when it was last used, since 1970
     key: bytes
-    size: int  # that it takes of a budget
+    size: int  # the bytes that it takes of a budget
 
 
 def eviction_order() -> Callable[[Listed], tuple[bool, int]]:
-    """A sort key that puts the least recently used first. Call it after listing the entries.
+    """Returns a sort key that puts the least recently used first. Call it after the listing.
 
-    A stamp in the future dates from before the clock was set back. Such an entry has not been used
-    since, so it goes before the others; by its stamp it would outlast every new one.
+    A time in the future dates from before the clock was set back. Such an entry has not been used
+    since, so it goes before the others; by its time it would outlast every new one.
     """
-    latest = time.time_ns() + _CLOCK_SKEW
-    return lambda each: (each.stamp <= latest, each.stamp)
+    latest = time.time_ns() + _CLOCK_SKEW_NS
+    return lambda each: (each.used_ns <= latest, each.used_ns)
 
 
-class Tier(ABC):
+class Tier(Protocol):
     """A place for entries. Its methods raise OSError when it cannot be reached, or is full.
 
+    Any thread may call them, but a store has only one `write` in progress at a time.
+
     Attributes:
-        name: its URL, without secrets.
+        name: its URL without secrets, for messages and statistics.
+        remote: whether `touch` is slow or can fail, and so must run in the background.
         evicted: how many entries this object has removed to make room.
     """
 
     name: str
-    remote = False
-    evicted = 0
+    remote: bool = False
+    evicted: int = 0
 
-    @abstractmethod
-    def holds(self, keys: Sequence[bytes]) -> list[bool]: ...
+    def holds(self, keys: Sequence[bytes]) -> list[bool]:
+        """Tells for each key whether there is an entry, without reading it."""
 
-    @abstractmethod
-    def read(self, keys: Sequence[bytes]) -> list[Any]:
-        """For each key None, an `Entry`, bytes that are still to be checked, or an exception.
+    def read(self, keys: Sequence[bytes]) -> Sequence[ReadResult]:
+        """Returns a result for each key."""
 
-        The exception is an OSError or a MemoryError that concerns that entry alone.
+    def write(self, key: bytes, entry: Entry, access: Access) -> bool:
+        """Stores an entry, unless the key has one. Returns False if there is no room for it.
+
+        It may evict other entries, but none of the same prefix, whose keys `access` has.
         """
 
-    @abstractmethod
-    def write(self, key: bytes, entry: Entry, use: Use) -> bool:
-        """False if the budget has no room for it beside the rest of its prefix."""
+    def touch(self, access: Access) -> None:
+        """Marks a prefix's entries as just used. The tier need not hold all of them."""
 
-    @abstractmethod
-    def touch(self, use: Use) -> None: ...
+    def remove(self, keys: Sequence[bytes]) -> None:
+        """Removes those of the entries that it holds."""
 
-    @abstractmethod
-    def remove(self, keys: Sequence[bytes]) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees its memory and connections."""
 
 
-class SharedTier(Tier):
-    """One that outlives the process, and so can be looked into from outside."""
+@runtime_checkable
+class SharedTier(Tier, Protocol):
+    """A tier that outlives the process, so that `kvcodec store` can inspect and prune it."""
 
-    @abstractmethod
-    def listing(self) -> Iterator[Listed]: ...
+    def listing(self) -> Iterator[Listed]:
+        """Yields every entry, of all namespaces."""
 
-    @abstractmethod
-    def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        """Each entry's first `HEAD_BYTES`."""
+    def headers(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Returns the first `HEADER_BYTES` of each of the entries that can be read."""
 
-    @abstractmethod
-    def budget(self) -> int | None: ...
+    def budget(self) -> int | None:
+        """Returns the most bytes that it may hold, or None if there is no limit."""

@@ -1,26 +1,27 @@
 """The tier in a Valkey or Redis server or cluster, whose own policy does the evicting."""
 
+import contextlib
 import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import numpy as np
 
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.store.entry import HEAD_BYTES, MAX_BYTES, Entry
-from kvcodec.store.tiers.protocol import Listed, SharedTier, Use
+from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
+from kvcodec.store.tiers.protocol import Access, Listed, ReadResult, SharedTier
 from kvcodec.store.tiers.server_nodes import Address, Command, Nodes
 from kvcodec.store.units import seconds
 
 _PREFIX = b"kvcodec:"
 _NAME = re.compile(_PREFIX + rb"([0-9a-f]{64})")
-_URL = re.compile(r"(?:([^:@/?]*)(?::([^/?]*))?@)?([^@/?]+)(?:/([0-9]{0,5}))?(?:\?([^@]*))?")
-_HOST = re.compile(r"(?:([A-Za-z0-9_.-]{1,253})|\[([0-9A-Fa-f:.]+)\])(?::([0-9]{1,5}))?")
-_SLICE_BYTES = 1 << 18
-_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_DEFAULT_PORT = 6379
+_SLICE_BYTES = 1 << 18  # Slices that stay in the processor's cache read twice as fast as entries.
+_SCAN_KEYS = 1000  # One SCAN looks at this many keys, which keeps other clients' waits short.
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _FORM = "a server's url is redis://[user:password@]host:port[/db]; percent-encode the password"
 
 
@@ -29,28 +30,35 @@ def _name(key: bytes) -> bytes:
 
 
 def _address(text: str) -> Address:
-    if not (match := _HOST.fullmatch(text)) or not 0 < int(match[3] or 1) < 65536:
-        raise KVCodecError(_FORM)
-    return match[1] or match[2], int(match[3] or 6379)
+    """Parses `host`, `host:port` or `[IPv6 address]:port`."""
+    with contextlib.suppress(ValueError):  # Its message might show part of a misplaced password.
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and parts.port != 0 and re.fullmatch(r"[\w.:\[\]-]*[^:]", text, re.ASCII):
+            return parts.hostname, parts.port or _DEFAULT_PORT
+    raise KVCodecError(_FORM)
 
 
 class ServerTier(SharedTier):
+    """Keeps each entry as the string `kvcodec:<key in hex>`. Its URL may name several hosts."""
+
     remote = True
 
-    def __init__(self, scheme: str, rest: str, timeout: float) -> None:
-        if not (match := _URL.fullmatch(rest)):
+    def __init__(self, url: SplitResult, query: list[tuple[str, str]], timeout: float) -> None:
+        hosts, db = unquote(url.netloc.rpartition("@")[2]), url.path[1:]
+        # A `/` or `?` in a password ends the hosts early, and moves the `@` to the path or query.
+        if not hosts or "@" in url.query or (db and not db.isdecimal()):
             raise KVCodecError(_FORM)
-        user, password, hosts, db, query = match.groups("")
-        if user and match[2] is None:
+        if url.username and url.password is None:
             raise KVCodecError("a password follows a colon, as in redis://:password@host:port")
-        seeds, tls = [_address(host) for host in hosts.split(",")], scheme in ("rediss", "valkeys")
-        options: dict[str, Any] = {"db": int(db or 0), "ssl": tls, "ssl_check_hostname": True}
-        options |= {"username": unquote(user) or None, "password": unquote(password) or None}
+        seeds, tls = [_address(h) for h in hosts.split(",")], url.scheme in ("rediss", "valkeys")
+        options: dict[str, object] = {"db": int(db or 0), "ssl": tls, "ssl_check_hostname": True}
+        options["username"] = unquote(url.username or "") or None
+        options["password"] = unquote(url.password or "") or None
         self._ttl = 0
-        for name, value in parse_qsl(query, keep_blank_values=True):
+        for name, value in query:
             if name == "ttl":
                 self._ttl = max(round(seconds(name, value)), 1)
-            elif tls and name in _FILES:
+            elif tls and name in _TLS_FILES:
                 if not Path(value).is_file():
                     raise KVCodecError(f"{name} must be a file, and {brief(value)} is not")
                 options[name] = value
@@ -59,47 +67,49 @@ class ServerTier(SharedTier):
             else:
                 raise KVCodecError(
                     f"the option {brief(name)} is not understood: a server takes ttl, and with "
-                    f"rediss:// {', '.join(_FILES)} and ssl_check_hostname=false. Its budget is "
-                    "its own maxmemory"
+                    f"rediss:// {', '.join(_TLS_FILES)} and ssl_check_hostname=false. Its budget "
+                    "is its own maxmemory"
                 )
-        self.name = f"{scheme}://{hosts}" + f"/{db}" * bool(db)
+        self.name = f"{url.scheme}://{hosts}/{db}".removesuffix("/")
         self._nodes = Nodes(seeds, timeout, options)
 
-    def _each(self, verb: str, keys: Sequence[bytes], *arguments: Any) -> list[Any]:
+    def _each(self, verb: str, keys: Sequence[bytes], *arguments: object) -> list[Any]:
+        """Sends one command for each key, and returns the replies."""
         return _accepted(self._nodes.route([Command((verb, _name(k), *arguments)) for k in keys]))
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         return [reply == 1 for reply in self._each("EXISTS", keys)]
 
-    def read(self, keys: Sequence[bytes]) -> list[Any]:
-        """In slices that stay in the processor's cache, which is twice as fast as whole."""
-        found: list[Any] = []
-        slices: list[tuple[int, Command]] = []
+    def read(self, keys: Sequence[bytes]) -> list[ReadResult]:
+        """Asks for the entries' sizes, and then for their bytes in slices."""
+        results: list[ReadResult] = []
+        slices: list[tuple[int, Command]] = []  # Each has the index of its key.
         asked = [Command((verb, _name(key))) for key in keys for verb in ("STRLEN", "EXISTS")]
         sizes = _accepted(self._nodes.route(asked))
         for index, (size, exists) in enumerate(zip(sizes[::2], sizes[1::2], strict=True)):
             if not isinstance(size, int) or not 0 < size <= MAX_BYTES:
-                found.append(b"" if exists else None)
+                results.append(b"" if exists else None)
                 continue
-            found.append(np.empty(size, np.uint8))
+            results.append(buffer := np.empty(size, np.uint8).data)
             for start in range(0, size, _SLICE_BYTES):
                 words = ("GETRANGE", _name(keys[index]), start, start + _SLICE_BYTES - 1)
-                slices.append((index, Command(words, found[-1].data[start : start + _SLICE_BYTES])))
+                slices.append((index, Command(words, buffer[start : start + _SLICE_BYTES])))
         replies = _accepted(self._nodes.route([command for _, command in slices]))
         for (index, command), reply in zip(slices, replies, strict=True):
-            if reply is not command.into:  # it was evicted meanwhile
-                found[index] = None
-        return found
+            if reply is not command.into:  # The entry was evicted meanwhile.
+                results[index] = None
+        return results
 
-    def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        return [reply or None for reply in self._each("GETRANGE", keys, 0, HEAD_BYTES - 1)]
+    def headers(self, keys: Sequence[bytes]) -> list[bytes]:
+        return [reply for reply in self._each("GETRANGE", keys, 0, HEADER_BYTES - 1) if reply]
 
-    def write(self, key: bytes, entry: Entry, use: Use) -> bool:
-        self._each("SET", [key], entry.data.data, "NX", *(("EX", self._ttl) if self._ttl else ()))
+    def write(self, key: bytes, entry: Entry, access: Access) -> bool:
+        expiry = ("EX", self._ttl) if self._ttl else ()
+        self._each("SET", [key], entry.data.data, "NX", *expiry)
         return True
 
-    def touch(self, use: Use) -> None:
-        tail_first = list(reversed(use.keys))
+    def touch(self, access: Access) -> None:
+        tail_first = list(reversed(access.keys))
         if self._ttl:
             self._each("EXPIRE", tail_first, self._ttl)
         else:
@@ -109,11 +119,11 @@ class ServerTier(SharedTier):
         self._each("UNLINK", keys)
 
     def listing(self) -> Iterator[Listed]:
-        seen: set[bytes] = set()  # a scan may repeat itself
+        seen: set[bytes] = set()  # A scan may repeat keys.
         for node in self._nodes.primaries():
             cursor = None
             while cursor != b"0":
-                scan = Command(("SCAN", cursor or 0, "MATCH", _PREFIX + b"*", "COUNT", 1000))
+                scan = Command(("SCAN", cursor or 0, "MATCH", _PREFIX + b"*", "COUNT", _SCAN_KEYS))
                 ((cursor, names),) = _accepted(self._nodes.send(node, [scan]))
                 names = [name for name in set(names) - seen if _NAME.fullmatch(name)]
                 seen.update(names)
@@ -124,9 +134,9 @@ class ServerTier(SharedTier):
                 )
                 for name, age, size in zip(names, idle, _accepted(sizes), strict=True):
                     if size is not None:
-                        age = age if isinstance(age, int) else 0  # an LFU policy keeps none
+                        age = age if isinstance(age, int) else 0  # An LFU policy keeps no age.
                         key = bytes.fromhex(name.removeprefix(_PREFIX).decode())
-                        yield Listed(time.time_ns() - age * 10**9, key, size)
+                        yield Listed(used_ns=time.time_ns() - age * 10**9, key=key, size=size)
 
     def budget(self) -> int | None:
         limits = []
@@ -141,7 +151,7 @@ class ServerTier(SharedTier):
 
 
 def _accepted(replies: list[Any]) -> list[Any]:
-    """A key of another type reads as empty, and so is found to be damaged."""
+    """Raises a refusal. Only a key of another type reads as empty, and so counts as damaged."""
     for index, reply in enumerate(replies):
         if isinstance(reply, Exception):
             if not str(reply).startswith("WRONGTYPE"):

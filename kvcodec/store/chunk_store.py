@@ -1,0 +1,276 @@
+"""The store that saves, finds and loads chunks by key. It owns the tiers and their life cycle."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Generic, Self, Unpack
+
+from typing_extensions import TypeVar
+
+from kvcodec import codec
+from kvcodec.cache import KVCache
+from kvcodec.coding.options import CodingKeywords, CodingOptions
+from kvcodec.container import Container
+from kvcodec.errors import KVCodecError, brief, positive_number, token_range, whole_number
+from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arrays import Array, SlotMap, device_of, resolve_device
+from kvcodec.runtime.paths import StrPath
+from kvcodec.store.keys import CHUNK, Chain, label, root_hash
+from kvcodec.store.loading import Decode, Destinations, Restored, decode_keywords, decode_leading
+from kvcodec.store.saving import Chunker, Inventory
+from kvcodec.store.stack import TierStack
+from kvcodec.store.statistics import Statistics
+from kvcodec.store.tiers import open_tier
+from kvcodec.store.tiers.protocol import Access
+from kvcodec.store.units import byte_count
+from kvcodec.store.windows import Windows, has_wrapped
+
+# What a call names its prefix by. A subclass that overrides `_chain` may choose another type.
+Keys = TypeVar("Keys", default=Sequence[bytes])
+T = TypeVar("T")
+_MAX_CHUNK_TOKENS = 1 << 20
+_MAX_TIMEOUT = 86400  # Longer timeouts are cut to a day, since locks and sockets refuse huge ones.
+_log = logging.getLogger("kvcodec.store")
+
+
+class ChunkStore(Generic[Keys]):
+    """Keeps the caches of prefixes, compressed, under the caller's own hashes of their chunks.
+
+    It is for an engine that already hashes its blocks of tokens:
+
+        store = ChunkStore("file:///var/cache/kv", "my model, bf16", chunk_tokens=256)
+        store.put(hashes, KVCache(key_pages, value_pages), slots=slots)
+        tokens = store.get_into(hashes, key_pages, value_pages, slots=slots)
+
+    Each call takes `hashes`, a list with one `bytes` of any length for each whole chunk from
+    position 0 on. A hash must stand for its chunk's tokens. The chunk's key is made from it, the
+    hashes before it, the salt, the namespace, the shard and the options, so a chunk hits only in
+    its own place in a prefix.
+
+    All lengths and positions count tokens. The arguments, the threading and the handling of faults
+    are those of `PrefixStore`. The two may share a tier, but do not find each other's chunks.
+    """
+
+    def __init__(
+        self,
+        url: StrPath | Sequence[StrPath],
+        namespace: object,
+        *,
+        max_bytes: int | str | None = None,
+        chunk_tokens: int = 256,
+        shard: object = None,
+        timeout: float = 2.0,
+        queue_bytes: int | str = 1 << 30,
+        options: CodingOptions | None = None,
+        **keywords: Unpack[CodingKeywords],
+    ) -> None:
+        if namespace is None or (isinstance(namespace, str | bytes) and not namespace):
+            raise KVCodecError("a store needs a namespace, which tells one model from another")
+        self.chunk_tokens = whole_number("chunk_tokens", chunk_tokens, 1, _MAX_CHUNK_TOKENS)
+        for name in keywords.keys() - CodingKeywords.__optional_keys__:
+            raise KVCodecError(f"a store has no option {brief(name)}")
+        self.options = CodingOptions.of(options, **keywords)
+        self._root = root_hash(namespace, self.chunk_tokens, self.options)
+        self._shard = label("the shard", shard)
+        budget = None if max_bytes is None else byte_count("max_bytes", max_bytes)
+        timeout = min(positive_number("timeout", timeout), _MAX_TIMEOUT)
+        queue_bytes = byte_count("queue_bytes", queue_bytes)
+        urls = url if isinstance(url, list | tuple) and url else [url]
+        tiers = [open_tier(each, budget, timeout) for each in urls]
+        self._stack = TierStack(tiers, timeout, queue_bytes)
+        self._pid, self._closed = os.getpid(), False
+        self._callers: list[int] = []  # the thread of each call in progress
+        self._call_ended = threading.Condition()
+
+    def put(
+        self,
+        hashes: Keys,
+        /,
+        cache: KVCache,
+        *,
+        salt: object = None,
+        slots: SlotMap | None = None,
+    ) -> int:
+        """Compresses the chunks that are missing or damaged, and queues them for writing.
+
+        The cache holds the positions from `cache.start` to the end of the last hash's chunk, so a
+        later `start` offers only the new chunks of a prefix. With `slots`, its arrays are pools of
+        pages, and `slots` has a row for each of those positions.
+
+        Returns how many tokens were compressed. The tensors may be reused from then on.
+        """
+        with self._call("put", hashes, salt) as chain:
+            chunker = Chunker(cache, slots, chain, self.options)
+            if has_wrapped(cache) and slots is None:
+                inventory = self._windows(chain, self._shard).inventory(chunker)
+            else:
+                keys, layout = chain.keys(CHUNK, self._shard), chunker.layout
+                needed = chunker.needed(keys, start=layout.start, layers=None)
+                inventory = Inventory(self._stack, needed, layout.nbytes)
+            return inventory.complete(device_of(cache.keys[0]))
+
+    def lookup(
+        self,
+        hashes: Keys,
+        /,
+        *,
+        salt: object = None,
+        end: int | None = None,
+        shards: Sequence[object] | None = None,
+    ) -> int:
+        """Returns how many leading tokens are stored, up to `end`.
+
+        With `shards`, it counts the tokens that all of those shards have. Chunks are not read or
+        checked, so a load may still give fewer.
+        """
+        with self._call("lookup", hashes, salt) as chain:
+            _, end = token_range(0, end, chain.tokens)
+            if shards is not None and not (isinstance(shards, list | tuple | range) and shards):
+                raise KVCodecError("shards must be a list of at least one shard")
+            labels = [self._shard] if shards is None else [label("a shard", s) for s in shards]
+            chunks = ceil_div(end, self.chunk_tokens)
+            by_shard = [chain.keys(CHUNK, shard, 0, chunks) for shard in labels]
+            keys = [key for chunk in zip(*by_shard, strict=True) for key in chunk]
+            stored = min(self._stack.count_leading(keys) // len(labels) * self.chunk_tokens, end)
+            first, *others = windows = [self._windows(chain, shard) for shard in labels]
+            for length in first.lengths(stored, end):
+                everywhere = all(length in w.lengths(length - 1, length) for w in others)
+                if everywhere and all(w.is_complete(length) for w in windows):
+                    return length
+            return stored
+
+    def get(
+        self,
+        hashes: Keys,
+        /,
+        *,
+        salt: object = None,
+        device: object = "cpu",
+        end: int | None = None,
+    ) -> Restored | None:
+        """Returns the longest stored prefix of at most `end` tokens in new tensors, or None."""
+        with self._call("get", hashes, salt) as chain:
+            device, keywords = resolve_device(device), decode_keywords(self.options)
+            _, end = token_range(0, end, chain.tokens)
+
+            def decode(chunks: list[Container]) -> Restored:
+                tokens = (0, min(len(chunks) * self.chunk_tokens, end))
+                return codec.decompress(chunks, device=device, tokens=tokens, **keywords)
+
+            cache, reached = self._load(chain, 0, end, device, decode)
+            windows = self._windows(chain, self._shard)
+            for length in windows.lengths(reached, end):
+                if restored := windows.restore(length, device):
+                    cache, reached = restored, length
+                    break
+            self._count_load(chain, 0, reached, end)
+            return cache
+
+    def get_into(
+        self,
+        hashes: Keys,
+        /,
+        keys: Sequence[Array],
+        values: Sequence[Array | None] | None = None,
+        *,
+        slots: SlotMap | None = None,
+        salt: object = None,
+        start: int = 0,
+        end: int | None = None,
+    ) -> int:
+        """Restores the stored tokens of `[start, end)` into the caller's `keys` and `values`.
+
+        Token `t` goes to row `t`, or to `slots[t]`. Returns how many were restored: the caller
+        must compute those from `start` plus that number on. Wrapped windows come only from `get`.
+        """
+        with self._call("get", hashes, salt) as chain:
+            start, end = token_range(start, end, chain.tokens)
+            destinations = Destinations(keys, values, slots)
+            fill = partial(destinations.fill, t0=start, end=end, options=self.options)
+            _, reached = self._load(chain, start, end, destinations.device, fill)
+            self._count_load(chain, start, reached, end)
+            return reached - start
+
+    def _load(
+        self, chain: Chain, start: int, end: int, device: str, decode: Decode[T]
+    ) -> tuple[T | None, int]:
+        """Fetches the chunks of `[start, end)` up to the first miss, and has them decoded.
+
+        Returns the result of `decode`, or None for a miss, and the position that was reached.
+        """
+        size, first = self.chunk_tokens, start // self.chunk_tokens
+        keys = chain.keys(CHUNK, self._shard, 0, ceil_div(end, size))
+        fetched = self._stack.fetch(keys[first:] if start < end else [])
+        if device != "cpu":
+            for each in fetched:
+                each.entry.pin(device)
+        result = decode_leading(self._stack, fetched, first * size, size, decode)
+        chunks = first + len(fetched)  # `decode_leading` has dropped those that cannot serve.
+        if fetched:
+            self._stack.record_hit(fetched, Access(keys[:chunks], device))
+        return result, max(min(chunks * size, end), start)
+
+    def _count_load(self, chain: Chain, start: int, reached: int, end: int) -> None:
+        hit, short = reached > start, reached < min(chain.chunks * self.chunk_tokens, end)
+        tokens = {"tokens_asked": end - start, "tokens_restored": reached - start}
+        self._stack.counters.add(hits=int(hit), misses=int(not hit), missing=int(short), **tokens)
+        if short:
+            _log.info("the chunk at token %d of %d is missing or evicted", reached, end)
+
+    def _windows(self, chain: Chain, shard: bytes) -> Windows:
+        return Windows(self._stack, self.options, chain, shard)
+
+    @contextlib.contextmanager
+    def _call(self, name: str, hashes: Keys, salt: object) -> Iterator[Chain]:
+        """Makes a public call's chain, times the call, and keeps `close` waiting for it."""
+        if os.getpid() != self._pid:
+            raise KVCodecError(
+                "this store belongs to the parent process; open another in the child"
+            )
+        with self._call_ended:
+            if self._closed:
+                raise KVCodecError("this store is closed; open another")
+            self._callers.append(threading.get_ident())
+        try:
+            started = time.perf_counter()
+            yield self._chain(hashes, salt)
+            self._stack.counters.add_call(name, time.perf_counter() - started)
+        finally:
+            with self._call_ended:
+                self._callers.remove(threading.get_ident())
+                self._call_ended.notify_all()
+
+    def _chain(self, hashes: Keys, salt: object, /) -> Chain:
+        """Checks what a call names its prefix by, and makes the chain of its keys."""
+        if not isinstance(hashes, list | tuple) or not all(isinstance(h, bytes) for h in hashes):
+            raise KVCodecError("hashes must be a list with one bytes object for each chunk")
+        return Chain(self._root, salt, hashes, self.chunk_tokens, ids=None)
+
+    def stats(self) -> Statistics:
+        """Returns what this store object has done since it was opened."""
+        return self._stack.statistics()
+
+    def flush(self) -> None:
+        """Waits until all that was put so far is written, or has been given up."""
+        if os.getpid() == self._pid:
+            self._stack.flush()
+
+    def close(self) -> None:
+        """Waits for other threads' calls and for the saves, then frees memory and connections."""
+        if os.getpid() != self._pid:
+            return
+        own = {threading.get_ident()}  # A signal handler may have interrupted this thread's call.
+        with self._call_ended:
+            self._closed = True
+            self._call_ended.wait_for(lambda: own.issuperset(self._callers))
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,190 @@
+"""Decodes stored chunks, up to the first that cannot serve, into new tensors or the caller's."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from kvcodec import codec
+from kvcodec.cache import KVCache
+from kvcodec.coding.options import CodingOptions
+from kvcodec.container import Container
+from kvcodec.container.selection import Selection
+from kvcodec.errors import DamagedDataError, KVCodecError, damaged
+from kvcodec.layout import Layout
+from kvcodec.runtime.arrays import Array, SlotMap, device_of, is_array, resolve_device
+from kvcodec.store.entry import Entry
+from kvcodec.store.stack import Fetched, TierStack
+
+if TYPE_CHECKING:
+    import torch
+
+Restored: TypeAlias = KVCache["torch.Tensor"]
+T = TypeVar("T")
+Decode: TypeAlias = Callable[[list[Container]], T]
+_log = logging.getLogger("kvcodec.store")
+
+
+class Signature(NamedTuple):
+    """What the entries of one prefix must agree in, array by array, to be joined in one cache."""
+
+    shapes: list[tuple[int, str, int, int]]  # layer, kind, heads, dim
+    types: list[tuple[str, float | None]]  # dtype, fp8 scale
+
+
+def signature_of(layout: Layout, layers: Sequence[int] | None = None) -> Signature:
+    """Returns the signature of a cache, or of a cache that has only some of its `layers`."""
+    chosen = range(len(layout.keys)) if layers is None else layers
+    rank = {layer: index for index, layer in enumerate(chosen)}
+    arrays = [array for array in layout.arrays if array.layer in rank]
+    return Signature(
+        shapes=[(rank[array.layer], array.kind, array.heads, array.dim) for array in arrays],
+        types=[(array.dtype, array.scale) for array in arrays],
+    )
+
+
+def chunk_in(entry: Entry, start: int, tokens: int) -> Container:
+    """Returns the entry's .kvc, which is damaged unless it has `tokens` positions from `start`."""
+    stored = entry.container
+    if not stored or (stored.header.layout.start, stored.header.layout.tokens) != (start, tokens):
+        raise damaged("it holds other positions than its key stands for")
+    return stored
+
+
+def decode_keywords(options: CodingOptions) -> dict[str, Any]:
+    """Returns the keywords for decoding entries, whose checksums were verified on their way in."""
+    return {"profile": options.profile, "threads": options.threads, "verify": False}
+
+
+def decode_leading(
+    stack: TierStack, fetched: list[Fetched], start: int, size: int, decode: Decode[T]
+) -> T | None:
+    """Decodes consecutive chunks of `size` tokens from `start` on. Returns None if none can serve.
+
+    It cuts `fetched` short, in place, at the first chunk that cannot serve. Such chunks are rare,
+    since their checksums are right, so it looks for them only after `decode` has failed. If it
+    finds none, the fault is the caller's or the machine's, and is raised.
+    """
+    while fetched:
+        try:
+            return decode(
+                [chunk_in(f.entry, start + i * size, size) for i, f in enumerate(fetched)]
+            )
+        except KVCodecError:
+            if (usable := _count_usable(stack, fetched, start, size)) == len(fetched):
+                raise
+            del fetched[usable:]
+    return None
+
+
+def _count_usable(stack: TierStack, fetched: list[Fetched], start: int, size: int) -> int:
+    """Counts the leading chunks that decode together, and discards all that are damaged."""
+    usable: list[Container] = []
+    for index, each in enumerate(fetched):
+        try:
+            stored = chunk_in(each.entry, start + index * size, size)
+            if damage := each.entry.find_damage():
+                raise damage
+            if len(usable) < index:  # The hit has already ended.
+                continue
+            if not usable or _can_follow(usable[-1], stored):
+                usable.append(stored)
+            else:
+                stack.suspect(each.key)
+                _log.warning(
+                    "the chunk at token %d differs from those before it in dtype or fp8 scale, "
+                    "so the hit ends there",
+                    stored.header.layout.start,
+                )
+        except DamagedDataError as error:
+            stack.discard(each, error)
+    return len(usable)
+
+
+def _can_follow(earlier: Container, later: Container) -> bool:
+    """Returns False for another dtype or scale, which a sound writer may have chosen.
+
+    Any other difference is damage, and is raised.
+    """
+    first, second = signature_of(earlier.header.layout), signature_of(later.header.layout)
+    if first.shapes == second.shapes and first.types != second.types:
+        return False
+    try:
+        Selection([earlier, later], tokens=None, layers=None)
+    except KVCodecError as error:
+        raise damaged(f"it does not fit the chunk before it ({error})") from None
+    return True
+
+
+class Destinations:
+    """Token `t` belongs in row `t` of each tensor, or with `slots` in slot `slots[t]`."""
+
+    def __init__(
+        self, keys: Sequence[Array], values: Sequence[Array | None] | None, slots: SlotMap | None
+    ) -> None:
+        self._slots = None if slots is None else flat_slots(slots)
+        self._keys = list(keys) if _is_iterable(keys) else []
+        if not self._keys or not all(map(is_array, self._keys)):
+            raise KVCodecError("keys must be a list of tensors, one for each layer")
+        if values is not None and not _is_iterable(values):
+            raise KVCodecError("values must be a list of tensors, one for each layer")
+        self._values = None if values is None else list(values)
+        self.device = resolve_device(device_of(self._keys[0]))
+
+    def fill(self, chunks: list[Container], t0: int, end: int, options: CodingOptions) -> None:
+        """Decodes consecutive chunks from position `t0` on, up to `end` if they reach it."""
+        layout = chunks[0].header.layout
+        t1 = min(layout.start + len(chunks) * layout.tokens, end)
+        self._require_filled_by(layout)
+        keys, values, slots = self._keys, self._values, self._slots
+        if slots is None:
+            values = values and [None if each is None else _rows(each, t0, t1) for each in values]
+            keys = [_rows(each, t0, t1) for each in keys]
+        elif len(slots) >= t1:
+            slots = slots[t0:t1]
+        else:
+            raise KVCodecError(
+                f"there are {len(slots)} slots, but {t1} tokens are stored; slots count "
+                "from the first token, and end= takes fewer"
+            )
+        tokens, keywords = (t0 - layout.start, t1 - layout.start), decode_keywords(options)
+        codec.decompress_into(chunks, keys, values, slots=slots, tokens=tokens, **keywords)
+
+    def _require_filled_by(self, layout: Layout) -> None:
+        """Refuses a tensor for which nothing is stored, since a hit would leave it as it was."""
+        if len(self._keys) != len(layout.keys):
+            raise KVCodecError(
+                f"keys must be a list of {len(layout.keys)} tensors, one for each stored layer, "
+                f"not of {len(self._keys)}"
+            )
+        with_values = {array.layer for array in layout.arrays if array.kind == "values"}
+        for layer, values in enumerate(self._values or ()):
+            if values is not None and layer not in with_values:
+                raise KVCodecError(
+                    f"no values are stored for layer {layer}, so their destination would not be "
+                    "filled; pass None in its place"
+                )
+
+
+def _is_iterable(layers: object) -> bool:
+    """An array without axes claims to be iterable, but is not."""
+    return isinstance(layers, Iterable) and getattr(layers, "ndim", 1) > 0
+
+
+def _rows(array: Array, t0: int, t1: int) -> Array:
+    if not (is_array(array) and array.ndim > 2 and array.shape[-2] >= t1):
+        raise KVCodecError(
+            f"destinations must be [heads, tokens, dim] with room for the {t1} tokens that "
+            "are stored; pass end= to take fewer, or slots= for pages"
+        )
+    return array[..., t0:t1, :]
+
+
+def flat_slots(slots: SlotMap) -> Array:
+    """Returns slots as an array that can be cut into chunks. The codec checks their values."""
+    with contextlib.suppress(TypeError, ValueError):
+        if (array := slots if is_array(slots) else np.asarray(slots)).ndim == 1:
+            return array
+    raise KVCodecError("slots must be a flat array of integers")
