@@ -8,7 +8,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from kvcodec.errors import KVCodecError
-from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
+from kvcodec.layout import ArrayLayout, Attributes, Form, Layout, Ropes, Scales
 from kvcodec.rope import Rope
 from kvcodec.rope.layers import each_layer
 from kvcodec.runtime.arrays import Array, is_array
@@ -16,6 +16,7 @@ from kvcodec.runtime.arrays import Array, is_array
 # `decompress` and `load` give a KVCache[torch.Tensor]. A bare KVCache may hold either kind.
 ArrayT = TypeVar("ArrayT", bound=Array, default=Array, covariant=True)
 Made = TypeVar("Made", bound=Array)
+Layer = TypeVar("Layer")
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -36,10 +37,10 @@ class KVCache(Generic[ArrayT]):
 
     keys: list[ArrayT]
     values: list[ArrayT | None] | None
-    rope: Rope | list[Rope | None] | None
+    rope: Ropes
     start: int | list[int]
-    key_scale: float | list[float | None] | None
-    value_scale: float | list[float | None] | None
+    key_scale: Scales
+    value_scale: Scales
     metadata: dict[str, Any]
 
     def __init__(
@@ -60,12 +61,14 @@ class KVCache(Generic[ArrayT]):
         self.layout()
 
     @classmethod
-    def assemble(cls, layout: Layout, make: Callable[[ArrayLayout], Made]) -> "KVCache[Made]":
-        """A cache of this layout, whose arrays come from `make`."""
+    def assemble(
+        cls: "type[KVCache[Any]]", layout: Layout, make: Callable[[ArrayLayout], Made]
+    ) -> "KVCache[Made]":
+        """Returns a cache of this layout, whose arrays come from `make`."""
         return cls(*keys_and_values(layout, make), **layout.attributes._asdict())
 
     def layout(self, slots: int | None = None) -> Layout:
-        """Everything but the numbers, checked. With a count of `slots`, the arrays are pages."""
+        """Checks and describes all but the numbers. With a count of `slots`, arrays are pages."""
         given = (self.rope, self.start, self.key_scale, self.value_scale, self.metadata)
         keys = tuple(_form(array, slots) for array in self.keys)
         values = None
@@ -79,7 +82,10 @@ class KVCache(Generic[ArrayT]):
         return Layout(keys, values, attributes)
 
     def array(self, which: ArrayLayout) -> ArrayT:
-        return (self.keys if which.kind == "keys" else self.values or [])[which.layer]
+        array = (self.keys if which.kind == "keys" else self.values or [])[which.layer]
+        if array is None:
+            raise KVCodecError(f"the cache lacks {which.name}")
+        return array
 
     @property
     def tokens(self) -> int:
@@ -97,16 +103,15 @@ class KVCache(Generic[ArrayT]):
 
 
 def keys_and_values(
-    layout: Layout, make: Callable[[ArrayLayout], Array]
-) -> tuple[list[Array], list[Array] | None]:
-    keys: list[Array] = [None] * len(layout.keys)
-    values = list(keys)
-    for array in layout.arrays:
-        (keys if array.kind == "keys" else values)[array.layer] = make(array)
+    layout: Layout, make: Callable[[ArrayLayout], Made]
+) -> tuple[list[Made], list[Made | None] | None]:
+    made = {(array.kind, array.layer): make(array) for array in layout.arrays}
+    keys = [made["keys", layer] for layer in range(len(layout.keys))]
+    values = [made.get(("values", layer)) for layer in range(len(keys))]
     return keys, None if layout.values is None else values
 
 
-def _layers(name: str, arrays: Any) -> list[Array]:
+def _layers(name: str, arrays: Iterable[Layer]) -> list[Layer]:
     if not isinstance(arrays, Iterable) or isinstance(arrays, str | bytes | Mapping):
         raise KVCodecError(f"{name} must be a list with one array per layer")
     if getattr(arrays, "ndim", 4) < 4:

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from typing import Any
 
 
 class KVCodecError(ValueError):
@@ -22,23 +21,19 @@ def damaged(what: str) -> KVCodecError:
 
 
 def brief(value: object) -> str:
-    """`repr`, cut short: the value may come from a file."""
+    """Returns `repr(value)`, cut short, since the value may come from a file."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    is_integer = type(value) is int or (
-        isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    )
-    if not is_integer or not low <= value <= high:
-        raise KVCodecError(
-            f"{name} must be a whole number from {low} to {high}, not {brief(value)}"
-        )
-    return int(value)
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool):
+        if low <= (number := int(value)) <= high:
+            return number
+    raise KVCodecError(f"{name} must be a whole number from {low} to {high}, not {brief(value)}")
 
 
-def finite_number(name: str, value: Any) -> float:
+def finite_number(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         try:
             if math.isfinite(value):
@@ -48,14 +43,14 @@ def finite_number(name: str, value: Any) -> float:
     raise KVCodecError(f"{name} must be a finite number, not {brief(value)}")
 
 
-def positive_number(name: str, value: Any) -> float:
+def positive_number(name: str, value: object) -> float:
     number = finite_number(name, value)
     if number <= 0:
         raise KVCodecError(f"{name} must be positive, not {number:g}")
     return number
 
 
-def token_range(t0: Any, t1: Any, tokens: int) -> tuple[int, int]:
+def token_range(t0: object, t1: object, tokens: int) -> tuple[int, int]:
     """Checks `[t0, t1)` against `tokens`; None stands for either end."""
     first = whole_number("the token range's start", 0 if t0 is None else t0, 0, tokens)
     return first, whole_number("the token range's end", tokens if t1 is None else t1, first, tokens)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
 from kvcodec.rope.layers import MAX_LAYERS, each_layer
@@ -22,8 +22,14 @@ MAX_DISTINCT_DIM = 1 << 20
 MAX_START = 1 << 48
 MAX_NESTING = 32  # of metadata
 
+Ropes: TypeAlias = Rope | list[Rope | None] | None
+Scales: TypeAlias = float | list[float | None] | None
+Checked = TypeVar("Checked")
+
 
 class Form(NamedTuple):
+    """An array's shape, `[heads, tokens, dim]` or with a batch axis in front, and its type."""
+
     shape: tuple[int, ...]
     dtype: str
 
@@ -43,37 +49,42 @@ class Form(NamedTuple):
 
 
 class Attributes(NamedTuple):
-    """As in `KVCache`: each of the first four is one value, or a list with one per layer."""
+    """A `KVCache`'s attributes. All but `metadata` are one value, or a list with one per layer."""
 
-    rope: Any
-    start: Any
-    key_scale: Any
-    value_scale: Any
+    rope: Ropes
+    start: int | list[int]
+    key_scale: Scales
+    value_scale: Scales
     metadata: dict[str, Any]
 
     @staticmethod
     def checked(
-        layers: int, rope: Any, start: Any, key_scale: Any, value_scale: Any, metadata: Any
+        layers: int,
+        rope: object,
+        start: object,
+        key_scale: object,
+        value_scale: object,
+        metadata: object,
     ) -> "Attributes":
         if not isinstance(metadata, Mapping | None):
             raise KVCodecError(f"metadata must be a dict, not {type(metadata).__name__}")
-        rope = _check_each("rope", rope, layers, _check_rope)
-        within_table_limit(each_layer(rope, layers))
+        ropes = _check_each("rope", rope, layers, _check_rope)
+        within_table_limit(each_layer(ropes, layers))
         return Attributes(
-            rope,
+            ropes,
             _check_each("start", start, layers, lambda n, v: whole_number(n, v, 0, MAX_START)),
             _check_each("key_scale", key_scale, layers, _check_scale),
             _check_each("value_scale", value_scale, layers, _check_scale),
             copy_metadata(metadata or {}, MAX_NESTING),
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         """Leaves out what has its default."""
         entries = self._asdict() | {"rope": _pack(self.rope, rope_to_json)}
         return {name: value for name, value in entries.items() if value}
 
     @staticmethod
-    def from_json(entries: Any, layers: int) -> "Attributes":
+    def from_json(entries: object, layers: int) -> "Attributes":
         if not isinstance(entries, dict) or not entries.keys() <= set(Attributes._fields):
             raise KVCodecError(f"{brief(entries)} does not describe a cache")
         rope = _unpack(entries.get("rope"), rope_from_json)
@@ -91,8 +102,8 @@ class ArrayLayout(NamedTuple):
     heads: int  # of all sequences together
     tokens: int
     dim: int
-    start: int
-    rope: Rope | None
+    start: int  # the position of its first token
+    rope: Rope | None  # None if this is not the layer's array that RoPE turns
     scale: float | None
 
     @property
@@ -103,9 +114,23 @@ class ArrayLayout(NamedTuple):
     def size(self) -> int:
         return self.heads * self.tokens * self.dim
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_SIZES[self.dtype]
+
+    @property
+    def sequences(self) -> int:
+        return self.heads // self.shape[-3]
+
+    def form(self, tokens: int, dtype: str | None = None) -> Form:
+        """Returns the form that it would have with another length, and perhaps another type."""
+        return Form((*self.shape[:-2], tokens, self.dim), dtype or self.dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """Describes a whole cache. Making one checks that its arrays fit together."""
+
     keys: tuple[Form, ...]
     values: tuple[Form | None, ...] | None
     attributes: Attributes
@@ -131,46 +156,63 @@ class Layout:
 
     @cached_property
     def arrays(self) -> tuple[ArrayLayout, ...]:
-        """In the order in which they are stored: by layer, keys first."""
-        count = len(self.keys)
-        ropes, starts, *scales = (each_layer(value, count) for value in self.attributes[:4])
-        kinds = (("keys", self.keys, scales[0]), ("values", self.values, scales[1]))
+        """All arrays, in the order in which they are stored: by layer, keys first."""
+        count, given = len(self.keys), self.attributes
+        ropes, starts = each_layer(given.rope, count), each_layer(given.start, count)
+        kinds = (
+            ("keys", self.keys, each_layer(given.key_scale, count)),
+            ("values", self.values, each_layer(given.value_scale, count)),
+        )
         arrays = []
         for layer, (rope, start) in enumerate(zip(ropes, starts, strict=True)):
-            for kind, forms, scale in kinds:
+            for kind, forms, scales in kinds:
                 if forms and (form := forms[layer]):
-                    shape = form.shape
+                    shape, scale = form.shape, scales[layer]
                     turned = rope if rope and rope.on_values == (kind == "values") else None
                     sizes = (math.prod(shape[:-2]), shape[-2], shape[-1])
-                    arrays.append(
-                        ArrayLayout(layer, kind, *form, *sizes, start, turned, scale[layer])
-                    )
+                    arrays.append(ArrayLayout(layer, kind, *form, *sizes, start, turned, scale))
         return tuple(arrays)
 
     @cached_property
+    def starts(self) -> list[int]:
+        """The position of each array's first token."""
+        return [array.start for array in self.arrays]
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The position after each array's last token."""
+        return [array.start + array.tokens for array in self.arrays]
+
+    @cached_property
     def start(self) -> int:
-        """The position from which token ranges and slots count."""
-        return min(array.start for array in self.arrays)
+        """The earliest position, from which token ranges and slots count."""
+        return min(self.starts)
 
     @cached_property
     def tokens(self) -> int:
-        return max(array.start + array.tokens for array in self.arrays) - self.start
+        return max(self.ends) - self.start
+
+    @cached_property
+    def traits(self) -> list[tuple[object, ...]]:
+        """What the chunks of one cache must have in common, for each array."""
+        arrays = self.arrays
+        return [(a.layer, a.kind, a.heads, a.shape[-3], a.dim, a.dtype, a.scale) for a in arrays]
 
     @property
     def size(self) -> int:
         return sum(array.size for array in self.arrays)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return sum(array.size * ITEM_SIZES[array.dtype] for array in self.arrays)
+        return sum(array.nbytes for array in self.arrays)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         forms = {"keys": self.keys, "values": self.values}
         packed = {name: _pack(list(each), Form._asdict) for name, each in forms.items() if each}
         return packed | self.attributes.to_json()
 
     @staticmethod
-    def from_json(entries: Any) -> "Layout":
+    def from_json(entries: object) -> "Layout":
         if not isinstance(entries, dict):
             raise KVCodecError(f"{brief(entries)} does not describe a cache")
         rest = dict(entries)
@@ -181,7 +223,10 @@ class Layout:
         return Layout(tuple(keys), None if values is None else tuple(values), attributes)
 
 
-def _check_each(name: str, value: Any, layers: int, check: Callable[[str, Any], Any]) -> Any:
+def _check_each(
+    name: str, value: object, layers: int, check: Callable[[str, object], Checked]
+) -> Checked | list[Checked]:
+    """Checks one value for all layers, or a list with one for each."""
     value = value.tolist() if is_array(value) else value
     if not isinstance(value, list | tuple):
         return check(name, value)
@@ -190,13 +235,13 @@ def _check_each(name: str, value: Any, layers: int, check: Callable[[str, Any], 
     return [check(name, entry) for entry in value]
 
 
-def _check_rope(name: str, rope: Any) -> Rope | None:
+def _check_rope(name: str, rope: object) -> Rope | None:
     if not isinstance(rope, Rope | None):
         raise KVCodecError(f"{name} must be a Rope, such as Rope(theta=1e4), not {brief(rope)}")
     return rope
 
 
-def _check_scale(name: str, scale: Any) -> float | None:
+def _check_scale(name: str, scale: object) -> float | None:
     if scale is None:
         return None
     number = positive_number(name, scale.item() if is_array(scale) and not scale.ndim else scale)
@@ -205,7 +250,7 @@ def _check_scale(name: str, scale: Any) -> float | None:
     return number
 
 
-def _form_from(entry: Any) -> Form:
+def _form_from(entry: object) -> Form:
     match entry:
         case {"shape": [*shape], "dtype": str(dtype), **rest} if not rest and len(shape) <= 4:
             if all(type(size) is int for size in shape):
@@ -213,11 +258,11 @@ def _form_from(entry: Any) -> Form:
     raise KVCodecError(f"{brief(entry)} does not describe an array")
 
 
-def _pack(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """In a list, an entry that repeats an earlier one becomes that one's index."""
+def _pack(value: object, convert: Callable[[Any], object]) -> object:
+    """Converts to JSON. In a list, an entry that repeats an earlier one becomes its index."""
     if not isinstance(value, list):
         return None if value is None else convert(value)
-    seen: dict[Any, int] = {}
+    seen: dict[object, int] = {}
     firsts = [seen.setdefault(entry, layer) for layer, entry in enumerate(value)]
     return [
         first if first < layer else _pack(value[layer], convert)
@@ -225,11 +270,12 @@ def _pack(value: Any, convert: Callable[[Any], Any]) -> Any:
     ]
 
 
-def _unpack(value: Any, convert: Callable[[Any], Any]) -> Any:
+def _unpack(value: object, convert: Callable[[object], object]) -> Any:
+    """Undoes `_pack`."""
     if not isinstance(value, Sequence):
         return None if value is None else convert(value)
     whole_number("the number of layers", len(value), 1, MAX_LAYERS)
-    entries: list[Any] = []
+    entries: list[object] = []
     for entry in value:
         if type(entry) is int and 0 <= entry < len(entries):
             entries.append(entries[entry])

@@ -37,7 +37,7 @@ def restore(
         capacity: by default, just the tokens that are stored.
         settings: `format`, `sinks`, `recent` and `smooth`, as for `QuantizedCache`.
     """
-    layout = Selection(data, None, None).extent.result(None)
+    layout = Selection(data).result(None)
     layers, starts = [], each_layer(layout.attributes.start, len(layout.keys))
     for index, keys in enumerate(layout.keys):
         values = layout.values[index] if layout.values else None

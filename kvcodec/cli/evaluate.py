@@ -17,7 +17,7 @@ from kvcodec.cli.options import (
 )
 from kvcodec.cli.terminal import progress_bar, say, say_json
 from kvcodec.coding.rate import DEFAULT_ERROR, DEFAULT_KL, Setting
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, positive_number
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.atomic import atomic_file, check_writable
@@ -52,7 +52,9 @@ def evaluate(
     given: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
     if not any(given.values()):
         given |= {"kl": _DIVERGENCES} if profile else {"error": _ERRORS}
-    settings = [Setting.one_of(**{name: v}) for name, values in given.items() for v in values or []]
+    settings = [
+        Setting(n, positive_number(n, v)) for n, values in given.items() for v in values or []
+    ]
     methods = {name: yardstick.fixed_width(name) for name in BASELINES}
     common, label = (
         {"codec": codec, "profile": load_profile(profile)},

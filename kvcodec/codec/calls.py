@@ -1,29 +1,41 @@
-"""The public calls: they pick a coder and a device, and put the container around them."""
+"""The public calls. docs/architecture.md follows one of them through the files."""
 
 import io
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Unpack
 
 from kvcodec.cache import KVCache, keys_and_values
-from kvcodec.codec.coders import decoder_for
 from kvcodec.codec.compression import Compression, Options
 from kvcodec.codec.planning import Plan
-from kvcodec.coding.options import CodingOptions
+from kvcodec.coding.destinations import Layers
+from kvcodec.coding.options import CodingOptions, DecodingOptions
 from kvcodec.coding.outputs import BufferOutput, FileOutput
+from kvcodec.coding.protocols import Transform
 from kvcodec.coding.small_rows import SmallRows
-from kvcodec.container.selection import Selection
+from kvcodec.container.selection import Compressed, Selection, TokenRange
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.arrays import Array, Buffer, device_of, dtype_name, is_array, resolve_device
+from kvcodec.runtime.arrays import Buffer, SlotMap, device_of, dtype_name, is_array, resolve_device
 from kvcodec.runtime.threads import Progress, thread_count
 
-if TYPE_CHECKING:  # importing it imports torch
+if TYPE_CHECKING:
     import torch
-
-    from kvcodec.profile import Profile
 
 
 def compress(
-    cache: KVCache, options: CodingOptions | None = None, **keywords: Unpack[Options]
+    cache: KVCache,
+    options: CodingOptions | None = None,
+    *,
+    codec: str = "tkv2",
+    profile: Transform | None = None,
+    error: float | None = None,
+    bits: float | None = None,
+    max_error: float | None = None,
+    kl: float | None = None,
+    lossless: bool = False,
+    lane_ch: int | None = None,
+    threads: int | None = None,
+    slots: SlotMap | None = None,
+    progress: Progress | None = None,
 ) -> bytes:
     """Compresses a cache, by default with loss, into the bytes of a .kvc file.
 
@@ -31,45 +43,61 @@ def compress(
     0.07; or with a profile, `kl` is 0.004.
 
     Args:
+        options: a `CodingOptions`, in place of the keywords from `codec` to `threads`.
         codec: "tkv2", or "tkv1".
+        profile: the model's `Profile`, from `calibrate`. It goes with `kl` or `bits`.
         error: bounds the RMS error of each layer's keys, and of its values, as a share of their
             spread.
         bits: the most bits per value, counting every byte.
         max_error: the largest error of any value, before it is rounded to the output type.
         kl: the divergence of the model's predictions, in nats, by the profile's estimate.
-        profile: the model's, from `calibrate`. It goes with `kl` or `bits`.
         lossless: keep every bit.
-        slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
         lane_ch: channels per TKV1 lane. Narrower lanes decode faster on a GPU, and take more room.
-        threads: CPU threads; by default, all.
-        progress: called with how much of a pass is done, and of how much.
+        threads: how many CPU threads to use; by default, all.
+        slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
+        progress: is called with how much of a pass is done, and of how much.
     """
+    options = CodingOptions.of(
+        options,
+        codec=codec,
+        profile=profile,
+        error=error,
+        bits=bits,
+        max_error=max_error,
+        kl=kl,
+        lossless=lossless,
+        lane_ch=lane_ch,
+        threads=threads,
+    )
     out = io.BytesIO()
-    Compression(cache, options, **keywords).write(FileOutput(out))
+    Compression(cache, options, slots=slots, progress=progress).write(FileOutput(out))
     return out.getvalue()
 
 
 def compress_into(
     out: Buffer, cache: KVCache, options: CodingOptions | None = None, **keywords: Unpack[Options]
 ) -> int:
-    """Like `compress`, into a buffer of at least `max_size` bytes. Returns how many it used."""
+    """Compresses into a buffer of at least `max_size` bytes, and returns how many it used.
+
+    The buffer may be a uint8 tensor on a GPU. The options are those of `compress`.
+    """
     return Compression(cache, options, **keywords).write(BufferOutput(out))
 
 
 def max_size(
     cache: KVCache, options: CodingOptions | None = None, **keywords: Unpack[Options]
 ) -> int:
-    """The most bytes that `compress` needs for any cache of these shapes, with these options."""
+    """Returns the most bytes that `compress` needs for any cache of these shapes and options."""
     return Compression(cache, options, **keywords).max_size()
 
 
 def plan(
-    data: Any,
+    data: Compressed,
     *,
-    device: object = None,
-    tokens: tuple[int | None, int | None] | None = None,
-    layers: Sequence[int] | None = None,
-    profile: "Profile | None" = None,
+    device: "str | int | torch.device | None" = None,
+    tokens: TokenRange | None = None,
+    layers: Iterable[int] | None = None,
+    profile: Transform | None = None,
     verify: bool = True,
     threads: int | None = None,
 ) -> Plan:
@@ -80,32 +108,34 @@ def plan(
         device: where to decode; by default the current GPU, or the CPU if there is none.
         tokens: `(t0, t1)`, counted from the cache's first token. Other tokens are not read.
         layers: the layers to decode. Others are not read.
-        profile: the one that the bytes were compressed with, if any.
+        profile: the `Profile` that the bytes were compressed with, if any.
         verify: check the pieces' checksums. Turn it off only for bytes that were checked before.
+        threads: how many CPU threads to use; by default, all.
     """
-    return _plan(
-        Selection(data, tokens, layers), profile, resolve_device(device), verify, threads, True
-    )
+    selection = Selection(data, tokens, layers)
+    options = DecodingOptions(resolve_device(device), verify, thread_count(threads), reusable=True)
+    return Plan(selection, profile, options)
 
 
 def decompress(
-    data: Any,
+    data: Compressed,
     *,
-    device: object = "cpu",
+    device: "str | int | torch.device | None" = "cpu",
     dtype: object = None,
-    tokens: tuple[int | None, int | None] | None = None,
-    layers: Sequence[int] | None = None,
-    profile: "Profile | None" = None,
+    tokens: TokenRange | None = None,
+    layers: Iterable[int] | None = None,
+    profile: Transform | None = None,
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> "KVCache[torch.Tensor]":
-    """A cache of new torch tensors, of their first types or of `dtype`. See `plan` for the rest."""
+    """Decodes into new tensors, of the types that the cache had or of `dtype`. See `plan`."""
     import torch
 
     selection = Selection(data, tokens, layers)
-    layout = selection.extent.result(None if dtype is None else dtype_name(dtype))
-    ready = _plan(selection, profile, resolve_device(device), verify, threads, False)
+    layout = selection.result(None if dtype is None else dtype_name(dtype))
+    options = DecodingOptions(resolve_device(device), verify, thread_count(threads), reusable=False)
+    ready = Plan(selection, profile, options)
     try:
         keys, values = keys_and_values(
             layout,
@@ -122,14 +152,14 @@ def decompress(
 
 
 def decompress_into(
-    data: Any,
-    keys: Sequence[Array],
-    values: Sequence[Array | None] | None = None,
+    data: Compressed,
+    keys: Layers,
+    values: Layers | None = None,
     *,
-    slots: Any = None,
-    tokens: tuple[int | None, int | None] | None = None,
-    layers: Sequence[int] | None = None,
-    profile: "Profile | None" = None,
+    slots: SlotMap | None = None,
+    tokens: TokenRange | None = None,
+    layers: Iterable[int] | None = None,
+    profile: Transform | None = None,
     verify: bool = True,
     threads: int | None = None,
 ) -> None:
@@ -138,36 +168,27 @@ def decompress_into(
     if first is None:
         raise KVCodecError("keys must be a list of tensors, one for each layer")
     device = resolve_device(device_of(first))
-    ready = _plan(Selection(data, tokens, layers), profile, device, verify, threads, False)
+    options = DecodingOptions(device, verify, thread_count(threads), reusable=False)
+    ready = Plan(Selection(data, tokens, layers), profile, options)
     ready.run(keys, values, slots=slots)
     ready.check()
 
 
-def verify(data: Any, *, threads: int | None = None, progress: Progress | None = None) -> None:
+def verify(
+    data: Compressed, *, threads: int | None = None, progress: Progress | None = None
+) -> None:
     """Checks every checksum, and decodes every stream without keeping the result.
 
     Bytes that were made with a profile can be checked without it.
     """
-    selection = Selection(data, None, None)
+    selection = Selection(data)
     for stored in selection.containers:
-        if stored.header.origin:
-            stored.frame()
-    if selection.extent.headers[0].transform:
-        selection.first_position(verify=True)
-        SmallRows(selection, "cpu", verify=True, lasting=True)
-        selection = selection.coefficients(len(selection.extent.layers))
-    ready = _plan(selection, None, "cpu", True, threads, False)
+        stored.frame()
+        for name, numbers in stored.header.side_pieces.items():
+            for index in range(len(numbers)):
+                stored.side_piece(name, index, verify=True)
+    options = DecodingOptions("cpu", verify=True, threads=thread_count(threads), reusable=False)
+    SmallRows(selection, options).table()  # parsing them finds those that do not fit the shapes
+    ready = Plan(selection.coded(len(selection.layers)), None, options)
     ready.run(decode_only=True, progress=progress)
     ready.check()
-
-
-def _plan(
-    selection: Selection,
-    profile: "Profile | None",
-    device: str,
-    verify: bool,
-    threads: int | None,
-    lasting: bool,
-) -> Plan:
-    decoder = decoder_for(selection, profile, device, verify, thread_count(threads), lasting)
-    return Plan(selection, decoder, device)

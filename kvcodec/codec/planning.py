@@ -1,35 +1,38 @@
 """A decode that is prepared once and can then run many times."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from kvcodec.coding.decoder import Decoder
-from kvcodec.coding.destinations import places_for, refuse_shared, unstored
-from kvcodec.coding.placement import Slots
+from kvcodec.codec.coders import coder_for_reading
+from kvcodec.coding.decoder import Destination
+from kvcodec.coding.destinations import Layers, places_for, refuse_shared
+from kvcodec.coding.options import DecodingOptions
+from kvcodec.coding.placement import Slots, nowhere
+from kvcodec.coding.protocols import Transform
 from kvcodec.container.selection import Selection
-from kvcodec.runtime.arrays import Array
+from kvcodec.runtime.arrays import SlotMap
 from kvcodec.runtime.threads import Progress
 
 
 class Plan:
-    """Compressed bytes that are parsed, checked and on their device. `kvcodec.plan` makes one."""
+    """Compressed bytes that are parsed, checked and on their device. `kvcodec.plan` makes one.
 
-    def __init__(self, selection: Selection, decoder: Decoder, device: str) -> None:
-        self.device = device
-        self._extent, self._decoder = selection.extent, decoder
+    Attributes:
+        device: where it decodes.
+        tokens: how many tokens were selected.
+    """
+
+    def __init__(
+        self, selection: Selection, profile: Transform | None, options: DecodingOptions
+    ) -> None:
+        self.device, self.tokens = options.device, selection.tokens
+        self._decoder = coder_for_reading(selection.headers[0], profile).decoder(selection, options)
         self._checksums = [stored.checksums for stored in selection.containers]
-
-    @property
-    def tokens(self) -> int:
-        """How many tokens were selected."""
-        return self._extent.t1 - self._extent.t0
+        self._selection = selection.without_bytes()
 
     def run(
         self,
-        keys: Sequence[Array] | None = None,
-        values: Sequence[Array | None] | None = None,
+        keys: Layers | None = None,
+        values: Layers | None = None,
         *,
-        slots: Any = None,
+        slots: SlotMap | None = None,
         decode_only: bool = False,
         progress: Progress | None = None,
     ) -> None:
@@ -45,12 +48,13 @@ class Plan:
         With `decode_only`, all the work is done but nothing is stored, and no tensors are needed.
         """
         if decode_only:
-            places, slot_map = unstored(self._extent), None
+            destination = Destination(nowhere(len(self._selection.arrays)), decode_only=True)
         else:
             slot_map = None if slots is None else Slots.on(self.device, slots, lowest=-1)
-            places = places_for(self._extent, self.device, keys, values, slot_map)
-            refuse_shared(self._extent, self._checksums, places)
-        self._decoder.run(places, slot_map, bool(decode_only), progress)
+            places = places_for(self._selection, self.device, keys, values, slot_map)
+            refuse_shared(self._selection, self._checksums, places)
+            destination = Destination(places, slot_map)
+        self._decoder.run(destination, progress)
 
     def check(self) -> int:
         """Waits for the runs so far, and raises if one met a bad stream or slot.

@@ -1,14 +1,15 @@
 """Measures the error that compression made, by decoding the bytes again."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvcodec.cache import KVCache
 from kvcodec.codec.sections import sections
+from kvcodec.coding.protocols import Transform
 from kvcodec.coding.sources import sources_of
 from kvcodec.container.describe import info
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.arrays import as_tensor, device_of
+from kvcodec.runtime.arrays import Buffer, as_tensor, device_of
 from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.tkv2.coder import spreads
 
@@ -16,7 +17,7 @@ _VALUES_AT_A_TIME = 1 << 18  # their f64 copies stay in the processor's cache
 
 
 class Errors(NamedTuple):
-    """Rounding to the cache's own types is included."""
+    """How far decoded values are from the cache's. Rounding to its own types is included."""
 
     relative: float  # RMS error as a share of the spread, like `error`; the RMS over all arrays
     worst_relative: float  # that of the worst array
@@ -25,21 +26,24 @@ class Errors(NamedTuple):
 
 def measure_errors(
     cache: KVCache,
-    data: Any,
+    data: Buffer,
     *,
-    profile: Any = None,
+    profile: Transform | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Errors:
-    """For lossless bytes there is nothing to measure, so they are compared bit for bit."""
+    """Decodes `data` and compares it with `cache`. Lossless bytes must match bit for bit."""
     import torch
 
     _, sources = sources_of(cache, None)
     lossless = "lossless" in info(data).setting
     scales = [0.0] * len(sources) if lossless else spreads(sources, thread_count(threads))
     squares, largest = dict.fromkeys((source.layout.name for source in sources), 0.0), 0.0
-    options = {"profile": profile, "threads": threads, "device": device_of(sources[0].array)}
-    for array, first, rows in sections(data, progress=progress, **options):
+    device = device_of(sources[0].array)
+    decoded_sections = sections(
+        data, progress=progress, profile=profile, threads=threads, device=device
+    )
+    for array, first, rows in decoded_sections:
         originals = as_tensor(cache.array(array)[..., first : first + rows.shape[-2], :])
         step = max(_VALUES_AT_A_TIME // (array.heads * array.dim), 1)
         for decoded, original in zip(rows.split(step, -2), originals.split(step, -2), strict=True):

@@ -6,23 +6,26 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvcodec.codec import decompress, plan
+from kvcodec.codec.calls import decompress, plan
+from kvcodec.coding.protocols import Transform
 from kvcodec.container import Container, Header
 from kvcodec.layout import ArrayLayout
-from kvcodec.runtime.arrays import ITEM_SIZES
+from kvcodec.runtime.arrays import ITEM_SIZES, Buffer
 from kvcodec.runtime.threads import Progress
 
-if TYPE_CHECKING:  # importing it imports torch
-    from kvcodec.profile import Profile
+if TYPE_CHECKING:
+    import torch
 
 _SECTION_BYTES = 32 << 20
-_FEWEST_TOKENS = 256  # a coder's block; a shorter section would decode all of it anyway
+_MIN_TOKENS = 256  # a coder's block; a shorter section would decode all of it anyway
 
 
 class Section(NamedTuple):
+    """Some consecutive tokens of one array, decoded."""
+
     array: ArrayLayout
     first: int  # counted from the array's own first token
-    rows: Any  # a tensor `[..., tokens, dim]`
+    rows: "torch.Tensor"  # `[..., tokens, dim]`
 
 
 class _Cut(NamedTuple):
@@ -33,18 +36,18 @@ class _Cut(NamedTuple):
 
 
 def sections(
-    data: Any,
+    data: Buffer,
     *,
     tokens: tuple[int, int] | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Iterator[Section]:
-    """Every selected row once. `options` are those of `decompress`."""
+    """Yields every selected row once. `options` are those of `decompress`."""
     stored = _without_metadata(data)
     cuts = list(_cuts(stored.header, tokens))
     arrays = {(array.layer, array.kind): array for array in stored.header.layout.arrays}
     for done, cut in enumerate(cuts, 1):
-        cache = decompress(stored, tokens=cut.tokens, layers=cut.layers, **options)
+        cache = decompress(stored, **cut._asdict(), **options)
         for part in cache.layout().arrays:
             if part.tokens:
                 array = arrays[cut.layers[part.layer], part.kind]
@@ -54,7 +57,7 @@ def sections(
 
 
 def require_decodable(
-    data: Any, *, tokens: tuple[int, int] | None = None, profile: "Profile | None" = None
+    data: Buffer, *, tokens: tuple[int, int] | None = None, profile: Transform | None = None
 ) -> None:
     """Refuses a wrong profile, and pieces that are too small for the values that they claim.
 
@@ -62,18 +65,11 @@ def require_decodable(
     """
     stored = _without_metadata(data)
     for cut in chain([_Cut((0, 0), [0])], _cuts(stored.header, tokens)):  # even with no tokens
-        plan(
-            stored,
-            device="cpu",
-            tokens=cut.tokens,
-            layers=cut.layers,
-            profile=profile,
-            verify=False,
-        )
+        plan(stored, device="cpu", profile=profile, verify=False, **cut._asdict())
 
 
-def _without_metadata(data: Any) -> Container:
-    """Every section's cache would get a copy of it, and it can have megabytes."""
+def _without_metadata(data: Buffer) -> Container:
+    """Drops the metadata, which can have megabytes, and would be copied for every section."""
     stored = Container(data)
     layout = stored.header.layout
     if layout.attributes.metadata:
@@ -112,13 +108,13 @@ def _cuts(header: Header, tokens: tuple[int, int] | None) -> Iterator[_Cut]:
 def _cuts_of_alike(
     header: Header, layers: list[int], widest: int, held: range, t0: int, t1: int
 ) -> Iterator[_Cut]:
-    """For layers that all hold the same tokens, of at most `widest` bytes each."""
-    fewest = len(layers) if header.transform else 1  # a profile predicts from earlier layers
+    """Cuts up layers that all hold the same tokens, which have at most `widest` bytes each."""
+    min_layers = len(layers) if header.couples_arrays else 1  # layers in one section
     # Whole pieces where they fit, since a piece's checksum is computed whenever it is read.
-    whole = fewest * widest * header.piece_tokens <= _SECTION_BYTES
-    unit = header.piece_tokens if whole else _FEWEST_TOKENS
+    whole = min_layers * widest * header.piece_tokens <= _SECTION_BYTES
+    unit = header.piece_tokens if whole else _MIN_TOKENS
     span = max(_SECTION_BYTES // (len(layers) * widest * unit), 1) * unit
-    together = max(_SECTION_BYTES // (widest * min(span, len(held))), fewest)
+    together = max(_SECTION_BYTES // (widest * min(span, len(held))), min_layers)
     first, end = max(held.start, t0), min(held.stop, t1)
     if first < end:
         for start in range(first - (first - held.start) % span, end, span):

@@ -2,28 +2,38 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from kvcodec.coding.placement import Slots
 from kvcodec.errors import KVCodecError, damaged
-from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.arrays import Records, Words
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import lib
-from kvcodec.runtime.threads import Progress, in_order
+from kvcodec.runtime.threads import Job, Progress, in_order
 
-Job = tuple[int, int]
+
+class Destination(NamedTuple):
+    """Where one run of a decoder puts its rows."""
+
+    places: Records  # a Place struct for each selected array
+    slots: Slots | None = None
+    decode_only: bool = False  # store nothing, but add the values to the digest
 
 
 class Decoder(ABC):
-    """Everything that decoding needs, ready on one device."""
+    """Everything that decoding needs, ready on one device.
+
+    Runs report through a *status* of two words: the `FAULT_` flags, and the decode-only digest.
+    """
 
     @abstractmethod
-    def run(
-        self, places: Records, slots: Slots | None, decode_only: bool, progress: Progress | None
-    ) -> None: ...
+    def run(self, destination: Destination, progress: Progress | None = None) -> None: ...
 
     @abstractmethod
     def take_status(self) -> list[int]:
-        """Waits, then gives and clears the faults and the digest."""
+        """Waits for the runs so far, and then returns and clears their status."""
 
     def check(self) -> int:
         """Raises if a run since the last check failed. Returns the decode-only digest."""
@@ -44,22 +54,30 @@ class Decoder(ABC):
 class CpuDecoder(Decoder):
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._status = [0, 0]
-
-    def record(self, faults: int, digest: int) -> None:
-        self._status = [self._status[0] | faults, self._status[1] + digest]
+        self._faults = self._digest = 0
 
     def run_jobs(
-        self, decode: Callable[[Job], list[int]], jobs: Sequence[Job], progress: Progress | None
+        self,
+        decode: Callable[[Job, Words], object],
+        jobs: Sequence[Job],
+        progress: Progress | None = None,
     ) -> None:
-        """`decode` gives a job's faults and digest."""
-        for done, status in enumerate(in_order(decode, jobs, self.threads), 1):
-            self.record(*status)
+        """Calls `decode` in threads, with each job and a clear status for C to fill in."""
+
+        def status_of(job: Job) -> list[int]:
+            decode(job, status := np.zeros(2, np.uint32))
+            return status.tolist()
+
+        for done, (faults, digest) in enumerate(in_order(status_of, jobs, self.threads), 1):
+            self._faults, self._digest = self._faults | faults, self._digest + digest
             if progress:
                 progress(done, len(jobs))
 
+    def run_once(self, decode: Callable[[Words], object]) -> None:
+        self.run_jobs(lambda _, status: decode(status), [(0, 1)])
+
     def take_status(self) -> list[int]:
-        status, self._status = self._status, [0, 0]
+        status, self._faults, self._digest = [self._faults, self._digest], 0, 0
         return status
 
 

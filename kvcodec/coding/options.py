@@ -1,23 +1,22 @@
 """The options of compression, checked once, and those of one decode."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
-from kvcodec.coding.rate import Setting
-from kvcodec.errors import KVCodecError, UnknownFormatError, brief
+from kvcodec.coding.protocols import Transform
+from kvcodec.coding.rate import DEFAULT_SETTING, Setting
+from kvcodec.errors import KVCodecError, UnknownFormatError, brief, whole_number
 from kvcodec.runtime.threads import thread_count
 
-if TYPE_CHECKING:
-    from kvcodec.profile import Profile as Transform
-
 CODECS = ("tkv2", "tkv1")
+MAX_LANE_CH = 128  # the most channels that a thread of TKV1's decoder has room for
 
 
 class CodingKeywords(TypedDict, total=False):
     """The fields of `CodingOptions`, for calls that also take them one by one."""
 
     codec: str
-    profile: "Transform | None"
+    profile: Transform | None
     error: float | None
     bits: float | None
     max_error: float | None
@@ -39,7 +38,7 @@ class CodingOptions:
     """
 
     codec: str = "tkv2"
-    profile: "Transform | None" = None
+    profile: Transform | None = None
     error: float | None = None
     bits: float | None = None
     max_error: float | None = None
@@ -51,20 +50,21 @@ class CodingOptions:
 
     def __post_init__(self) -> None:
         require_codec(self.codec)
-        from kvcodec.codec.coders import checked_profile
-
-        checked_profile(self.profile)
-        given = {"error": self.error, "bits": self.bits, "max_error": self.max_error, "kl": self.kl}
-        if self.profile and not self.lossless and all(v is None for v in given.values()):
-            given["kl"] = 0.004
-        object.__setattr__(self, "setting", Setting.one_of(self.lossless, **given))
-        if self.profile is None and self.setting.name == "kl":
+        transform = checked_transform(self.profile)
+        values = {name: getattr(self, name) for name in ("error", "bits", "max_error", "kl")}
+        given = Setting.one_of(self.lossless, **values)
+        setting = transform.setting_for(given, self.codec) if transform else given
+        object.__setattr__(self, "setting", setting or DEFAULT_SETTING)
+        if self.setting.name == "kl" and not transform:
             raise KVCodecError("only a profile can serve kl; `kvcodec calibrate` makes one")
-        if self.profile and (self.setting.name not in ("kl", "bits") or self.codec != "tkv2"):
-            raise KVCodecError("a profile goes with codec tkv2, and with kl or bits as the setting")
-        if self.lane_ch is not None and self.codec != "tkv1":
-            raise KVCodecError("lane_ch is an option of codec tkv1 only")
-        thread_count(self.threads)
+        if self.lane_ch is not None:
+            if self.codec != "tkv1":
+                raise KVCodecError("lane_ch is an option of codec tkv1 only")
+            whole_number("lane_ch", self.lane_ch, 2, MAX_LANE_CH)
+        if self.lossless and self.codec == "tkv1":
+            raise KVCodecError("codec tkv1 has no lossless mode; use tkv2")
+        if self.threads is not None:
+            thread_count(self.threads)
 
     @staticmethod
     def of(options: "CodingOptions | None", **keywords: Unpack[CodingKeywords]) -> "CodingOptions":
@@ -73,9 +73,25 @@ class CodingOptions:
             return CodingOptions(**keywords)
         if not isinstance(options, CodingOptions):
             raise KVCodecError(f"options must be a CodingOptions, not {brief(options)}")
-        if CodingOptions(**keywords) != CodingOptions():
+        if keywords and CodingOptions(**keywords) != CodingOptions():
             raise KVCodecError("pass either options or its fields as keywords, but not both")
         return options
+
+
+class DecodingOptions(NamedTuple):
+    """How a decoder is to be set up.
+
+    Attributes:
+        device: "cpu" or "cuda:N".
+        verify: whether the needed pieces' checksums are checked.
+        reusable: whether the decoder takes its own copy of the bytes, and may run many times.
+            Otherwise it runs once, and needs the caller's bytes until that run has been checked.
+    """
+
+    device: str
+    verify: bool
+    threads: int
+    reusable: bool
 
 
 def require_codec(name: object) -> None:
@@ -83,3 +99,9 @@ def require_codec(name: object) -> None:
         raise UnknownFormatError(
             f"codec {brief(name)} is unknown; this kvcodec has {', '.join(CODECS)}"
         )
+
+
+def checked_transform(profile: object) -> Transform | None:
+    if profile is None or isinstance(profile, Transform):
+        return profile
+    raise KVCodecError(f"profile must be a Profile, not {brief(profile)}; see Profile.load")

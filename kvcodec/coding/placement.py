@@ -2,56 +2,81 @@
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kvcodec.errors import KVCodecError
 from kvcodec.rope import Rope
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import (
-    ITEM_SIZES,
+    DTYPE_CODES,
     Array,
     Records,
+    SlotMap,
+    address_of,
     device_of,
     dtype_name,
     is_tensor,
 )
-from kvcodec.runtime.native import ffi, struct_dtype
+from kvcodec.runtime.native import struct_dtype
 
-PLACE = struct_dtype("Place")
-PAIR = struct_dtype("Pair")
+PLACE, PAIR = struct_dtype("Place"), struct_dtype("Pair")
 MAX_SLOTS = 2**32 - 1
-DTYPE_CODES = {name: code for code, name in enumerate(ITEM_SIZES)}
 
-PlaceFields = tuple[Any, ...]  # one record of PLACE
-NOWHERE = (0, 0, 0, 0, 0, 1, 1, 0, 0, 1.0, 0)  # for an array that is decoded but not stored
+
+class Place(NamedTuple):
+    """A Place struct (gpu/common/place.h), field for field. By default, nothing is stored."""
+
+    data: int = 0
+    outer_stride: int = 0
+    head_stride: int = 0
+    token_stride: int = 0
+    channel_stride: int = 0
+    heads: int = 1
+    page_size: int = 1
+    pages: int = 0
+    shift: int = 0
+    gain: float = 1.0
+    dtype: int = 0
+
+
+def nowhere(count: int) -> Records:
+    """Returns the places of arrays that are decoded but not stored."""
+    return np.array([Place()], PLACE).repeat(count)
 
 
 @lru_cache(maxsize=64)
-def _element(dtype: object) -> tuple[int, int]:
-    name = dtype_name(dtype)
-    return DTYPE_CODES[name], ITEM_SIZES[name]
+def _dtype_code(dtype: object) -> int:
+    return DTYPE_CODES[dtype_name(dtype)]
 
 
 def place_of(
     array: Array, *, paged: bool = False, shift: int = 0, scale: float | None = None
-) -> PlaceFields:
+) -> Place:
     """Describes an array of three or four axes. `scale` applies unless the array is fp8."""
-    code, item = _element(array.dtype)
-    shape = array.shape
+    dtype, shape, item = _dtype_code(array.dtype), array.shape, array.itemsize
     if isinstance(array, np.ndarray):
-        address, strides, unit = array.ctypes.data, array.strides, 1
+        strides, unit = array.strides, 1
     elif array.is_neg() or array.is_sparse:
         raise KVCodecError("a tensor is sparse, or a negated view; pass a plain copy of it")
     else:
-        address, strides, unit = array.data_ptr(), array.stride(), item
-    outer = strides[0] * unit if len(shape) == 4 else 0
-    head, token, channel = strides[-3] * unit, strides[-2] * unit, strides[-1] * unit
-    pages, page_size = (shape[0], shape[2]) if paged else (0, 1)
-    if pages * page_size > MAX_SLOTS:
+        strides, unit = array.stride(), item
+    if paged and shape[0] * shape[2] > MAX_SLOTS:
         raise KVCodecError(f"a paged array may have at most {MAX_SLOTS:,} slots")
-    gain = scale if scale and item > 1 else 1.0
-    return (address, outer, head, token, channel, shape[-3], page_size, pages, shift, gain, code)
+    return Place(
+        data=address_of(array),
+        outer_stride=strides[0] * unit if len(shape) == 4 else 0,
+        head_stride=strides[-3] * unit,
+        token_stride=strides[-2] * unit,
+        channel_stride=strides[-1] * unit,
+        heads=shape[-3],
+        page_size=shape[2] if paged else 1,
+        pages=shape[0] if paged else 0,
+        shift=shift,
+        gain=scale if scale and item > 1 else 1.0,
+        dtype=dtype,
+    )
 
 
 def check_destination(array: Array, device: str, name: str) -> None:
@@ -65,7 +90,7 @@ def check_destination(array: Array, device: str, name: str) -> None:
         raise KVCodecError(f"{name} must be a tensor or an array, not {type(array).__name__}")
     if device_of(array) != device:
         raise KVCodecError(f"{name} is on {device_of(array)}, but decoding is on {device}")
-    if 0 in strides and math.prod(array.shape):
+    if 0 in strides and 0 not in array.shape:
         if any(size > 1 and not stride for size, stride in zip(array.shape, strides, strict=True)):
             raise KVCodecError(f"{name} overlaps itself; pass a tensor that is not expanded")
 
@@ -77,7 +102,8 @@ class Slots(NamedTuple):
     highest: int | None  # None if it came on the GPU, where the kernel checks it
 
     @staticmethod
-    def on(device: str, slots: Any, *, lowest: int) -> "Slots":
+    def on(device: str, slots: SlotMap, *, lowest: int) -> "Slots":
+        """Checks a caller's slots. `lowest` is -1 where that may stand for a row to skip."""
         if device != "cpu" and is_tensor(slots) and device_of(slots) == device:
             if slots.ndim != 1 or str(slots.dtype) not in ("torch.int32", "torch.int64"):
                 raise KVCodecError("slots on the GPU must be a flat int32 or int64 tensor")
@@ -107,22 +133,17 @@ class Slots(NamedTuple):
             )
 
 
-def slot_map(slots: Slots | None) -> tuple[int, int]:
-    """The fields of a SlotMap."""
+def slot_map(slots: Slots | None) -> dict[str, int]:
+    """Returns the fields of a SlotMap struct."""
     if slots is None:
-        return 0, 0
-    array = slots.array
-    return array.data_ptr() if is_tensor(array) else array.ctypes.data, array.itemsize
-
-
-def c_slot_map(slots: Slots | None) -> Any:
-    return ffi.new("SlotMap*", slot_map(slots))[0]
+        return {"data": 0, "width": 0}
+    return {"data": address_of(slots.array), "width": slots.array.itemsize}
 
 
 @lru_cache(maxsize=256)
 def pairs_of(rope: Rope | None, dim: int) -> Records:
-    """All `dim` channels in pairs: those that RoPE turns, then the rest with frequency 0."""
-    pairs = np.zeros((dim + 1) // 2, PAIR)
+    """Returns all `dim` channels in pairs: those that RoPE turns, then the rest at frequency 0."""
+    pairs = np.zeros(ceil_div(dim, 2), PAIR)
     turned = 0
     if rope is not None:
         first, second, frequencies = rope.pairs(dim)
@@ -132,7 +153,7 @@ def pairs_of(rope: Rope | None, dim: int) -> Records:
             round(math.fmod(frequency / math.tau, 1) * 2**64) % 2**64 for frequency in frequencies
         ]
     rest = np.arange(2 * turned, 2 * len(pairs))
-    rest[rest == dim] = -1
+    rest[rest == dim] = -1  # an odd dim leaves half a pair of padding
     halves = rest.reshape(-1, 2).T if rope and rope.interleaved else rest.reshape(2, -1)
     pairs["first"][turned:], pairs["second"][turned:] = halves
     pairs.flags.writeable = False

@@ -13,25 +13,27 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from kvcodec.coding.decoder import CpuDecoder, CudaDecoder
-from kvcodec.coding.placement import Slots, slot_map
+from kvcodec.coding.decoder import CpuDecoder, CudaDecoder, Destination
+from kvcodec.coding.options import DecodingOptions
+from kvcodec.coding.placement import slot_map
 from kvcodec.coding.rate import SINK_DIV
 from kvcodec.coding.sources import Source, Survey
-from kvcodec.container import Header, Run, checksum
-from kvcodec.container.selection import Selection
+from kvcodec.container import Header, Run
+from kvcodec.container.header import SMALL_ROWS
+from kvcodec.container.selection import Selection, derived
 from kvcodec.errors import damaged
 from kvcodec.runtime import cuda
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Bytes, Floats, Halves, Integers, Records, from_bf16, to_bf16
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import lib, pointer, struct_dtype
+from kvcodec.runtime.native import fill, lib, new_struct, pointer, struct_dtype
 
 # A row in a piece. `token` counts from the piece's first, and `peak` is the bits of a bf16.
 _STORED_ROW = np.dtype([("array", "<u2"), ("token", "<u2"), ("head", "<u4"), ("peak", "<u2")])
 _COUNT_BYTES = 4
 _BF16_INFINITY = 0x7F80
-_ROW, _LAUNCH = struct_dtype("SmallRow"), struct_dtype("SmallRowsLaunch")
 _UNITS = np.float32(lib.SMALL_ROW_UNITS)
-_THREADS, _WARP = 256, 32  # of a block, as in the kernel's launch bounds; and for each row
+_THREADS = 256  # of a thread block, as in the kernel's launch bounds. A warp takes one row
 
 
 class Candidates(NamedTuple):
@@ -58,22 +60,22 @@ class Candidates(NamedTuple):
         return Candidates(heads, tokens, peaks, shares, multiples, survey.spread, source.sinks)
 
     def chosen(self, step: float) -> npt.NDArray[np.bool_]:
-        """Those that are small at this step, by the rules of gpu/tkv2/marking.h."""
-        coarse = min(lib.TKV2_COARSE_STEP * self.spread / step, 1)
-        largest_unit = np.where(self.tokens < self.sinks, step / SINK_DIV, step / 2)
-        return (self.shares < coarse) & (from_bf16(self.peaks) / _UNITS < largest_unit)
+        """Tells which are small at this step, by the rules of gpu/tkv2/marking.h."""
+        max_share = min(lib.TKV2_COARSE_STEP * self.spread / step, 1)
+        max_unit = np.where(self.tokens < self.sinks, step / SINK_DIV, step / 2)
+        return (self.shares < max_share) & (from_bf16(self.peaks) / _UNITS < max_unit)
 
 
 def pieces(header: Header, candidates: Sequence[Candidates], steps: Sequence[float]) -> Run:
-    """The pieces of small rows, given each array's candidates and its step."""
-    records: list[list[bytes]] = [[] for _ in header.small_row_pieces]
-    multiples: list[list[bytes]] = [[] for _ in header.small_row_pieces]
+    """Returns the side pieces of small rows, given each array's candidates and its step."""
+    records: list[list[bytes]] = [[] for _ in header.side_pieces[SMALL_ROWS]]
+    multiples: list[list[bytes]] = [[] for _ in records]
     for index, (own, step) in enumerate(zip(candidates, steps, strict=True)):
         if not len(own.tokens):
             continue
         rows = np.empty(len(own.tokens), _STORED_ROW)
-        piece_of, rows["token"] = np.divmod(own.tokens, header.piece_tokens)
-        rows["array"], rows["head"], rows["peak"] = index, own.heads, own.peaks
+        piece_of, token = np.divmod(own.tokens, header.piece_tokens)
+        fill(rows, array=index, token=token, head=own.heads, peak=own.peaks)
         chosen = own.chosen(step)
         for piece in np.unique(piece_of[chosen]).tolist():
             here = chosen & (piece_of == piece)
@@ -83,106 +85,91 @@ def pieces(header: Header, candidates: Sequence[Candidates], steps: Sequence[flo
 
 
 def _piece(records: list[bytes], multiples: list[bytes]) -> bytes:
+    if not records:
+        return b""
     count = sum(map(len, records)) // _STORED_ROW.itemsize
-    return (
-        b"".join([count.to_bytes(_COUNT_BYTES, "little"), *records, *multiples]) if count else b""
-    )
+    return b"".join([count.to_bytes(_COUNT_BYTES, "little"), *records, *multiples])
 
 
-def most_bytes(header: Header) -> int:
-    """That the pieces of small rows can take."""
-    if not header.small_rows:
-        return 0
+def max_bytes(header: Header) -> int:
+    """Returns the size of the pieces if every row is small."""
     rows = sum(array.heads * array.tokens for array in header.layout.arrays)
-    counts = _COUNT_BYTES * len(header.small_row_pieces)
+    counts = _COUNT_BYTES * len(header.side_pieces[SMALL_ROWS])
     return counts + _STORED_ROW.itemsize * rows + header.layout.size
 
 
 class SmallRows:
     """The small rows of a selection, to be put in place after its streams have been decoded.
 
-    Unless `lasting`, they are parsed only when first needed, by which time a GPU has other work.
+    Unless reusable, they are parsed only when first needed, by which time a GPU has other work.
     """
 
-    def __init__(self, selection: Selection, device: str, verify: bool, lasting: bool) -> None:
-        self._extent = extent = selection.extent
-        self._gpu = None if device == "cpu" else DeviceWork(device, len(extent.arrays))
-        self._pieces: list[Bytes] = []
-        self._owners: list[tuple[int, int]] = []  # each piece's chunk, and its first token there
-        for chunk, t0, t1 in extent.chunk_ranges:
+    def __init__(self, selection: Selection, options: DecodingOptions) -> None:
+        self._selection, device = selection.without_bytes(), options.device
+        self._gpu = None if device == "cpu" else DeviceWork(device, len(selection.arrays))
+        self._pieces: dict[tuple[int, int], Bytes] = {}  # by chunk, and by first token there
+        for chunk, t0, t1 in _chunk_ranges(selection):
             stored = selection.containers[chunk]
-            span, numbers = stored.header.piece_tokens, stored.header.small_row_pieces
-            for number in numbers[t0 // span : -(-t1 // span)]:
-                piece = stored.pieces(number, number + 1)
-                if verify and checksum(piece.data) != stored.checksums[number]:
-                    raise damaged("a piece of its small rows fails its checksum")
-                if len(piece):
-                    self._pieces.append(piece)
-                    self._owners.append((chunk, (number - numbers.start) * span))
-        if lasting and self.table()[1] and self._gpu:
+            span, count = stored.header.piece_tokens, len(stored.header.side_pieces[SMALL_ROWS])
+            for index in range(t0 // span, min(ceil_div(t1, span), count)):
+                if len(piece := stored.side_piece(SMALL_ROWS, index, verify=options.verify)):
+                    self._pieces[chunk, index * span] = piece
+        self._exist = bool(self._pieces)
+        if options.reusable and self.table()["count"] and self._gpu:
             self._gpu.wait()  # any stream may now use them
 
-    def table(self) -> tuple[int, int]:
-        """The fields of a SmallRows struct, on the decoder's device."""
-        if not self._pieces:
-            return 0, 0
-        return self._addresses[0], len(self._tables[0])
+    def table(self) -> dict[str, int]:
+        """Returns the fields of a SmallRows struct, on the decoder's device."""
+        if not self._exist:
+            return {"rows": 0, "count": 0}
+        return {"rows": self._addresses[0], "count": len(self._tables[0])}
 
-    def restore(
-        self,
-        decoder: CpuDecoder | CudaDecoder,
-        places: Records,
-        slots: Slots | None,
-        decode_only: bool,
-    ) -> None:
+    def restore(self, decoder: CpuDecoder | CudaDecoder, destination: Destination) -> None:
         """Follows the work that `decoder` has queued, and adds to its status."""
-        _, count = table = self.table()
-        if not count:
+        table, (places, slots, decode_only) = self.table(), destination
+        if not table["count"]:
             return
-        launch = np.zeros(1, _LAUNCH)
-        launch["small"], launch["multiples"] = table, self._addresses[1]
-        launch["slots"], launch["decode_only"] = slot_map(slots), decode_only
+        launch = new_struct("SmallRowsLaunch", small=table, multiples=self._addresses[1])
+        fill(launch, slots=slot_map(slots), decode_only=decode_only)
         if isinstance(decoder, CpuDecoder):
-            status = np.zeros(2, np.uint32)
-            launch["status"] = status.ctypes.data
-            lib.restore_small_rows(pointer(launch), pointer(places))
-            decoder.record(*status.tolist())
-        elif self._gpu:
-            launch["status"] = decoder.status_address
-            blocks, stream = -(-count * _WARP // _THREADS), self._gpu.enter_stream()
-            for first_place, window in self._gpu.windows(places):
-                launch["first_place"] = first_place
-                self._kernel.launch(blocks, _THREADS, 0, stream, launch, window)
+            decoder.run_once(
+                lambda status: lib.restore_small_rows(
+                    pointer(fill(launch, status=status.ctypes.data)), pointer(places)
+                )
+            )
+        elif gpu := self._gpu:
+            fill(launch, status=decoder.status_address)
+            grid = cuda.Grid(ceil_div(table["count"] * cuda.WARP_THREADS, _THREADS), _THREADS)
+            gpu.launch_for(places, self._kernel, grid, gpu.enter_stream(), launch)
 
     @cached_property
     def _addresses(self) -> list[int]:
-        if self._gpu is None:
+        if (gpu := self._gpu) is None:
             return [table.ctypes.data for table in self._tables]
-        gpu = self._gpu
-        self._kernel = cuda.kernel(
-            gpu.device, "common/small_rows.cu", "restore_small_rows", gpu.defines
-        )
+        file = "common/small_rows.cu"
+        self._kernel = cuda.kernel(gpu.device, file, "restore_small_rows", gpu.defines)
         gpu.enter_stream()
         return gpu.upload(self._tables)
 
     @cached_property
     def _tables(self) -> tuple[Records, Bytes]:
         """The selected rows as SmallRow structs, and the bytes that those point into."""
-        extent = self._extent
-        heads, dims = np.array([(array.heads, array.dim) for array in extent.whole.arrays]).T
-        stored, counts, offsets, multiples = _parsed(self._pieces, heads, dims)
-        chunk, first_token = np.repeat(self._owners, counts, 0).T
+        headers, arrays = self._selection.headers, self._selection.whole.arrays
+        heads, dims = np.array([(array.heads, array.dim) for array in arrays]).T
+        stored, counts, offsets, multiples = _parsed(list(self._pieces.values()), heads, dims)
+        chunk, first_token = np.repeat(list(self._pieces), counts, 0).T
+        self._pieces.clear()  # they are views of the caller's bytes
         token = first_token + stored["token"]
-        piece_tokens = np.array([header.piece_tokens for header in extent.headers])
-        if (stored["token"] >= piece_tokens[chunk]).any():
+        if (stored["token"] >= np.array([header.piece_tokens for header in headers])[chunk]).any():
             raise damaged("one of its small rows lies beyond its piece")
 
-        spans = extent.spans
-        span_of = np.full((len(extent.headers), len(heads)), -1)
-        span_of[spans.chunk, spans.array] = np.arange(len(spans.chunk))
+        spans = self._selection.spans().table
+        span_of = np.full((len(headers), len(arrays)), -1)
+        span_of[spans["chunk"], spans["array"]] = np.arange(len(spans))
         span = span_of[chunk, stored["array"]]
-        wanted = np.flatnonzero((span >= 0) & (spans.t0[span] <= token) & (token < spans.t1[span]))
-        place, row = spans.place[span], spans.row[span] + token
+        is_wanted = (span >= 0) & (spans["t0"][span] <= token) & (token < spans["t1"][span])
+        wanted = np.flatnonzero(is_wanted)
+        place, row = spans["place"][span], spans["row"][span] + token
         # Pieces come in the order of their tokens, so a stable sort leaves a head's rows in order.
         lines = (place * heads.max() + stored["head"])[wanted]
         order = np.argsort(lines.astype(np.min_scalar_type(lines.max(initial=0))), kind="stable")
@@ -190,34 +177,41 @@ class SmallRows:
         if ((np.diff(lines[order]) == 0) & (np.diff(row[wanted]) <= 0)).any():
             raise damaged("its small rows are out of order")
 
-        rows = np.zeros(len(wanted), _ROW)
-        rows["offset"], rows["place"], rows["row"] = offsets[wanted], place[wanted], row[wanted]
-        rows["head"], rows["dim"] = stored["head"][wanted], dims[stored["array"][wanted]]
-        rows["unit"] = from_bf16(stored["peak"][wanted]) / _UNITS
-        return rows, multiples
+        rows = np.zeros(len(wanted), struct_dtype("SmallRow"))
+        fill(rows, offset=offsets[wanted], place=place[wanted], row=row[wanted])
+        fill(rows, head=stored["head"][wanted], dim=dims[stored["array"][wanted]])
+        return fill(rows, unit=from_bf16(stored["peak"][wanted]) / _UNITS), multiples
+
+
+@derived
+def _chunk_ranges(selection: Selection) -> list[tuple[int, int, int]]:
+    """Returns each needed chunk, with the lowest `t0` and the highest `t1` of its spans."""
+    spans = selection.spans().table
+    chunks, firsts = np.unique(spans["chunk"], return_index=True)
+    t0, t1 = np.minimum.reduceat(spans["t0"], firsts), np.maximum.reduceat(spans["t1"], firsts)
+    return list(zip(chunks.tolist(), t0.tolist(), t1.tolist(), strict=True))
 
 
 def _parsed(
     pieces: Sequence[Bytes], heads: Integers, dims: Integers
 ) -> tuple[Records, list[int], Integers, Bytes]:
-    """All pieces' rows, how many each piece has, where each row's bytes start, and those bytes.
+    """Returns the pieces' rows, how many each has, where each row's bytes start, and those bytes.
 
-    `heads` and `dims` are each array's.
+    `heads` and `dims` have an entry for each array.
     """
-    unsound = damaged("a piece of its small rows does not fit its shapes")
+    unsound = "a piece of its small rows does not fit its shapes"
     counts = [int.from_bytes(piece[:_COUNT_BYTES].data, "little") for piece in pieces]
     ends = [_COUNT_BYTES + _STORED_ROW.itemsize * count for count in counts]
     cuts = list(zip(pieces, ends, strict=True))
     if not all(counts) or any(end > len(piece) for piece, end in cuts):
-        raise unsound
+        raise damaged(unsound)
     rows = np.concatenate([piece[_COUNT_BYTES:end] for piece, end in cuts]).view(_STORED_ROW)
     if rows["array"].max() >= len(heads) or rows["peak"].max() >= _BF16_INFINITY:
-        raise unsound
+        raise damaged(unsound)
     sizes = dims[rows["array"]]
     piece_sizes = np.add.reduceat(sizes, np.cumsum(counts) - counts).tolist()
-    if piece_sizes != [len(piece) - end for piece, end in cuts]:
-        raise unsound
-    if (rows["head"] >= heads[rows["array"]]).any():
-        raise unsound
+    sizes_fit = piece_sizes == [len(piece) - end for piece, end in cuts]
+    if not sizes_fit or (rows["head"] >= heads[rows["array"]]).any():
+        raise damaged(unsound)
     multiples = np.concatenate([piece[end:] for piece, end in cuts])
     return rows, counts, sizes.cumsum() - sizes, multiples

@@ -1,16 +1,25 @@
 """A cache's arrays as the encoders read them."""
 
 import functools
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from kvcodec.cache import KVCache
-from kvcodec.coding.placement import PLACE, Slots, c_slot_map, pairs_of, place_of
+from kvcodec.coding.placement import PLACE, Slots, pairs_of, place_of, slot_map
 from kvcodec.coding.rate import SINKS
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, as_tensor, device_of, is_tensor
+from kvcodec.runtime.arrays import (
+    Array,
+    Floats,
+    Halves,
+    Integers,
+    SlotMap,
+    as_tensor,
+    device_of,
+    is_tensor,
+)
 from kvcodec.runtime.native import checked, lib, pointer
 
 
@@ -24,52 +33,52 @@ class Survey(NamedTuple):
 
 
 class Source(NamedTuple):
+    """One array to be coded. With `slots`, it is a pool of pages."""
+
     layout: ArrayLayout
     array: Array
     slots: Slots | None
 
     @property
     def sinks(self) -> int:
+        """How many of its leading tokens are at the first positions."""
         return max(SINKS - self.layout.start, 0)
 
     def on_host(self) -> "Source":
-        """A source that C can read. Of pages on a GPU, only the rows in use are copied."""
+        """Returns a source that C can read. Of pages on a GPU, only the rows in use are copied."""
         array = self.array
         if isinstance(array, np.ndarray):
-            readable = array.dtype.isnative and array.flags.aligned
-            return (
-                self
-                if readable
-                else self._replace(array=array.astype(array.dtype.newbyteorder("=")))
-            )
+            if array.dtype.isnative and array.flags.aligned:
+                return self
+            return self._replace(array=array.astype(array.dtype.newbyteorder("=")))
         if array.is_cpu:
             return self
         if self.slots is not None:
             Slots.on("cpu", self.slots.array, lowest=0).check_within(array, self.layout.name)
-            rows, page_size = self.slots.array, array.shape[2]
+            rows, page_size = as_tensor(self.slots.array), array.shape[2]
             array = array.detach()[rows // page_size, :, rows % page_size].transpose(0, 1)
         return Source(self.layout, array.detach().cpu(), None)
 
     def unrotated(self) -> Floats:
-        """f32 `[heads, tokens, 2 * pairs]`, with the pairs' first channels first."""
+        """Undoes RoPE, into f32 `[heads, tokens, 2 * pairs]` with the first channels first."""
         layout, array, slots = self.on_host()
         pairs = pairs_of(layout.rope, layout.dim)
         place = np.array([place_of(array, paged=slots is not None)], PLACE)
         out = np.empty((layout.heads, layout.tokens, 2 * len(pairs)), np.float32)
-        rows = (pointer(place), c_slot_map(slots), pointer(pairs), len(pairs), layout.start)
+        rows = (pointer(place), slot_map(slots), pointer(pairs), len(pairs), layout.start)
         if checked(lib.gather_rows(*rows, layout.heads, layout.tokens, pointer(out))):
             raise KVCodecError("the slots changed while the cache was being read")
         return out
 
     def rows(self, heads: Integers, tokens: Integers) -> Floats:
-        """f32 `[rows, dim]`: the row of each head at its token, as the cache has it."""
+        """Returns the row of each head at its token, as the cache has it, in f32 `[rows, dim]`."""
         if not len(heads):
             return np.empty((0, self.layout.dim), np.float32)
         rows = self._gathered(heads, tokens)
         return rows.float().numpy() if is_tensor(rows) else rows.astype(np.float32)
 
     def elements(self, t0: int, t1: int) -> bytes:
-        """Tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
+        """Returns tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
         import torch
 
         if self.slots is None:
@@ -79,7 +88,7 @@ class Source(NamedTuple):
         return as_tensor(rows).cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
 
     def _gathered(self, heads: Integers, tokens: Integers) -> Array:
-        """On the host. The slots were checked when the array was measured."""
+        """Copies rows to the host. The slots were checked when the array was measured."""
         array = self.array.detach() if is_tensor(self.array) else self.array
         if self.slots is None:
             array = array if array.ndim == 4 else array[None]
@@ -106,7 +115,8 @@ class Source(NamedTuple):
         )
 
 
-def sources_of(cache: KVCache, slots: Any) -> tuple[Layout, list[Source]]:
+def sources_of(cache: KVCache, slots: SlotMap | None) -> tuple[Layout, list[Source]]:
+    """Checks a caller's cache and slots, and returns the arrays in the order of storage."""
     if not isinstance(cache, KVCache):
         raise KVCodecError(
             f"expected a KVCache, not {type(cache).__name__}; "

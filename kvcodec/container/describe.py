@@ -6,26 +6,31 @@ from typing import Any
 
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin
-from kvcodec.layout import Form
+from kvcodec.layout import Form, Ropes, Scales
 from kvcodec.rope.rotation import Rope, rope_to_json
+from kvcodec.runtime.arrays import Buffer
 
 
 @dataclass(frozen=True)
 class Info:
-    """`keys` and `values` have each layer's shape and dtype. The rest is as in `KVCache`."""
+    """What `kvcodec.info` returns.
+
+    `keys` and `values` have each layer's shape and dtype. `rope`, `start`, the scales and
+    `metadata` are as in `KVCache`.
+    """
 
     version: int
     codec: str
-    setting: dict[str, Any]
-    profile: str | None  # the hash of the one that is needed
+    setting: dict[str, float]
+    profile: str | None  # the hash of the profile that restoring needs
     layers: int
     tokens: int
     keys: list[Form]
     values: list[Form | None] | None
-    rope: Rope | list[Rope | None] | None
+    rope: Ropes
     start: int | list[int]
-    key_scale: float | list[float | None] | None
-    value_scale: float | list[float | None] | None
+    key_scale: Scales
+    value_scale: Scales
     metadata: dict[str, Any]
     origin: Origin | None  # the file that it was made from
     size: int
@@ -34,11 +39,11 @@ class Info:
     bits_per_value: float | None  # None for zero tokens
 
     def to_dict(self) -> dict[str, Any]:
-        """As plain JSON values."""
+        """Returns the fields as plain JSON values."""
         return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, Rope):
         return rope_to_json(value)
     if isinstance(value, Origin):
@@ -48,7 +53,7 @@ def _plain(value: Any) -> Any:
     return [_plain(entry) for entry in value] if isinstance(value, list) else value
 
 
-def info(data: Any) -> Info:
+def info(data: Buffer) -> Info:
     """Describes compressed bytes. Checks their header and length, but reads none of the pieces."""
     stored = Container(data)
     header, layout, size = stored.header, stored.header.layout, stored.size
@@ -57,7 +62,7 @@ def info(data: Any) -> Info:
         version=stored.version,
         codec=header.codec,
         setting=dict(header.setting),
-        profile=header.transform.profile if header.transform else None,
+        profile=header.transform.hash if header.transform else None,
         layers=len(layout.keys),
         tokens=layout.tokens,
         keys=list(layout.keys),

@@ -11,7 +11,7 @@ _WIDENING = 8  # from fp8 in the cache to f64 in the file
 
 
 class Origin(NamedTuple):
-    """The *frame* is all of that file but the cache's numbers. It follows the last piece."""
+    """The original file. Its *frame*, which is all of it but the cache's numbers, ends the .kvc."""
 
     format: str
     size: int
@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     deflated: bool = False  # a zip file's entries were; `size` and the frame are without that
     caveat: str = ""  # why the cache, taken out of the file, would not serve the model
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {name: value for name, value in self._asdict().items() if value}
 
     @staticmethod
@@ -37,8 +37,8 @@ class Origin(NamedTuple):
         ):
             raise KVCodecError(f"{brief(entries)} does not describe a file")
         frame_bytes = whole_number("the frame's size", origin.frame_bytes, 1, MAX_FILE_BYTES)
-        most = min(_WIDENING * cache_bytes + _ZSTD_RATIO * frame_bytes, MAX_FILE_BYTES)
-        whole_number("the size of the original file", origin.size, 1, most)
+        max_size = min(_WIDENING * cache_bytes + _ZSTD_RATIO * frame_bytes, MAX_FILE_BYTES)
+        whole_number("the size of the original file", origin.size, 1, max_size)
         return origin
 
 

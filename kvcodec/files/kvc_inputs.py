@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from kvcodec.container import MAGIC, MAX_HEADER_BYTES
+from kvcodec.container.header import MAGIC, MAX_HEADER_BYTES
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.inputs import checked_size, read_errors

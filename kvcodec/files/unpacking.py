@@ -58,12 +58,12 @@ def decompress_file(
         data = workspace.input(source, require_kvc)
         with naming(source):
             selection = Selection(data, tokens, None)
-            (stored,), extent = selection.containers, selection.extent
+            (stored,) = selection.containers
             origin = stored.header.origin
-            layout = extent.result(None if dtype is None else dtype_name(dtype))
+            layout = selection.result(None if dtype is None else dtype_name(dtype))
             format = _chosen(format, out, origin, whole=tokens is None and dtype is None)
             # The output is reserved whole, so first see that the bytes can fill it.
-            require_decodable(data, tokens=(extent.t0, extent.t1), profile=profile)
+            require_decodable(data, tokens=(selection.t0, selection.t1), profile=profile)
             if origin and format == ORIGINAL:
                 _require_sound_frame(stored, origin)
         with workspace.output(out, overwrite) as file, naming(source):
@@ -72,7 +72,11 @@ def decompress_file(
             else:
                 blank = Contents.blank(layout, workspace)
                 places = {array.name: blank.parts(array) for array in layout.arrays}
-                options |= {"tokens": (extent.t0, extent.t1), "dtype": dtype, "progress": progress}
+                options |= {
+                    "tokens": (selection.t0, selection.t1),
+                    "dtype": dtype,
+                    "progress": progress,
+                }
                 _fill(data, layout, places, blank.data, **options)
                 formats.WRITERS[format](blank.cache(), file)
             size = file.seek(0, 2)

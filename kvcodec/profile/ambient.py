@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """No autocast, no inference mode and no gradients, and new tensors go to the CPU.
+    """Turns off autocast, inference mode and gradients, and puts new tensors on the CPU.
 
     All of these belong to the calling thread. The default dtype and TF32 belong to the process and
     must not be touched, so the code inside names its types, and takes f64 where precision matters.

@@ -1,81 +1,67 @@
-"""Decompressing with a profile: TKV2 gives coefficients, and matrix products give rows."""
+"""Decompressing with a profile: TKV2 gives coefficients, and matrix products give rows.
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+A layer's *inputs* are a matrix with a row for each token: first the prediction from the earlier
+layers, and then the layer's coefficients, which TKV2 decodes straight into it. One product turns
+the inputs into the layer's features. A last kernel scales those, adds the mean, applies RoPE and
+stores them.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
-from kvcodec.coding.decoder import Decoder
-from kvcodec.coding.placement import DTYPE_CODES, NOWHERE, PLACE, Slots, slot_map
+from kvcodec.coding.decoder import Decoder, Destination
+from kvcodec.coding.options import DecodingOptions
+from kvcodec.coding.placement import nowhere, slot_map
 from kvcodec.coding.small_rows import SmallRows
-from kvcodec.container.selection import Extent, Selection
+from kvcodec.container.selection import Selection, derived
+from kvcodec.container.spans import Spans
+from kvcodec.container.transforms import FIRST_POSITION, ProfileRecord
 from kvcodec.errors import KVCodecError, damaged
-from kvcodec.profile.profile import Profile
+from kvcodec.layout import MAX_TOKENS, Layout
 from kvcodec.profile.quantising import AXES_AT_A_TIME
 from kvcodec.runtime import cuda
-from kvcodec.runtime.arrays import Records, dtype_name
+from kvcodec.runtime.arrays import DTYPE_CODES, Floats, Integers, Records, dtype_name
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import ffi, lib, pointer, struct_dtype
+from kvcodec.runtime.native import fill, lib, new_struct, pointer
 from kvcodec.runtime.threads import Progress
 from kvcodec.tkv2 import coder as tkv2
-from kvcodec.tkv2.cpu import chosen_path
-from kvcodec.tkv2.jobs import BLOCK, LAUNCH, Jobs, Stretch, make_jobs
+from kvcodec.tkv2.cpu import CpuTileDecoder, chosen_path
+from kvcodec.tkv2.jobs import BLOCK, Jobs, make_jobs
 
-ROWS = struct_dtype("ProfileRows")
-_GROUP_BYTES = 256 << 20  # of rows that are made before any is stored
-_WINDOWS = 2  # the second upload hides behind the first one's products
-_WHOLE_ARRAY = 1 << 31  # as a span of tokens
+if TYPE_CHECKING:  # a profile makes its coder
+    from kvcodec.profile.profile import Profile
+
+_GROUP_BYTES = 256 << 20  # of the layers' features that are made before any is stored
+_MAX_UPLOADS = 2  # the second upload hides behind the first one's products
 
 
-class _Outline(NamedTuple):
-    """All that follows from the headers and the profile."""
+class _RowJobs(NamedTuple):
+    """What the kernel that stores the rows needs, as far as it follows from the headers."""
 
     jobs: Jobs  # one for each selected array, by layer
-    layers: Any  # each job's
-    axes: list[int]  # the most that any chunk has, for each layer that is needed
-    ragged: bool  # whether some chunk has fewer
-    steps: Records  # each token's
-    widest: int  # the most features in a layer
+    layers: list[int]  # the layer of each job
+    axes: Integers  # [chunks, layers that are needed]: how many coefficients there are
+    steps: Floats  # the step of each selected token
 
 
-@lru_cache(maxsize=16)
-def _outline(extent: Extent, profile: Profile) -> _Outline:
-    profile.require_fits(extent.whole)
-    transforms = [header.transform for header in extent.headers if header.transform]
-    axes = np.array([transform.axes for transform in transforms])[:, : max(extent.layers) + 1]
-    if (axes >= np.diff(profile.columns)[: axes.shape[1]] + AXES_AT_A_TIME).any():
-        raise damaged("it has more axes than its profile")
-    own = profile.layout.arrays
-    columns = np.cumsum([0] + [array.heads * array.dim for array in own])
-    chosen = sorted(zip(extent.indices, range(len(extent.indices)), strict=True))
-    chosen = chosen if extent.t0 < extent.t1 else []
-    stretches = [
-        Stretch(
-            extent.arrays[place]._replace(rope=own[i].rope),
-            extent.t0,
-            extent.t1,
-            _WHOLE_ARRAY,
-            place,
-            0,
-        )
-        for i, place in chosen
-    ]
-    jobs = make_jobs(stretches, with_tables=False, rotate=True)
-    jobs.table["first_channel"] = [columns[index] for index, _ in chosen]
-    ends = np.cumsum([header.layout.tokens for header in extent.headers]).clip(extent.t0, extent.t1)
-    steps = np.repeat(
-        np.array([t.step for t in transforms], np.float32), np.diff(ends, prepend=extent.t0)
-    )
-    layers = [own[index].layer for index, _ in chosen]
-    return _Outline(
-        jobs,
-        layers,
-        axes.max(0).tolist(),
-        bool((axes != axes[0]).any()),
-        steps,
-        int(np.diff(profile.columns).max()),
-    )
+@derived
+def _row_jobs(selection: Selection, own: Layout) -> _RowJobs:
+    """`own` is the profile's layout, whose RoPE its matrices were made for."""
+    t0, t1, headers = selection.t0, selection.t1, selection.headers
+    records = [h.transform for h in headers if isinstance(h.transform, ProfileRecord)]
+    axes = np.array([record.axes for record in records])[:, : max(selection.layers) + 1]
+    indices = sorted(selection.indices) if t0 < t1 else []
+    arrays = [selection.whole.arrays[i]._replace(rope=own.arrays[i].rope) for i in indices]
+    spans = Spans.whole(arrays, piece_tokens=MAX_TOKENS)  # one job for each array
+    fill(spans.table, t0=t0, t1=t1, place=np.argsort(selection.indices)[: len(indices)])
+    jobs = make_jobs(spans, with_tables=False, rotate=True)
+    columns = np.cumsum([0] + [array.heads * array.dim for array in own.arrays])
+    jobs.table["first_channel"] = columns[indices]
+    ends = np.cumsum([header.layout.tokens for header in headers]).clip(t0, t1)
+    steps = np.repeat(np.array([r.step for r in records], np.float32), np.diff(ends, prepend=t0))
+    return _RowJobs(jobs, [array.layer for array in arrays], axes, steps)
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -92,132 +78,106 @@ def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
 class ProfileDecoder(Decoder):
     """The products are in fp16 on a GPU, and in f32 on the CPU."""
 
-    def __init__(
-        self,
-        selection: Selection,
-        profile: Profile,
-        device: str,
-        verify: bool,
-        threads: int,
-        lasting: bool,
-    ) -> None:
-        self._extent = extent = selection.extent
-        self._profile, self._device = profile, device
-        self._outline = outline = _outline(extent, profile)
-        tiles: Any = tkv2.decoder(
-            selection.coefficients(len(outline.axes)), device, verify, threads, lasting, _WINDOWS
-        )
-        self._tiles = tiles
-        self._small = SmallRows(selection, device, verify, lasting)
+    def __init__(self, profile: "Profile", selection: Selection, options: DecodingOptions) -> None:
+        profile.require_fits(selection.whole)
+        self._profile, device, features = profile, options.device, np.diff(profile.columns)
+        self._row_jobs = row_jobs = _row_jobs(selection, profile.layout)
+        axes = row_jobs.axes.max(0)
+        if (axes >= features[: len(axes)] + AXES_AT_A_TIME).any():
+            raise damaged("it has more axes than its profile")
+        self._is_ragged = bool((row_jobs.axes != axes).any())
+        self._tiles = tiles = tkv2.decoder(selection.coded(len(axes)), options, _MAX_UPLOADS)
+        self._small = SmallRows(selection, options)
         self._dtype = torch.float32 if device == "cpu" else torch.float16
         self._matrices = profile.matrices(device, self._dtype)
-        array, tokens = extent.arrays[0], extent.t1 - extent.t0
-        self._sequences = array.heads // array.shape[-3]
-        count = self._sequences * tokens
+        sequences, item = selection.arrays[0].sequences, self._dtype.itemsize
+        count = sequences * selection.tokens
 
-        # A layer's inputs are its reduced prediction, and beside that its coefficients.
-        ranks = np.array([matrices.rank for matrices in self._matrices[: len(outline.axes)]])
-        widths, item = ranks + outline.axes, self._dtype.itemsize
+        ranks = np.array([matrices.rank for matrices in self._matrices[: len(axes)]])
+        widths = ranks + axes
         starts = count * (widths.cumsum() - widths)
         self._inputs = self._empty(count * int(widths.sum()))
-        self._layouts = list(zip(starts.tolist(), widths.tolist(), strict=True))
-        self._places = np.array([NOWHERE], PLACE).repeat(len(widths))
-        fields = {
-            "data": self._inputs.data_ptr() + item * (starts + ranks),
-            "head_stride": item * tokens * widths,
-            "token_stride": item * widths,
-            "channel_stride": item,
-            "heads": self._sequences,
-            "shift": -extent.t0,
-            "dtype": DTYPE_CODES[dtype_name(self._dtype)],
-        }
-        for name, value in fields.items():
-            self._places[name] = value
-        widest = outline.widest
-        self._group = max(
-            _GROUP_BYTES // max(count * widest * self._dtype.itemsize, 1), profile.depth
+        self._input_starts, self._input_widths = starts.tolist(), widths.tolist()
+        self._coefficient_places = fill(
+            nowhere(len(axes)),
+            data=self._inputs.data_ptr() + item * (starts + ranks),
+            head_stride=item * selection.tokens * widths,
+            token_stride=item * widths,
+            channel_stride=item,
+            heads=sequences,
+            shift=-selection.t0,
+            dtype=DTYPE_CODES[dtype_name(self._dtype)],
         )
-        width = min((self._group + profile.depth) * widest, profile.columns[len(outline.axes)])
+        # `_rows` holds the features of one group of layers, and of those that predict its first.
+        widest = int(features.max())
+        self._group = max(_GROUP_BYTES // max(count * widest * item, 1), profile.depth)
+        width = min((self._group + profile.depth) * widest, profile.columns[len(axes)])
         self._rows = self._empty(count * width).view(count, width)
 
-        self._tables = [
-            outline.jobs.table,
-            outline.jobs.pairs,
-            outline.steps,
-            self._first_rows(selection, verify),
-        ]
-        if device == "cpu":
-            jobs, pairs, steps, first_rows = (table.ctypes.data for table in self._tables)
+        first_rows = _first_rows(selection, sequences * profile.columns[-1], options.verify)
+        self._tables = [row_jobs.jobs.table, row_jobs.jobs.pairs, row_jobs.steps, first_rows]
+        if isinstance(tiles, CpuTileDecoder):
+            jobs, pairs, steps, first = (table.ctypes.data for table in self._tables)
         else:
-            jobs, pairs, steps, first_rows = self._tiles.upload(self._tables)
-            self._gpu = DeviceWork(device, len(extent.arrays))
+            jobs, pairs, steps, first = tiles.upload(self._tables)
+            self._gpu = DeviceWork(device, len(selection.arrays))
             self._kernel = cuda.kernel(device, "profile/rows.cu", "profile_rows", self._gpu.defines)
-            if lasting:
-                self._tiles.wait()
-        self._launch = np.zeros(1, LAUNCH)
-        self._launch["work"]["jobs"], self._launch["work"]["pairs"] = jobs, pairs
-        self._scales = np.array([array.scale or 1 for array in extent.arrays], np.float32)
-        addresses = (self._rows.data_ptr(), profile.mean(device).data_ptr(), first_rows, steps)
-        self._source = np.array(
-            [(*addresses, width, 0, self._sequences, profile.columns[-1], (0, 0))], ROWS
+            if options.reusable:
+                tiles.wait()
+        self._launch = new_struct("Tkv2Launch", work={"jobs": jobs, "pairs": pairs})
+        self._scales = np.array([array.scale or 1 for array in selection.arrays], np.float32)
+        self._source = new_struct(
+            "ProfileRows",
+            rows=self._rows.data_ptr(),
+            mean=profile.mean(device).data_ptr(),
+            first_rows=first,
+            steps=steps,
+            row_stride=width,
+            sequences=sequences,
+            features=profile.columns[-1],
         )
 
-    def _empty(self, count: int) -> Any:
+    def _empty(self, count: int) -> torch.Tensor:
         try:
-            if self._device == "cpu":
+            if isinstance(self._tiles, CpuTileDecoder):
                 return torch.empty(count, dtype=self._dtype, device="cpu")
-            return self._tiles.allocate(2 * count).view(self._dtype)[:count]
+            return self._tiles.allocate(self._dtype.itemsize * count).view(self._dtype)[:count]
         except RuntimeError:
             raise KVCodecError("the products do not fit in memory; decode fewer tokens") from None
 
-    def _first_rows(self, selection: Selection, verify: bool) -> Records:
-        piece = selection.first_position(verify)
-        if piece is None:
-            return np.zeros(1, np.float32)
-        if len(piece) != 2 * self._sequences * self._profile.columns[-1]:
-            raise damaged("its first position has the wrong size")
-        return piece.copy().view(np.float16).astype(np.float32)
-
     @torch.inference_mode()  # in which the plan may have been made
-    def run(
-        self, places: Records, slots: Slots | None, decode_only: bool, progress: Progress | None
-    ) -> None:
+    def run(self, destination: Destination, progress: Progress | None = None) -> None:
         if not len(self._rows):
             return
-        scaled = places.copy()
-        scaled["gain"] /= 1 if decode_only else self._scales  # the rows have the scale in them
-        launch, source = self._launch.copy(), self._source.copy()
-        launch["work"]["slots"], launch["work"]["decode_only"] = slot_map(slots), decode_only
-        if decode_only:
-            source["small"] = self._small.table()
-        if self._device != "cpu":
+        launch, source, places = self._launch.copy(), self._source.copy(), destination.places.copy()
+        fill(launch["work"], slots=slot_map(destination.slots), decode_only=destination.decode_only)
+        if destination.decode_only:
+            fill(source, small=self._small.table())
+        else:
+            places["gain"] /= self._scales  # the features already have an fp8 array's scale in them
+        if not isinstance(self._tiles, CpuTileDecoder):
             self._tiles.enter_stream()
-        if self._outline.ragged:
+        if self._is_ragged:  # a chunk with fewer axes leaves the other coefficients unwritten
             self._inputs.zero_()
-        arrivals, arrived = self._tiles.stages(self._places, None, False), 0
-        columns, depth, layers = self._profile.columns, self._profile.depth, len(self._layouts)
-        origin = 0  # the column that `_rows` starts at
+        stages, decoded = self._tiles.stages(Destination(self._coefficient_places)), 0
+        columns, depth, layers = self._profile.columns, self._profile.depth, len(self._input_widths)
+        first_column = 0  # the feature that `_rows` starts at
         for first in range(0, layers, self._group):
             kept = columns[max(first - depth, 0)]
-            if kept > origin:  # what the next layers are predicted from moves to the front
-                self._shift_left(kept - origin, columns[first] - kept)
-                origin = kept
+            if kept > first_column:  # what the next layers are predicted from moves to the front
+                self._shift_left(kept - first_column, columns[first] - kept)
+                first_column = kept
             end = min(first + self._group, layers)
             for layer in range(first, end):
-                while arrived <= layer:
-                    arrived = next(arrivals, layers)
-                self._multiply(layer, origin)
-            source["first_column"] = origin
-            self._store(
-                launch,
-                source,
-                scaled,
-                *np.searchsorted(self._outline.layers, [first, end]).tolist(),
-            )
+                while decoded <= layer:
+                    decoded = next(stages, layers)
+                self._multiply(layer, first_column)
+            first_job, end_job = np.searchsorted(self._row_jobs.layers, [first, end]).tolist()
+            self._store(launch, fill(source, first_column=first_column), places, first_job, end_job)
             if progress:
                 progress(end, layers)
-        list(arrivals)
-        self._small.restore(self._tiles, places, slots, decode_only)
+        list(stages)
+        self._small.restore(self._tiles, destination)
 
     def _shift_left(self, distance: int, count: int) -> None:
         """Moves `count` columns to the front, in parts: a copy must not overlap its source."""
@@ -225,11 +185,12 @@ class ProfileDecoder(Decoder):
             end = min(first + distance, count)
             self._rows[:, first:end] = self._rows[:, first + distance : end + distance]
 
-    def _multiply(self, layer: int, origin: int) -> None:
-        (reduce, expand), (offset, width) = self._matrices[layer], self._layouts[layer]
-        (earlier, rank), (most, features) = reduce.shape, expand.shape
-        start, count = self._profile.columns[layer] - origin, len(self._rows)
-        inputs = self._inputs.as_strided((count, min(width, most)), (width, 1), offset)
+    def _multiply(self, layer: int, first_column: int) -> None:
+        (reduce, expand), width = self._matrices[layer], self._input_widths[layer]
+        (earlier, rank), (max_inputs, features) = reduce.shape, expand.shape
+        start = self._profile.columns[layer] - first_column
+        shape = (len(self._rows), min(width, max_inputs))  # without the axes that are padding
+        inputs = self._inputs.as_strided(shape, (width, 1), self._input_starts[layer])
         if rank:
             _product(self._rows[:, start - earlier : start], reduce, inputs[:, :rank])
         _product(inputs, expand[:width], self._rows[:, start : start + features])
@@ -237,19 +198,27 @@ class ProfileDecoder(Decoder):
     def _store(
         self, launch: Records, source: Records, places: Records, first: int, end: int
     ) -> None:
-        if self._device == "cpu":
-            status = ffi.new("uint32_t[2]")
-            lib.profile_rows(
-                chosen_path(), pointer(launch), pointer(source), pointer(places), first, end, status
-            )
-            self._tiles.record(*status)
+        """Runs the row jobs `[first, end)`."""
+        decoder, tiles = self._tiles, self._row_jobs.jobs.first_tiles
+        if isinstance(decoder, CpuTileDecoder):
+            given = (chosen_path(), pointer(launch["work"]), pointer(source), pointer(places))
+            decoder.run_once(lambda status: lib.profile_rows(*given, first, end, pointer(status)))
         elif first < end:
-            tiles = self._outline.jobs.first_tiles
-            launch["first_job"], launch["end_job"], launch["first_tile"] = first, end, tiles[first]
-            launch["status"] = self._tiles.status_address
-            for launch["first_place"], window in self._gpu.windows(places):
-                blocks, stream = int(tiles[end] - tiles[first]), self._tiles.enter_stream()
-                self._kernel.launch(blocks, BLOCK, 0, stream, launch, source, window)
+            fill(launch, first_job=first, end_job=end, first_tile=tiles[first])
+            fill(launch, status=decoder.status_address)
+            grid = cuda.Grid(int(tiles[end] - tiles[first]), threads=BLOCK)
+            self._gpu.launch_for(places, self._kernel, grid, decoder.enter_stream(), launch, source)
 
     def take_status(self) -> list[int]:
         return self._tiles.take_status()
+
+
+def _first_rows(selection: Selection, count: int, verify: bool) -> Floats:
+    """Returns the `count` features of position 0, or a dummy if that is not selected."""
+    holders = [each for each in selection.containers if each.header.side_pieces[FIRST_POSITION]]
+    if selection.t0 or not holders:
+        return np.zeros(1, np.float32)
+    piece = holders[0].side_piece(FIRST_POSITION, 0, verify=verify)
+    if len(piece) != 2 * count:
+        raise damaged("its first position has the wrong size")
+    return piece.copy().view(np.float16).astype(np.float32)

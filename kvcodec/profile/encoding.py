@@ -2,79 +2,80 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby, pairwise
-from typing import Any
+from itertools import chain, groupby
+from typing import TYPE_CHECKING
 
 import torch
 
 from kvcodec.coding import small_rows
-from kvcodec.coding.rate import TooFine
+from kvcodec.coding.options import CodingOptions
+from kvcodec.coding.rate import Knob, TooFine
 from kvcodec.coding.sources import Source
 from kvcodec.container import EMPTY_TABLE, Header, Run
-from kvcodec.container.header import Transform
+from kvcodec.container.transforms import FIRST_POSITION, ProfileRecord
 from kvcodec.errors import KVCodecError
 from kvcodec.profile.ambient import plain_torch
-from kvcodec.profile.profile import Matrices, Profile
 from kvcodec.profile.quantising import AXES_AT_A_TIME, is_within, quantise
 from kvcodec.profile.rows import rows_of
 from kvcodec.runtime.arrays import device_of
+from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv2.coder import runs_with_tables, surveys
 
+if TYPE_CHECKING:  # a profile makes its coder
+    from kvcodec.profile.profile import Profile
+
 _FP16_RANGE = 60_000  # a GPU decodes in fp16
+_ROUNDS_BACK_FROM_FP16 = 500  # below this, fp16 is off by less than TKV2's rounding takes away
 # For the choice of small rows, a profile's step of 1 counts as this step of TKV2: its default,
 # which does about as much harm.
 _STEP_IN_SPREADS = 0.25
 
 
-def widest(profile: Profile, header: Header) -> Header:
-    """The header of a stream that keeps every axis."""
-    profile.require_fits(header.layout)
-    widths = (end - first for first, end in pairwise(profile.columns))
-    axes = tuple(-(-width // AXES_AT_A_TIME) * AXES_AT_A_TIME for width in widths)
-    return replace(header, transform=Transform(profile.hash, 1.0, axes))
-
-
-class Encoder:
+class ProfileEncoder:
     """Codes one cache at any step."""
 
+    knob = Knob(finest=2**-10, coarsest=2**10, usual=1, usual_bits=1.1, bits_per_doubling=0.6)
+
     def __init__(
-        self, profile: Profile, header: Header, sources: Sequence[Source], threads: int
+        self, profile: "Profile", header: Header, sources: Sequence[Source], options: CodingOptions
     ) -> None:
-        self._profile, self._header = profile, header
-        self._sources, self._threads = sources, threads
+        self._profile, self._header, self._sources = profile, header, sources
+        self._setting, self._threads = options.setting, thread_count(options.threads)
+        self._has_first_position = bool(header.side_pieces[FIRST_POSITION])
         self._candidates = [
-            small_rows.Candidates.of(source, survey, first_token=header.has_first_position)
-            for source, survey in zip(sources, surveys(sources, threads), strict=True)
+            small_rows.Candidates.of(source, survey, first_token=int(self._has_first_position))
+            for source, survey in zip(sources, surveys(sources, self._threads), strict=True)
         ]
 
-    def coding(self, step: float) -> tuple[Header, Iterator[Run]]:
-        if not self._header.layout.size:
-            return self._empty_coding(step)
+    def encode(self, coarseness: float | None) -> tuple[Header, Iterator[Run]]:
+        step = coarseness or min(self._profile.step_for(self._setting.value), self.knob.coarsest)
+        if not self._header.layout.size:  # it takes no work and no tables, however wide it is
+            axes = (AXES_AT_A_TIME,) * len(self._header.layout.keys)
+            return self._header_for(step, axes), iter([Run.of([EMPTY_TABLE] * len(axes))])
         with plain_torch():
             coefficients, tables, first_rows = self._transformed(step)
-        axes = tuple(values.shape[2] for values in coefficients)
-        header = replace(self._header, transform=Transform(self._profile.hash, step, axes))
+        header = self._header_for(step, tuple(values.shape[2] for values in coefficients))
         coded = [
-            Source(layout, values, None)
+            Source(layout, values, slots=None)
             for layout, values in zip(header.coded.layout.arrays, coefficients, strict=True)
         ]
         runs = runs_with_tables(coded, header.piece_tokens, tables, self._threads)
         steps = [step * _STEP_IN_SPREADS * each.spread for each in self._candidates]
-        last_runs = [small_rows.pieces(header, self._candidates, steps)]
-        if header.has_first_position:
-            last_runs.append(_first_position(first_rows))
-        return header, chain(runs, last_runs)
+        side_runs = [small_rows.pieces(header, self._candidates, steps)]
+        if self._has_first_position:
+            side_runs.append(_first_position(first_rows))
+        return header, chain(runs, side_runs)
 
-    def _empty_coding(self, step: float) -> tuple[Header, Iterator[Run]]:
-        """Takes no work and no tables, however wide the batch is."""
-        axes = (AXES_AT_A_TIME,) * len(self._header.layout.keys)
-        header = replace(self._header, transform=Transform(self._profile.hash, step, axes))
-        return header, iter([Run.of([EMPTY_TABLE] * len(axes))])
+    def _header_for(self, step: float, axes: tuple[int, ...]) -> Header:
+        return replace(self._header, transform=ProfileRecord(self._profile.hash, step, axes))
 
     def _transformed(
         self, step: float
     ) -> tuple[list[torch.Tensor], list[bytes], list[torch.Tensor]]:
-        """Each layer's coefficients, their table, and its rows at the first token.
+        """Returns each layer's coefficients, their table, and its rows at the first token.
+
+        A layer is predicted from what the decoder will hold of the layers before it, and what the
+        prediction misses is quantised along the profile's axes.
 
         The products are on the device of the first layer. They are in f64, because a setting of
         the whole process can make torch round the inputs of f32 products to TF32 or bf16, and the
@@ -88,9 +89,9 @@ class Encoder:
         for layer, x in enumerate(_layers(profile, self._sources, device)):
             first_rows.append(x[:, :1].clone())
             x = ((x - means[layer]) / step).double()
-            if self._header.has_first_position:  # the model leans on it so hard that it is kept
+            if self._has_first_position:  # the model leans on it so hard that it is kept
                 x[:, 0] = 0
-            own = Matrices(*(matrix.double() for matrix in matrices[layer]))
+            own = matrices[layer].to(device, torch.float64)
             reduced = torch.cat([x[..., :0], *earlier], 2) @ own.reduce
             guess = reduced @ own.expand[: own.rank]
             values, table = quantise(((x - guess) @ analysis[layer].double()).float())
@@ -98,17 +99,16 @@ class Encoder:
             if not all(is_within(each, _FP16_RANGE) for each in (reduced, held)):
                 raise TooFine
             earlier = [*earlier, held][-profile.depth :]
-            exact_in_f16 = is_within(values, 500)
-            coefficients.append(values.half() if exact_in_f16 else values.contiguous())
+            fits_fp16 = is_within(values, _ROUNDS_BACK_FROM_FP16)
+            coefficients.append(values.half() if fits_fp16 else values.contiguous())
             tables.append(table)
         return coefficients, tables, first_rows
 
 
-def _layers(profile: Profile, sources: Sequence[Source], device: str) -> Iterator[Any]:
-    """Un-rotated by the profile's RoPE, for which its matrices were made."""
-    for _, arrays in groupby(
-        zip(sources, profile.layout.arrays, strict=True), lambda a: a[1].layer
-    ):
+def _layers(profile: "Profile", sources: Sequence[Source], device: str) -> Iterator[torch.Tensor]:
+    """Yields each layer's rows, un-rotated by the RoPE that the profile was made for."""
+    pairs = zip(sources, profile.layout.arrays, strict=True)
+    for _, arrays in groupby(pairs, lambda pair: pair[1].layer):
         parts = []
         for source, own in arrays:
             x = rows_of(source.array, own.rope, source.layout.start, source.slots).to(device)
@@ -116,7 +116,7 @@ def _layers(profile: Profile, sources: Sequence[Source], device: str) -> Iterato
         yield torch.cat(parts, 2)
 
 
-def _first_position(rows: list[Any]) -> Run:
+def _first_position(rows: list[torch.Tensor]) -> Run:
     halves = torch.cat(rows, 2).half().cpu()
     if not halves.isfinite().all():
         raise KVCodecError("the first token is beyond fp16's range; compress without a profile")

@@ -33,7 +33,7 @@ def with_pairing(profile: Profile, arrays: Iterable[ArrayLayout], *, interleaved
 
 
 def _feature_order(profile: Profile, moved: set[ArrayLayout], interleaved: bool) -> torch.Tensor:
-    """For each of the new profile's features, which of the old one's it is."""
+    """Returns, for each of the new profile's features, which of the old one's it is."""
     order = torch.arange(profile.columns[-1], device="cpu")
     sizes = [array.heads * array.dim for array in profile.layout.arrays]
     for array, features in zip(profile.layout.arrays, order.split(sizes), strict=True):

@@ -3,16 +3,19 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from safetensors.torch import save
 
+from kvcodec.coding.rate import DEFAULT_KL, Setting
+from kvcodec.container.transforms import ProfileRecord
 from kvcodec.errors import KVCodecError, positive_number, whole_number
 from kvcodec.layout import Layout
+from kvcodec.profile.coder import ProfileCoder
 from kvcodec.profile.file import DESCRIPTION, HASH, read
 from kvcodec.rope.layers import MAX_LAYERS
 from kvcodec.runtime.access import Access
@@ -21,36 +24,42 @@ from kvcodec.runtime.json_limits import parse_json
 from kvcodec.runtime.paths import StrPath, naming
 
 VERSION = 1
+Copy = TypeVar("Copy")
 
 
 class Matrices(NamedTuple):
     """A layer's rows, less their mean, are `[earlier rows @ reduce, coefficients] @ expand`."""
 
-    reduce: Any  # [features of the earlier layers, rank]
-    expand: Any  # [rank + features, features]: the prediction's directions, then the axes
+    reduce: torch.Tensor  # [features of the earlier layers, rank]
+    expand: torch.Tensor  # [rank + features, features]: the prediction's directions, then the axes
 
     @property
     def rank(self) -> int:
         return int(self.reduce.shape[1])
 
     @property
-    def axes(self) -> Any:
-        """Those that vary most come first."""
+    def axes(self) -> torch.Tensor:
+        """The directions that coefficients stand for. Those that vary most come first."""
         return self.expand[self.rank :]
+
+    def to(self, device: str, dtype: torch.dtype) -> "Matrices":
+        return Matrices(self.reduce.to(device, dtype), self.expand.to(device, dtype))
 
 
 class Profile:
-    """What `calibrate` learnt about one model's caches.
+    """What `calibrate` learnt about one model's caches. It is a `Transform` in front of TKV2.
 
     Attributes:
-        hash: of the contents. Streams name their profile by it.
+        hash: identifies the contents. A .kvc names its profile by it.
         model: the name that the model had, for people to read.
-        layout: of a cache of no tokens, with the model's RoPE.
+        layout: describes a cache of no tokens, with the model's RoPE.
         depth: how many earlier layers predict a layer.
         columns: where each layer's features start among all layers', and lastly their number.
     """
 
-    def __init__(self, description: Any, tensors: Mapping[str, Any]) -> None:
+    kind: ClassVar[str] = ProfileRecord.kind
+
+    def __init__(self, description: object, tensors: Mapping[str, torch.Tensor]) -> None:
         match description:
             case {
                 "version": 1,
@@ -75,16 +84,16 @@ class Profile:
         self._check_tensors()
         digest = hashlib.sha256(self._description.encode())
         for name in sorted(tensors):
-            digest.update(tensors[name].contiguous().numpy())
+            digest.update(tensors[name].contiguous().numpy().data)
         self.hash = digest.hexdigest()[:32]
         self._copies: dict[tuple[str, str], Any] = {}
 
     def _check_tensors(self) -> None:
-        expected: dict[str, Any] = {"mean": ((self.columns[-1],), torch.float32)}
+        expected: dict[str, object] = {"mean": ((self.columns[-1],), torch.float32)}
         for layer, (first, end) in enumerate(pairwise(self.columns)):
             earlier = first - self.columns[max(layer - self.depth, 0)]
-            reduce: Any = self._tensors.get(f"layers.{layer}.reduce")
-            rank = min(reduce.shape[1], end - first) if getattr(reduce, "ndim", 0) == 2 else 0
+            reduce = self._tensors.get(f"layers.{layer}.reduce")
+            rank = 0 if reduce is None or reduce.ndim != 2 else min(reduce.shape[1], end - first)
             expected[f"layers.{layer}.reduce"] = ((earlier, rank), torch.float16)
             expected[f"layers.{layer}.expand"] = ((rank + end - first, end - first), torch.float16)
         if {name: (x.shape, x.dtype) for name, x in self._tensors.items()} != expected:
@@ -116,55 +125,57 @@ class Profile:
                 raise KVCodecError("the profile is damaged: its contents do not have its hash")
         return profile
 
+    def setting_for(self, given: Setting | None, codec: str) -> Setting:
+        if codec != "tkv2" or (given and given.name not in ("kl", "bits")):
+            raise KVCodecError("a profile goes with codec tkv2, and with kl or bits as the setting")
+        return given or Setting("kl", DEFAULT_KL)
+
+    def coder(self) -> ProfileCoder:
+        return ProfileCoder(self)
+
     def step_for(self, kl: float) -> float:
-        """By calibration's estimate, which goes on as `step²` beyond its ends."""
+        """Reads the step off calibration's curve. Beyond its ends, the KL goes as `step²`."""
         steps, divergences = np.log(self._curve).T
         within = min(max(math.log(kl), divergences[0]), divergences[-1])
         return math.exp(np.interp(within, divergences, steps) + (math.log(kl) - within) / 2)
 
     def require_fits(self, layout: Layout) -> None:
-        def shapes(layout: Layout) -> list[tuple[Any, ...]]:
+        """Refuses a cache that this profile cannot code."""
+
+        def shapes(layout: Layout) -> list[tuple[str, int, int]]:
             return [(array.name, array.shape[-3], array.dim) for array in layout.arrays]
 
         ours, theirs = shapes(self.layout), shapes(layout)
         if ours != theirs:
-            (name, *own), (_, *other) = next(
-                (p for p in zip(ours, theirs, strict=False) if p[0] != p[1]), (ours[0], theirs[0])
-            )
+            unlike = (pair for pair in zip(ours, theirs, strict=False) if pair[0] != pair[1])
+            (name, *own), (_, *other) = next(unlike, (ours[0], theirs[0]))
             raise KVCodecError(
                 f"the profile is for {len(ours)} arrays, with [heads, dim] {own} in {name}, but "
                 f"the cache has {len(theirs)}, with {other}; calibrate one for this model and rank"
             )
-        extents = {(a.start, a.tokens, a.heads // a.shape[-3]) for a in layout.arrays}
-        if len(extents) > 1:
+        if len({(array.start, array.tokens, array.sequences) for array in layout.arrays}) > 1:
             raise KVCodecError(
                 "a profile needs the same tokens in every layer, which a sliding window that has "
                 "wrapped does not leave; compress without one"
             )
 
-    # Copies for each device are made when first needed, and kept.
+    # Copies for each device are made when first needed, and are freed with the profile.
 
-    def mean(self, device: str) -> Any:
+    def mean(self, device: str) -> torch.Tensor:
         return self._kept("mean", device, lambda: self._tensors["mean"].to(device))
 
-    def matrices(self, device: str, dtype: Any) -> list[Matrices]:
+    def matrices(self, device: str, dtype: torch.dtype) -> list[Matrices]:
         def convert() -> list[Matrices]:
-            return [
-                Matrices(
-                    *(
-                        self._tensors[f"layers.{layer}.{name}"].to(device, dtype)
-                        for name in Matrices._fields
-                    )
-                )
-                for layer in range(len(self.layout.keys))
-            ]
+            names, own = (f"layers.{n}" for n in range(len(self.layout.keys))), self._tensors
+            each = (Matrices(own[f"{name}.reduce"], own[f"{name}.expand"]) for name in names)
+            return [matrices.to(device, dtype) for matrices in each]
 
         return self._kept(str(dtype), device, convert)
 
-    def analysis(self, device: str) -> list[Any]:
-        """The inverse of each layer's axes, as they were rounded for the file."""
+    def analysis(self, device: str) -> list[torch.Tensor]:
+        """Returns the inverse of each layer's axes, as they were rounded for the file."""
 
-        def invert() -> list[Any]:
+        def invert() -> list[torch.Tensor]:
             found = [
                 torch.linalg.inv_ex(each.axes.double())
                 for each in self.matrices(device, torch.float16)
@@ -175,7 +186,7 @@ class Profile:
 
         return self._kept("analysis", device, invert)
 
-    def _kept(self, name: str, device: str, make: Any) -> Any:
+    def _kept(self, name: str, device: str, make: Callable[[], Copy]) -> Copy:
         if (name, device) not in self._copies:
             made = make()
             if device != "cpu":  # ready for any stream
@@ -184,8 +195,8 @@ class Profile:
         return self._copies[name, device]
 
 
-def _checked_curve(curve: list[Any]) -> list[list[float]]:
-    """Pairs of a step and the KL divergence expected of it, both rising."""
+def _checked_curve(curve: list[list[object]]) -> list[list[float]]:
+    """A curve has pairs of a step and the KL divergence expected of it, both rising."""
     if not curve or not all(isinstance(point, list) and len(point) == 2 for point in curve):
         raise KVCodecError("its curve is not a list of pairs")
     points = [[positive_number("a point of its curve", x) for x in point] for point in curve]

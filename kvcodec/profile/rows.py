@@ -1,7 +1,5 @@
 """A layer as a matrix: a row for each token, with all heads' keys and then values, un-rotated."""
 
-from typing import Any
-
 import torch
 
 from kvcodec.coding.placement import Slots
@@ -9,8 +7,10 @@ from kvcodec.rope import Rope
 from kvcodec.runtime.arrays import Array, as_tensor
 
 
-def rows_of(array: Array, rope: Rope | None, start: int, slots: Slots | None = None) -> Any:
-    """One array's part of it, as f32 `[sequences, tokens, heads * dim]`."""
+def rows_of(
+    array: Array, rope: Rope | None, start: int, slots: Slots | None = None
+) -> torch.Tensor:
+    """Returns one array's part of that matrix, as f32 `[sequences, tokens, heads * dim]`."""
     x = as_tensor(array)
     if slots is None:
         x = (x if x.ndim == 4 else x[None]).transpose(1, 2)
@@ -20,12 +20,10 @@ def rows_of(array: Array, rope: Rope | None, start: int, slots: Slots | None = N
         x = x[rows // x.shape[2], :, rows % x.shape[2]][None]
     x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if rope is not None:
-        first, second, frequencies = (
-            torch.from_numpy(a).to(x.device) for a in rope.pairs(x.shape[3])
-        )
-        angles = (
-            torch.arange(start, start + x.shape[1], device=x.device)[:, None, None] * frequencies
-        )
+        pairs = rope.pairs(x.shape[3])
+        first, second, frequencies = (torch.from_numpy(each).to(x.device) for each in pairs)
+        positions = torch.arange(start, start + x.shape[1], device=x.device)
+        angles = positions[:, None, None] * frequencies
         cos, sin, a, b = angles.cos().float(), angles.sin().float(), x[..., first], x[..., second]
         x[..., first], x[..., second] = a * cos + b * sin, b * cos - a * sin
     return x.flatten(2)

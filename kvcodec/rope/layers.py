@@ -1,6 +1,6 @@
 """Attributes of a model's layers, given as one value for all or as a list with one for each."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 Value = TypeVar("Value", bound=Hashable)
@@ -14,3 +14,8 @@ def each_layer(value: Value | list[Value], layers: int) -> list[Value]:
 def one_if_alike(values: list[Value]) -> Value | list[Value]:
     """The reverse of `each_layer`."""
     return values[0] if len(set(values)) == 1 else values
+
+
+def of_layers(value: Value | list[Value], layers: Iterable[int]) -> Value | list[Value]:
+    """Returns the attribute of a model that has only these layers."""
+    return [value[layer] for layer in layers] if isinstance(value, list) else value

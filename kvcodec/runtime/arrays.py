@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     import torch
 
 Array: TypeAlias = Union[npt.NDArray[Any], "torch.Tensor"]
-Buffer: TypeAlias = bytes | bytearray | memoryview | mmap.mmap | Array  # holds compressed bytes
-SlotMap: TypeAlias = Array | Sequence[int]  # for each token, its row in a pool of pages
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 Floats: TypeAlias = npt.NDArray[np.float32]
 Doubles: TypeAlias = npt.NDArray[np.float64]
@@ -24,9 +22,13 @@ Integers: TypeAlias = npt.NDArray[np.int64]
 Halves: TypeAlias = npt.NDArray[np.uint16]  # the bits of bf16 numbers
 Words: TypeAlias = npt.NDArray[np.uint32]
 Records: TypeAlias = npt.NDArray[Any]  # structs that C and CUDA read
+HostBytes: TypeAlias = bytes | bytearray | memoryview | Bytes
+Buffer: TypeAlias = HostBytes | mmap.mmap | Array  # holds compressed bytes, perhaps on a GPU
+SlotMap: TypeAlias = Array | Sequence[int]  # for each token, its row in a pool of pages
 
 # Bytes per element, in the order of the enum in gpu/common/place.h.
 ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+DTYPE_CODES = {name: code for code, name in enumerate(ITEM_SIZES)}
 _ALIASES = {
     "f32": "float32",
     "fp32": "float32",
@@ -48,7 +50,7 @@ def is_array(array: object) -> TypeIs[Array]:
 
 
 def dtype_name(dtype: object) -> str:
-    """The key in ITEM_SIZES for a torch or NumPy dtype, or for a name such as "bf16"."""
+    """Returns the key in ITEM_SIZES for a torch or NumPy dtype, or for a name such as "bf16"."""
     if isinstance(dtype, np.dtype):
         name = dtype.name
     else:
@@ -63,8 +65,12 @@ def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, np.ndarray) else str(array.device)
 
 
+def address_of(array: Array) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+
+
 def resolve_device(device: object) -> str:
-    """Either "cpu" or "cuda:N". None picks the current GPU if there is one."""
+    """Returns "cpu" or "cuda:N". None picks the current GPU if there is one."""
     if device == "cpu":
         return "cpu"
     if isinstance(device, str) and device in _PRESENT:
@@ -89,7 +95,7 @@ def resolve_device(device: object) -> str:
 
 
 def as_tensor(array: Array) -> "torch.Tensor":
-    """A torch tensor of the same type, sharing the array's memory where torch can."""
+    """Returns a torch tensor of the same type, sharing the array's memory where torch can."""
     import torch
 
     if is_tensor(array):
@@ -109,17 +115,13 @@ def to_bf16(numbers: Floats) -> Halves:
     return (numbers.view(np.uint32) >> 16).astype(np.uint16)
 
 
-def check_byte_tensor(tensor: Any) -> Any:
-    """Gives it flat."""
-    if tensor.dtype != sys.modules["torch"].uint8 or not tensor.is_contiguous():
-        raise KVCodecError("a tensor that holds compressed bytes must be contiguous uint8")
-    return tensor if tensor.ndim == 1 else tensor.view(-1)
-
-
-def as_bytes(data: Any, *, writable: bool = False) -> Bytes:
-    """A flat view of any buffer in host memory. A CUDA tensor is copied there."""
+def flat_bytes(data: Buffer, *, writable: bool = False) -> "Bytes | torch.Tensor":
+    """Returns a flat view of a buffer's bytes: a tensor if they are on a GPU, else an array."""
     if is_tensor(data):
-        return check_byte_tensor(data).cpu().numpy()
+        if data.dtype != sys.modules["torch"].uint8 or not data.is_contiguous():
+            raise KVCodecError("a tensor that holds compressed bytes must be contiguous uint8")
+        flat = data if data.ndim == 1 else data.view(-1)
+        return flat.numpy() if flat.is_cpu else flat
     try:
         view = np.frombuffer(data, np.uint8)
     except (TypeError, ValueError, BufferError):
@@ -130,3 +132,9 @@ def as_bytes(data: Any, *, writable: bool = False) -> Bytes:
     if writable and not view.flags.writeable:
         raise KVCodecError("the output buffer is read-only; use a bytearray or a uint8 tensor")
     return view
+
+
+def as_bytes(data: Buffer) -> Bytes:
+    """Returns a buffer's bytes in host memory. Only those on a GPU are copied."""
+    flat = flat_bytes(data)
+    return flat.cpu().numpy() if is_tensor(flat) else flat

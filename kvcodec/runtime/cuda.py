@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from kvcodec.errors import KVCodecError
@@ -16,6 +17,8 @@ from kvcodec.runtime.arrays import Records
 from kvcodec.runtime.atomic import atomic_file
 
 OLDEST_ARCHITECTURE = 80
+WARP_THREADS = 32
+_DIGEST_BYTES = 32  # a cached cubin follows its SHA-256
 # Unfused, so that floating-point results have the same bits as in C.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
 _INSTALL = "install kvcodec with its `cuda` extra, or use device cpu"
@@ -28,7 +31,8 @@ def source_folder() -> Path:
     return package / "gpu" if (package / "gpu").is_dir() else package.parent / "gpu"
 
 
-def _bindings() -> tuple[Any, Any]:
+def _bindings() -> tuple[ModuleType, ModuleType]:
+    """Returns NVIDIA's bindings of the driver and of NVRTC, which have no types."""
     try:
         from cuda.bindings import driver, nvrtc
     except ImportError:
@@ -36,7 +40,8 @@ def _bindings() -> tuple[Any, Any]:
     return driver, nvrtc
 
 
-def _call(function: Any, *arguments: Any) -> Any:
+def _call(function: Any, *arguments: object) -> Any:
+    """The bindings return a status and then their results. This raises for a bad status."""
     status, *results = function(*arguments)
     if status:
         raise KVCodecError(f"{function.__name__} failed with {status.name}")
@@ -44,7 +49,7 @@ def _call(function: Any, *arguments: Any) -> Any:
 
 
 def compile_kernels(file: str, architecture: int, defines: tuple[str, ...] = ()) -> bytes:
-    """The cubin of a file in gpu/, from the disk cache if it is there. Needs no GPU."""
+    """Returns the cubin of a file in gpu/, from the disk cache if it is there. It needs no GPU."""
     _, nvrtc = _bindings()
     try:
         version = _call(nvrtc.nvrtcVersion)
@@ -58,8 +63,8 @@ def compile_kernels(file: str, architecture: int, defines: tuple[str, ...] = ())
     path = _cache_folder() / f"{Path(file).stem}-{key[:32]}.cubin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
     cubin = _compile(nvrtc, file, source, headers, options)
     with contextlib.suppress(OSError, KVCodecError):  # a read-only home costs time, nothing more
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,7 +80,7 @@ def _cache_folder() -> Path:
 
 
 def _compile(
-    nvrtc: Any, file: str, source: bytes, headers: dict[str, bytes], options: list[str]
+    nvrtc: ModuleType, file: str, source: bytes, headers: dict[str, bytes], options: list[str]
 ) -> bytes:
     names, texts = [name.encode() for name in headers], list(headers.values())
     program = _call(nvrtc.nvrtcCreateProgram, source, file.encode(), len(names), texts, names)
@@ -93,7 +98,7 @@ def _compile(
 
 
 class Gpu(NamedTuple):
-    context: Any  # the primary one, which torch uses too
+    context: object  # the primary one, which torch uses too
     architecture: int
     processors: int
     shared_per_processor: int
@@ -130,7 +135,7 @@ class _Current:
     def __init__(self, device: str) -> None:
         self._context, self._driver = gpu(device).context, sys.modules["cuda.bindings.driver"]
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> ModuleType:
         _call(self._driver.cuCtxPushCurrent, self._context)
         return self._driver
 
@@ -139,7 +144,7 @@ class _Current:
 
 
 @cache
-def _module(device: str, file: str, defines: tuple[str, ...]) -> Any:
+def _module(device: str, file: str, defines: tuple[str, ...]) -> object:
     cubin = compile_kernels(file, gpu(device).architecture, defines)
     with _Current(device) as driver:
         return _call(driver.cuModuleLoadData, cubin)
@@ -149,6 +154,14 @@ def copy(device: str, target: int, source: int, size: int, stream: int) -> None:
     """Queues a copy between any two addresses. The driver knows which memory each is in."""
     with _Current(device) as driver:
         _call(driver.cuMemcpyAsync, target, source, size, stream)
+
+
+class Grid(NamedTuple):
+    """The shape of a launch."""
+
+    blocks: int
+    threads: int  # in each thread block
+    shared: int = 0  # bytes of dynamic shared memory for each
 
 
 class Kernel:
@@ -168,11 +181,9 @@ class Kernel:
                 gpu(device).shared_per_block - static,
             )
 
-    def launch(
-        self, blocks: int, threads: int, shared: int, stream: int, *parameters: Records
-    ) -> None:
+    def launch(self, grid: Grid, stream: int, *parameters: Records) -> None:
         """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
-        _launch(self.device, stream, [(self, (blocks, threads, shared))], parameters)
+        _launch(self.device, stream, [(self, grid)], parameters)
 
 
 @cache
@@ -188,19 +199,21 @@ class Launch(NamedTuple):
     threads: int
     shared: int = 0
 
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.blocks, self.threads, self.shared)
+
 
 def launch_all(
     device: str, stream: int, launches: Sequence[Launch], parameters: Sequence[Records]
 ) -> None:
     """Queues kernels that take the same parameters."""
-    _launch(device, stream, [(kernel(device, *x[:3]), x[3:]) for x in launches], parameters)
+    kernels = [(kernel(device, x.file, x.name, x.defines), x.grid) for x in launches]
+    _launch(device, stream, kernels, parameters)
 
 
 def _launch(
-    device: str,
-    stream: int,
-    kernels: Sequence[tuple[Kernel, tuple[int, int, int]]],
-    parameters: Sequence[Records],
+    device: str, stream: int, kernels: Sequence[tuple[Kernel, Grid]], parameters: Sequence[Records]
 ) -> None:
     addresses = array("Q", [parameter.ctypes.data for parameter in parameters])
     table = addresses.buffer_info()[0]

@@ -1,14 +1,16 @@
 """GPU memory and streams, borrowed from torch and kept safe whichever streams the caller uses."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime import cuda
-from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.arithmetic import ceil_div, round_up
+from kvcodec.runtime.arrays import Bytes, Records, device_of
 from kvcodec.runtime.threads import made_once
 
 if TYPE_CHECKING:
@@ -17,80 +19,113 @@ if TYPE_CHECKING:
 # How many arrays a launch can carry. The first is cheap to pass; the second takes nearly all of
 # the 32 KB that parameters may have.
 PLACE_CAPACITIES = (64, 496)
-_SMALL_COPY_BYTES = 1 << 16
 CHECKSUM_THREADS = 1024  # as in gpu/common/xxh3.cuh
+_SMALL_COPY_BYTES = 1 << 16  # the driver takes so much over at once, even from pageable memory
+_TABLE_ALIGNMENT = 256  # as that of an allocation
+_STATUS_BYTES = 8
 
 
-def on_device(device: str, table: Records) -> Any:
-    """A table's bytes as an int32 tensor, ready for use on any stream."""
+def on_device(device: str, table: Records) -> "torch.Tensor":
+    """Returns a table's bytes as an int32 tensor, ready for use on any stream."""
     import torch
 
     return torch.tensor(table.reshape(-1).view(np.int32), device=device)
 
 
 def pinned(count: int, dtype: "torch.dtype") -> "torch.Tensor":
-    """Host memory that a GPU copies to and from without waiting."""
+    """Returns host memory that a GPU copies to and from without waiting."""
     import torch
 
     return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
 
 @made_once
-def copy_stream(device: str) -> Any:
-    """For transfers that overlap the kernels on the caller's stream."""
+def copy_stream(device: str) -> "torch.cuda.Stream":
+    """Returns the stream for transfers that overlap the kernels on the caller's stream."""
     return sys.modules["torch"].cuda.Stream(device)
+
+
+def table_offsets(sizes: Sequence[int]) -> list[int]:
+    """Returns where each table lies in an upload that starts with a status, and then its end."""
+    return list(accumulate(round_up(size, _TABLE_ALIGNMENT) for size in (_STATUS_BYTES, *sizes)))
+
+
+def place_groups(places: Records, capacity: int) -> dict[int, Bytes]:
+    """Returns the `Places` parameter of each launch, by the number of its first place."""
+    size, firsts = capacity * places.itemsize, range(0, len(places), capacity)
+    groups = {first: places[first : first + capacity].tobytes() for first in firsts}
+    return {
+        first: np.frombuffer(data.ljust(size, b"\0"), np.uint8) for first, data in groups.items()
+    }
 
 
 class Fetched(NamedTuple):
     """Words on their way to the host."""
 
-    words: Any
-    arrived: Any
+    words: "torch.Tensor"
+    arrived: "torch.cuda.Event"
 
     def result(self) -> Records:
         self.arrived.synchronize()
         return self.words.numpy()
 
 
+class DeviceBytes(NamedTuple):
+    """The first `size` bytes of a CUDA tensor. They are complete, but `stream` will reuse them."""
+
+    tensor: "torch.Tensor"
+    size: int
+    stream: "torch.cuda.Stream"
+
+    def on_host(self) -> Bytes:
+        data = np.empty(self.size, np.uint8)
+        self.copy_to(data.ctypes.data, 0, self.size).synchronize()
+        return data
+
+    def copy_to(self, address: int, start: int, size: int) -> "torch.cuda.Stream":
+        """Queues a copy beside `stream`'s work, and returns the stream that it is on."""
+        device = device_of(self.tensor)
+        copying = copy_stream(device)
+        cuda.copy(device, address, self.tensor.data_ptr() + start, size, copying.cuda_stream)
+        return copying
+
+
 class DeviceWork:
-    """The memory of one encode or decode, of `places` arrays."""
+    """Owns the GPU memory of one encode or decode of `places` arrays, and orders its launches."""
 
     def __init__(self, device: str, places: int) -> None:
         self._torch = sys.modules["torch"]
         self.device = device
         self._index = int(device.removeprefix("cuda:"))
-        self._capacity = PLACE_CAPACITIES[places > PLACE_CAPACITIES[0]]
+        few, many = PLACE_CAPACITIES
+        self._capacity = few if places <= few else many
         self.defines = (f"PLACES={self._capacity}",)
-        self.stream = self._torch.cuda.current_stream(self._index)
+        self.stream: torch.cuda.Stream = self._torch.cuda.current_stream(self._index)
         self._captured = False
-        self._buffers: list[Any] = []
+        self._buffers: list[torch.Tensor] = []
 
-    def temporary(self, size: int) -> Any:
+    def temporary(self, size: int) -> "torch.Tensor":
+        """Returns at least `size` bytes as int32, for use on the current stream alone."""
         try:
-            return self._torch.empty(
-                -(-size // 4) or 1, dtype=self._torch.int32, device=self._index
-            )
+            words = max(ceil_div(size, 4), 1)
+            return self._torch.empty(words, dtype=self._torch.int32, device=self._index)
         except self._torch.OutOfMemoryError:
             raise KVCodecError(
                 f"{self.device} has no room for {size:,} more bytes; take fewer tokens"
             ) from None
 
-    def allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> "torch.Tensor":
+        """Returns memory that lasts as long as this object, on whichever streams it then runs."""
         self._buffers.append(self.temporary(size))
         return self._buffers[-1]
 
     def upload(self, tables: Sequence[Records]) -> list[int]:
-        """Copies small tables, and a clear status, in one transfer. Gives their addresses."""
-        offsets = [256]
-        for table in tables:
-            offsets.append(offsets[-1] + -(-table.nbytes // 256) * 256)
-        size = offsets[-1]
-        # The driver takes a small copy over at once. A large one needs pinned memory not to wait.
-        small = size <= _SMALL_COPY_BYTES
-        staging = None if small else pinned(size // 4, self._torch.int32)
+        """Copies small tables, and a clear status, in one transfer. Returns their addresses."""
+        *offsets, size = table_offsets([table.nbytes for table in tables])
+        staging = None if size <= _SMALL_COPY_BYTES else pinned(size // 4, self._torch.int32)
         view = np.empty(size, np.uint8) if staging is None else staging.numpy().view(np.uint8)
-        view[:8] = 0
-        for table, offset in zip(tables, offsets, strict=False):
+        view[:_STATUS_BYTES] = 0
+        for table, offset in zip(tables, offsets, strict=True):
             view[offset : offset + table.nbytes] = table.reshape(-1).view(np.uint8)
         self._tables = self.allocate(size)
         self.status_address = address = self._tables.data_ptr()
@@ -98,24 +133,24 @@ class DeviceWork:
             cuda.copy(self.device, address, view.ctypes.data, size, self.stream.cuda_stream)
         else:
             self._tables.copy_(staging, non_blocking=True)
-        return [address + offset for offset in offsets[:-1]]
+        return [address + offset for offset in offsets]
 
     @property
-    def status(self) -> Any:
+    def status(self) -> "torch.Tensor":
         """Two words, made by the last `upload`: faults, and the decode-only digest."""
         return self._tables[:2]
 
-    def fetch(self, words: Any) -> Fetched:
+    def fetch(self, words: "torch.Tensor") -> Fetched:
         host = pinned(len(words), words.dtype)
         return Fetched(host.copy_(words, non_blocking=True), self.stream.record_event())
 
-    def lend_to(self, stream: Any) -> None:
+    def lend_to(self, stream: "torch.cuda.Stream") -> None:
         """Keeps the memory from being reused before `stream` is done with it."""
         for buffer in self._buffers:
             buffer.record_stream(stream)
 
     def enter_stream(self) -> int:
-        """The caller's current stream, ordered after the work so far."""
+        """Orders the caller's current stream after the work so far, and returns its handle."""
         stream = self._torch.cuda.current_stream(self._index)
         if self._torch.cuda.is_current_stream_capturing():
             self._captured = True
@@ -130,9 +165,15 @@ class DeviceWork:
             self._torch.cuda.synchronize(self._index)
         self.stream.synchronize()
 
-    def windows(self, places: Records) -> Iterator[tuple[int, Records]]:
-        """The `Places` parameter of each launch. There is one unless the model is very deep."""
-        size = self._capacity * places.itemsize
-        for first in range(0, len(places), self._capacity):
-            given = places[first : first + self._capacity].tobytes()
-            yield first, np.frombuffer(given.ljust(size, b"\0"), np.uint8)
+    def launch_for(
+        self, places: Records, kernel: cuda.Kernel, grid: cuda.Grid, stream: int, *structs: Records
+    ) -> None:
+        """Queues a kernel whose parameters are `structs` and then the `Places`.
+
+        A model with more arrays than one launch can carry takes several. The first struct's
+        `first_place` tells each which arrays are its own.
+        """
+        if grid.blocks:
+            for first_place, group in place_groups(places, self._capacity).items():
+                structs[0]["first_place"] = first_place
+                kernel.launch(grid, stream, *structs, group)

@@ -18,7 +18,7 @@ _MAX_INTEGER_BITS = 4096
 
 
 def parse_json(text: str | bytes, what: str = "the cache's description") -> Any:
-    """For JSON from a file, which must not take more memory or time than the limits allow."""
+    """Parses JSON from a file, within the limits on memory and time. `what` names it in errors."""
     try:
         if isinstance(text, bytes):
             text = text.decode(json.detect_encoding(text), "surrogatepass")
@@ -47,7 +47,7 @@ def require_few_values(text: str) -> None:
 
 
 def copy_metadata(metadata: Mapping[str, Any], max_nesting: int) -> dict[str, Any]:
-    """A deep copy, if it is within the limits and JSON would give it back unchanged."""
+    """Returns a deep copy, if it is within the limits and JSON would give it back unchanged."""
     values = objects = 0
 
     def copy(value: Any, depth: int) -> Any:
@@ -88,8 +88,8 @@ def copy_metadata(metadata: Mapping[str, Any], max_nesting: int) -> dict[str, An
     return copied
 
 
-def _are_plain_integers(values: list[Any]) -> bool:
-    """A quick way through a prompt's token ids."""
+def _are_plain_integers(values: list[int]) -> bool:
+    """Lets a prompt's token ids be copied without a call for each."""
     return set(map(type, values)) == {int} and max(map(int.bit_length, values)) <= _MAX_INTEGER_BITS
 
 

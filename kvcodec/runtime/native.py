@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from kvcodec.runtime.arrays import Records
+
 try:
     from kvcodec._c import ffi, lib
 except ImportError as error:
@@ -13,7 +15,7 @@ except ImportError as error:
         "`pip install -e .`; to use a copy installed elsewhere, run from another directory."
     ) from error
 
-__all__ = ["checked", "ffi", "lib", "pointer", "struct_dtype"]
+__all__ = ["checked", "ffi", "fill", "lib", "new_struct", "pointer", "struct_dtype"]
 
 _SCALARS = {"float": "f4", "double": "f8"} | {
     f"{sign}int{bits}_t": f"{sign or 'i'}{bits // 8}"
@@ -24,7 +26,7 @@ _SCALARS = {"float": "f4", "double": "f8"} | {
 
 @cache
 def struct_dtype(name: str) -> np.dtype[Any]:
-    """A C struct as a NumPy record. Pointers become addresses."""
+    """Returns a C struct's layout as a NumPy record. Pointers become addresses."""
     fields = ffi.typeof(name).fields
     return np.dtype(
         {
@@ -44,12 +46,28 @@ def _format_of(ctype: Any) -> Any:
     return "u8" if ctype.kind == "pointer" else _SCALARS[ctype.cname]
 
 
-def pointer(array: np.ndarray[Any, Any]) -> Any:
-    """A contiguous array as a `void*`. The caller keeps the array alive."""
+def new_struct(name: str, /, **fields: object) -> Records:
+    """Returns one C struct, as an array of length 1. The fields that are not given are zero."""
+    return fill(np.zeros(1, struct_dtype(name)), **fields)
+
+
+def fill(structs: Records, /, **fields: object) -> Records:
+    """Sets fields by name, and returns `structs`. A dict sets those of a nested struct."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            fill(structs[name], **value)
+        else:
+            structs[name] = value
+    return structs
+
+
+def pointer(array: Records) -> Any:
+    """Returns a contiguous array's address as a `void*`. The caller keeps the array alive."""
     return ffi.cast("void*", ffi.from_buffer(array))
 
 
 def checked(status: int) -> int:
+    """Passes a C function's status on, unless it ran out of memory."""
     if status == lib.NO_MEMORY:
         raise MemoryError
     return status

@@ -3,28 +3,33 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import wraps
 from itertools import pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from kvcodec.errors import whole_number
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Progress: TypeAlias = Callable[[int, int], None]  # told how much is done, and of how much
+Progress: TypeAlias = Callable[[int, int], None]  # is told how much is done, and of how much
+Job: TypeAlias = tuple[int, int]  # the items `[first, end)`, which are worked on together
+
+_MIN_SHARED_VALUES = 1 << 15  # handing fewer to a thread costs more than it saves
+_MAX_JOB_VALUES = 1 << 22  # Ctrl-C and progress bars wait for the end of a job
 
 
 def made_once(make: Callable[..., Result]) -> Callable[..., Result]:
-    """`functools.cache` for tables whose address C or a kernel is given.
+    """Caches a constant table whose address is given to C or to a kernel.
 
-    When threads race for the first call, that hands one of them a table that it does not keep.
+    `functools.cache` would not do: when threads race for the first call, it hands one of them a
+    table that it does not keep, and whose address would then dangle.
     """
-    made: dict[tuple[Any, ...], Result] = {}
+    made: dict[Hashable, Result] = {}
 
     @wraps(make)
-    def kept(*arguments: Any) -> Result:
+    def kept(*arguments: Hashable) -> Result:
         if arguments not in made:
             made.setdefault(arguments, make(*arguments))
         return made[arguments]
@@ -38,15 +43,16 @@ def python_is_exiting() -> bool:
 
 
 def thread_count(threads: int | None) -> int:
-    if threads is not None:
-        return whole_number("threads", threads, 1, 4096)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Checks a caller's `threads`. None stands for every core that the process may use."""
+    if threads is None:
+        return len(os.sched_getaffinity(0))
+    return whole_number("threads", threads, 1, 4096)
 
 
 def in_order(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> Iterator[Result]:
-    """Like `map`. It runs only a little ahead of its reader, which bounds the memory held."""
+    """Maps in threads. It runs only a little ahead of its reader, which bounds the memory held."""
     if threads == 1 or len(items) <= 1 or python_is_exiting():  # when a pool refuses work
         yield from map(work, items)
         return
@@ -64,9 +70,10 @@ def in_order(
         pool.shutdown(cancel_futures=True)
 
 
-def split(first: int, end: int, values: int, threads: int) -> list[tuple[int, int]]:
+def split(first: int, end: int, values: int, threads: int) -> list[Job]:
     """Cuts `[first, end)`, which stands for `values` values, into jobs of a useful size."""
     count = end - first
-    shared = min(4 * threads, values >> 15) if threads > 1 else 1
-    jobs = min(count, max(shared, values >> 22, 1))  # short ones, or Ctrl-C would have to wait
+    # Several jobs for each thread even out their loads.
+    shared = min(4 * threads, values // _MIN_SHARED_VALUES) if threads > 1 else 1
+    jobs = min(count, max(shared, values // _MAX_JOB_VALUES, 1))
     return list(pairwise(first + count * job // jobs for job in range(jobs + 1))) if count else []

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcodec.coding.decoder import Decoder
+from kvcodec.coding.decoder import Decoder, Destination
 from kvcodec.coding.placement import PLACE, check_destination, pairs_of, place_of
 from kvcodec.errors import KVCodecError, token_range, whole_number
 from kvcodec.layout import MAX_START
@@ -130,7 +130,7 @@ class Batch:
         key = (device, thread_count(threads))
         if key not in self._decoders:
             self._decoders[key] = lane_decoder(self._pack(), 1, *key)
-        self._decoders[key].run(places, None, False, None)
+        self._decoders[key].run(Destination(places))
         self._decoders[key].check()
 
     def _pack(self) -> Packed:

@@ -1,24 +1,35 @@
-"""TKV1 inside a .kvc: one GPU-layout stream for each array, cut into pieces between blocks."""
+"""TKV1 as a `Coder`: one GPU-layout stream for each array, cut into pieces between blocks."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from kvcodec import container
 from kvcodec.coding import small_rows
 from kvcodec.coding.decoder import Decoder
+from kvcodec.coding.options import CodingOptions, DecodingOptions
 from kvcodec.coding.placement import pairs_of
-from kvcodec.coding.rate import SINK_DIV, Setting, rounded_up, step_for_error, step_for_max_error
+from kvcodec.coding.rate import (
+    ERROR_KNOB,
+    SINK_DIV,
+    Setting,
+    rounded_up,
+    step_for_error,
+    step_for_max_error,
+)
 from kvcodec.coding.sources import Source, Survey
-from kvcodec.container import EMPTY_TABLE, Container, Run
-from kvcodec.container.selection import Part, Selection
-from kvcodec.errors import KVCodecError, damaged, whole_number
+from kvcodec.container import EMPTY_TABLE, Run
+from kvcodec.container.pieces import verify_pieces
+from kvcodec.container.selection import Selection
+from kvcodec.errors import KVCodecError, damaged
 from kvcodec.layout import ArrayLayout, Layout
+from kvcodec.runtime.arithmetic import ceil_div, round_up
 from kvcodec.runtime.arrays import Floats
 from kvcodec.runtime.native import lib, pointer
-from kvcodec.runtime.threads import in_order
+from kvcodec.runtime.threads import in_order, thread_count
 from kvcodec.tkv1.blocks import BlockEncoder, Coded
 from kvcodec.tkv1.lanes import lane_decoder
 from kvcodec.tkv1.settings import Settings
@@ -27,51 +38,54 @@ from kvcodec.tkv1.stream import Header, Stream, find_substreams, parse_header
 from kvcodec.tkv1.tables import MAX_WIDTH, Rows, Tables, Target, blocks_in
 from kvcodec.tkv2.coder import surveys
 
-CARRIES_SMALL_ROWS = False  # its streams are another project's format, so the container does
 BLOCK = 128
-LANE_CH = 32
+LANE_CH = 32  # a trade of decoding speed against size (docs/benchmarks.md)
+_PIECE_TOKENS = 8 * BLOCK
 _WORKING_BYTES = 512 << 20  # of f32 copies, over all the arrays being coded at once
 _ALLOWED_EXCESS = 1.015  # of the RMS error over `error`, as in gpu/tkv2/encode.h
 _F32_ROUNDING = 0.7 * 2**-23  # bounds the RMS error of decoding and RoPE, as a share of the values
+_STEP_MARGIN = 0.98  # a retry aims a little under the allowed error, so that one mostly suffices
+_MAX_PARSING_THREADS = 4  # finding substreams is one cache miss after another
 
 
-def piece_tokens(layout: Layout) -> int:
-    return 8 * BLOCK
+def header(layout: Layout, options: CodingOptions) -> container.Header:
+    """TKV1's streams are another project's format, so the container carries the small rows."""
+    return container.Header("tkv1", dict([options.setting]), _PIECE_TOKENS, layout, small_rows=True)
 
 
-def most_bytes(array: ArrayLayout) -> int:
+def max_bytes(header: container.Header) -> int:
+    return sum(map(_max_stream_bytes, header.layout.arrays)) + small_rows.max_bytes(header)
+
+
+def _max_stream_bytes(array: ArrayLayout) -> int:
     """A residual has at most 49 bits, each of which costs about one once its model has learnt.
 
     Until then it can cost 40 bytes, which is allowed for in a block's first tokens.
     """
-    blocks, learning = -(-array.tokens // BLOCK), min(array.tokens, 8)
+    blocks, learning = ceil_div(array.tokens, BLOCK), min(array.tokens, 8)
     channels = array.heads * (array.dim + 1)
     return 128 + channels * (6 + 8 * array.tokens + blocks * (3 + 32 * learning))
 
 
 class Encoder:
+    knob = ERROR_KNOB
+
     def __init__(
-        self,
-        header: container.Header,
-        sources: Sequence[Source],
-        setting: Setting,
-        threads: int,
-        lane_ch: int | None = None,
+        self, header: container.Header, sources: Sequence[Source], options: CodingOptions
     ) -> None:
-        if setting.name == "lossless":
-            raise KVCodecError("codec tkv1 has no lossless mode; use tkv2")
-        self._lane_ch = (
-            lane_ch if lane_ch is None else whole_number("lane_ch", lane_ch, 2, MAX_WIDTH)
-        )
-        self._bounded = setting.name != "bits"  # otherwise a step may be coarser than asked for
+        self._header, self._options, threads = header, options, thread_count(options.threads)
+        self._bounded = options.setting.name != "bits"  # else a step may be coarser than asked for
         # This also waits for a GPU's queued work, which other threads' streams would not.
         self._arrays = list(zip(sources, surveys(sources, threads), strict=True))
         self._candidates = [small_rows.Candidates.of(*each) for each in self._arrays]
         largest = 4 * max(source.layout.size for source in sources)
         self._together = max(min(threads, len(sources), _WORKING_BYTES // (largest or 1)), 1)
-        self._header, self._threads_each = header, -(-threads // self._together)
+        self._threads_each = ceil_div(threads, self._together)
 
-    def runs(self, setting: Setting) -> Iterator[Run]:
+    def encode(self, coarseness: float | None) -> tuple[container.Header, Iterator[Run]]:
+        return self._header, self._runs(self._options.setting.at(coarseness))
+
+    def _runs(self, setting: Setting) -> Iterator[Run]:
         steps = []
         coded = in_order(lambda each: self._encode(setting, *each), self._arrays, self._together)
         for run, step in coded:
@@ -80,7 +94,7 @@ class Encoder:
         yield small_rows.pieces(self._header, self._candidates, steps)
 
     def _encode(self, setting: Setting, source: Source, survey: Survey) -> tuple[Run, float]:
-        """An array's pieces, and the step that they have."""
+        """Returns an array's pieces, and the step that they have."""
         if not source.layout.tokens:
             return Run.of([EMPTY_TABLE]), 0
         x, spread = source.unrotated(), survey.spread
@@ -102,7 +116,7 @@ class Encoder:
             sink_div=sink_div,
             block=BLOCK,
             gpu=True,
-            lane_ch=self._lane_ch or _lane_width(hd),
+            lane_ch=self._options.lane_ch or _lane_width(hd),
         )
         statistics = Statistics.of(x, tokens, settings, self._threads_each)
         blocks = BlockEncoder(settings, statistics, self._threads_each)
@@ -114,7 +128,12 @@ class Encoder:
             blocks, coded = _within(allowed, source, x, peak, blocks, coded)
         cuts = coded.ends[:-1][:: self._header.piece_tokens // BLOCK]
         table = Header(blocks.settings, tokens, coded.channels).to_bytes()
-        return Run.of([table, *np.split(coded.data, cuts[1:])]), blocks.settings.step
+        pieces = (piece.data for piece in np.split(coded.data, cuts[1:]))
+        return Run.of([table, *pieces]), blocks.settings.step
+
+
+def encoder(header: container.Header, sources: Sequence[Source], options: CodingOptions) -> Encoder:
+    return Encoder(header, sources, options)
 
 
 def _within(
@@ -133,7 +152,7 @@ def _within(
                 f"{source.layout.name} reach {peak:.3g}, too far for TKV1's f32 arithmetic at this "
                 "error; use a larger error, or codec tkv2"
             )
-        step = max(blocks.settings.step * 0.98 * math.sqrt(allowed / made), finest)
+        step = max(blocks.settings.step * _STEP_MARGIN * math.sqrt(allowed / made), finest)
         settings = replace(blocks.settings, step=step, sink_div=_sink_div(step, finest))
         blocks = blocks._replace(settings=settings)
         coded = blocks.encode(x)
@@ -141,13 +160,16 @@ def _within(
 
 
 def _lane_width(hd: int) -> int:
-    """Near LANE_CH, and a multiple of 16 if possible, which allows 16-byte stores."""
+    """Returns a divisor near LANE_CH; a multiple of 16 if possible, for 16-byte stores."""
     widths = [width for width in range(2, MAX_WIDTH + 1, 2) if hd % width == 0]
     return min(widths, key=lambda width: (width % 16 != 0, abs(math.log(width / LANE_CH))))
 
 
 def _finest_step(peak: float) -> float:
-    """A power of two, so that constants of 16 bits come back exactly. Residuals span two peaks."""
+    """Returns the finest step at which residuals, which span two peaks, fit TKV1's 24 bits.
+
+    It is a power of two, so that constants of 16 bits come back exactly, and f32 can hold it.
+    """
     return float(2.0 ** max(math.frexp(peak * 1.001)[1] - 23, -149))
 
 
@@ -158,53 +180,53 @@ def _sink_div(step: float, finest: float) -> int:
 def _step(
     source: Source, setting: Setting, bounded: bool, spread: float, peak: float
 ) -> tuple[float, int]:
-    """The step and `sink_div`. Integers have 24 bits, so sinks give up precision to a far peak."""
+    """Returns the step and `sink_div`. Integers have 24 bits, so a far peak coarsens sinks."""
     layout, scale = source.layout, source.layout.scale or 1.0
     finest = _finest_step(peak)
     if setting.name == "max_error":
         step = step_for_max_error(setting.value / scale, peak, layout.rope is not None)
-        least = (finest + peak * 2.0**-19) * scale
+        lowest = (finest + peak * 2.0**-19) * scale
     elif spread:
-        step, least = step_for_error(setting.value, spread), finest / step_for_error(1, spread)
+        step, lowest = step_for_error(setting.value, spread), finest / step_for_error(1, spread)
     else:
         return finest, 1
     if step < finest and bounded and peak:
         raise KVCodecError(
             f"{layout.name} reach {peak * scale:.3g}, too far for TKV1's 24-bit integers at "
-            f"{setting.name} {setting.value:g}; use {setting.name} {rounded_up(least):g} or more, "
+            f"{setting.name} {setting.value:g}; use {setting.name} {rounded_up(lowest):g} or more, "
             "or codec tkv2"
         )
     step = min(max(step, finest), finest * 2.0**30, 2.0**127)
     return step, _sink_div(step, finest)
 
 
-def decoder(
-    selection: Selection, device: str, verify: bool, threads: int, lasting: bool
-) -> Decoder:
+def decoder(selection: Selection, options: DecodingOptions) -> Decoder:
+    device, verify, threads, _ = options
     if verify:
-        selection.verify(threads)
-    tables = Tables()
-    parse = lambda part: _parse(selection.containers[part.chunk], part)  # noqa: E731
-    # In threads, since finding the substreams is one cache miss after another.
-    for stream, target in list(in_order(parse, selection.extent.parts, min(threads, 4))):
+        verify_pieces(selection, threads)
+    tables, parse, spans = Tables(), partial(_parse, selection), list(selection.spans().table)
+    for stream, target in list(in_order(parse, spans, min(threads, _MAX_PARSING_THREADS))):
         tables.add(stream, target)
-    small = small_rows.SmallRows(selection, device, verify, lasting=True)
-    return lane_decoder(tables.packed(), len(selection.extent.arrays), device, threads, small)
+    small = small_rows.SmallRows(selection, options._replace(reusable=True))
+    return lane_decoder(tables.packed(), len(selection.arrays), device, threads, small)
 
 
-def _parse(stored: Container, part: Part) -> tuple[Stream, Target]:
-    array = part.array
-    table = stored.pieces(part.table_piece, part.table_piece + 1)
+def _parse(selection: Selection, span: np.void) -> tuple[Stream, Target]:
+    """Finds the substreams of one span, and says where their rows belong."""
+    t0, t1, table_piece = (int(span[name]) for name in ("t0", "t1", "table_piece"))
+    stored = selection.containers[span["chunk"]]
+    array, piece_tokens = stored.header.layout.arrays[span["array"]], stored.header.piece_tokens
+    table = stored.pieces(table_piece, table_piece + 1)
     header, size = parse_header(table)
-    s, span = header.settings, stored.header.piece_tokens
-    expected = (len(table), array.heads, array.tokens, array.dim + array.dim % 2, True, 0)
-    if (size, s.heads, header.tokens, s.hd, s.gpu, span % s.block) != expected:
+    s = header.settings
+    expected = (len(table), array.heads, array.tokens, round_up(array.dim, 2), True, 0)
+    if (size, s.heads, header.tokens, s.hd, s.gpu, piece_tokens % s.block) != expected:
         raise damaged(f"the TKV1 stream of {array.name} does not fit the .kvc header")
-    held = blocks_in(header, part.t0 // span * span, min(-(-part.t1 // span) * span, array.tokens))
-    stream = find_substreams(header, stored.pieces(part.pieces.start, part.pieces.stop), 0, held)
-    wanted = blocks_in(header, part.t0, part.t1)
-    first = part.row + s.span * np.arange(wanted.start, wanted.stop)[:, None]
-    pairs = pairs_of(array.rope, array.dim)
-    rows = Rows(first, np.ones_like(first))
-    rope = array.rope is not None
-    return stream, Target(part.t0, part.t1, rows, pairs, rope, array.start, part.place)
+    first, end = t0 // piece_tokens, ceil_div(t1, piece_tokens)
+    held = blocks_in(header, first * piece_tokens, min(end * piece_tokens, array.tokens))
+    pieces = stored.pieces(table_piece + 1 + first, table_piece + 1 + end)
+    stream, wanted = find_substreams(header, pieces, 0, held), blocks_in(header, t0, t1)
+    first_rows = span["row"] + s.span * np.arange(wanted.start, wanted.stop)[:, None]
+    rows, pairs = Rows(first_rows, np.ones_like(first_rows)), pairs_of(array.rope, array.dim)
+    rope, place = array.rope is not None, int(span["place"])
+    return stream, Target(t0, t1, rows, pairs, rope=rope, start=array.start, place=place)

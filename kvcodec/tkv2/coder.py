@@ -1,72 +1,100 @@
-"""TKV2 as `kvcodec.codec` sees a coder."""
+"""TKV2 as a `Coder` (coding/protocols.py): it picks the CPU's or the GPU's way for each array."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from kvcodec.coding.decoder import Decoder
-from kvcodec.coding.rate import DEFAULT_ERROR, Setting
+from kvcodec.coding.options import CodingOptions, DecodingOptions
+from kvcodec.coding.rate import DEFAULT_SETTING, ERROR_KNOB
 from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import Header, Run
 from kvcodec.container.selection import Selection
-from kvcodec.layout import ArrayLayout, Layout
+from kvcodec.layout import Layout
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import device_of, resolve_device
-from kvcodec.tkv2.cpu import CpuEncoding, CpuTiles
-from kvcodec.tkv2.cuda_decoding import CudaTiles
+from kvcodec.runtime.threads import thread_count
+from kvcodec.tkv2.cpu import CpuEncoding, CpuTileDecoder
+from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
 from kvcodec.tkv2.encoding import EmptyArrays, Encoding
-from kvcodec.tkv2.jobs import BLOCK, lanes_of, table_bytes
+from kvcodec.tkv2.jobs import BLOCK, lanes_of, max_table_bytes
 
-CARRIES_SMALL_ROWS = True  # in its tiles
-
-
-def piece_tokens(layout: Layout) -> int:
-    """Fewer for a wide batch, whose pieces would be too large."""
-    return BLOCK if max(map(lanes_of, layout.arrays)) > 1 << 14 else 4 * BLOCK
+_PIECE_TOKENS = 4 * BLOCK
+_MAX_LANES_OF_LONG_PIECES = 1 << 14  # a wider batch gets pieces of one block, to bound their size
+_MAX_UPLOADS = 16  # the last upload's decoding overlaps nothing, so it should be a small share
 
 
-def most_bytes(array: ArrayLayout) -> int:
-    """A value is at most a symbol, an escape and raw bits, 48 bits in all; rANS adds a little."""
-    lanes, blocks = lanes_of(array), -(-array.tokens // BLOCK)
-    return int(table_bytes(lanes, 4)) + blocks * (5 * lanes + 24) + array.size * 25 // 4
+def header(layout: Layout, options: CodingOptions) -> Header:
+    is_wide = max(map(lanes_of, layout.arrays)) > _MAX_LANES_OF_LONG_PIECES
+    return Header("tkv2", dict([options.setting]), BLOCK if is_wide else _PIECE_TOKENS, layout)
+
+
+def max_bytes(header: Header) -> int:
+    """A value is at most a symbol, an escape and raw bits: 48 bits, or 50 with what rANS adds.
+
+    A block also has a state for each lane, a directory entry for each tile, and padding.
+    """
+    return sum(
+        max_table_bytes(lanes_of(array))
+        + ceil_div(array.tokens, BLOCK) * (5 * lanes_of(array) + 24)
+        + array.size * 50 // 8
+        for array in header.layout.arrays
+    )
 
 
 class Encoder:
-    def __init__(
-        self, header: Header, sources: Sequence[Source], setting: Setting, threads: int
-    ) -> None:
-        self._encodings = _measured(
-            sources, header.piece_tokens, setting.name == "lossless", threads
-        )
+    knob = ERROR_KNOB
 
-    def runs(self, setting: Setting) -> Iterator[Run]:
-        for encoding in self._encodings:
-            yield from encoding.runs(setting)
+    def __init__(self, header: Header, sources: Sequence[Source], options: CodingOptions) -> None:
+        self._header, self._setting, threads = (
+            header,
+            options.setting,
+            thread_count(options.threads),
+        )
+        lossless = options.setting.name == "lossless"
+        self._encodings = _measured(sources, threads, header.piece_tokens, lossless=lossless)
+
+    def encode(self, coarseness: float | None) -> tuple[Header, Iterator[Run]]:
+        setting = self._setting.at(coarseness)
+        return self._header, (run for each in self._encodings for run in each.runs(setting))
+
+
+def encoder(header: Header, sources: Sequence[Source], options: CodingOptions) -> Encoder:
+    return Encoder(header, sources, options)
+
+
+def decoder(
+    selection: Selection, options: DecodingOptions, max_uploads: int = _MAX_UPLOADS
+) -> CpuTileDecoder | CudaTileDecoder:
+    if options.device == "cpu":
+        return CpuTileDecoder(selection, options)
+    return CudaTileDecoder(selection, options, max_uploads)
 
 
 def runs_with_tables(
-    sources: Sequence[Source], span: int, tables: Sequence[bytes], threads: int
+    sources: Sequence[Source], piece_tokens: int, tables: Sequence[bytes], threads: int
 ) -> Iterator[Run]:
-    """For arrays on one device whose table pieces the caller has made."""
-    device, usual = device_of(sources[0].array), Setting("error", DEFAULT_ERROR)
-    if device == "cpu":
-        return CpuEncoding(sources, span, False, threads, tables).runs(usual)
-    return CudaEncoding(sources, span, False, device, tables).runs(usual)
+    """Codes arrays on one device, for which a transform has made the table pieces."""
+    if (device := device_of(sources[0].array)) == "cpu":
+        return CpuEncoding(sources, piece_tokens, threads, tables=tables).runs(DEFAULT_SETTING)
+    return CudaEncoding(sources, piece_tokens, device, tables=tables).runs(DEFAULT_SETTING)
 
 
 def spreads(sources: Sequence[Source], threads: int) -> list[float]:
-    """For each array, what `error` is a share of. Every coder goes by this."""
-    encodings = _measured(sources, 4 * BLOCK, False, threads)
-    return [spread for each in encodings for spread in each.spreads()]
+    """Returns what `error` is a share of, for each array. Every coder goes by this."""
+    return [spread for each in _measured(sources, threads) for spread in each.spreads()]
 
 
 def surveys(sources: Sequence[Source], threads: int) -> list[Survey]:
-    """Each array's spread, and what tells its small rows. It refuses NaN and infinity."""
-    encodings = _measured(sources, 4 * BLOCK, False, threads)
-    return [survey for each in encodings for survey in each.surveys()]
+    """Returns each array's spread and the sizes of its rows. It refuses NaN and infinity."""
+    return [survey for each in _measured(sources, threads) for survey in each.surveys()]
 
 
 def _measured(
-    sources: Sequence[Source], span: int, lossless: bool, threads: int
+    sources: Sequence[Source],
+    threads: int,
+    piece_tokens: int = _PIECE_TOKENS,
+    *,
+    lossless: bool = False,
 ) -> list[Encoding | EmptyArrays]:
     """Arrays are coded where they are, so a model may be spread over several devices."""
 
@@ -77,17 +105,8 @@ def _measured(
         if device is None:
             return EmptyArrays(len(group))
         if device == "cpu":
-            return CpuEncoding([source.on_host() for source in group], span, lossless, threads)
-        return CudaEncoding(group, span, lossless, resolve_device(device))
+            readable = [source.on_host() for source in group]
+            return CpuEncoding(readable, piece_tokens, threads, lossless=lossless)
+        return CudaEncoding(group, piece_tokens, resolve_device(device), lossless=lossless)
 
     return [encoding(device, list(group)) for device, group in groupby(sources, device_for)]
-
-
-def decoder(
-    selection: Selection, device: str, verify: bool, threads: int, lasting: bool, windows: int = 16
-) -> Decoder:
-    if device != "cpu":
-        return CudaTiles(selection, device, verify, threads, lasting, windows)
-    if verify:
-        selection.verify(threads)
-    return CpuTiles(selection, threads, lasting)

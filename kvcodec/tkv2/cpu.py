@@ -2,79 +2,87 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
-from kvcodec.coding.decoder import CpuDecoder
-from kvcodec.coding.placement import Slots, slot_map
+from kvcodec.coding.decoder import CpuDecoder, Destination
+from kvcodec.coding.options import DecodingOptions
+from kvcodec.coding.placement import slot_map
 from kvcodec.coding.rate import Setting
 from kvcodec.coding.sources import Source
 from kvcodec.container import Run, checksum
+from kvcodec.container.pieces import StoredRun, needed_pieces, piece_sizes, verify_pieces
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.runtime.arrays import Bytes, Records
-from kvcodec.runtime.native import checked, ffi, lib, pointer
-from kvcodec.runtime.threads import Progress, in_order, split
+from kvcodec.runtime.arrays import Bytes, Records, Words
+from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer
+from kvcodec.runtime.threads import Job, Progress, in_order, split
 from kvcodec.tkv2 import family
+from kvcodec.tkv2.batching import job_ranges
+from kvcodec.tkv2.decoding import decoding_jobs
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, setting_fields
-from kvcodec.tkv2.jobs import TILE_VALUES, WORK, Jobs, job_ranges
-from kvcodec.tkv2.reading import Reading
+from kvcodec.tkv2.jobs import PIECE_ALIGNMENT, TILE_VALUES, Jobs
 
 PATHS = ("portable", "avx2", "avx512")  # as in native/api.h
 
 
 def chosen_path() -> int:
-    """The best instruction set, unless KVCODEC_CPU names a lesser one."""
+    """Returns the best instruction set, unless KVCODEC_CPU names a lesser one."""
     name, usable = os.environ.get("KVCODEC_CPU"), PATHS[: lib.best_path() + 1]
     if name and name not in usable:
         raise KVCodecError(f"KVCODEC_CPU is {brief(name)}; this processor has {', '.join(usable)}")
     return usable.index(name or usable[-1])
 
 
-def _ranges(jobs: Jobs, threads: int) -> list[tuple[int, int]]:
+def _thread_ranges(jobs: Jobs, threads: int) -> list[Job]:
     tiles = int(jobs.first_tiles[-1])
-    # These values take a twentieth of the time that `split` reckons with.
-    return job_ranges(jobs, split(0, tiles, tiles * TILE_VALUES // 2, threads))
+    # TKV2 is faster than the coder that `split` reckons with, so its values count half.
+    tile_ranges = split(0, tiles, tiles * TILE_VALUES // 2, threads)
+    return job_ranges(jobs.first_tiles, [first for first, _ in tile_ranges[1:]])
 
 
 class CpuEncoding(Encoding):
     def __init__(
         self,
         sources: Sequence[Source],
-        span: int,
-        lossless: bool,
+        piece_tokens: int,
         threads: int,
+        *,
+        lossless: bool = False,
         tables: Sequence[bytes] = (),
     ) -> None:
-        super().__init__(sources, span, lossless, tables)
+        super().__init__(sources, piece_tokens, lossless, tables)
         self._threads, self._path = threads, chosen_path()
-        self._ranges = _ranges(self.jobs, threads)
-        self._arrays: dict[str, Records] = {
-            name: np.empty(size, np.uint8) for name, size in self.sizes.items()
+        self._ranges = _thread_ranges(self.jobs, threads)
+        self._buffers: dict[str, Records] = {
+            **{name: np.empty(size, np.uint8) for name, size in self.buffer_sizes.items()},
+            **self.given_buffers,
+            "jobs": self.jobs.table,
+            "pairs": self.jobs.pairs,
+            "family": family.encoding_table(lossless),
+            "class_bounds": family.class_bounds(),
         }
-        self._arrays |= self.given | {"jobs": self.jobs.table, "pairs": self.jobs.pairs}
-        self._arrays["family"] = family.encoding_table(lossless)
-        self._arrays["class_bounds"] = family.class_bounds()
-        self._work = np.zeros(1, WORK)
-        for name, array in self._arrays.items():
-            self._work[name] = array.ctypes.data
-        self._work["slots"] = slot_map(self.slots)
-        self._given = (pointer(self._work), pointer(self.places))
-        measuring = lambda jobs: lib.tkv2_measure(self._path, *self._given, *jobs)  # noqa: E731
-        if not self.given:
-            list(in_order(measuring, self._ranges, threads))
+        addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
+        self._work = new_struct("Tkv2Work", slots=slot_map(self.slots), **addresses)
+        self._arguments = (pointer(self._work), pointer(self.places))
+        if not self.given_buffers:
+            list(in_order(self._measure, self._ranges, threads))
+
+    def _measure(self, jobs: Job) -> None:
+        lib.tkv2_measure(self._path, *self._arguments, *jobs)
 
     def summarise(self, setting: Setting) -> Records:
-        self._work["setting"] = setting_fields(setting)
+        fill(self._work, setting=setting_fields(setting))
         for job in self.table_jobs.tolist():
-            lib.tkv2_tabulate(*self._given, job)
-        return self.checked(self._arrays["summaries"].view(SUMMARY))
+            lib.tkv2_tabulate(*self._arguments, job)
+        return self.checked(self._buffers["summaries"].view(SUMMARY))
 
     def contents(self, buffer: str) -> Bytes:
-        return self._arrays[buffer]
+        return self._buffers[buffer]
 
     def coded_runs(self, setting: Setting) -> Iterator[Run]:
-        if not self.given:
+        if not self.given_buffers:
             self.summarise(setting)
         yield from in_order(lambda jobs: self._encode(setting, *jobs), self._ranges, self._threads)
 
@@ -84,58 +92,61 @@ class CpuEncoding(Encoding):
         while True:
             out = np.empty(room, np.uint8)
             status = lib.tkv2_encode(
-                self._path, *self._given, first, end, pointer(out), room, pointer(sizes)
+                self._path, *self._arguments, first, end, pointer(out), room, pointer(sizes)
             )
             if checked(status) == lib.DONE:
                 break
             if status != lib.NO_ROOM:
                 raise KVCodecError("the cache changed while it was being compressed")
             room *= 4
-        ends = self.checked_sizes(sizes).cumsum().tolist()
-        checksums = [checksum(out[a:b].data) for a, b in zip([0, *ends], ends, strict=False)]
-        return Run(out[: ends[-1]], sizes.tolist(), checksums)
+        bounds = [0, *self.checked_sizes(sizes).cumsum().tolist()]
+        checksums = [checksum(out[start:stop].data) for start, stop in pairwise(bounds)]
+        return Run(out[: bounds[-1]], sizes.tolist(), checksums)
 
 
-class CpuTiles(CpuDecoder):
-    def __init__(self, selection: Selection, threads: int, lasting: bool) -> None:
-        super().__init__(threads)
-        reading = Reading(selection)
-        self._runs = [_own(selection, *run, lasting) for run in reading.runs]
-        starts = np.array([run.ctypes.data for run in self._runs] or [0])
-        shifts = starts - starts[0] - reading.offsets[reading.run_starts[: len(starts)]]
-        offsets = reading.offsets[:-1] + np.repeat(
-            shifts[: len(self._runs)], np.diff(reading.run_starts)
+class CpuTileDecoder(CpuDecoder):
+    """Decodes the pieces where they lie, which jobs give as offsets from the first."""
+
+    def __init__(self, selection: Selection, options: DecodingOptions) -> None:
+        super().__init__(options.threads)
+        if options.verify:
+            verify_pieces(selection, options.threads)
+        decoding, needed = decoding_jobs(selection), needed_pieces(selection)
+        sizes = piece_sizes(selection)
+        offsets = decoding.offsets_for(sizes)
+        self._runs = [_held(selection, run, options.reusable) for run in needed.runs]
+        addresses = np.array([run.ctypes.data for run in self._runs], np.int64)
+        base = addresses[0] if self._runs else 0
+        shifts = addresses - base - offsets[needed.run_starts[:-1]]
+        offsets = offsets[:-1] + np.repeat(shifts, np.diff(needed.run_starts))
+        self._jobs = decoding.jobs._replace(table=decoding.table_for(offsets, sizes))
+        self._work = new_struct(
+            "Tkv2Work",
+            bytes=base,
+            jobs=self._jobs.table.ctypes.data,
+            pairs=self._jobs.pairs.ctypes.data,
+            family=family.decoding_table(decoding.lossless).ctypes.data,
+            setting={"lossless": decoding.lossless},
         )
-        self._jobs = reading.jobs._replace(table=reading.job_table(offsets))
-        self._work = np.zeros(1, WORK)
-        self._work["bytes"], self._work["setting"]["lossless"] = starts[0], reading.lossless
-        self._work["jobs"], self._work["pairs"] = (
-            self._jobs.table.ctypes.data,
-            self._jobs.pairs.ctypes.data,
-        )
-        self._work["family"] = family.decoding_table(reading.lossless).ctypes.data
 
-    def run(
-        self, places: Records, slots: Slots | None, decode_only: bool, progress: Progress | None
-    ) -> None:
-        work, path = self._work.copy(), chosen_path()
-        work["slots"], work["decode_only"] = slot_map(slots), decode_only
+    def run(self, destination: Destination, progress: Progress | None = None) -> None:
+        (places, slots, decode_only), path = destination, chosen_path()
+        work = fill(self._work.copy(), slots=slot_map(slots), decode_only=decode_only)
 
-        def decode(jobs: tuple[int, int]) -> list[int]:
-            status = ffi.new("uint32_t[2]")
-            lib.tkv2_decode(path, pointer(work), pointer(places), *jobs, status)
-            return list(status)
+        def decode(jobs: Job, status: Words) -> None:
+            lib.tkv2_decode(path, pointer(work), pointer(places), *jobs, pointer(status))
 
-        self.run_jobs(decode, _ranges(self._jobs, self.threads), progress)
+        self.run_jobs(decode, _thread_ranges(self._jobs, self.threads), progress)
 
-    def stages(self, places: Records, slots: Slots | None, decode_only: bool) -> Iterator[int]:
-        """As on a GPU, but in one stage."""
-        self.run(places, slots, decode_only, None)
-        yield len(places)
+    def stages(self, destination: Destination) -> Iterator[int]:
+        """Does what `CudaTileDecoder.stages` does, in one stage."""
+        self.run(destination)
+        yield len(destination.places)
 
 
-def _own(selection: Selection, chunk: int, first: int, end: int, lasting: bool) -> Bytes:
-    """Pieces that are aligned, and that the caller cannot change while a plan still needs them."""
-    stored = selection.containers[chunk]
-    pieces = stored.pieces(first, end)
-    return pieces.copy() if pieces.ctypes.data % 8 or (lasting and not stored.frozen) else pieces
+def _held(selection: Selection, run: StoredRun, reusable: bool) -> Bytes:
+    """Returns the run's pieces; as a copy if they are misaligned, or could change under a plan."""
+    stored = selection.containers[run.chunk]
+    pieces = stored.pieces(run.first, run.end)
+    is_misaligned = pieces.ctypes.data % PIECE_ALIGNMENT
+    return pieces.copy() if is_misaligned or (reusable and not stored.frozen) else pieces

@@ -1,80 +1,61 @@
-"""TKV2 decoding on a GPU: uploads, checksums and launches."""
+"""TKV2 decoding on a GPU: uploads, checksums and launches. batching.py has their arithmetic."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvcodec.coding.decoder import CudaDecoder
-from kvcodec.coding.placement import Slots, slot_map
+from kvcodec.coding.decoder import CudaDecoder, Destination
+from kvcodec.coding.options import DecodingOptions
+from kvcodec.coding.placement import slot_map
+from kvcodec.container.pieces import needed_pieces, piece_sizes, require_checksums, verify_pieces
 from kvcodec.container.selection import Selection
 from kvcodec.runtime import cuda
-from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.arrays import Integers, Records
 from kvcodec.runtime.device import CHECKSUM_THREADS, copy_stream, on_device
+from kvcodec.runtime.native import new_struct
 from kvcodec.runtime.threads import Progress, made_once
 from kvcodec.tkv2 import family
-from kvcodec.tkv2.jobs import LAUNCH, WORK
-from kvcodec.tkv2.reading import Reading
+from kvcodec.tkv2.batching import Upload, copies_of, cut_uploads, decoding_grid, is_one_upload
+from kvcodec.tkv2.decoding import decoding_jobs
 
-_WARP_BYTES = 1024 + 32 * 8  # of shared memory: a ring of words, and row addresses
-_BUFFERS = 3
-# The last fields of a Tkv2Work, which a decoder leaves null.
-_ENCODERS_FIELDS = (0,) * list(WORK.fields or ())[::-1].index("setting")
-_LEAST_WINDOW_BYTES = 12 << 20
-_HELD_SHARE = 0.25  # of the raw size; more bytes than that are checked on the host
+if TYPE_CHECKING:
+    import torch
 
-
-class _Window(NamedTuple):
-    """Jobs, and the bytes that they need."""
-
-    first_job: int
-    end_job: int
-    start: int
-    end: int
+_BUFFERS = 3  # one is being decoded, one is being filled, and one keeps the bus from idling
 
 
 @made_once
-def _family_on(device: str, lossless: bool) -> Any:
+def _family_on(device: str, lossless: bool) -> "torch.Tensor":
     return on_device(device, family.decoding_table(lossless))
 
 
-class CudaTiles(CudaDecoder):
-    """A lasting plan keeps all its bytes on the GPU, and decodes in one launch.
+class CudaTileDecoder(CudaDecoder):
+    """A reusable decoder keeps all its bytes on the GPU, and decodes them in one launch.
 
-    Otherwise they pass through a few buffers, in up to `windows` parts, so that uploads overlap
-    decoding.
+    Otherwise large bytes pass through a ring of buffers, in up to `max_uploads` parts, so that
+    each upload overlaps the decoding of the one before it.
     """
 
-    def __init__(
-        self,
-        selection: Selection,
-        device: str,
-        verify: bool,
-        threads: int,
-        lasting: bool,
-        windows: int,
-    ) -> None:
-        super().__init__(device, len(selection.extent.indices))
-        self._lasting = lasting
-        self._reading = reading = Reading(selection)
-        self._sources = [
-            selection.containers[chunk].address(first) for chunk, first, _ in reading.runs
-        ]
-        self._run_offsets = reading.offsets[reading.run_starts].tolist()
-        size = self._run_offsets[-1]
-        # Checksums precede all writes, so checking them here means holding everything.
-        whole = lasting or size < 2 * _LEAST_WINDOW_BYTES
-        whole = whole or (verify and size <= _HELD_SHARE * selection.extent.nbytes)
-        self._windows = (
-            [_Window(0, len(reading.jobs.table), 0, size)] if whole else self._cut(size, windows)
-        )
-        if verify and not whole:
-            selection.verify(threads)
-        room = max(window.end - window.start for window in self._windows)
-        self._rooms = [self.allocate(room).data_ptr() for _ in self._windows[:_BUFFERS]]
-        self._arrived: list[Any] = []
-        if whole:
+    def __init__(self, selection: Selection, options: DecodingOptions, max_uploads: int) -> None:
+        device, verify, threads, self._reusable = options
+        super().__init__(device, len(selection.arrays))
+        decoding, needed = decoding_jobs(selection), needed_pieces(selection)
+        self._jobs, self._lossless, sizes = decoding.jobs, decoding.lossless, piece_sizes(selection)
+        offsets = decoding.offsets_for(sizes)
+        self._sources = [selection.containers[run.chunk].address(run.first) for run in needed.runs]
+        self._run_offsets = offsets[needed.run_starts].tolist()
+        size, raw_size = self._run_offsets[-1], selection.result(None).nbytes
+        if is_whole := is_one_upload(size, raw_size, verify=verify, reusable=self._reusable):
+            self._uploads = [Upload(0, len(self._jobs.table), start=0, end=size)]
+        else:
+            self._uploads = cut_uploads(offsets[decoding.tables], size, max_uploads)
+            if verify:
+                verify_pieces(selection, threads)
+        room = max(upload.end - upload.start for upload in self._uploads)
+        self._ring = [self.allocate(room).data_ptr() for _ in self._uploads[:_BUFFERS]]
+        self._arrivals: list[torch.cuda.Event] = []  # one for each upload on the copy stream
+        if is_whole:
             self._copy(0, self.stream.cuda_stream)
         else:
             self._copying = copy_stream(device)
@@ -82,82 +63,75 @@ class CudaTiles(CudaDecoder):
             self.lend_to(self._copying)
             self._send(0)  # the others wait, or the small tables would queue up behind them
 
-        jobs, pairs = self.upload([reading.job_table(reading.offsets), reading.jobs.pairs])
-        self._addresses = jobs, pairs, _family_on(device, reading.lossless).data_ptr()
+        jobs, pairs = self.upload([decoding.table_for(offsets, sizes), self._jobs.pairs])
+        self._work = {
+            "jobs": jobs,
+            "pairs": pairs,
+            "family": _family_on(device, self._lossless).data_ptr(),
+            "setting": {"lossless": self._lossless},
+        }
         self._kernel = cuda.kernel(device, "tkv2/decode.cu", "tkv2_decode", self.defines)
-        if len(self._windows) > _BUFFERS:  # the bus stays busy while the caller finds destinations
-            self._fill_rooms()
-        if verify and whole and size:
-            selection.require_checksums(self._checksums())
-        elif lasting:
+        if len(self._uploads) > _BUFFERS:  # the bus stays busy while the destinations are checked
+            self._fill_ring()
+        if verify and is_whole and size:
+            require_checksums(selection, self._checksums(offsets[:-1], sizes))
+        elif self._reusable:
             self.wait()  # the caller may now change or free its bytes
 
-    def _cut(self, size: int, windows: int) -> list[_Window]:
-        """Between arrays, since each job needs its array's table."""
-        starts = self._reading.offsets[self._reading.tables]
-        wanted = np.arange(0, size, max(-(-size // windows), _LEAST_WINDOW_BYTES))
-        cuts = sorted({*np.searchsorted(starts, wanted).tolist(), len(starts)})
-        bounds = [*starts[cuts[:-1]].tolist(), size]
-        return list(map(_Window, cuts, cuts[1:], bounds, bounds[1:]))
-
     def _copy(self, index: int, stream: int) -> None:
-        window, offsets = self._windows[index], self._run_offsets
-        target = self._rooms[index % _BUFFERS] - window.start
-        for run in range(bisect_right(offsets, window.start) - 1, len(self._sources)):
-            start, end = max(offsets[run], window.start), min(offsets[run + 1], window.end)
-            if start >= end:
-                break
-            source = self._sources[run] + start - offsets[run]
-            cuda.copy(self.device, target + start, source, end - start, stream)
+        buffer = self._ring[index % _BUFFERS]
+        for run, source, target, size in copies_of(self._uploads[index], self._run_offsets):
+            cuda.copy(self.device, buffer + target, self._sources[run] + source, size, stream)
 
     def _send(self, index: int) -> None:
         self._copy(index, self._copying.cuda_stream)
-        self._arrived.append(self._copying.record_event())
+        self._arrivals.append(self._copying.record_event())
 
-    def _fill_rooms(self) -> None:
-        for index in range(max(len(self._arrived), 1), len(self._rooms)):
+    def _fill_ring(self) -> None:
+        for index in range(max(len(self._arrivals), 1), len(self._ring)):
             self._send(index)
 
-    def _checksums(self) -> Records:
-        reading = self._reading
-        spans = on_device(self.device, np.stack([reading.offsets[:-1], reading.sizes], 1))
-        arguments = np.array([[self._rooms[0]], [spans.data_ptr()]], np.uint64)
+    def _checksums(self, offsets: Integers, sizes: Integers) -> Records:
+        """The kernel takes each piece's offset and size, and puts its checksum over the size."""
+        pieces = on_device(self.device, np.stack([offsets, sizes], 1))
+        addresses = np.array([[self._ring[0]], [pieces.data_ptr()]], np.uint64)
         kernel = cuda.kernel(self.device, "common/checksums.cu", "checksums")
-        kernel.launch(len(reading.sizes), CHECKSUM_THREADS, 0, self.enter_stream(), *arguments)
-        return spans.cpu().numpy().view(np.uint64)[1::2]
+        kernel.launch(cuda.Grid(len(sizes), CHECKSUM_THREADS), self.enter_stream(), *addresses)
+        return pieces.cpu().numpy().view(np.uint64)[1::2]
 
-    def run(
-        self, places: Records, slots: Slots | None, decode_only: bool, progress: Progress | None
-    ) -> None:
-        list(self.stages(places, slots, decode_only))
+    def run(self, destination: Destination, progress: Progress | None = None) -> None:
+        for _ in self._launches(destination):
+            pass
 
-    def stages(self, places: Records, slots: Slots | None, decode_only: bool) -> Iterator[int]:
-        """Queues a window at a time. After each, tells how many leading arrays are complete."""
-        stream = self.enter_stream() if self._lasting else self.stream.cuda_stream
-        gpu = cuda.gpu(self.device)
-        table_bytes = family.decoding_table(self._reading.lossless).nbytes
-        most_warps = min((gpu.shared_per_block - table_bytes) // _WARP_BYTES, 32)
-        first_tiles = self._reading.jobs.first_tiles
-        setting = (0, 0, self._reading.lossless)
-        work = (*self._addresses, slot_map(slots), decode_only, setting, *_ENCODERS_FIELDS)
-        self._fill_rooms()
-        destinations = list(self.windows(places))
-        for index, (first_job, end_job, start, _) in enumerate(self._windows):
-            first_tile, end_tile = int(first_tiles[first_job]), int(first_tiles[end_job])
-            blocks = min(end_tile - first_tile, gpu.processors)
-            if not blocks:
+    def stages(self, destination: Destination) -> Iterator[int]:
+        """Queues an upload's jobs at a time, and yields how many leading arrays are then done."""
+        for end_job in self._launches(destination):
+            yield int(self._jobs.table["place"][end_job:].min(initial=len(destination.places)))
+
+    def _launches(self, destination: Destination) -> Iterator[int]:
+        stream = self.enter_stream() if self._reusable else self.stream.cuda_stream
+        gpu, table_bytes = cuda.gpu(self.device), family.decoding_table(self._lossless).nbytes
+        places, slots, decode_only = destination
+        work = self._work | {"slots": slot_map(slots), "decode_only": decode_only}
+        self._fill_ring()
+        for index, (first_job, end_job, start, _) in enumerate(self._uploads):
+            first_tile, end_tile = (int(self._jobs.first_tiles[j]) for j in (first_job, end_job))
+            if first_tile == end_tile:
                 continue
-            # At least a few warps, which load the tables sooner.
-            warps = min(max(-(-(end_tile - first_tile) // blocks), 8), most_warps)
-            if self._arrived:
-                self.stream.wait_event(self._arrived[index])
-            for first_place, window in destinations:
-                ranges = (first_job, end_job, first_tile, end_tile, first_place)
-                own = (self._rooms[index % _BUFFERS] - start, *work)
-                launch = np.array([(own, *ranges, 0, self.status_address, 0, 0, 0, 0)], LAUNCH)
-                shared = table_bytes + warps * _WARP_BYTES
-                self._kernel.launch(blocks, 32 * warps, shared, stream, launch, window)
-            if index + _BUFFERS < len(self._windows):
+            launch = new_struct(
+                "Tkv2Launch",
+                work=work | {"bytes": self._ring[index % _BUFFERS] - start},
+                first_job=first_job,
+                end_job=end_job,
+                first_tile=first_tile,
+                end_tile=end_tile,
+                status=self.status_address,
+            )
+            if self._arrivals:
+                self.stream.wait_event(self._arrivals[index])
+            grid = decoding_grid(end_tile - first_tile, table_bytes, gpu)
+            self.launch_for(places, self._kernel, grid, stream, launch)
+            if index + _BUFFERS < len(self._uploads):
                 self._copying.wait_stream(self.stream)
                 self._send(index + _BUFFERS)
-            yield int(self._reading.jobs.table["place"][end_job:].min(initial=len(places)))
+            yield end_job

@@ -7,36 +7,33 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kvcodec.coding.placement import PLACE, place_of
-from kvcodec.coding.rate import DEFAULT_ERROR, Setting, step_for_error
+from kvcodec.coding.rate import DEFAULT_SETTING, Setting, step_for_error
 from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Run
+from kvcodec.container.spans import Spans
 from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import ITEM_SIZES, Bytes, Floats, Halves, Records, from_bf16, to_bf16
-from kvcodec.runtime.native import struct_dtype
-from kvcodec.tkv2.jobs import (
-    BLOCK,
-    LANES,
-    Stretch,
-    make_jobs,
-    padded,
-    row_parts,
-    table_bytes,
-)
+from kvcodec.runtime.native import fill, struct_dtype
+from kvcodec.tkv2.jobs import BLOCK, LANES, QUAD, make_jobs, max_table_bytes, padded, row_parts
 from kvcodec.tkv2.stored import never_larger
 
-MOMENTS, CHANNEL = struct_dtype("Tkv2Moments"), struct_dtype("Tkv2Channel")
 SUMMARY = struct_dtype("Tkv2Summary")
-MAX_PIECE_BYTES = 2**32 - 8
+MAX_PIECE_BYTES = 2**32 - 8  # an aligned size that fits 32 bits
+# A first guess at a tile's size; one that outgrows it is coded again. Gaussian values take
+# log2(1.2 / error) bits each, and the margin covers channels that spread more than their array.
+_GAUSSIAN_RATIO, _MARGIN_BITS = 1.2, 2.2
+_LOSSLESS_SHARE, _MAX_ERROR_SHARE = 0.9, 0.6  # of an element's bits, for the other two settings
+_TILE_OVERHEAD_BYTES = 1024  # for the rANS states and the trailer
 
 
-def setting_fields(setting: Setting) -> tuple[float, float, bool]:
-    """Those of a Tkv2Setting."""
-    step_per_spread = step_for_error(setting.value, 1) if setting.name == "error" else 0
-    return (
-        step_per_spread,
-        setting.value * (setting.name == "max_error"),
-        setting.name == "lossless",
-    )
+def setting_fields(setting: Setting) -> dict[str, float]:
+    """Returns the fields of a Tkv2Setting struct."""
+    return {
+        "step_per_spread": step_for_error(setting.value, 1) if setting.name == "error" else 0,
+        "max_error": setting.value if setting.name == "max_error" else 0,
+        "lossless": setting.name == "lossless",
+    }
 
 
 class EmptyArrays:
@@ -57,63 +54,64 @@ class EmptyArrays:
 
 
 class Encoding(ABC):
-    """`sources` are on one device. If their `tables` are given, nothing is measured."""
+    """Arrays on one device. If a transform brings their `tables`, nothing is measured.
+
+    Attributes:
+        buffer_sizes: the bytes of each buffer that a Tkv2Work struct points to, by its field.
+        given_buffers: the contents of those that do not start empty.
+    """
 
     def __init__(
-        self, sources: Sequence[Source], span: int, lossless: bool, tables: Sequence[bytes]
+        self, sources: Sequence[Source], piece_tokens: int, lossless: bool, tables: Sequence[bytes]
     ) -> None:
         self.sources, self.lossless, self.slots = sources, lossless, sources[0].slots
         arrays = [source.layout for source in sources]
-        stretches = [Stretch(array, 0, array.tokens, span, i, 0) for i, array in enumerate(arrays)]
-        self.jobs = make_jobs(stretches, with_tables=True, rotate=not lossless)
+        spans = Spans.whole(arrays, piece_tokens)
+        self.jobs = make_jobs(spans, with_tables=True, rotate=not lossless)
         paged = self.slots is not None
         self.places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
         self.places["gain"] = [array.scale or 1 for array in arrays]
-        table, owners = self.jobs.table, self.jobs.stretches
-        (self.table_jobs,) = (self.jobs.numbers == 0).nonzero()  # one for each array
-        heads, quads, tokens = (
-            table[name][self.table_jobs].astype(np.int64)
-            for name in ("heads", "quads", "array_tokens")
-        )
-        lanes, parts = heads * quads, row_parts(quads)
-        rooms, rows = table_bytes(lanes, 4), heads * parts * tokens
-        table["table"] = (rooms.cumsum() - rooms)[owners]
-        table["first_row_size"], table["row_parts"] = (rows.cumsum() - rows)[owners], parts[owners]
-        self.sizes = {  # of the buffers in a Tkv2Work
-            "bytes": int(rooms.sum()),
-            "moments": int(self.jobs.first_tiles[-1]) * MOMENTS.itemsize,
-            "channels": 4 * int(lanes.sum()) * CHANNEL.itemsize,
-            "summaries": len(arrays) * SUMMARY.itemsize,
-            "row_sizes": 4 * int(rows.sum()),
-            "small_limits": 4 * int(lanes.sum()),
-        }
-        self.given: dict[str, Records] = {}  # some of those buffers' contents
+        self.table_jobs = np.flatnonzero(self.jobs.numbers == 0)  # one for each array
+        heads, quads = spans.table["heads"], ceil_div(spans.table["dim"], QUAD)
+        lanes, parts, owners = heads * quads, row_parts(quads), self.jobs.spans
+        rooms, rows = max_table_bytes(lanes), heads * parts * spans.table["tokens"]
+        fill(self.jobs.table, table=(rooms.cumsum() - rooms)[owners], row_parts=parts[owners])
+        fill(self.jobs.table, first_row_size=(rows.cumsum() - rows)[owners])
+        self.buffer_sizes = {"bytes": int(rooms.sum()), "summaries": len(arrays) * SUMMARY.itemsize}
+        self.given_buffers: dict[str, Records] = {}
         if tables:
             spaced = (table.ljust(room, b"\0") for table, room in zip(tables, rooms, strict=True))
-            self.given["bytes"] = np.frombuffer(b"".join(spaced), np.uint8)
-            self.given["summaries"] = np.array([(0, 0, len(table)) for table in tables], SUMMARY)
-            self.sizes = {name: self.sizes[name] for name in self.given}
+            summaries = fill(np.zeros(len(tables), SUMMARY), table_bytes=list(map(len, tables)))
+            self.given_buffers["bytes"] = np.frombuffer(b"".join(spaced), np.uint8)
+            self.given_buffers["summaries"] = summaries
+        else:
+            self.buffer_sizes |= {
+                "moments": int(self.jobs.first_tiles[-1]) * struct_dtype("Tkv2Moments").itemsize,
+                "channels": QUAD * int(lanes.sum()) * struct_dtype("Tkv2Channel").itemsize,
+                "row_sizes": 4 * int(rows.sum()),
+                "small_limits": 4 * int(lanes.sum()),
+            }
 
     @abstractmethod
     def summarise(self, setting: Setting) -> Records:
-        """Makes the tables, and gives each array's Tkv2Summary."""
+        """Makes the tables, and returns each array's Tkv2Summary."""
 
     def runs(self, setting: Setting) -> Iterator[Run]:
-        """All pieces, in order. A run's bytes are good until the next run is asked for."""
+        """Yields all pieces, in order. A run's bytes last until the next run is asked for."""
         coded = self.coded_runs(setting)
         # Tables are given for a profile's coefficients, which may not have their header's type.
-        return coded if self.given else never_larger(coded, self.jobs, self.sources)
+        return coded if self.given_buffers else never_larger(coded, self.jobs, self.sources)
 
     @abstractmethod
     def coded_runs(self, setting: Setting) -> Iterator[Run]:
-        """Like `runs`, but no piece is stored."""
+        """Does what `runs` does, but keeps a coded piece even if it outgrew its elements."""
 
     @abstractmethod
     def contents(self, buffer: str) -> Bytes:
-        """Of one of the buffers that `sizes` names, on the host."""
+        """Returns one of the buffers that `buffer_sizes` names, on the host."""
 
     def spreads(self) -> list[float]:
-        return self.summarise(Setting("error", DEFAULT_ERROR))["spread"].tolist()
+        return self.summarise(DEFAULT_SETTING)["spread"].tolist()
 
     def surveys(self) -> list[Survey]:
         spreads = self.spreads()
@@ -122,7 +120,7 @@ class Encoding(ABC):
         firsts = self.jobs.table[self.table_jobs]
         return [
             _survey(
-                job, spread, sizes[job["first_row_size"] :], limits[job["first_channel"] // 4 :]
+                job, spread, sizes[job["first_row_size"] :], limits[job["first_channel"] // QUAD :]
             )
             for job, spread in zip(firsts, spreads, strict=True)
         ]
@@ -141,14 +139,14 @@ class Encoding(ABC):
         return sizes
 
     def likely_room(self, setting: Setting) -> int:
-        """Bytes that a tile is unlikely to exceed."""
+        """Returns a size in bytes that a tile is unlikely to exceed."""
         if setting.name == "error":
-            bits = min(max(math.log2(1.2 / setting.value), 0) + 2.2, 32)
+            bits = min(max(math.log2(_GAUSSIAN_RATIO / setting.value), 0) + _MARGIN_BITS, 32)
         else:
             widest = max(ITEM_SIZES[source.layout.dtype] for source in self.sources)
-            bits = 8 * widest * (0.9 if self.lossless else 0.6)
+            bits = 8 * widest * (_LOSSLESS_SHARE if self.lossless else _MAX_ERROR_SHARE)
         tokens = min(int(self.jobs.table["tokens"].max()), BLOCK)
-        return int(padded(int(4 * LANES * tokens * bits / 8) + 1024))
+        return padded(int(QUAD * LANES * tokens * bits / 8) + _TILE_OVERHEAD_BYTES)
 
 
 def _survey(job: np.void, spread: float, sizes: Halves, limits: Floats) -> Survey:

@@ -1,12 +1,13 @@
-"""The static frequency tables. They are part of the format, so only integers go into them."""
+"""The static rANS frequency tables. They are part of the format, so only integers go into them."""
 
 import numpy as np
 
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Floats, Words
 from kvcodec.runtime.native import lib
 from kvcodec.runtime.threads import made_once
 
-SLOTS: int = lib.TKV2_CELLS
+CELLS: int = lib.TKV2_CELLS  # what a table's frequencies add up to
 TABLES: int = lib.TKV2_TABLES
 ESCAPE = -128
 SYMBOLS = range(-127, 128)
@@ -24,7 +25,8 @@ LOSSY = (
 # RMS, in 64ths of the power of two below it.
 _MEANS_AND_DEVIATIONS = ((26, 255), (123, 224), (189, 172), (224, 121), (245, 76), (253, 40))
 _RMS = (72, 91, 114)
-_ONE = 1 << 64
+_ONE = 1 << 64  # of the fixed-point weights
+_ZERO_TABLE_DEVIATION = 0.03  # that of table 0, where all but one symbol in 1,024 are 0
 
 
 def _bell(width: int, square: int, power: int) -> int:
@@ -44,53 +46,59 @@ def _float_weights(mean: int, deviation: int) -> dict[int, int]:
 
 
 def _frequencies(weights: dict[int, int]) -> dict[int, int]:
-    """Shares out all slots but the escape's. Symbols due under an eighth of one get none."""
+    """Shares out all cells but the escape's. Symbols due under an eighth of one get none."""
     total = sum(weights.values())
-    due = {s: w for s, w in sorted(weights.items()) if 8 * SLOTS * w >= total}
-    counts = {s: max(SLOTS * w // total - 2, 1) for s, w in due.items()}
-    for _ in range(SLOTS - 1 - sum(counts.values())):  # the lowest symbol wins a tie
+    due = {s: w for s, w in sorted(weights.items()) if 8 * CELLS * w >= total}
+    counts = {s: max(CELLS * w // total - 2, 1) for s, w in due.items()}
+    for _ in range(CELLS - 1 - sum(counts.values())):  # the lowest symbol wins a tie
         counts[max(due, key=lambda s: due[s] // (2 * counts[s] + 1))] += 1
     return counts
 
 
 @made_once
 def frequencies(lossless: bool) -> list[dict[int, int]]:
-    """For each table, each symbol's slots. The escape has slot 0; symbols follow in order."""
+    """Returns each table's frequencies, by symbol. The escape has cell 0, and symbols follow."""
     if lossless:
         shapes = [(m * rms, d * rms) for m, d in _MEANS_AND_DEVIATIONS for rms in _RMS]
         weights = [_float_weights(*shape) for shape in shapes] + [dict.fromkeys(range(-32, 32), 1)]
     else:
         weights = [{s: _bell(w, 64 * s * s, power) for s in SYMBOLS} for _, w, power in LOSSY]
-    return [{0: SLOTS - 1}, *map(_frequencies, weights)]
+    return [{0: CELLS - 1}, *map(_frequencies, weights)]
 
 
 @made_once
 def decoding_table(lossless: bool) -> Words:
-    """`[table][slot]`, as in gpu/tkv2/decode.h. A last table codes symbol 0 in no bits at all."""
+    """Returns `[table][cell]`: a symbol, the cell's offset among its cells, and its frequency.
+
+    gpu/tkv2/decode.h reads it. A last table codes symbol 0 in no bits at all.
+    """
     rows = []
-    for counts in [{ESCAPE: 1} | table for table in frequencies(lossless)] + [{0: SLOTS}]:
+    for counts in [{ESCAPE: 1} | table for table in frequencies(lossless)] + [{0: CELLS}]:
         symbols, sizes = np.array(list(counts)), np.array(list(counts.values()))
-        offsets = np.arange(SLOTS) - np.repeat(sizes.cumsum() - sizes, sizes)
+        offsets = np.arange(CELLS) - np.repeat(sizes.cumsum() - sizes, sizes)
         rows.append(np.repeat(symbols << 24 | sizes, sizes) | offsets << 12)
     return np.concatenate(rows).astype(np.uint32)
 
 
 @made_once
 def encoding_table(lossless: bool) -> Words:
-    """`[table][symbol + 127]`, as in gpu/tkv2/encode.h; then ceil(2^42 / f) for each frequency."""
+    """Returns `[table][symbol + 127]`: a frequency, and the cumulative frequency before it.
+
+    The reciprocal ceil(2^42 / f) of each frequency f follows, with which gpu/tkv2/encode.h divides.
+    """
     entries = np.full((TABLES + 1, 256), 1 << 16)
     for row, counts in zip(entries, frequencies(lossless), strict=False):
         sizes = np.array(list(counts.values()))
         row[np.array(list(counts)) + 127] = sizes << 16 | 1 + sizes.cumsum() - sizes
-    entries[TABLES, 127] = SLOTS << 16
-    reciprocals = -(-(2**42) // np.maximum(np.arange(SLOTS + 2), 1))
+    entries[TABLES, 127] = CELLS << 16
+    reciprocals = ceil_div(np.full(CELLS + 2, 2**42), np.arange(CELLS + 2).clip(1))
     return np.concatenate([entries.reshape(-1).astype(np.uint32), reciprocals.view(np.uint32)])
 
 
 @made_once
 def class_bounds() -> Floats:
-    """The variance of residuals above which the next class suits them better."""
-    deviations = [0.03, *(deviation for deviation, _, _ in LOSSY)]
+    """Returns, for each class, the variance of residuals above which the next suits them better."""
+    deviations = [_ZERO_TABLE_DEVIATION, *(deviation for deviation, _, _ in LOSSY)]
     while len(deviations) <= lib.TKV2_CLASSES:
         deviations.append(2 * deviations[-3])
     return (np.array(deviations[:-1]) * deviations[1:]).astype(np.float32)

@@ -5,10 +5,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from kvcodec.coding.outputs import DeviceBytes
 from kvcodec.coding.sources import Source
 from kvcodec.container import EMPTY_TABLE, Run
-from kvcodec.runtime.arrays import ITEM_SIZES, Integers, Records
+from kvcodec.runtime.arrays import ITEM_SIZES, Integers, Records, as_bytes
+from kvcodec.runtime.device import DeviceBytes
 from kvcodec.runtime.native import lib
 from kvcodec.tkv2.jobs import Jobs, padded
 
@@ -17,13 +17,16 @@ _NO_LIMIT = np.iinfo(np.int64).max
 
 
 def stored_bytes(jobs: Records) -> Integers:
-    """The size of each job's piece, if it is stored."""
+    """Returns the size that each job's piece has if it is stored."""
     elements = jobs["heads"].astype(np.int64) * jobs["tokens"] * jobs["dim"]
     return lib.TKV2_STORED_HEAD + padded(elements * _ITEM_SIZES[jobs["dtype"]])
 
 
 def never_larger(runs: Iterable[Run], jobs: Jobs, sources: Sequence[Source]) -> Iterator[Run]:
-    """`runs` have a piece for each job, and never end between a table and the piece after it."""
+    """Replaces the pieces that came out larger than stored ones would.
+
+    `runs` have a piece for each job, and never end between a table and the piece after it.
+    """
     table = jobs.table
     as_stored = stored_bytes(table)
     limits = np.where(jobs.numbers == 0, _NO_LIMIT, as_stored)
@@ -38,8 +41,9 @@ def never_larger(runs: Iterable[Run], jobs: Jobs, sources: Sequence[Source]) -> 
         if not len(larger):
             yield run
             continue
-        data = run.data.on_host() if isinstance(run.data, DeviceBytes) else run.data
-        pieces = [data[a:b].data for a, b in pairwise(accumulate(run.sizes, initial=0))]
+        data = run.data.on_host() if isinstance(run.data, DeviceBytes) else as_bytes(run.data)
+        bounds = pairwise(accumulate(run.sizes, initial=0))
+        pieces: list[bytes | memoryview] = [data[start:stop].data for start, stop in bounds]
         for index in larger.tolist():
             job = table[first + index]
             elements = sources[job["place"]].elements(int(job["t0"]), int(job["t1"]))

@@ -19,7 +19,7 @@ from kvcodec import KVCache, Rope, compress, decompress
 from kvcodec.cache import keys_and_values
 from kvcodec.codec import sections
 from kvcodec.profile import decoding
-from kvcodec.tkv2 import cuda_decoding, cuda_encoding
+from kvcodec.tkv2 import batching
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2]
 ROPES = [
@@ -101,8 +101,8 @@ def whole_of(coded):
 
 def make_buffers_small(patch, draw):
     patch.setattr(decoding, "_GROUP_BYTES", draw(st.sampled_from([1, 1 << 19, 1 << 21])))
-    patch.setattr(cuda_decoding, "_LEAST_WINDOW_BYTES", 1 << 12)
-    patch.setattr(cuda_encoding, "_LEAST_WORKING_BYTES", 1 << 14)
+    patch.setattr(batching, "MIN_UPLOAD_BYTES", 1 << 12)
+    patch.setattr(batching, "MIN_WORKING_BYTES", 1 << 14)
     patch.setattr(sections, "_SECTION_BYTES", 1 << 16)
 
 

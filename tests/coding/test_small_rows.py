@@ -168,7 +168,7 @@ def test_their_checksums_come_before_any_write(carried, device):
     data, options = carried
     header, pieces = pieces_of(data)
     flipped = bytearray(data)
-    flipped[data.rindex(pieces[header.small_row_pieces[1]]) + 20] ^= 1
+    flipped[data.rindex(pieces[header.side_pieces["small_rows"][1]]) + 20] ^= 1
     keys, values = (torch.zeros(1, 2, 1100, dim, device=device) for dim in (8, 16))
     with pytest.raises(KVCodecError, match="small rows fails its checksum"):
         kvcodec.decompress_into(flipped, keys, values, **options)
@@ -202,9 +202,9 @@ def piece_of(*rows, count=None, dim=16):
 def test_false_pieces_with_right_checksums(forged, carried, device):
     data, options = carried
     header, pieces = pieces_of(data)
-    pieces[header.small_row_pieces[0]] = piece_of((1, 7, 0, 1))
+    pieces[header.side_pieces["small_rows"][0]] = piece_of((1, 7, 0, 1))
     decompress(resealed(header, pieces), device=device, **options)
-    pieces[header.small_row_pieces[0]] = forged
+    pieces[header.side_pieces["small_rows"][0]] = forged
     with pytest.raises(KVCodecError, match="damaged data: .*small rows"):
         decompress(resealed(header, pieces), device=device, **options)
     with pytest.raises(KVCodecError, match="damaged data: .*small rows"):

@@ -45,7 +45,7 @@ def test_a_range_or_a_layer_reads_only_its_own_pieces(codec, device):
     stored = container.Container(data)
     table, span = stored.header.first_pieces[1], stored.header.piece_tokens
     holed = bytearray(data)
-    own = {table, table + 2, *stored.header.small_row_pieces[1:2]}
+    own = {table, table + 2, *stored.header.side_pieces["small_rows"][1:2]}
     for piece in set(range(len(stored.bounds) - 1)) - own:
         start, end = stored.bounds[piece : piece + 2]
         holed[start:end] = b"\xff" * (end - start)

@@ -12,7 +12,7 @@ import torch
 from support.caches import ROOT, pieces_of, real
 
 from kvcodec import KVCache, Rope, compress, tkv1
-from kvcodec.coding.placement import DTYPE_CODES
+from kvcodec.runtime.arrays import DTYPE_CODES
 from kvcodec.tkv2.family import decoding_table
 
 FLAGS = ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", "-ffp-contract=off"]

@@ -201,7 +201,7 @@ def unrotated(array, rows, first):
 
 def small_rows_in(header, pieces):
     """(array, head, token, f32 values) for each small row that the container carries."""
-    for number, piece in enumerate(pieces[i] for i in header.small_row_pieces):
+    for number, piece in enumerate(pieces[i] for i in header.side_pieces["small_rows"]):
         count = int.from_bytes(piece[:4], "little")
         at = 4 + 10 * count
         for index, token, head, peak in struct.iter_unpack("<HHIH", piece[4:at]):

@@ -194,5 +194,5 @@ def test_the_gpu_schedule_covers_each_lane_once_in_disjoint_memory(processors, s
             assert offset >= free
             free = offset + 32 * int(packed.sides["hot_words"][members].max())
             seen += members.tolist()
-        assert 4 * free <= shared_bytes <= max(shared, 99 * 1024)
+        assert 4 * free <= grid.shared <= max(shared, 99 * 1024)
     assert sorted(seen) == list(range(batch.n_lanes))

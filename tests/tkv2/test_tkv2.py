@@ -11,7 +11,7 @@ from support.tkv2_reference import decode_array, is_stored, tiles_of
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, compress, decompress
 from kvcodec.runtime.native import lib
-from kvcodec.tkv2 import cuda_decoding, cuda_encoding, family
+from kvcodec.tkv2 import batching, family
 from kvcodec.tkv2.cpu import PATHS
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -256,8 +256,8 @@ def test_gpu_checksums_for_pieces_of_every_length():
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"lossless": True}, {"max_error": 1e-4}], ids=str)
 def test_large_caches_pass_through_small_buffers(sample, options, monkeypatch):
-    monkeypatch.setattr(cuda_decoding, "_LEAST_WINDOW_BYTES", 1 << 16)
-    monkeypatch.setattr(cuda_encoding, "_LEAST_WORKING_BYTES", 1 << 18)
+    monkeypatch.setattr(batching, "MIN_UPLOAD_BYTES", 1 << 16)
+    monkeypatch.setattr(batching, "MIN_WORKING_BYTES", 1 << 18)
     out = torch.empty(kvcodec.max_size(sample), dtype=torch.uint8, pin_memory=True)
     data = out[: kvcodec.compress_into(out, moved(sample, "cuda"), **options)]
     assert data.numpy().tobytes() == compress(sample, **options)

@@ -1,0 +1,65 @@
+"""The seams between `kvcodec.codec` and what it runs: coders, and transforms in front of them."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, Protocol, runtime_checkable
+
+from kvcodec.coding.decoder import Decoder
+from kvcodec.coding.rate import Knob, Setting
+from kvcodec.coding.sources import Source
+from kvcodec.container import Header, Run
+from kvcodec.container.selection import Selection
+from kvcodec.layout import Layout
+
+if TYPE_CHECKING:  # options hold a Transform
+    from kvcodec.coding.options import CodingOptions, DecodingOptions
+
+
+class Encoder(Protocol):
+    """One cache, measured once, which can then be coded at several rates."""
+
+    @property
+    def knob(self) -> Knob:
+        """What the search for `bits` turns."""
+
+    def encode(self, coarseness: float | None) -> tuple[Header, Iterator[Run]]:
+        """Codes the cache at a value of the knob, or without one as the options' setting asks.
+
+        Returns the header and all pieces in order. A run's bytes last until the next is asked for.
+        """
+
+
+class Coder(Protocol):
+    """Turns arrays into pieces and back. The modules tkv2.coder and tkv1.coder are two."""
+
+    def header(self, layout: Layout, options: "CodingOptions") -> Header:
+        """Returns the longest header that such a cache can get, or refuses the cache."""
+
+    def max_bytes(self, header: Header) -> int:
+        """Returns the most that can be needed beyond `header.front_bytes`."""
+
+    def encoder(
+        self, header: Header, sources: Sequence[Source], options: "CodingOptions"
+    ) -> Encoder: ...
+
+    def decoder(self, selection: Selection, options: "DecodingOptions") -> Decoder: ...
+
+
+@runtime_checkable
+class Transform(Protocol):
+    """Rewrites a cache so that it codes smaller. A `Profile` is one.
+
+    It leaves a `TransformRecord` of its `kind` in the header, and owns the side pieces that the
+    record names.
+
+    Attributes:
+        hash: identifies it, in headers and in a store's keys.
+    """
+
+    kind: ClassVar[str]
+    hash: str
+
+    def setting_for(self, given: Setting | None, codec: str) -> Setting:
+        """Returns the setting to code with, or refuses one that it cannot serve."""
+
+    def coder(self) -> Coder:
+        """Returns the transform together with the coder behind it."""

@@ -1,0 +1,93 @@
+"""How work is cut up for a GPU: uploads, their copies, batches of encoding, and launches.
+
+This is arithmetic alone, so that it is tested without a GPU.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arrays import Integers
+from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid
+from kvcodec.runtime.threads import Job
+
+MIN_UPLOAD_BYTES = 12 << 20  # a smaller upload is over before the host has queued the next
+MIN_WORKING_BYTES = 32 << 20
+# These two bound the GPU memory of a call, as shares of the raw cache's size: the bytes that a
+# decode holds to check them, and a batch's coded tiles together with the pieces made of them.
+_HELD_SHARE, _WORKING_SHARE = 0.25, 0.21
+_WARP_SHARED_BYTES = 1024 + WARP_THREADS * 8  # a ring of rANS words, and row addresses
+_MIN_WARPS, _MAX_WARPS = 8, 32  # of a thread block; several load its tables sooner than one
+
+
+class Upload(NamedTuple):
+    """Jobs `[first_job, end_job)`, and the bytes `[start, end)` of the pieces that they need."""
+
+    first_job: int
+    end_job: int
+    start: int
+    end: int
+
+
+class Copy(NamedTuple):
+    """The part of an upload that comes from one run of stored pieces."""
+
+    run: int
+    source: int  # the offset in the run
+    target: int  # the offset in the upload
+    size: int
+
+
+def is_one_upload(size: int, raw_size: int, *, verify: bool, reusable: bool) -> bool:
+    """Whether all `size` bytes are to be on the GPU at once.
+
+    Checksums precede all writes, so the GPU can check only what it holds whole.
+    """
+    return reusable or size < 2 * MIN_UPLOAD_BYTES or (verify and size <= _HELD_SHARE * raw_size)
+
+
+def cut_uploads(table_offsets: Integers, size: int, max_uploads: int) -> list[Upload]:
+    """Cuts between arrays, since each job needs its array's table, at `table_offsets[job]`."""
+    wanted = np.arange(0, size, max(ceil_div(size, max_uploads), MIN_UPLOAD_BYTES))
+    cuts = sorted({*np.searchsorted(table_offsets, wanted).tolist(), len(table_offsets)})
+    bounds = [*table_offsets[cuts[:-1]].tolist(), size]
+    return list(map(Upload, cuts, cuts[1:], bounds, bounds[1:]))
+
+
+def copies_of(upload: Upload, run_offsets: Sequence[int]) -> Iterator[Copy]:
+    """`run_offsets` has where each run starts among the needed bytes, and lastly their size."""
+    for run in range(bisect_right(run_offsets, upload.start) - 1, len(run_offsets) - 1):
+        start, end = max(run_offsets[run], upload.start), min(run_offsets[run + 1], upload.end)
+        if start >= end:
+            break
+        yield Copy(run, start - run_offsets[run], start - upload.start, end - start)
+
+
+def decoding_grid(tiles: int, table_bytes: int, gpu: Gpu) -> Grid:
+    """One thread block a processor, with a warp for each tile as far as shared memory allows."""
+    blocks = min(tiles, gpu.processors)
+    max_warps = min((gpu.shared_per_block - table_bytes) // _WARP_SHARED_BYTES, _MAX_WARPS)
+    warps = min(max(ceil_div(tiles, blocks), _MIN_WARPS), max_warps)
+    return Grid(blocks, WARP_THREADS * warps, shared=table_bytes + warps * _WARP_SHARED_BYTES)
+
+
+def encoding_batches(first_tiles: Integers, first_job: int, room: int, raw_size: int) -> list[Job]:
+    """Cuts the jobs from `first_job` on into batches that fit, with `room` bytes for each tile."""
+    first, end = int(first_tiles[first_job]), int(first_tiles[-1])
+    count = int(2 * room * (end - first) // max(raw_size * _WORKING_SHARE, MIN_WORKING_BYTES)) + 1
+    cuts = [first + (end - first) * batch // count for batch in range(1, count)]
+    ranges = job_ranges(first_tiles, cuts)
+    return [(max(first, first_job), end) for first, end in ranges if end > first_job]
+
+
+def job_ranges(first_tiles: Integers, tile_cuts: Sequence[int]) -> list[Job]:
+    """Returns ranges of whole jobs that cover all of them, and meet near the given tiles.
+
+    A table has no tiles, so it stays with the piece after it.
+    """
+    cuts = np.searchsorted(first_tiles, tile_cuts).tolist()
+    return list(pairwise(sorted({0, *cuts, len(first_tiles) - 1})))
