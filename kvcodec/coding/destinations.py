@@ -9,7 +9,7 @@ from kvcodec.coding.placement import PLACE, Place, Slots, check_destination, pla
 from kvcodec.container.selection import Selection, derived
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout
-from kvcodec.runtime.arrays import Array, Records, is_array, is_tensor
+from kvcodec.runtime.arrays import Array, Records, is_array
 
 Layers: TypeAlias = Sequence[Array | None] | Array  # one for each layer, or all of them stacked
 
@@ -39,9 +39,7 @@ def places_for(
         slots.check_within(outs[smallest], arrays[smallest].name)
     if description is not None:
         places = places.view(np.uint8).copy().view(PLACE)  # NumPy copies records far more slowly
-        places["data"] = addresses = [out.data_ptr() for out in outs]
-        if not all(addresses):
-            _refuse_without_memory(arrays, outs)
+        places["data"] = [out.data_ptr() for out in outs]
     return places
 
 
@@ -54,17 +52,12 @@ def _last_accepted(selection: Selection) -> list[tuple[object, Records]]:
 def _description(device: str, outs: list[Any], slots: Slots | None) -> object:
     """Returns all that `_place` looks at but the addresses, or None unless `outs` are tensors."""
     try:
-        each = [(out.shape, out.stride(), out.dtype, out.device, out.is_neg()) for out in outs]
-    except AttributeError:
+        each = [
+            (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), not x.data_ptr()) for x in outs
+        ]
+    except (AttributeError, RuntimeError):  # the latter for a sparse tensor
         return None
     return device, None if slots is None else len(slots.array), each
-
-
-def _refuse_without_memory(arrays: Sequence[ArrayLayout], outs: Sequence[Array]) -> None:
-    """The decoders would take a null address for an array that is not to be stored."""
-    for array, out in zip(arrays, outs, strict=True):
-        if is_tensor(out) and out.numel() and not out.data_ptr():
-            raise KVCodecError(f"the destination of {array.name} has no memory of its own")
 
 
 def refuse_shared(selection: Selection, checksums: Sequence[Records], places: Records) -> None:

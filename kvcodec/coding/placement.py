@@ -60,6 +60,8 @@ def place_of(
         strides, unit = array.strides, 1
     elif array.is_neg() or array.is_sparse:
         raise KVCodecError("a tensor is sparse, or a negated view; pass a plain copy of it")
+    elif array.numel() and not array.data_ptr():
+        raise KVCodecError("a tensor has no memory behind it; its storage may have been freed")
     else:
         strides, unit = array.stride(), item
     if paged and shape[0] * shape[2] > MAX_SLOTS:

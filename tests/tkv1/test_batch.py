@@ -185,7 +185,7 @@ def test_the_gpu_schedule_covers_each_lane_once_in_disjoint_memory(processors, s
     for name in GPU_STREAMS * 9:
         batch.add(vector(name), Placement(strided(0, 0)))
     packed = batch._pack()
-    order, warps, shared_bytes = lanes.schedule(packed, processors, shared)
+    order, warps, grid = lanes.schedule(packed, processors, shared)
     seen = []
     for block in warps:
         free = 0
