@@ -1,7 +1,12 @@
-"""Caches in files, ours and other programs' (docs/files.md)."""
+"""Reads and writes caches in files: .kvc, and those of other programs (docs/files.md).
+
+`formats` picks a module in readers/, which says where the cache's arrays lie in the file's bytes.
+`packing` codes those in place, and keeps all other bytes in a frame (`frames`). `unpacking` writes
+both back to where they were.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kvcodec.files.loading import load, save
 
@@ -11,14 +16,9 @@ if TYPE_CHECKING:
 
 __all__ = ["compress_file", "decompress_file", "load", "save", "verify_file"]
 
-_ON_DEMAND = {
-    "compress_file": "packing",
-    "decompress_file": "unpacking",
-    "verify_file": "unpacking",
-}
 
-
-def __getattr__(name: str) -> Any:
-    if name in _ON_DEMAND:  # the readers would slow every start-up
-        return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
+def __getattr__(name: str) -> object:
+    if name in __all__:  # Importing the readers would slow every start-up.
+        module = "packing" if name == "compress_file" else "unpacking"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

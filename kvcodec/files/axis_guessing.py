@@ -15,35 +15,38 @@ from kvcodec.files.regions import Region
 from kvcodec.runtime.arrays import Bytes
 
 _MAX_AXES = 6
+# These are the sizes that models have. An axis that is longer is more likely something else.
 _FEW_HEADS, _USUAL_HEADS, _MAX_HEADS = 8, 32, 128
-_FEW_TOKENS = 16
 _USUAL_DIM, _WIDE_DIM = 128, 256
-_LATENT_DIM = 576  # the widest head is a latent cache's, which has no values
-_MIN_FUSED_DIM = 16
+_FEW_TOKENS = 16  # An axis this short could as well be the heads.
+_LATENT_DIM = 576  # The widest head is a latent cache's, which has no values.
+_MIN_FUSED_DIM = 16  # A narrower dim is not tried as keys and values side by side.
 
 # These follow from the figures in axis_statistics.py. A contrast is by how much the likeness of one
 # half of a tensor exceeds that of the other.
 _MAX_VALUE_LIKENESS = 0.4
-_KV_CONTRAST = 0.12  # keys and their values have more in nearly every layer
-_SURE_CONTRAST = 0.2  # halves of keys and values that were cut along another axis have less
-_TWO_HEADS_CONTRAST = 0.35  # two heads of keys have less
-_KV_UNEVENNESS = 1.5  # halves that differ this much in size must not share a step
-_KV_DOMINANCE = 2  # the first half of a head of keys is at most about 1.2 times the second
-_LAYER_UNEVENNESS = 3  # the values of one layer's heads differ by up to about 2
+_KV_CONTRAST = 0.12  # Keys and their values have more in nearly every layer.
+_SURE_CONTRAST = 0.2  # Halves of keys and values that were cut along another axis have less.
+_TWO_HEADS_CONTRAST = 0.35  # Two heads of keys have less.
+_KV_UNEVENNESS = 1.5  # Halves that differ this much in size must not share a step.
+_KV_DOMINANCE = 2  # The first half of a head of keys is at most about 1.2 times the second.
+_LAYER_UNEVENNESS = 3  # The values of one layer's heads differ by up to about 2.
 
 
 class Clues(NamedTuple):
     """What the tensors' names tell."""
 
-    keys_only: bool  # each holds only keys, and any values are in other tensors
-    both: bool  # a name such as "kv_cache" says that it holds keys and values
-    stacked: bool  # there is no tensor for each layer, so one may hold several
-    may_be_paired: bool = False  # the tensors may be keys and values by turns
+    keys_only: bool  # Each holds only keys, and any values are in other tensors.
+    both: bool  # A name such as "kv_cache" says that it holds keys and values.
+    stacked: bool  # There is no tensor for each layer, so one may hold several.
+    may_be_paired: bool = False  # The tensors may be keys and values by turns.
 
 
 class Guess(NamedTuple):
+    """Names for a tensor's axes, and a line for the user if they may be wrong."""
+
     axes: Axes
-    doubt: str
+    doubt: str = ""
 
 
 class _Split(NamedTuple):
@@ -54,21 +57,26 @@ class _Split(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
+        """Whether keys and values have the axis to themselves."""
         return self.form == "kv"
 
 
 class _Tokens(NamedTuple):
+    """The axis that is taken for the tokens."""
+
     axis: int
-    is_singled_out: bool = False  # by the numbers
-    is_contradicted: bool = False  # the numbers point to another axis, which is too short
+    is_singled_out: bool = False  # The numbers point to this axis alone.
+    is_contradicted: bool = False  # The numbers point to another axis, which is too short.
 
 
 class _Halves(NamedTuple):
+    """How the numbers differ on the two sides of a split."""
+
     split: _Split
     keys: float  # the first half's likeness along the tokens
-    values: float
-    unevenness: float
-    first_dominates: bool
+    values: float  # the second half's
+    unevenness: float  # how many times larger one half's numbers are
+    first_dominates: bool  # whether the first half is larger than that of a head of keys can be
 
     @property
     def contrast(self) -> float:
@@ -82,20 +90,22 @@ class _Halves(NamedTuple):
 
     @property
     def are_likely(self) -> bool:
-        """Halves of keys can differ in size too, but then both are like keys.
+        """Whether the halves differ in size as keys and values do.
 
-        So are values with a large bias. But where keys are uneven, their later channels are larger.
+        Two halves of keys can differ too, but then both have the likeness of keys. Values with a
+        large bias also have that. They are told apart by which half is larger: where keys are
+        uneven, it is the later channels.
         """
         could_be_values = min(self.keys, self.values) < KEY_LIKENESS or self.first_dominates
         return self.unevenness > _KV_UNEVENNESS and could_be_values
 
 
 def guess(keys: Sequence[Region], values: Sequence[Region], data: Bytes, clues: Clues) -> Guess:
-    """One reading for tensors that have the same number of axes.
+    """Names the axes of tensors that have the same number of axes.
 
     Args:
         keys: the tensors that hold the keys, and perhaps the values too.
-        values: those that are known to hold values.
+        values: the tensors that are known to hold values.
     """
     shape = max(keys, key=lambda region: region.nbytes).shape
     if len(shape) > _MAX_AXES:
@@ -107,7 +117,7 @@ def guess(keys: Sequence[Region], values: Sequence[Region], data: Bytes, clues: 
 
     split, kv_is_sure, likeness = None, True, sample.likeness(tokens)
     if not clues.keys_only:
-        halves = _all_halves(keys, data, shape, tokens, dim)
+        halves = _all_halves(keys, data, tokens, dim)
         split, kv_is_sure = _kv_split(shape, rest, tokens, halves, clues)
         likeness = next((each.keys for each in halves if each.split == split), likeness)
     kv = split.axis if split and split.is_whole else None
@@ -118,7 +128,7 @@ def guess(keys: Sequence[Region], values: Sequence[Region], data: Bytes, clues: 
         raise _unclear(shape)
     roles = dict(zip(reversed(rest), reversed(usual), strict=False))
     rest_is_sure = True
-    if clues.stacked and len(rest) in (1, 2):  # so the first of them could be the layers
+    if clues.stacked and len(rest) in (1, 2):  # The first of them could be the layers.
         same_rank = [each for each in values if len(each.shape) == len(shape)]
         value_sample = Sample.of(same_rank, data) if kv is None else sample.at(kv, 1)
         first = _FirstAxis(shape, rest[0], tokens, kv, sample, value_sample)
@@ -133,16 +143,16 @@ def guess(keys: Sequence[Region], values: Sequence[Region], data: Bytes, clues: 
     is_usual = tokens == len(shape) - 2 and not (found.is_contradicted or _is_odd(shape, axes))
     tokens_are_sure = is_usual or (found.is_singled_out and likeness > KEY_LIKENESS)
     if tokens_are_sure and kv_is_sure and rest_is_sure:
-        return Guess(axes, "")
+        return Guess(axes)
     return Guess(axes, f"{brief(list(shape))} may not be {phrase(axes)}; --axes settles it")
 
 
 def hidden_values(keys: Sequence[Region], axes: Axes, data: Bytes) -> str:
-    """A doubt, if tensors that the user called keys look as if they held the values too."""
+    """Returns a doubt if tensors that the user called keys look as if they held the values too."""
     if has(axes, "kv"):
         return ""
     shape = max(keys, key=lambda region: region.nbytes).shape
-    for each in _all_halves(keys, data, shape, axes.index("tokens"), axes.index("dim")):
+    for each in _all_halves(keys, data, axes.index("tokens"), axes.index("dim")):
         axis, form = each.split
         if each.are_clear or (each.are_likely and axes[axis] != "layers"):
             better = ",".join((*axes[:axis], form.format(axes[axis]), *axes[axis + 1 :]))
@@ -158,9 +168,10 @@ def _unclear(shape: tuple[int, ...]) -> KVCodecError:
 
 
 def _token_axis(shape: tuple[int, ...], sample: Sample, clues: Clues) -> _Tokens:
-    """The longest axis along which the numbers are alike, or else one too long for the heads."""
+    """Picks the longest axis along which numbers are alike, or else one too long for heads."""
     usual = len(shape) - 2
     likeness = [sample.likeness(axis) for axis in range(len(shape))]
+    # An axis counts if it has a third of the best one's likeness.
     alike = [axis for axis in range(len(shape)) if likeness[axis] > max(likeness) / 3]
     if usual in alike and shape[usual] > SINKS:
         return _Tokens(usual, is_singled_out=True)
@@ -168,7 +179,7 @@ def _token_axis(shape: tuple[int, ...], sample: Sample, clues: Clues) -> _Tokens
         longest = max(alike, key=shape.__getitem__)
         if longest >= usual - 1:
             is_plausible = shape[longest] > min(shape[usual], SINKS)
-        else:  # it could be a batch of one or two tokens, which are too few to be alike
+        else:  # It could be a batch of one or two tokens, which are too few to be alike.
             could_be_batch = shape[usual] <= 2 and shape[usual - 1] > 1
             is_plausible = shape[longest] > shape[usual] and not could_be_batch
         if is_plausible:
@@ -177,45 +188,43 @@ def _token_axis(shape: tuple[int, ...], sample: Sample, clues: Clues) -> _Tokens
 
     rivals = [axis for axis in alike or range(usual) if axis < usual]
     if clues.stacked and len(shape) >= 5 and shape[1] <= 2 and not alike:
-        rivals.remove(0)  # the layers
+        rivals.remove(0)  # As in [layers, kv, ...], it is the layers.
     longest = max(rivals, key=shape.__getitem__, default=usual)
     too_many_heads = _USUAL_HEADS if 1 < shape[usual] <= _FEW_TOKENS else _MAX_HEADS
     if 0 < shape[usual] <= _MAX_HEADS and shape[longest] > too_many_heads:
         return _Tokens(longest)
-    is_contradicted = usual not in alike and any(shape[axis] > SINKS for axis in alike)
-    return _Tokens(usual, alike == [usual], is_contradicted and shape[usual] > 2)
+    is_contradicted = usual not in alike and shape[usual] > 2  # Fewer tokens cannot be alike.
+    is_contradicted &= any(shape[axis] > SINKS for axis in alike)
+    return _Tokens(usual, is_singled_out=alike == [usual], is_contradicted=is_contradicted)
 
 
 def _is_odd(shape: tuple[int, ...], axes: Axes) -> bool:
-    """Whether what was taken for the heads, the batch or dim is long enough to be the tokens."""
+    """Tells whether the heads, the batch or dim are long enough to be the tokens instead."""
     lengths = dict(zip(axes, shape, strict=True))
     heads, batch = lengths.get("heads", 1), lengths.get("batch", 1)
     is_too_wide = heads > 1 and lengths.get("dim", 0) > _LATENT_DIM
     return is_too_wide or max(heads, batch) > max(lengths["tokens"], _FEW_HEADS)
 
 
-def _all_halves(
-    tensors: Sequence[Region], data: Bytes, shape: tuple[int, ...], tokens: int, dim: int
-) -> list[_Halves]:
+def _all_halves(tensors: Sequence[Region], data: Bytes, tokens: int, dim: int) -> list[_Halves]:
+    """Measures every split that the largest tensor's shape allows."""
+    shape = max(tensors, key=lambda region: region.nbytes).shape
     rest = [axis for axis in range(len(shape)) if axis not in (tokens, dim)]
     splits = [_Split(axis, "kv") for axis in rest if shape[axis] == 2]
     if shape[dim] >= _MIN_FUSED_DIM:
         splits.append(_Split(dim, "kv*{}"))
-    if rest and shape[rest[-1]] > 2:  # the heads
+    if rest and shape[rest[-1]] > 2:  # The last of them is the heads.
         splits += [_Split(rest[-1], "kv*{}"), _Split(rest[-1], "{}*kv")]
     found = []
     for split in splits:
         axis, is_inner = split.axis, split.form == "{}*kv"
         if any(tensor.shape[axis] % 2 for tensor in tensors):
             continue
-        lengths = ((2, tensor.shape[axis] // 2) for tensor in tensors)
-        views = [
-            tensor.unflattened(axis, *(each[::-1] if is_inner else each))
-            for tensor, each in zip(tensors, lengths, strict=True)
-        ]
-        sample, kv = Sample.of(views, data), axis + is_inner
-        first, second, along = sample.at(kv, 0), sample.at(kv, 1), tokens + (tokens > axis)
-        is_of_heads = axis != dim and not split.is_whole  # any head of keys may be the largest
+        sample = Sample.of([tensor.halved(axis, interleaved=is_inner) for tensor in tensors], data)
+        # Halving has made one more axis.
+        kv, along = axis + 1 if is_inner else axis, tokens + 1 if tokens > axis else tokens
+        first, second = sample.at(kv, 0), sample.at(kv, 1)
+        is_of_heads = axis != dim and not split.is_whole  # Any head of keys may be the largest.
         dominates = not is_of_heads and first.magnitude() > _KV_DOMINANCE * second.magnitude()
         likeness = first.likeness(along), second.likeness(along)
         found.append(_Halves(split, *likeness, sample.unevenness(kv), dominates))
@@ -225,12 +234,12 @@ def _all_halves(
 def _kv_split(
     shape: tuple[int, ...], rest: list[int], tokens: int, halves: list[_Halves], clues: Clues
 ) -> tuple[_Split | None, bool]:
-    """Where keys and values part, if anywhere; and whether that is beyond doubt."""
+    """Returns where keys and values part, if anywhere, and whether that is beyond doubt."""
     lengths = [shape[axis] for axis in rest]
     clear = [each for each in halves if each.are_clear]
     likely = [each for each in halves if each.are_likely]
     usual = None
-    if len(rest) >= 3 and clues.stacked and lengths[1] <= 2:  # 1 where `save` wrote keys alone
+    if len(rest) >= 3 and clues.stacked and lengths[1] <= 2:  # `save` writes 1 for keys alone.
         usual = _Split(rest[1], "kv")
     elif len(rest) >= 3 and lengths[0] == 2:
         usual = _Split(rest[0], "kv")
@@ -241,9 +250,9 @@ def _kv_split(
         has_values = clues.both or usual is not None or not clues.stacked
         enough = _SURE_CONTRAST if has_values else _TWO_HEADS_CONTRAST
         return best.split, best.split == usual or best.contrast > enough
-    if usual and shape[usual.axis] == 1:  # it may be a batch, with keys and values beside it
+    if usual and shape[usual.axis] == 1:  # It may be a batch, with keys and values beside it.
         for each in likely:
-            if each.split.is_whole and each.split.axis != rest[-1]:  # the last is the heads
+            if each.split.is_whole and each.split.axis != rest[-1]:  # The last is the heads.
                 return each.split, False
     if usual:
         may_be_first = usual.axis != rest[0] and lengths[0] == 2
@@ -278,10 +287,11 @@ class _FirstAxis(NamedTuple):
     values: Sample
 
     def layers_or_heads(self, dim: int) -> tuple[str, bool]:
-        """If it is the layers, then the heads lie side by side along `dim`."""
+        """Names the only axis left. If it is the layers, the heads lie side by side along `dim`."""
         length, width = self.shape[self.axis], self.shape[dim]
         if length == 1:
             return "heads", True
+        # A few heads may be as wide as a latent cache's, but many are not.
         is_wide = width > (_WIDE_DIM if length > 4 else _LATENT_DIM)
         is_before_kv = (self.axis, self.kv) == (0, 1)
         if is_wide or is_before_kv or self.values.unevenness(self.axis) > _LAYER_UNEVENNESS:
@@ -289,7 +299,11 @@ class _FirstAxis(NamedTuple):
         return "heads", self.kv is None or width <= _USUAL_DIM
 
     def layers_or_batch(self, token_likeness: float) -> tuple[str, bool]:
-        """The keys of several sequences are alike, if less so than tokens. Layers are not."""
+        """Names the first of two axes left.
+
+        The keys of several sequences are alike, with over a tenth of the tokens' likeness. Those of
+        several layers are not.
+        """
         usual = "batch" if self.kv is None else "layers"
         if self.shape[self.axis] == 1:
             return ("layers" if self.kv is not None and self.axis < self.kv else "batch"), True

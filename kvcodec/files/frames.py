@@ -1,10 +1,15 @@
-"""A file's frame: all but the cache's numbers, and where those go (docs/formats/container.md)."""
+"""Writes and reads a file's frame, which is all of it but the cache's numbers.
 
+A frame is compressed with Zstandard. It has a JSON map of where the arrays lie, and then the file's
+other bytes, between the *holes* that the arrays leave. docs/formats/container.md has the format.
+"""
+
+import contextlib
 import json
 import math
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import zstandard
@@ -12,21 +17,23 @@ import zstandard
 from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, damaged
 from kvcodec.files.contents import Contents
-from kvcodec.files.regions import FLOAT_SIZES, Parts, Region
+from kvcodec.files.regions import FLOAT_TYPES, Parts, Region
 from kvcodec.layout import ArrayLayout
-from kvcodec.runtime.arrays import Bytes, Integers
-from kvcodec.runtime.inputs import MAX_INDEX_BYTES, require_small_index
+from kvcodec.runtime.arrays import Integers
+from kvcodec.runtime.inputs import require_small_index
 from kvcodec.runtime.json_limits import parse_json
+from kvcodec.runtime.mappings import slices
 
 _RECORD = struct.Struct("<QQ")  # bytes that follow, then bytes of the file that are left out
-_SHORTEST_HOLE = 32
+# These limits are part of the format. They bound the work that a forged frame can ask for.
+_MIN_HOLE_BYTES = 32
 _MAX_HOLES = 1 << 22
-_MAX_PARTS = 16
-_WINDOW_BYTES = 8 << 20
-_CHUNK_BYTES = 1 << 20
+_MAX_PARTS = 16  # of one array
+_MAX_HISTORY_BYTES = 8 << 20  # how far back Zstandard may refer
 
 
 def write(contents: Contents, file: BinaryIO) -> None:
+    """Writes the frame of the file in which these contents were found."""
     arrays = [contents.parts(array) for array in contents.layout().arrays]
     places = [[_to_json(part) for part in parts] for parts in arrays]
     text = json.dumps(places, separators=(",", ":")).encode()
@@ -35,33 +42,36 @@ def write(contents: Contents, file: BinaryIO) -> None:
     with zstandard.ZstdCompressor(level=3).stream_writer(file, closefd=False) as stream:
         stream.write(struct.pack("<Q", len(text)) + text)
         at, size = 0, len(contents.data)
-        for hole in np.vstack([holes, [size, size]]):
+        for hole in np.vstack([holes, [size, size]]):  # An empty hole ends the frame.
             first, end = hole.tolist()
             stream.write(_RECORD.pack(first - at, end - first))
-            for start in range(at, first, _CHUNK_BYTES):
-                stream.write(contents.kept(start, min(start + _CHUNK_BYTES, first)).data)
+            for start, stop in slices(at, first):
+                stream.write(contents.kept(start, stop).data)
             at = end
 
 
-def _to_json(part: Region) -> list[Any]:
-    strides = [stride * (n > 1) for n, stride in zip(part.shape, part.strides, strict=True)]
+def _to_json(part: Region) -> list[object]:
     if not part.nbytes:
-        return [0, 0, [0] * len(strides), part.dtype, False]
-    return [part.offset, part.tokens, strides, part.dtype, part.big_endian]
+        return [0, 0, [0] * len(part.shape), part.dtype, False]
+    return [part.offset, part.tokens, part.used_strides(), part.dtype, part.big_endian]
 
 
 def _holes(regions: list[Region]) -> Integers:
-    """Sorted ranges of bytes that the regions fill. What they miss is merely stored twice."""
+    """Returns `[holes, 2]`: sorted ranges of bytes that the regions fill.
+
+    Runs that are too short or too many are left in the frame, and so are merely stored twice.
+    """
     found, room = [np.empty((0, 2), np.int64)], _MAX_HOLES
     for region in regions:
+        # The axes of the smallest strides join in one run of bytes, which the outer ones repeat.
         axes = sorted((s, n) for s, n in zip(region.strides, region.shape, strict=True) if s)
-        run, outer = region.item, []
+        run, outer = region.itemsize, []
         for stride, count in axes:
             if stride == run:
                 run *= count
             elif count > 1:
                 outer.append((stride, count))
-        if region.nbytes and run >= _SHORTEST_HOLE and math.prod(n for _, n in outer) <= room:
+        if region.nbytes and run >= _MIN_HOLE_BYTES and math.prod(n for _, n in outer) <= room:
             firsts = np.array([region.offset], np.int64)
             for stride, count in outer:
                 firsts = np.add.outer(stride * np.arange(count), firsts).ravel()
@@ -70,6 +80,7 @@ def _holes(regions: list[Region]) -> Integers:
     ranges = np.concatenate(found)
     if not len(ranges):
         return ranges
+    # Ranges that touch or overlap become one.
     firsts, ends = ranges[ranges[:, 0].argsort()].T
     ends = np.maximum.accumulate(ends)
     breaks = firsts[1:] > ends[:-1]
@@ -77,68 +88,64 @@ def _holes(regions: list[Region]) -> Integers:
 
 
 class Frame:
-    """A stored frame, to be read once.
+    """The frame of a .kvc that was made from a file of `size` bytes. It can be read once.
 
     Attributes:
         places: where each of the cache's arrays goes, by its name.
     """
 
     def __init__(self, stored: Container, size: int) -> None:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=_WINDOW_BYTES)
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_HISTORY_BYTES)
         self._stream, self._size = decompressor.stream_reader(stored.frame().data), size
         (length,) = struct.unpack("<Q", self._read(8))
-        require_small_index("map of tensors", length, MAX_INDEX_BYTES)
+        require_small_index("map of tensors", length)
         places, arrays = parse_json(self._read(length)), stored.header.layout.arrays
         if not isinstance(places, list) or len(places) != len(arrays):
             raise _unsound()
         self.places = {a.name: self._parts(a, p) for a, p in zip(arrays, places, strict=True)}
         self._cache_bytes = sum(part.nbytes for parts in self.places.values() for part in parts)
 
-    def _parts(self, array: ArrayLayout, entries: Any) -> Parts:
+    def _parts(self, array: ArrayLayout, entries: object) -> Parts:
+        if not isinstance(entries, list) or not 1 <= len(entries) <= _MAX_PARTS:
+            raise _unsound()
         parts = []
-        for entry in entries if isinstance(entries, list) and len(entries) <= _MAX_PARTS else ():
+        for entry in entries:
             match entry:
                 case [offset, tokens, [*strides], str(dtype), bool(big_endian)] if (
                     len(strides) == len(array.shape)
                     and all(type(n) is int for n in (offset, tokens, *strides))
-                    and dtype in FLOAT_SIZES
+                    and dtype in FLOAT_TYPES
                 ):
                     shape = (*array.shape[:-2], tokens, array.dim)
                     region = Region(offset, shape, tuple(strides), dtype, big_endian)
                     parts.append(region.within(self._size))
                 case _:
                     raise _unsound()
-        if not parts or sum(part.tokens for part in parts) != array.tokens:
+        if sum(part.tokens for part in parts) != array.tokens:
             raise _unsound()
         return tuple(parts)
 
-    def chunks(self) -> Iterator[tuple[int, bytes]]:
-        """The bytes that were kept, with their offsets in the file."""
+    def kept_bytes(self) -> Iterator[tuple[int, bytes]]:
+        """Yields the bytes that were kept, a few at a time, with their offsets in the file."""
         at = left_out = 0
         for _ in range(_MAX_HOLES + 1):
             kept, hole = _RECORD.unpack(self._read(_RECORD.size))
             left_out += hole
             if at + kept + hole > self._size or left_out > self._cache_bytes:
                 break
-            for start in range(0, kept, _CHUNK_BYTES):
-                yield at + start, self._read(min(kept - start, _CHUNK_BYTES))
+            for start, stop in slices(at, at + kept):
+                yield start, self._read(stop - start)
             at += kept + hole
             if not hole and at == self._size:
                 return
-            if hole < _SHORTEST_HOLE:
+            if hole < _MIN_HOLE_BYTES:
                 break
         raise _unsound()
 
-    def restore(self, out: Bytes) -> None:
-        for offset, chunk in self.chunks():
-            out[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
-
     def _read(self, size: int) -> bytes:
-        try:
-            if len(chunk := self._stream.read(size)) == size:
-                return chunk
-        except zstandard.ZstdError:
-            pass
+        with contextlib.suppress(zstandard.ZstdError):
+            if len(data := self._stream.read(size)) == size:
+                return data
         raise _unsound()
 
 

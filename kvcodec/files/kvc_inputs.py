@@ -2,19 +2,16 @@
 
 import mmap
 import os
-import struct
 
 import numpy as np
 
-from kvcodec.container.header import MAGIC, MAX_HEADER_BYTES
+from kvcodec.container.header import INDEX_ENTRY_BYTES, MAGIC, MAX_HEADER_BYTES, PREFIX
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.inputs import checked_size, read_errors
 from kvcodec.runtime.paths import STREAM, StrPath, is_pipe, naming, opened
 from kvcodec.runtime.workspace import START_BYTES, Workspace
 
-_COUNTS = struct.Struct("<16xQQ")  # in the prefix: the header's bytes, and the number of pieces
-_INDEX_ENTRY_BYTES = 16
 _MAP_NORESERVE = 0x4000  # Linux's value, which Python's mmap module lacks before 3.13
 
 
@@ -30,8 +27,8 @@ def kvc_header(workspace: Workspace, path: StrPath) -> Bytes:
         return workspace.input(path, require_kvc)
     with opened(path) as file, naming(path), read_errors():
         require_kvc(start := file.read(START_BYTES))
-        header_bytes, pieces = _COUNTS.unpack_from(start.ljust(START_BYTES))
-        size, front = checked_size(file), START_BYTES + header_bytes + _INDEX_ENTRY_BYTES * pieces
+        *_, header_bytes, pieces = PREFIX.unpack_from(start.ljust(START_BYTES))
+        size, front = checked_size(file), START_BYTES + header_bytes + INDEX_ENTRY_BYTES * pieces
         if header_bytes > MAX_HEADER_BYTES or front > size + START_BYTES:
             front = START_BYTES  # The prefix is enough for `Container` to refuse the file.
         # An anonymous mapping takes memory only where it is written to.

@@ -1,6 +1,10 @@
-"""Between files and caches in memory."""
+"""`load` and `save`, which move a cache between memory and a file of any known type.
+
+Importing the readers would slow every start-up, so these calls import them when they run.
+"""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -14,9 +18,8 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.atomic import atomic_file
 from kvcodec.runtime.paths import StrPath, naming
 
-if TYPE_CHECKING:  # the readers would slow every start-up
-    from kvcodec.files.contents import Contents
-    from kvcodec.runtime.workspace import Workspace
+if TYPE_CHECKING:
+    import torch
 
 
 def load(
@@ -27,52 +30,41 @@ def load(
     axes: str | None = None,
     heads: int | None = None,
     **options: Any,
-) -> KVCache:
+) -> "KVCache[torch.Tensor]":
     """Reads a cache of torch tensors from any known type of file, whatever its name.
 
     A reading that is in doubt gives a warning. A .kvc takes the options of `decompress` instead.
 
     Args:
         keys, values: patterns such as "k_*", where the tensors' names do not tell.
-        axes: those of a tensor in the file, such as "batch,tokens,heads,dim".
-        heads: how many there are, where the file has them on one axis with their channels.
+        axes: the axes of a tensor in the file, such as "batch,tokens,heads,dim".
+        heads: the number of heads, where the file has them on one axis with their channels.
     """
-    from kvcodec.files import formats
+    from kvcodec.files import formats, geometry
     from kvcodec.files.contents import Hints
     from kvcodec.runtime.workspace import Workspace
 
-    hints = Hints(keys, values, axes, heads)
+    hints = Hints(keys, values, axes)
     with Workspace() as workspace:
-        data = workspace.input(Path(path), formats.family_of)  # as a Path, "-" is just a name
+        # As a Path, "-" is just a name. A .kvc needs no reader.
+        data = workspace.input(Path(path), lambda x: x.startswith(MAGIC) or formats.reader_for(x))
         with naming(path):
-            if data[:4].tobytes() == MAGIC:
-                if hints != Hints():
+            if data[: len(MAGIC)].tobytes() == MAGIC:
+                if hints != Hints() or heads is not None:
                     raise KVCodecError("keys, values, axes and heads do not apply to .kvc files")
                 if origin := Container(data).header.origin:
                     require_no_caveat(origin.caveat)
                 return decompress(data, **options)
             _refuse_options(options)
-            cache, doubts = _own_copy(formats.read(data, workspace, hints), workspace)
-    for doubt in doubts:
+            contents = formats.read(data, workspace, hints, heads)
+            require_no_caveat(contents.caveat)
+            contents = contents.staged(workspace)
+            if contents.merged_heads:
+                contents = geometry.settle(contents, "auto").applied(contents)
+            cache = contents.cache(copy=True)
+    for doubt in contents.doubts:
         warnings.warn(f"{path}: {doubt}", stacklevel=2)
     return cache
-
-
-def _own_copy(contents: "Contents", workspace: "Workspace") -> tuple[KVCache, list[str]]:
-    """The cache in memory of its own, and the doubts about how it was read."""
-    import torch
-
-    from kvcodec.files import geometry
-
-    require_no_caveat(contents.caveat)
-    contents = contents.staged(workspace)
-    if contents.merged_heads:
-        contents = geometry.settle(contents, "auto").applied(contents)
-    views = contents.cache()
-    cache = KVCache.assemble(
-        views.layout(), lambda a: views.array(a).clone(memory_format=torch.contiguous_format)
-    )
-    return cache, contents.doubts
 
 
 def save(
@@ -97,6 +89,6 @@ def save(
             WRITERS[suffix](cache, file)
 
 
-def _refuse_options(options: Any) -> None:
+def _refuse_options(options: Mapping[str, object]) -> None:
     if options:
         raise KVCodecError(f"{next(iter(options))} applies to .kvc files only")

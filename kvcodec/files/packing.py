@@ -1,12 +1,8 @@
 """Compresses a file of any size, so that it can come back in its own format."""
 
 import json
-from dataclasses import replace
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
-import numpy as np
-
-from kvcodec.cache import KVCache
 from kvcodec.codec.compression import Compression, Options
 from kvcodec.codec.quality import Errors, measure_errors
 from kvcodec.coding.outputs import FileOutput
@@ -24,10 +20,12 @@ from kvcodec.runtime.paths import StrPath, naming
 from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
 
-_MAX_METADATA_BYTES = 1 << 20  # repeated in the header; the frame has all of it anyway
+_MAX_METADATA_BYTES = 1 << 20  # More is left out of the header. The frame has all of it anyway.
 
 
 class Packed(NamedTuple):
+    """What `compress_file` wrote, and how it read its input."""
+
     info: Info
     errors: Errors
     reading: str  # which tensors were taken, and with which axes; empty if none was
@@ -40,7 +38,7 @@ def compress_file(
     out: StrPath,
     *,
     rope: RopeChoice = "auto",
-    config: Any = None,
+    config: object = None,
     keys: str | None = None,
     values: str | None = None,
     axes: str | None = None,
@@ -59,36 +57,38 @@ def compress_file(
         config: the model's, from transformers or a parsed config.json.
     """
     check_output(source, out, overwrite)
+    profile, threads = options.get("profile"), options.get("threads")
     progress, device = options.get("progress"), resolve_device(device)
     with Workspace() as workspace:
-        data = workspace.input(source, formats.require_uncompressed)
+        data = workspace.input(source, formats.reader_for)
         with naming(source):
-            contents = formats.read(data, workspace, Hints(keys, values, axes, heads))
-            contents = _without_large_metadata(contents)
+            contents = formats.read(data, workspace, Hints(keys, values, axes), heads)
+            if len(json.dumps(contents.attributes.metadata)) > _MAX_METADATA_BYTES:
+                contents.attributes = contents.attributes._replace(metadata={})
             _require_few_channels(contents.layout(), len(data))
             staged = contents.staged(workspace)
             if options.get("lossless") and not _is_exact(contents, staged):
                 staged = contents = contents.without_cache("f32 does not hold its numbers exactly")
-            if options.get("lossless"):
-                contents.exclusive = []  # even bytes that nothing sees come back
+            elif options.get("lossless"):
+                contents.exclusive = []  # Even bytes that nothing sees come back.
             geometry = Geometry(None, "file")
             if contents.reading:
-                geometry = settle(staged, rope, config, options.get("profile"))
-            else:
-                options = Options(lossless=True)
-            contents, cache = geometry.applied(contents), _cache(geometry.applied(staged), device)
+                geometry = settle(staged, rope, config, profile)
+            else:  # There is only a frame, and an empty layer.
+                options, profile, threads = Options(lossless=True), None, None
+            contents, cache = geometry.applied(contents), geometry.applied(staged).cache(device)
             with workspace.temporary() as file:
                 frames.write(contents, file)
         frame = workspace.map(file)
         suffix = formats.suffix_of(source)
         origin = Origin(
-            contents.format,
-            len(contents.data),
-            len(frame),
-            f"{checksum(frame.data):016x}",
-            suffix if suffix in formats.SUFFIXES.values() else "",
-            contents.deflated,
-            contents.caveat,
+            format=contents.format,
+            size=len(contents.data),
+            frame_bytes=len(frame),
+            frame_checksum=f"{checksum(frame.data):016x}",
+            suffix=suffix if suffix in formats.SUFFIXES.values() else "",
+            deflated=contents.deflated,
+            caveat=contents.caveat,
         )
         with workspace.output(out, overwrite) as file:
             with naming(source):
@@ -97,29 +97,20 @@ def compress_file(
             packed = workspace.map(file)
             described = info(packed)
             errors = measure_errors(
-                cache,
-                packed,
-                profile=options.get("profile"),
-                threads=options.get("threads"),
-                progress=_half(progress, 1),
+                cache, packed, profile=profile, threads=threads, progress=_half(progress, 1)
             )
     return Packed(described, errors, contents.reading, geometry.source, contents.doubts)
 
 
-def _without_large_metadata(contents: Contents) -> Contents:
-    if len(json.dumps(contents.attributes.metadata)) <= _MAX_METADATA_BYTES:
-        return contents
-    return replace(contents, attributes=contents.attributes._replace(metadata={}))
-
-
 def _require_few_channels(layout: Layout, file_bytes: int) -> None:
-    """The encoder keeps statistics for all channels at once, so a file must be able to fill them.
+    """Refuses a file that claims more channels than its bytes could fill.
 
-    One that is deflated, or whose tensors repeat their storage, can claim far more than its bytes.
+    The encoder keeps statistics for all channels at once. A file that is deflated, or whose tensors
+    repeat their storage, can claim far more than it has bytes.
     """
-    each = [array.heads * array.dim for array in layout.arrays]
-    whole_number("batch * heads * dim", max(each), 1, MAX_CHANNELS)
-    total = sum(count for count, array in zip(each, layout.arrays, strict=True) if array.tokens)
+    widest = max(array.heads * array.dim for array in layout.arrays)
+    whole_number("batch * heads * dim", widest, 1, MAX_CHANNELS)
+    total = sum(array.heads * array.dim for array in layout.arrays if array.tokens)
     if total > max(file_bytes, MAX_CHANNELS):
         raise KVCodecError(
             f"its arrays have {total:,} channels together, which is more than it has bytes; "
@@ -127,21 +118,16 @@ def _require_few_channels(layout: Layout, file_bytes: int) -> None:
         )
 
 
-def _cache(staged: Contents, device: str) -> KVCache:
-    cache = staged.cache()
-    return KVCache.assemble(cache.layout(), lambda array: cache.array(array).to(device))
-
-
 def _is_exact(contents: Contents, staged: Contents) -> bool:
-    """Whether numbers that were narrowed on staging widen to the same bits."""
-    for source, copy in contents.beside(staged):
+    """Tells whether numbers that were narrowed on staging widen to the same bits."""
+    for source, copy in contents.paired_runs(staged):
         if source.dtype != copy.dtype:
-            original = source.tensor(contents.data)
-            back = copy.tensor(staged.data).to(original.dtype)
-            if not np.array_equal(*(x.numpy().view(f"i{source.item}") for x in (original, back))):
+            wide, narrow = source.tensor(contents.data), copy.tensor(staged.data)
+            if wide.numpy().tobytes() != narrow.to(wide.dtype).numpy().tobytes():
                 return False
     return True
 
 
 def _half(progress: Progress | None, which: int) -> Progress | None:
+    """Reports a pass as one half of the work: 0 for the coding, and 1 for the measuring."""
     return progress and (lambda done, total: progress(which * total + done, 2 * total))

@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeAlias
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import Bytes
 
-MAX_BYTES = 4 << 20  # without binary strings, which are skipped: NumPy's arrays are those
+MAX_BYTES = 4 << 20  # Binary strings, such as NumPy's arrays, are skipped and do not count.
 MAX_OBJECTS = 1 << 19
-MAX_OPCODES = 1_500_000  # a tensor takes about 37, and a number in a list one
+MAX_OPCODES = 1_500_000  # A tensor takes about 37, and a number in a list takes one.
 _NEWEST_PROTOCOL = 5
-_MAX_MEMO_INDEX = 2**32 - 1  # larger integers could be chosen so that their hashes collide
+_MAX_MEMO_INDEX = 2**32 - 1  # Larger integers could be chosen so that their hashes collide.
 _MAX_LINE_BYTES = 1024  # of a name, or of a number that is written in digits
 _REMEDY = "save it again with torch.save's default pickle_protocol, which is 2"
 
@@ -32,9 +32,6 @@ class Global(NamedTuple):
 
     module: str
     name: str
-
-    def __str__(self) -> str:
-        return f"{self.module}.{self.name}"
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -56,19 +53,22 @@ class Record:
     state: "Value" = None
 
 
-Value: TypeAlias = Record | Global | str | int | float | None  # a binary string is None too
+Value: TypeAlias = Record | Global | str | int | float | None  # A binary string is None too.
 
 
 class Pickle(NamedTuple):
+    """A parsed pickle, with every class and function that it names."""
+
     root: Value
     globals: set[Global]
-    persistent_ids: list[Record]  # these stand in the tree for what is stored outside the pickle
+    persistent_ids: list[Record]  # These stand in the tree for what is stored outside the pickle.
 
 
-_ENCODE = Global("_codecs", "encode")  # protocol 2 writes a binary string as a call of this
+_ENCODE = Global("_codecs", "encode")  # Protocol 2 writes a binary string as a call of this.
 
 
 def parse(data: Bytes) -> Pickle:
+    """Parses a pickle of protocol 1 to 5, within the limits above."""
     try:
         return _Machine(_Input(data)).run()
     except KVCodecError:
@@ -102,9 +102,6 @@ class _Input:
         ahead = bytes(self._data[self._at : self._at + _MAX_LINE_BYTES])
         return self.read(ahead.find(b"\n") + 1)
 
-    def skip_string(self, length_bytes: int) -> None:
-        self.skip(int.from_bytes(self.read(length_bytes), "little"))
-
 
 class _Machine:
     """Pickle's stack machine. It has no loops, so its work is in proportion to what it reads."""
@@ -124,16 +121,15 @@ class _Machine:
                 return Pickle(self._stack.pop(), self._globals, self._persistent_ids)
             if not (opcode := _OPCODES.get(code)):
                 raise ValueError(f"0x{code.hex()} is no opcode")
-            if opcode.name in _BINARY:
-                self._input.skip_string(_BINARY[opcode.name])
-                self._stack.append(None)
-            elif opcode.name == "BINUNICODE" and self._stack[-1:] == [_ENCODE]:
-                self._input.skip_string(4)
+            is_encoded = opcode.name == "BINUNICODE" and self._stack[-1:] == [_ENCODE]
+            if is_encoded or opcode.name in _BINARY:  # Such a string starts with its length.
+                length = self._input.read(4 if is_encoded else _BINARY[opcode.name])
+                self._input.skip(int.from_bytes(length, "little"))
                 self._stack.append(None)
             elif opcode.name in _LITERALS:
                 self._stack.append(self._argument(opcode))
             else:
-                self._step(opcode)
+                self._execute(opcode)
         raise KVCodecError(
             f"its pickle has over {MAX_OPCODES:,} instructions; save long lists as tensors"
         )
@@ -142,7 +138,7 @@ class _Machine:
         assert opcode.arg is not None
         return opcode.arg.reader(self._input)  # type: ignore[arg-type]
 
-    def _step(self, opcode: pickletools.OpcodeInfo) -> None:
+    def _execute(self, opcode: pickletools.OpcodeInfo) -> None:
         match name := opcode.name:
             case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 index = len(self._memo) if name == "MEMOIZE" else int(self._argument(opcode))
@@ -185,7 +181,7 @@ class _Machine:
                 self._pop(1)
             case "POP_MARK":
                 self._pop_to_mark()
-            case "FRAME":  # it only tells a reader how much to buffer
+            case "FRAME":  # It only tells a reader how much to buffer.
                 self._argument(opcode)
             case "PROTO":
                 if (protocol := int(self._argument(opcode))) > _NEWEST_PROTOCOL:
@@ -214,7 +210,7 @@ class _Machine:
                 raise ValueError("a class has no proper name")
 
     def _pop(self, count: int) -> list[Value]:
-        """In the order in which they were pushed."""
+        """Pops values, and returns them in the order in which they were pushed."""
         return [self._stack.pop() for _ in range(count)][::-1]
 
     def _pop_to_mark(self) -> list[Value]:

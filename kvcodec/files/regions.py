@@ -3,20 +3,25 @@
 import math
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import ITEM_SIZES, Array, Bytes, as_tensor
+from kvcodec.runtime.mappings import release_mapped_memory
+from kvcodec.runtime.safetensors_index import DTYPE_SIZES
 
-FLOAT_SIZES = ITEM_SIZES | {"float64": 8}
-INTEGER_SIZES = {"int32": 4, "int64": 8}
-SIZES = FLOAT_SIZES | INTEGER_SIZES
-_VALUES_AT_A_TIME = 1 << 22
+if TYPE_CHECKING:
+    import torch
+
+FLOAT_TYPES = {*ITEM_SIZES, "float64"}
+_VALUES_AT_A_TIME = 1 << 22  # This bounds the memory that a conversion takes.
 
 
 class Region(NamedTuple):
+    """A strided tensor in a file. As an array of a cache, it is `[..., heads, tokens, dim]`."""
+
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
@@ -25,16 +30,17 @@ class Region(NamedTuple):
 
     @staticmethod
     def dense(offset: int, shape: Sequence[int], dtype: str) -> "Region":
-        strides = [SIZES[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        """Returns the region of a tensor that lies in row-major order, without gaps."""
+        strides = [DTYPE_SIZES[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return Region(offset, tuple(shape), tuple(strides), dtype)
 
     @property
-    def item(self) -> int:
-        return SIZES[self.dtype]
+    def itemsize(self) -> int:
+        return DTYPE_SIZES[self.dtype]
 
     @property
     def nbytes(self) -> int:
-        return self.item * math.prod(self.shape)
+        return self.itemsize * math.prod(self.shape)
 
     @property
     def tokens(self) -> int:
@@ -42,112 +48,117 @@ class Region(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the coders can read it where it is."""
-        return not self.big_endian and not any(n % self.item for n in (self.offset, *self.strides))
+        """Whether the coders can read it where it is, which takes aligned little-endian numbers."""
+        places = (self.offset, *self.strides)
+        return not self.big_endian and not any(n % self.itemsize for n in places)
+
+    def used_strides(self) -> list[int]:
+        """Returns the strides, with 0 for an axis of length 1, whose own may be anything."""
+        return [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
 
     def within(self, size: int) -> "Region":
+        """Returns this region, unless it reaches outside a file of `size` bytes."""
         reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         numbers = (self.offset, *self.shape, *self.strides)
-        if min(numbers) < 0 or (self.nbytes and self.offset + reach + self.item > size):
+        if min(numbers) < 0 or (self.nbytes and self.offset + reach + self.itemsize > size):
             raise KVCodecError(f"a tensor of shape {brief(list(self.shape))} lies outside the file")
         return self
 
     def transposed(self, order: Sequence[int | None]) -> "Region":
-        """None makes a new axis of length 1. Axes that are left out stay at index 0."""
+        """Reorders the axes. None makes a new one of length 1; any left out stays at index 0."""
         return self._replace(
             shape=tuple(1 if axis is None else self.shape[axis] for axis in order),
             strides=tuple(0 if axis is None else self.strides[axis] for axis in order),
         )
 
     def at(self, index: int) -> "Region":
-        """Along the first axis."""
-        return self._replace(
-            offset=self.offset + index * self.strides[0],
-            shape=self.shape[1:],
-            strides=self.strides[1:],
-        )
+        """Returns `self[index]`."""
+        offset = self.offset + index * self.strides[0]
+        return self._replace(offset=offset, shape=self.shape[1:], strides=self.strides[1:])
 
     def rows(self, first: int, end: int) -> "Region":
+        """Returns `self[..., first:end, :]`."""
         if not 0 <= first <= end <= self.tokens:
             raise KVCodecError(f"it claims tokens {first} to {end} of an array of {self.tokens}")
         shape = (*self.shape[:-2], end - first, self.shape[-1])
         return self._replace(offset=self.offset + first * self.strides[-2], shape=shape)
 
-    def unflattened(self, axis: int, outer: int, inner: int) -> "Region":
-        """With one axis as two, of these lengths."""
-        step = self.strides[axis]
+    def halved(self, axis: int, *, interleaved: bool) -> "Region":
+        """Splits an axis of even length `n` into `[2, n / 2]`, or if interleaved `[n / 2, 2]`."""
+        half, stride = self.shape[axis] // 2, self.strides[axis]
+        outer, inner = (half, 2) if interleaved else (2, half)
         return self._replace(
             shape=(*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),
-            strides=(*self.strides[:axis], inner * step, step, *self.strides[axis + 1 :]),
+            strides=(*self.strides[:axis], inner * stride, stride, *self.strides[axis + 1 :]),
         )
 
     def in_heads(self, heads: int) -> "Region":
-        """One wide head as several, if it divides."""
-        *batch, one, tokens, width = self.shape
-        if one != 1 or width % heads:
+        """Splits a single wide head into several, if they divide it."""
+        *batch, own_heads, tokens, width = self.shape
+        if own_heads != 1 or width % heads:
             return self
         dim = width // heads
         strides = (*self.strides[:-3], dim * self.strides[-1], *self.strides[-2:])
         return self._replace(shape=(*batch, heads, tokens, dim), strides=strides)
 
-    def bits(self, data: Bytes) -> Any:
-        """A NumPy view of the elements, as integers."""
-        kind = np.dtype(f"{'>' if self.big_endian else '<'}i{self.item}")
-        strides = [stride * (n > 1) for n, stride in zip(self.shape, self.strides, strict=True)]
-        return np.ndarray(self.shape, kind, data, self.offset, strides)
+    def bits(self, data: Bytes) -> np.ndarray:
+        """Returns a NumPy view of the elements, as integers."""
+        dtype = np.dtype(f"{'>' if self.big_endian else '<'}i{self.itemsize}")
+        return np.ndarray(self.shape, dtype, data, self.offset, self.used_strides())
 
-    def tensor(self, data: Bytes) -> Any:
-        """A view if the region is plain, which must not be written to; or else a copy."""
+    def tensor(self, data: Bytes) -> "torch.Tensor":
+        """Returns a view if the region is plain, which must not be written to; or else a copy."""
         import torch
 
         if not self.nbytes:
             return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
-        bits = self.bits(data)
-        bits = bits.view(f"i{self.item}") if self.is_plain else bits.astype(f"i{self.item}")
+        bits, native = self.bits(data), f"i{self.itemsize}"
+        bits = bits.view(native) if self.is_plain else bits.astype(native)
         # torch warns of a read-only array, and a filter for that would hold in every thread. So it
         # gets a view of the same memory that does not say that it is read-only.
         interface = bits.__array_interface__ | {"data": (bits.ctypes.data, False)}
         unmarked = np.asarray(SimpleNamespace(__array_interface__=interface, owner=bits))
         return torch.from_numpy(unmarked).view(getattr(torch, self.dtype))
 
-    def write(self, data: Bytes, rows: Any) -> None:
+    def write(self, data: Bytes, rows: "torch.Tensor") -> None:
+        """Stores a tensor of the region's shape in it, converted to the region's type."""
         import torch
 
         converted = rows.cpu().to(getattr(torch, self.dtype))
-        self.bits(data)[...] = converted.view(getattr(torch, f"int{8 * self.item}")).numpy()
+        self.bits(data)[...] = converted.view(getattr(torch, f"int{8 * self.itemsize}")).numpy()
 
     def integer(self, data: Bytes) -> int:
-        if self.dtype not in INTEGER_SIZES or math.prod(self.shape) != 1:
+        """Reads a tensor that holds a single count."""
+        if self.dtype in FLOAT_TYPES or math.prod(self.shape) != 1:
             raise KVCodecError("a count of tokens is not a single integer")
         return int(self.bits(data).item())
 
 
-Parts = tuple[Region, ...]  # one array of a cache: its runs of tokens, from the oldest on
+# One array of a cache, as its runs of tokens from the oldest on. A ring buffer that has wrapped has
+# more than one.
+Parts = tuple[Region, ...]
 
 
-def shape_of(parts: Parts) -> tuple[int, ...]:
+def short_runs(parts: Parts, first: int, end: int) -> Iterator[tuple[int, Region]]:
+    """Yields where an array's tokens `[first, end)` lie, as each run's first token and region."""
     *heads, _, dim = parts[0].shape
-    return (*heads, sum(part.tokens for part in parts), dim)
-
-
-def overlaps(parts: Parts, first: int, end: int) -> Iterator[tuple[int, Region]]:
-    """Where an array's tokens `[first, end)` lie, in short runs. Each has its first token."""
-    *heads, _, dim = parts[0].shape
-    step, start = max(_VALUES_AT_A_TIME // (math.prod(heads) * dim), 1), 0
+    length, start = max(_VALUES_AT_A_TIME // (math.prod(heads) * dim), 1), 0
     for part in parts:
         stop = min(end, start + part.tokens)
-        for token in range(max(first, start), stop, step):
-            yield token, part.rows(token - start, min(token + step, stop) - start)
+        for token in range(max(first, start), stop, length):
+            yield token, part.rows(token - start, min(token + length, stop) - start)
+            release_mapped_memory()
         start += part.tokens
 
 
 def write_in_order(file: IO[bytes], array: Array, dtype: str) -> None:
-    """All elements in row-major order, a few at a time."""
+    """Writes all elements as `dtype` in row-major order, a few at a time."""
     import torch
 
     if math.prod(array.shape) <= _VALUES_AT_A_TIME:
         flat = as_tensor(array).to("cpu", getattr(torch, dtype)).reshape(-1)
         file.write(flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+        release_mapped_memory()
     elif len(array) == 1:
         write_in_order(file, array[0], dtype)
     else:

@@ -1,9 +1,11 @@
 """Turns a .kvc of any size back into the file that it came from, or into another type of file."""
 
-from typing import Any, BinaryIO, NamedTuple
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from kvcodec.codec import verify
-from kvcodec.codec.sections import require_decodable, sections
+from kvcodec.codec.sections import Section, require_decodable, sections
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin, require_no_caveat
 from kvcodec.container.selection import Selection
@@ -12,7 +14,7 @@ from kvcodec.files import formats, zips
 from kvcodec.files.contents import Contents
 from kvcodec.files.frames import Frame
 from kvcodec.files.kvc_inputs import require_kvc
-from kvcodec.files.regions import Parts, overlaps
+from kvcodec.files.regions import Parts, short_runs
 from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Bytes, dtype_name
 from kvcodec.runtime.atomic import check_output
@@ -20,14 +22,19 @@ from kvcodec.runtime.paths import STREAM, StrPath, naming
 from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
 
+if TYPE_CHECKING:  # Importing it imports torch.
+    from kvcodec.profile import Profile
+
 ORIGINAL = "original"
 
 
 class Unpacked(NamedTuple):
+    """What `decompress_file` wrote."""
+
     format: str
     layout: Layout
-    size: int
-    origin: Origin | None
+    size: int  # in bytes
+    origin: Origin | None  # the file that the .kvc was made from
     restored: bool  # whether it is that file again, rather than just its cache
 
 
@@ -38,7 +45,7 @@ def decompress_file(
     format: str | None = None,
     tokens: tuple[int | None, int | None] | None = None,
     dtype: object = None,
-    profile: Any = None,
+    profile: "Profile | None" = None,
     device: object = "cpu",
     threads: int | None = None,
     progress: Progress | None = None,
@@ -47,69 +54,65 @@ def decompress_file(
     """Writes the file that a .kvc was made from. The string "-" is standard input or output.
 
     It writes just the cache, as `save` would, if there was no such file, if `tokens` or `dtype`
-    is given, or if `out` ends in the suffix of another type.
+    is given, or if `out` ends in the suffix of another type. See `decompress` for the options.
 
     Args:
         format: "original", "safetensors", "npz" or "npy", whatever `out` ends in.
     """
     check_output(source, out, overwrite)
-    options = {"profile": profile, "device": device, "threads": threads}
     with Workspace() as workspace:
         data = workspace.input(source, require_kvc)
         with naming(source):
             selection = Selection(data, tokens, None)
             (stored,) = selection.containers
-            origin = stored.header.origin
+            origin, span = stored.header.origin, (selection.t0, selection.t1)
             layout = selection.result(None if dtype is None else dtype_name(dtype))
-            format = _chosen(format, out, origin, whole=tokens is None and dtype is None)
+            format = _output_format(format, out, origin, whole=tokens is None and dtype is None)
             # The output is reserved whole, so first see that the bytes can fill it.
-            require_decodable(data, tokens=(selection.t0, selection.t1), profile=profile)
-            if origin and format == ORIGINAL:
-                _require_sound_frame(stored, origin)
+            require_decodable(data, tokens=span, profile=profile)
+            if restored := format == ORIGINAL:
+                _require_sound_frame(stored)
+        options = {"dtype": dtype, "profile": profile, "device": device, "threads": threads}
+        decoded = sections(data, tokens=span, progress=progress, **options)
         with workspace.output(out, overwrite) as file, naming(source):
-            if origin and format == ORIGINAL:
-                _restore(data, origin, file, workspace, progress=progress, **options)
+            if origin and restored:
+                _restore(stored, origin, decoded, file, workspace)
+                format = origin.format
             else:
                 blank = Contents.blank(layout, workspace)
                 places = {array.name: blank.parts(array) for array in layout.arrays}
-                options |= {
-                    "tokens": (selection.t0, selection.t1),
-                    "dtype": dtype,
-                    "progress": progress,
-                }
-                _fill(data, layout, places, blank.data, **options)
+                _fill(decoded, layout, places, blank.data)
                 formats.WRITERS[format](blank.cache(), file)
-            size = file.seek(0, 2)
-    restored = format == ORIGINAL
-    return Unpacked(
-        origin.format if origin and restored else format, layout, size, origin, restored
-    )
+            size = file.seek(0, os.SEEK_END)
+    return Unpacked(format, layout, size, origin, restored)
 
 
-def verify_file(source: StrPath, **options: Any) -> None:
-    """`verify`, and that the frame is sound."""
+def verify_file(
+    source: StrPath, *, threads: int | None = None, progress: Progress | None = None
+) -> None:
+    """Checks a .kvc file as `verify` does, and also what it keeps of the file that it came from."""
     with Workspace() as workspace:
         data = workspace.input(source, require_kvc)
         with naming(source):
-            verify(data, **options)
-            if origin := (stored := Container(data)).header.origin:
-                _require_sound_frame(stored, origin)
+            verify(data, threads=threads, progress=progress)
+            _require_sound_frame(Container(data))
 
 
-def _require_sound_frame(stored: Container, origin: Origin) -> None:
-    for _ in Frame(stored, origin.size).chunks():
-        pass
+def _require_sound_frame(stored: Container) -> None:
+    if origin := stored.header.origin:
+        for _ in Frame(stored, origin.size).kept_bytes():
+            pass
 
 
-def _chosen(format: str | None, out: StrPath, origin: Origin | None, whole: bool) -> str:
+def _output_format(format: str | None, out: StrPath, origin: Origin | None, *, whole: bool) -> str:
+    """Returns ORIGINAL or a key of `WRITERS`. `whole` tells that all is wanted, in its own type."""
     suffix = formats.suffix_of(out)
     if format is None:
         own = (origin.suffix, formats.SUFFIXES.get(origin.format)) if origin else ()
         if origin and whole and (suffix in own or suffix not in (*formats.WRITERS, "pt", "kvc")):
-            format = ORIGINAL
-        elif suffix in formats.WRITERS or out == STREAM:
-            format = suffix if suffix in formats.WRITERS else "safetensors"
-        else:
+            return ORIGINAL
+        format = "safetensors" if out == STREAM else suffix
+        if format not in formats.WRITERS:
             raise KVCodecError(
                 f"the name {out} must end in .safetensors, .npz or .npy; or see --format"
             )
@@ -126,29 +129,26 @@ def _chosen(format: str | None, out: StrPath, origin: Origin | None, whole: bool
 
 
 def _restore(
-    data: Bytes, origin: Origin, file: BinaryIO, workspace: Workspace, **options: Any
+    stored: Container, origin: Origin, decoded: Iterator[Section], file: BinaryIO, space: Workspace
 ) -> None:
+    """Writes the frame's bytes to their places in the file, and the decoded rows between them."""
     if origin.format not in formats.SUFFIXES:
         raise KVCodecError(f"a newer kvcodec is needed to write {brief(origin.format)} files")
-    stored = Container(data)
     frame = Frame(stored, origin.size)
-    out = (
-        workspace.scratch(origin.size) if origin.deflated else workspace.reserve(file, origin.size)
-    )
-    frame.restore(out)
-    _fill(data, stored.header.layout, frame.places, out, **options)
+    out = space.scratch(origin.size) if origin.deflated else space.reserve(file, origin.size)
+    for offset, kept in frame.kept_bytes():
+        out.data[offset : offset + len(kept)] = kept
+    _fill(decoded, stored.header.layout, frame.places, out)
     if origin.format in formats.ZIPPED:
         zips.renew_crcs(out)
     if origin.deflated:
         zips.repack(out, file, deflate=True)
 
 
-def _fill(
-    data: Bytes, layout: Layout, places: dict[str, Parts], out: Bytes, **options: Any
-) -> None:
-    """`layout` is that of the selected tokens."""
+def _fill(decoded: Iterator[Section], layout: Layout, places: dict[str, Parts], out: Bytes) -> None:
+    """Writes decoded rows to their arrays' `places`. `layout` is that of the selected tokens."""
     starts = {array.name: array.start for array in layout.arrays}
-    for array, first, rows in sections(data, **options):
+    for array, first, rows in decoded:
         first += array.start - starts[array.name]
-        for token, run in overlaps(places[array.name], first, first + rows.shape[-2]):
+        for token, run in short_runs(places[array.name], first, first + rows.shape[-2]):
             run.write(out, rows[..., token - first : token - first + run.tokens, :])

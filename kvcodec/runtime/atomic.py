@@ -30,7 +30,7 @@ def check_output(source: StrPath, out: StrPath, overwrite: bool) -> None:
 
 def check_writable(path: StrPath, overwrite: bool) -> Path:
     """Returns the file that `path` leads to through any links, if it may be written."""
-    with os_errors(f"cannot write {path}", ValueError):
+    with os_errors(f"cannot write {path}", also=ValueError):
         target = Path(os.path.realpath(path))
         has_directory, existing = target.parent.is_dir(), None
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):

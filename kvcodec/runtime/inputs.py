@@ -1,16 +1,16 @@
-"""The bytes of a user's file, which stay as they were while another program rewrites the file.
+"""Reads a user's file within limits, and keeps its bytes steady while another program rewrites it.
 
 Reading a mapped file beyond its end kills the process with SIGBUS, and every program that saves a
 file first cuts it to nothing. So an input is either copied, or mapped under a `Lease`.
 """
 
-import contextlib
 import fcntl
 import mmap
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import BinaryIO, TypeGuard
 
 import numpy as np
@@ -18,15 +18,18 @@ import xxhash
 
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.mappings import slices
 from kvcodec.runtime.native import ffi, lib, pointer
-from kvcodec.runtime.paths import StrPath, naming, opened
+from kvcodec.runtime.paths import StrPath, naming, opened, os_errors
 
 # docs/limits.md lists what a file may hold.
 MAX_FILE_BYTES = 1 << 40
 MAX_INDEX_BYTES = 16 << 20  # of a safetensors header, or of a zip file's directory
 MAX_TENSORS = 1 << 15
 MAX_AXES = 32
-_CHUNK_BYTES = 1 << 20
+_CHANGED = "another program wrote to it meanwhile; try again once that is done"
+
+read_errors = partial(os_errors, "cannot read it")  # a context manager, for use inside `naming`
 
 
 def is_size(number: object) -> TypeGuard[int]:
@@ -51,12 +54,12 @@ def checked_size(file: BinaryIO) -> int:
     return size
 
 
-def changed() -> KVCodecError:
-    return KVCodecError("another program wrote to it meanwhile; try again once that is done")
+def size_of(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
 
 
 def read_whole(path: StrPath, max_bytes: int | None = None) -> bytes:
-    """A file that is needed in memory anyway."""
+    """Reads a file that is needed in memory anyway, such as a text."""
     with opened(path) as file, naming(path):
         if max_bytes is not None:
             require_small_index("text", size_of(file), max_bytes)
@@ -68,14 +71,11 @@ def first_bytes(path: StrPath, count: int) -> bytes:
         return file.read(count)
 
 
-def size_of(file: BinaryIO) -> int:
-    return os.fstat(file.fileno()).st_size
-
-
 def in_memory(file: BinaryIO) -> bytes:
-    chunks: list[bytes] = []
-    copy_unchanged(file, chunks.append)
-    return b"".join(chunks)
+    """Returns the bytes that an open file had at a single moment."""
+    parts: list[bytes] = []
+    copy_unchanged(file, parts.append)
+    return b"".join(parts)
 
 
 def copy_unchanged(file: BinaryIO, write: Callable[[bytes], object]) -> None:
@@ -84,33 +84,24 @@ def copy_unchanged(file: BinaryIO, write: Callable[[bytes], object]) -> None:
     The file is read twice, since its time stamp misses writes through a mapping.
     """
     before, first, second = _stamp(file), xxhash.xxh3_128(), xxhash.xxh3_128()
-    for chunk in _chunks(file):
-        write(chunk)
-        first.update(chunk)
-    for chunk in _chunks(file):
-        second.update(chunk)
+    for part in _parts(file):
+        write(part)
+        first.update(part)
+    for part in _parts(file):
+        second.update(part)
     if first.digest() != second.digest() or _stamp(file) != before:
-        raise changed()
+        raise KVCodecError(_CHANGED)
 
 
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
-    size = size_of(file)
+def _parts(file: BinaryIO) -> Iterator[bytes]:
     with read_errors():
-        for offset in range(0, size, _CHUNK_BYTES):
-            yield os.pread(file.fileno(), min(size - offset, _CHUNK_BYTES), offset)
+        for start, stop in slices(0, size_of(file)):
+            yield os.pread(file.fileno(), stop - start, start)
 
 
 def _stamp(file: BinaryIO) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
-
-
-@contextlib.contextmanager
-def read_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise KVCodecError(f"cannot read it: {error.strerror or error}") from error
 
 
 class Lease:
@@ -140,10 +131,12 @@ class Lease:
         self._watcher.start()
 
     def require_intact(self) -> None:
+        """Raises if a writer has come since the file was mapped."""
         if not self._held[0] or _stamp(self._file) != self._stamp:
-            raise changed()
+            raise KVCodecError(_CHANGED)
 
     def close(self) -> None:
+        """Ends the lease. From then on, `data` holds zeros."""
         os.eventfd_write(self._stop, 1)
         self._watcher.join()
         os.close(self._stop)

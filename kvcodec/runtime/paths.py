@@ -14,14 +14,14 @@ STREAM = "-"  # in place of a path: standard input or output
 
 
 @contextlib.contextmanager
-def os_errors(what: str, *others: type[Exception], remedy: str = "") -> Iterator[None]:
-    """Turns an OSError, or one of `others`, into a refusal such as "cannot read x: No such file".
+def os_errors(what: str, *, also: type[Exception] = OSError, remedy: str = "") -> Iterator[None]:
+    """Turns an OSError into a refusal such as "cannot read x: No such file".
 
-    A call that takes a user's path also raises ValueError, if that has a null character.
+    `also` is for the ValueError that a path with a null character causes.
     """
     try:
         yield
-    except (OSError, *others) as error:
+    except (OSError, also) as error:
         reason = getattr(error, "strerror", None) or error
         raise KVCodecError(f"{what}: {reason}{remedy}") from error
 
@@ -42,7 +42,7 @@ def shown(path: StrPath, stream: str = "standard input") -> str:
 
 def opened(path: StrPath) -> BinaryIO:
     """Opens a regular file for reading. Anything else could block, or never end."""
-    with os_errors(f"cannot read {path}", ValueError):
+    with os_errors(f"cannot read {path}", also=ValueError):
         if stat.S_ISREG(Path(path).stat().st_mode):
             return Path(path).open("rb")
     raise KVCodecError(f"cannot read {path}: it is not a regular file")
@@ -50,16 +50,13 @@ def opened(path: StrPath) -> BinaryIO:
 
 def identity_of(path: StrPath) -> tuple[int, int] | None:
     """Returns the device and inode that all names of a file share, or None if there is no file."""
-    status = _status(path)
-    return (status.st_dev, status.st_ino) if status else None
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def is_pipe(path: StrPath) -> bool:
-    status = _status(path)
-    return status is not None and stat.S_ISFIFO(status.st_mode)
-
-
-def _status(path: StrPath) -> os.stat_result | None:
-    with contextlib.suppress(OSError, ValueError):
-        return Path(path).stat()
-    return None
+    with os_errors(f"cannot read {path}"):
+        return Path(path).is_fifo()

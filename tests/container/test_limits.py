@@ -260,7 +260,7 @@ def test_a_record_beyond_the_files_end_is_not_even_read():
     with_frame(plain_frame([(2048, 0)]), 1024)
     frame = frames.Frame(container.Container(Path("in").read_bytes()), 1024)
     with pytest.raises(KVCodecError, match="inconsistent"):
-        next(frame.chunks())
+        next(frame.kept_bytes())
 
 
 def test_a_file_over_a_tebibyte_is_refused_unread():

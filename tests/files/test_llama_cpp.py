@@ -127,7 +127,7 @@ RECURRENT = struct.pack("<IiIIIiQ", 1, 39, 0, 0, 1, 0, 256) + bytes(range(256))
     ids=["checkpoints", "without a magic", "hybrid", "and a draft", "a draft"],
 )
 def test_the_caches_that_the_server_appends_are_compressed_too(tail, layers, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvcodec.files.readers.llama_cpp._SEARCH_BYTES", len(RECURRENT) // 2 + 1)
+    monkeypatch.setattr("kvcodec.runtime.mappings._SLICE_BYTES", len(RECURRENT) // 2 + 1)
     (tmp_path / "in").write_bytes(data := (FILES / "sliding.bin").read_bytes() + tail)
     described = there_and_back(tmp_path / "in", tmp_path / "out").info
     assert (described.layers, described.ratio > 2.9) == (layers, True)

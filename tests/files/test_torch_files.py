@@ -187,7 +187,7 @@ def windows_of(buffer):
 
 @pytest.mark.parametrize("options", [{}, {"bits": 4}])
 def test_rows_that_no_view_shows_cost_nothing(options, monkeypatch):
-    monkeypatch.setattr("kvcodec.files.frames._CHUNK_BYTES", 5000)
+    monkeypatch.setattr("kvcodec.runtime.mappings._SLICE_BYTES", 5000)
     buffers = [torch.cat([torch.randn(2, 1, 2, 400, 32), layer], -2) for layer in STACK]
     torch.save({"past": windows_of(buffers), "ids": torch.arange(1, 9)}, "in")
     packed, back = there_and_back(**options)

@@ -1,4 +1,7 @@
-"""Drives a real llama.cpp. Run as a script, it writes the files in tests/data/saved/llama.cpp/."""
+"""Drives a real llama.cpp. Run as a module, it writes the files in tests/data/saved/llama.cpp/.
+
+The README in tests/data/saved/ has the command.
+"""
 
 import contextlib
 import json
@@ -30,7 +33,7 @@ def program(name):
 
 
 def write_gguf(path, layers=30, window=None):
-    """SmolLM2's first layers. With a `window`, as Gemma 2, where every other layer slides."""
+    """Writes SmolLM2's first layers. With a `window` they are a Gemma 2's, and half slide."""
     import gguf
     import numpy as np
     from huggingface_hub import hf_hub_download
@@ -65,11 +68,12 @@ def write_gguf(path, layers=30, window=None):
     for layer in range(layers):
         for theirs, name in _TENSORS.items():
             x = weights[f"model.layers.{layer}.{theirs}.weight"]
-            if name in ("attn_q", "attn_k") and not window:  # its Llama pairs neighbours
+            if name in ("attn_q", "attn_k") and not window:  # Its Llama pairs neighbours.
                 x = x.view(-1, 2, 32, 576).transpose(1, 2).reshape(x.shape)
             add(f"blk.{layer}.{name}", x)
-        for name in ("post_attention_norm", "post_ffw_norm") if window else ():
-            out.add_tensor(f"blk.{layer}.{name}.weight", np.ones(576, np.float32))
+        if window:
+            for name in ("post_attention_norm", "post_ffw_norm"):
+                out.add_tensor(f"blk.{layer}.{name}.weight", np.ones(576, np.float32))
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
@@ -78,7 +82,7 @@ def write_gguf(path, layers=30, window=None):
 
 
 def complete(model, prompt, session, *flags, tokens=1):
-    """Gives the text and the log. The session file is read if it exists, and else written."""
+    """Returns the text and the log. The session file is read if it exists, and else written."""
     command = [program("llama-completion"), "-m", model, "-p", prompt, "-n", str(tokens), "-t", "1"]
     command += ["-c", "512", "--temp", "0", "-no-cnv", "--no-display-prompt", "--no-warmup"]
     run = subprocess.run(

@@ -1,1 +1,1 @@
-"""One module for each format that other programs save caches in. See `formats` for the seam."""
+"""Each module here reads one format of other programs. `formats` says how to add one."""

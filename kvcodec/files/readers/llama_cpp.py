@@ -1,50 +1,62 @@
-"""llama.cpp's session and slot files, and ggml's types in them (docs/files.md)."""
+"""llama.cpp's session and slot files, whose layout is in docs/files.md.
+
+The words here are llama.cpp's own: a *slot* is one of its server's conversations, a *cell* holds
+one token, and a *stream* is the cells of one or more sequences with their keys and values.
+"""
 
 import contextlib
 import struct
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, product, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
 from kvcodec.errors import KVCodecError
-from kvcodec.files.contents import Contents, Layer
-from kvcodec.files.regions import FLOAT_SIZES, Region
-from kvcodec.rope.layers import MAX_LAYERS, one_if_alike
-from kvcodec.runtime.arrays import Bytes, Integers
+from kvcodec.files.contents import Contents, Hints, Layer
+from kvcodec.files.regions import Region
+from kvcodec.rope.layers import MAX_LAYERS
+from kvcodec.runtime.arrays import ITEM_SIZES, Bytes, Integers
+from kvcodec.runtime.mappings import slices
 
-SESSION, SLOT = b"nsgg", b"qsgg"
+SESSION, SLOT = b"nsgg", b"qsgg"  # the magics
 _VERSIONS = {SESSION: range(9, 12), SLOT: range(2, 5)}
 _CHECKPOINTS, _DRAFT = b"SCKP\1\0\0\0", b"SDFT\1\0\0\0"  # a slot's appendices, of version 1
 _STATE_MAGIC = struct.pack("<I", 0xAF143CD8)  # starts a state that was made in memory
 _MAX_CHECKPOINTS = 1024  # as in llama.cpp
-_SEARCH_BYTES = 1 << 20
-_FLOATS = {0: "float32", 1: "float16", 30: "bfloat16"}
+_FLOATS = {0: "float32", 1: "float16", 30: "bfloat16"}  # by ggml's numbers for types
 _GGML_TYPES = 256  # with room for those to come
-_MAX_SEQUENCES = 256
-_MAX_CACHES = 4  # a model with sliding windows has two
-_MAX_RUNS = 16  # of cells, that are put in the order of their positions
-_MAX_UNEVEN_CELLS = 1 << 18  # that differ in their number of sequences, and so are read one by one
+_MAX_SEQUENCES = 256  # as in llama.cpp
+_MAX_CACHES = 4  # A model with sliding windows has two.
+_MAX_RUNS = 16  # This many runs of cells are put in the order of their positions.
+_MAX_UNEVEN_CELLS = 1 << 18  # Cells of different sizes are read one by one, which is slow.
 
 
 class _Mismatch(Exception):
-    """The bytes are not what was tried."""
+    """The bytes do not fit the layout that was tried. The bounds on numbers serve to tell so."""
 
 
 class _Stream(NamedTuple):
+    """A stream's cells, and each layer's arrays as one wide head."""
+
     positions: Integers
     keys: list[Region | None]  # None where quantised
     values: list[Region | None]
-    transposed: bool
-    hadamard: bool
+    transposed: bool  # whether the values are `[heads * dim, tokens]`
+    hadamard: bool  # whether the rows have been through a Hadamard transform
+
+
+_Streams = list[_Stream]
 
 
 class _Cursor:
+    """Reads bytes in order, and raises `_Mismatch` at their end."""
+
     def __init__(self, data: Bytes, at: int) -> None:
         self.data, self.at = data, at
 
     def skip(self, size: int) -> int:
+        """Skips `size` bytes, and returns where they start."""
         if self.at + size > len(self.data):
             raise _Mismatch
         self.at += size
@@ -57,13 +69,16 @@ class _Cursor:
         return is_next
 
     def number(self, low: int = 0, high: int = 2**64, code: str = "<I") -> int:
+        """Reads a number of struct's type `code`, which must be from `low` to `high`."""
         (number,) = struct.unpack_from(code, self.data.data, self.skip(struct.calcsize(code)))
         if not low <= number <= high:
             raise _Mismatch
         return int(number)
 
 
-def read(data: Bytes) -> Contents:
+def read(data: Bytes, hints: Hints) -> Contents:
+    if hints != Hints():
+        raise KVCodecError("llama.cpp fixes the layout, so --keys, --values and --axes are void")
     magic, cursor = data[:4].tobytes(), _Cursor(data, 4)
     format = "llama.cpp session" if magic == SESSION else "llama.cpp slot"
     try:
@@ -80,22 +95,24 @@ def read(data: Bytes) -> Contents:
         raise KVCodecError(
             f"this {format} is cut short or damaged, or its model keeps no keys and values"
         ) from None
-    if _layers(streams) > MAX_LAYERS:
-        raise _too_many_layers()
-    appended = _appended(data, cursor.at, MAX_LAYERS - _layers(streams)) if magic == SLOT else []
-    return _contents(Contents(format, data, [], ""), streams, appended, len(data) - cursor.at)
+    room = MAX_LAYERS - _count_layers(streams)
+    appended = _appended(data, cursor.at, room) if magic == SLOT else []
+    return _fill(Contents(format, data), streams, appended, end=cursor.at)
 
 
-def _layers(streams: list[_Stream]) -> int:
+def _count_layers(streams: _Streams) -> int:
+    """Counts the layers of all streams, and refuses too many."""
+    if (layers := _layers(streams)) > MAX_LAYERS:
+        raise KVCodecError(f"its sequences have more than {MAX_LAYERS:,} layers together")
+    return layers
+
+
+def _layers(streams: _Streams) -> int:
     return sum(len(stream.keys) for stream in streams)
 
 
-def _too_many_layers() -> KVCodecError:
-    return KVCodecError(f"its sequences have more than {MAX_LAYERS:,} layers together")
-
-
-def _caches(cursor: _Cursor) -> list[_Stream]:
-    """One cache, and any that follow it directly. The cursor ends after the last."""
+def _caches(cursor: _Cursor) -> _Streams:
+    """Reads one cache, and any that follow it directly. The cursor ends after the last."""
     streams = _cache(cursor)
     for _ in range(_MAX_CACHES - 1):
         end = cursor.at
@@ -107,13 +124,13 @@ def _caches(cursor: _Cursor) -> list[_Stream]:
     return streams
 
 
-def _appended(data: Bytes, start: int, room: int) -> list[_Stream]:
-    """The caches in the states that the server appends to a slot, as far as `room` layers go.
+def _appended(data: Bytes, start: int, room: int) -> _Streams:
+    """Reads the caches in the states that the server appends to a slot, up to `room` layers.
 
     llama.cpp restores a slot without these states if they are damaged, so none is an error here.
     What is not understood, such as a recurrent model's state, is kept exactly.
     """
-    found: list[_Stream] = []
+    found: _Streams = []
     for first, end in _appended_states(data, start):
         cursor = _Cursor(data[:end], first)
         try:
@@ -129,7 +146,7 @@ def _appended(data: Bytes, start: int, room: int) -> list[_Stream]:
 
 
 def _appended_states(data: Bytes, start: int) -> Iterator[tuple[int, int]]:
-    """Where they lie. A recurrent state, whose length only its model knows, may come first."""
+    """Yields where each state lies. A recurrent state of unknown length may come before them."""
     cursor = _Cursor(data, _next_appendix(data, start))
 
     def states(count: int) -> Iterator[tuple[int, int]]:
@@ -146,22 +163,21 @@ def _appended_states(data: Bytes, start: int) -> Iterator[tuple[int, int]]:
 
 
 def _next_appendix(data: Bytes, start: int) -> int:
-    """The end of the file, if there is none."""
-    for at in range(start, len(data), _SEARCH_BYTES):
-        text = data[at : at + _SEARCH_BYTES + len(_CHECKPOINTS)].tobytes()
+    """Finds the next appendix's tag, or else the end of the file."""
+    for at, stop in slices(start, len(data)):
+        text = data[at : stop + len(_CHECKPOINTS)].tobytes()
         if found := [place for tag in (_CHECKPOINTS, _DRAFT) if (place := text.find(tag)) >= 0]:
             return at + min(found)
     return len(data)
 
 
-def _contents(
-    contents: Contents, streams: list[_Stream], appended: list[_Stream], unread: int
-) -> Contents:
+def _fill(contents: Contents, streams: _Streams, appended: _Streams, end: int) -> Contents:
+    """Adds the layers, with their cells in the order of their positions. `streams` end at `end`."""
     starts, caveats = [], []
     for stream in streams + appended:
         order = np.argsort(stream.positions, kind="stable")
         cuts = [0, *(np.flatnonzero(np.diff(order) != 1)[:_MAX_RUNS] + 1).tolist(), len(order)]
-        runs = [(int(order[first]), int(order[end - 1]) + 1) for first, end in pairwise(cuts)]
+        runs = [(int(order[first]), int(order[stop - 1]) + 1) for first, stop in pairwise(cuts)]
         if len(runs) > _MAX_RUNS or (np.diff(stream.positions[order]) != 1).any():
             runs = [(0, len(order))]
             caveats.append("its cells are not one run of positions")
@@ -169,57 +185,57 @@ def _contents(
             caveats.append("its rows have been through a Hadamard transform")
         if None in stream.keys + stream.values:
             caveats.insert(0, "llama.cpp has quantised it already")
-        for keys, values in zip(stream.keys, stream.values or [None] * MAX_LAYERS, strict=False):
+        for keys, values in zip_longest(stream.keys, stream.values):
             if keys:
-                each = (x and tuple(x.rows(*run) for run in runs) for x in (keys, values))
-                contents.layers.append(Layer(*each))  # type: ignore[arg-type]
+                contents.layers.append(Layer.of(keys, values).rows(runs))
                 starts.append(max(int(stream.positions.min()), 0))
     if len(streams) > 1:
         caveats.append("it holds several sequences, or keeps sliding-window layers apart")
     if appended:
         caveats.append("it holds checkpoints, or a draft model's cache, as well")
-    if unread:
+    if unread := len(contents.data) - end:
         caveats.append(f"{unread:,} bytes of other state follow the keys and values")
     contents.caveat = caveats[0] if caveats else ""
     if not starts:
         return contents.without_cache(contents.caveat or "its cache is empty")
-    start = one_if_alike(starts)
-    contents.attributes, contents.merged_heads = contents.attributes._replace(start=start), True
-    contents.reading = "keys as [tokens, heads * dim]"
+    contents.set_starts(starts)
+    contents.reading, contents.merged_heads = "keys as [tokens, heads * dim]", True
     if (first := (streams + appended)[0]).values:
-        across = first.transposed
-        contents.reading += ", values as [heads * dim, tokens]" if across else ", values likewise"
+        how = "as [heads * dim, tokens]" if first.transposed else "likewise"
+        contents.reading += f", values {how}"
     return contents
 
 
-def _cache(cursor: _Cursor) -> list[_Stream]:
-    streams: list[_Stream] = []
+def _cache(cursor: _Cursor) -> _Streams:
+    """Reads one cache, and returns those of its streams that have cells."""
+    streams: _Streams = []
     for _ in range(cursor.number(1, _MAX_SEQUENCES)):
         if cells := cursor.number():
             streams.append(_stream(cursor, cells))
-            if _layers(streams) > MAX_LAYERS:
-                raise _too_many_layers()
+            _count_layers(streams)
     return streams
 
 
 def _stream(cursor: _Cursor, cells: int) -> _Stream:
-    """The file does not say how long a cell is, which depends on the model, so each is tried."""
+    """Reads a stream by trying each layout, since the file does not say which it has.
+
+    Some models add two or three words to each cell, and newer versions have two Hadamard sizes.
+    """
     start = cursor.at
-    for extra_words in (0, 2, 3):
-        for has_hadamard in (False, True):
-            cursor.at = start
-            try:
-                positions = _positions(cursor, cells, extra_words)
-                return _arrays(cursor, positions, has_hadamard)
-            except _Mismatch:
-                continue
+    for extra_words, has_hadamard in product((0, 2, 3), (False, True)):
+        cursor.at = start
+        with contextlib.suppress(_Mismatch):
+            return _arrays(cursor, _positions(cursor, cells, extra_words), has_hadamard)
     raise _Mismatch
 
 
 def _positions(cursor: _Cursor, cells: int, extra_words: int) -> Integers:
-    """A cell is its position, its number of sequences, the model's extras and those sequences."""
-    start = cursor.at
-    cursor.skip(4)
+    """Reads the cells, and returns their positions.
+
+    A cell has a word for its position, one for its number of sequences, the model's extra words,
+    and one for each sequence. Cells that are all as long as the first are read as one table.
+    """
+    start = cursor.skip(4)
     words = 2 + extra_words + cursor.number(0, _MAX_SEQUENCES)
     cursor.at = start
     table = cursor.data[start : start + 4 * words * cells]
@@ -238,9 +254,10 @@ def _positions(cursor: _Cursor, cells: int, extra_words: int) -> Integers:
 
 
 def _arrays(cursor: _Cursor, positions: Integers, has_hadamard: bool) -> _Stream:
+    """Reads what follows the cells: every layer's keys, and then every layer's values."""
     transposed, layers = bool(cursor.number(0, 1)), cursor.number(0, MAX_LAYERS)
     hadamard = has_hadamard and cursor.number(0, 1 << 16) + cursor.number(0, 1 << 16) > 0
-    keys = [_array(cursor, len(positions), False) for _ in range(layers)]
+    keys = [_array(cursor, len(positions), transposed=False) for _ in range(layers)]
     values: list[Region | None] = []
     end_of_keys = cursor.at
     try:
@@ -255,7 +272,7 @@ def _arrays(cursor: _Cursor, positions: Integers, has_hadamard: bool) -> _Stream
 
 
 def _starts_like(cursor: _Cursor, keys: Region | None) -> bool:
-    """Whether an array of the keys' type, with an even row or element size, starts here."""
+    """Tells whether an array of the keys' type, with an even row or element size, starts here."""
     try:
         dtype, size = _FLOATS.get(cursor.number()), cursor.number(2)
     except _Mismatch:
@@ -264,12 +281,14 @@ def _starts_like(cursor: _Cursor, keys: Region | None) -> bool:
 
 
 def _array(cursor: _Cursor, cells: int, transposed: bool) -> Region | None:
+    """Reads an array's type and size, and skips its rows. It returns None if it is quantised."""
     dtype = _FLOATS.get(cursor.number(0, _GGML_TYPES))
-    item = FLOAT_SIZES[dtype] if dtype else 1
+    item = ITEM_SIZES[dtype] if dtype else 1
     if transposed:
         element = cursor.number(item, item if dtype else 256)
         row = element * cursor.number(1)
     else:
+        # No model has fewer than 16 channels.
         row = cursor.number(16 * item, 1 << 32, "<Q")
     offset = cursor.skip(row * cells)
     if row % item:

@@ -5,16 +5,14 @@ the user's entries and `2.N` for its class. From 0.32, arrays keep their unused 
 are tensors after them, and the metadata has `0.` for the user's entries and `1.N` for the class.
 """
 
-from collections.abc import Mapping
 from itertools import count, takewhile
-from typing import NamedTuple
 
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.files.contents import Contents, Layer
-from kvcodec.files.regions import FLOAT_SIZES, Region
-from kvcodec.files.tensor_dicts import Tensors
+from kvcodec.files.regions import FLOAT_TYPES, Region
+from kvcodec.files.tensor_dicts import Metadata, Tensors
 from kvcodec.layout import MAX_START
-from kvcodec.rope.layers import MAX_LAYERS, one_if_alike
+from kvcodec.rope.layers import MAX_LAYERS
 from kvcodec.runtime.arrays import Bytes
 
 # The counters of the classes that hold plain keys and values: up to 0.31, and from 0.32.
@@ -24,72 +22,64 @@ _COUNTERS = {
     "RotatingKVCache": (("keep", "size", "offset", "next"), ("offset", "keep", "size", "next")),
     "ChunkedKVCache": (("size", "start"), ("offset", "size", "start")),
 }
+_MAX_DIGITS = len(str(MAX_START)) - 1  # A counter with no more is a valid position.
 
 
-class Classes(NamedTuple):
-    names: list[str]
-    is_new: bool
+def read(data: Bytes, tensors: Tensors, metadata: Metadata) -> Contents | None:
+    """Reads the cache in a safetensors file. It returns None if mlx-lm did not write that."""
+    is_new = "Cache" not in metadata.get("2.0", "")
+    users, class_names = ("0.", "1.") if is_new else ("1.", "2.")
+    classes = list(takewhile(bool, (metadata.get(f"{class_names}{n}", "") for n in count())))
+    if not classes or "Cache" not in classes[0]:
+        return None
 
-
-def classes(strings: Mapping[str, str]) -> Classes | None:
-    """Each layer's, if this is mlx-lm's metadata."""
-    for prefix in (2, 1):
-        each = (strings.get(f"{prefix}.{layer}", "") for layer in count())
-        if (names := list(takewhile(bool, each))) and "Cache" in names[0]:
-            return Classes(names, prefix == 1)
-    return None
-
-
-def read(data: Bytes, tensors: Tensors, strings: Mapping[str, str], found: Classes) -> Contents:
     def counter(layer: int, index: int) -> int:
-        text, region = strings.get(f"0.{layer}.{index}", ""), tensors.get(f"{layer}.{index + 2}")
-        if found.is_new and region:
+        text, region = metadata.get(f"0.{layer}.{index}", ""), tensors.get(f"{layer}.{index + 2}")
+        if is_new and region:
             return whole_number("a layer's counter", region.integer(data), 0, MAX_START)
-        if found.is_new or not (text.isascii() and text.isdigit() and len(text) < 15):
+        if is_new or not (text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS):
             raise KVCodecError(f"a counter of layer {layer} is missing from this mlx-lm cache")
         return int(text)
 
-    whole_number("the number of layers", len(found.names), 1, MAX_LAYERS)
-    contents = Contents("mlx-lm", data, [], "'0.0' and '0.1' etc. as [batch, heads, tokens, dim]")
+    whole_number("the number of layers", len(classes), 1, MAX_LAYERS)
+    contents = Contents("mlx-lm", data, "'0.0' and '0.1' etc. as [batch, heads, tokens, dim]")
     starts = []
-    for layer, name in enumerate(found.names):
-        keys, values = (tensors.get(f"{layer}.{kind}") for kind in (0, 1))
-        if name not in _COUNTERS or not (keys and values and _is_plain(keys) and _is_plain(values)):
+    for layer, name in enumerate(classes):
+        keys, values = tensors.get(f"{layer}.0"), tensors.get(f"{layer}.1")
+        if name not in _COUNTERS or not (keys and values and _is_array(keys) and _is_array(values)):
             contents.caveat = f"layer {layer} is a {brief(name)} without plain keys and values"
             continue
-        names = _COUNTERS[name][found.is_new]
-        counters = {each: counter(layer, index) for index, each in enumerate(names)}
-        start, runs, has_gap = _order(counters, keys.tokens)
+        old, new = _COUNTERS[name]
+        counters = {each: counter(layer, i) for i, each in enumerate(new if is_new else old)}
+        start, runs, has_gap = _rows_in_use(counters, keys.tokens)
         if has_gap and not contents.caveat:
             contents.caveat = "its windows have dropped tokens after the first few"
-        key_parts, value_parts = (tuple(x.rows(*run) for run in runs) for x in (keys, values))
-        contents.layers.append(Layer(key_parts, value_parts if values.shape[-1] else None))
+        used = Layer.of(keys, values).rows(runs)
+        contents.layers.append(used if values.shape[-1] else Layer(used.keys))
         starts.append(start)
     if not starts:
         return contents.without_cache(contents.caveat)
-    own = "0." if found.is_new else "1."
-    contents.attributes = contents.attributes._replace(
-        start=one_if_alike(starts),
-        metadata={key[2:]: text for key, text in sorted(strings.items()) if key.startswith(own)},
-    )
+    own = (key for key in sorted(metadata) if key.startswith(users))
+    contents.attributes.metadata.update((key.removeprefix(users), metadata[key]) for key in own)
+    contents.set_starts(starts)
     return contents
 
 
-def _is_plain(region: Region) -> bool:
-    return region.dtype in FLOAT_SIZES and len(region.shape) == 4
+def _is_array(region: Region) -> bool:
+    return region.dtype in FLOAT_TYPES and len(region.shape) == 4
 
 
-def _order(counters: dict[str, int], rows: int) -> tuple[int, list[tuple[int, int]], bool]:
-    """The first position, the runs of rows in use from the oldest on, and whether they skip any."""
+def _rows_in_use(counters: dict[str, int], rows: int) -> tuple[int, list[tuple[int, int]], bool]:
+    """Returns the first position, the runs of rows from the oldest on, and whether they have a gap.
+
+    A rotating layer keeps its first `keep` rows. The others are a ring, whose oldest is `next`.
+    """
     start = counters.get("start", 0)
     seen = counters.get("offset", start + rows)
     if "next" not in counters or seen <= rows:
         return start, [(0, min(seen - start, rows))], False
-    keep, newest = min(counters["keep"], rows), counters["next"]
-    runs = [(0, keep), (max(newest, keep), rows), (keep, newest)]
+    keep, oldest = min(counters["keep"], rows), counters["next"]
+    runs = [(0, keep), (max(oldest, keep), rows), (keep, oldest)]
+    runs = [(first, end) for first, end in runs if first < end] or [(0, 0)]
     # With the first tokens kept, it starts at 0, so that those get the finer step of sinks.
-    return (
-        0 if keep else seen - rows,
-        [run for run in runs if run[0] < run[1]] or [(0, 0)],
-        keep > 0,
-    )
+    return (0, runs, True) if keep else (seen - rows, runs, False)

@@ -1,43 +1,41 @@
-"""Caches in Hugging Face's safetensors format. Its library does not tell where tensors lie."""
+"""Caches in Hugging Face's safetensors format."""
 
 import json
-import struct
-from typing import Any, BinaryIO
+from typing import IO
 
 from kvcodec.cache import KVCache
 from kvcodec.files import tensor_dicts
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.readers import mlx_lm
 from kvcodec.files.regions import Region, write_in_order
-from kvcodec.runtime.arrays import ITEM_SIZES, Bytes
+from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.inputs import require_small_index
-from kvcodec.runtime.safetensors_index import DTYPES, read_index
+from kvcodec.runtime.safetensors_index import DTYPE_SIZES, DTYPES, LENGTH_BYTES, read_index
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def read(data: Bytes, hints: Hints) -> Contents:
-    stored, strings = read_index(data)
+    stored, metadata = read_index(data)
     tensors = {name: Region.dense(*each) if each else None for name, each in stored.items()}
-    if hints[:3] == Hints()[:3] and (classes := mlx_lm.classes(strings)):
-        return mlx_lm.read(data, tensors, strings, classes)
-    return tensor_dicts.read("safetensors", data, tensors, strings, hints)[0]
+    if hints == Hints() and (contents := mlx_lm.read(data, tensors, metadata)):
+        return contents
+    return tensor_dicts.fill(Contents("safetensors", data), tensors, metadata, hints)
 
 
-def write(cache: KVCache, file: BinaryIO) -> None:
+def write(cache: KVCache, file: IO[bytes]) -> None:
+    """Writes a cache a part at a time, where the library would hold all of it in memory."""
     layout, size = cache.layout(), 0
-    arrays = sorted(layout.arrays, key=lambda array: -ITEM_SIZES[array.dtype])  # so all are aligned
-    entries: dict[str, Any] = {"__metadata__": tensor_dicts.to_strings(layout)}
+    # The widest types come first, and the header is padded, so that every array is aligned.
+    arrays = sorted(layout.arrays, key=lambda array: -DTYPE_SIZES[array.dtype])
+    header: dict[str, object] = {"__metadata__": tensor_dicts.metadata_of(layout)}
     for array in arrays:
-        first, size = size, size + array.size * ITEM_SIZES[array.dtype]
-        entries[tensor_dicts.name_of(array)] = {
-            "dtype": _CODES[array.dtype],
-            "shape": array.shape,
-            "data_offsets": [first, size],
-        }
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+        first, size = size, size + array.size * DTYPE_SIZES[array.dtype]
+        entry = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": [first, size]}
+        header[tensor_dicts.name_of(array)] = entry
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % LENGTH_BYTES)
     require_small_index("header", len(text))
-    file.write(struct.pack("<Q", len(text)) + text)
+    file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
     for array in arrays:
         write_in_order(file, cache.array(array), array.dtype)
