@@ -7,7 +7,7 @@ import mlx_lm
 from mlx_lm.models import cache
 
 HERE = Path(__file__).parent
-SAMPLE = mx.load(str(HERE.parents[2] / "samples/smollm2-135m.safetensors"))
+SAMPLE = mx.load(str(HERE.parents[3] / "samples/smollm2-135m.safetensors"))
 
 
 def filled(layer, number):
