@@ -131,3 +131,15 @@ def test_a_bad_destination_is_refused_after_a_good_one_of_its_shape(spoil, cause
 def test_a_source_without_storage_is_refused(device):
     with pytest.raises(KVCodecError, match="no memory"):
         kvcodec.compress(KVCache([without_storage(real(2, 40, 16).to(device).clone())]))
+
+
+def test_a_store_parses_a_header_once_and_frees_it(tmp_path, monkeypatch, no_collector):
+    """A bounded cache of headers made every load beyond its size parse them all again."""
+    rows, ids, before = real(1, 600, 2), list(range(600)), living_headers()
+    with kvcodec.PrefixStore(tmp_path.as_uri(), "model", chunk_tokens=1, lossless=True) as store:
+        store.put(ids, KVCache([rows]))
+        store.flush()
+        store.get(ids)
+        monkeypatch.setattr("kvcodec.container.header.parse_json", None)
+        assert same_bits(store.get(ids).keys[0], rows)
+    assert living_headers() <= before
