@@ -1,28 +1,37 @@
-// Everything that Python calls. No function keeps state or touches Python, so all run without the
-// GIL.
+// The C functions that Python calls, through cffi, which reads this file.
+//
+// No function keeps state or touches Python, so all run without the GIL. Most take a range of work,
+// which is how Python shares it among threads. The caller has checked all shapes and sizes, but not
+// the coded bytes. `status` is always two words, the faults and the digest (common/place.h).
 #pragma once
 #include "attention/call.h"
 #include "tkv1/tables.h"
 #include "tkv2/jobs.h"
 
+// What a function returns. TOO_FAR means that a value does not fit TKV1's 24-bit integers at this
+// step, and NO_ROOM that the output buffer is too small.
 enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
 
 // Copies rows into f32 [heads][tokens][2 * pair_count], each as its pairs' first channels and then
-// their second ones, with RoPE undone. Token 0 is at position `start`.
+// their second ones, with RoPE undone. Token 0 is at position `start`. Gives DAMAGED if the slot
+// map has no row for a token.
 int gather_rows(const Place* place, SlotMap slots, const Pair* pairs, int64_t pair_count,
                 int64_t start, int64_t heads, int64_t tokens, float* out);
 
+// Stores the small rows that a container carries (common/small_rows.h).
 void restore_small_rows(const SmallRowsLaunch* launch, const Place* places);
 
 // A TKV1 stream's settings and channel tables.
 typedef struct {
+  // A head has `hd` channels, and a substream of the GPU layout has `width` of them. A block has
+  // `block` tokens. The first `sink` tokens have a step that is `sink_div` times finer.
   int64_t heads, hd, width, block, sink, sink_div;
-  double step, theta;
-  int gpu, rotated;
-  const int64_t* mu;
-  const uint8_t* rho;
-  const uint8_t* cls;
-  const uint32_t* prior;
+  double step, theta;     // `theta` is RoPE's base
+  int gpu, rotated;       // whether this is the GPU layout, and whether the coder undoes RoPE
+  const int64_t* mu;      // each channel's mean, in steps, or in units in the GPU layout
+  const uint8_t* rho;     // each channel's AR(1) coefficient, in sixteenths
+  const uint8_t* cls;     // each channel's class, which says how wide its residuals are
+  const uint32_t* prior;  // the models that every substream starts from (kvcodec/tkv1/prior.py)
 } Tkv1Format;
 
 typedef struct {
@@ -32,12 +41,15 @@ typedef struct {
   int64_t squared_error;
 } Tkv1Tally;
 
-// In these, `x` is f32 [heads][tokens][hd].
+// In the functions below, `x` is f32 [heads][tokens][hd].
 
-// The sums behind the channel statistics, for heads [h0, h1) over the first `counted` tokens.
+// Computes, for heads [h0, h1) over the first `counted` tokens, each channel's mean, its sum of
+// squared deviations `c0`, and its sum of products of neighbouring deviations `c1`.
 int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
               int64_t h1, double* mean, double* c0, double* c1);
+// Gives each of `count` channels the class for its residuals' variance.
 void tkv1_classes(const double* variance, int64_t count, double step, uint8_t* cls);
+// Sums in order, as the crate does.
 double tkv1_sum_of_squares(const float* x, int64_t count);
 
 // Writes substreams [s0, s1) of `x`, whose token 0 is at `position`, each behind its length. Sets
@@ -51,27 +63,32 @@ int tkv1_decode(const Tkv1Format* format, const uint8_t* data, const int64_t* of
                 const int64_t* lengths, int64_t s0, int64_t s1, int64_t tokens, int64_t t0,
                 int64_t t1, float* out);
 
-// These three give the offset after what they wrote or read, or DAMAGED.
+// These write and read the header's list of channels, which has `rho` only if `ar` is set, and find
+// `count` substreams by their lengths. Reading starts at offset `at` of the `size` bytes of `data`.
+// Each gives the offset after what it wrote or read, or DAMAGED.
 int64_t tkv1_write_channels(const Tkv1Format* format, int ar, uint8_t* out);
 int64_t tkv1_read_channels(const uint8_t* data, int64_t size, int64_t at, int64_t count, int ar,
                            int64_t* mu, uint8_t* rho, uint8_t* cls);
 int64_t tkv1_find_substreams(const uint8_t* data, int64_t size, int64_t at, int64_t count,
                              int64_t* offsets, int64_t* lengths);
 
-// Decodes lanes [first, end) of a batch. `status` gets the faults and the digest.
+// Decodes lanes [first, end) of a batch.
 int tkv1_decode_lanes(const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
                       SlotMap slots, int decode_only, uint32_t* status);
 
 // TKV2's inner loops exist for several instruction sets, which all give the same bytes.
 enum { PATH_PORTABLE, PATH_AVX2, PATH_AVX512 };
+// Gives the fastest path that this processor can run. It can run all those before it too.
 int best_path(void);
 
-// These work on jobs [first, end).
+// In the functions below, [first, end) is a range of the work's jobs.
+
+// Fills in the moments and the row sizes of the jobs' tiles.
 void tkv2_measure(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end);
 // Writes the jobs' pieces one after another, and sets `sizes`.
 int tkv2_encode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
                 uint8_t* out, int64_t room, int64_t* sizes);
-// `status` gets the faults and the digest.
+// Decodes the jobs into their places.
 void tkv2_decode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
                  uint32_t* status);
 // Writes the table and the summary of the array whose first job is `job`.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cffi import FFI
 
-# Plain declarations, which cffi reads once the preprocessor lines are gone. Order matters.
+# cffi reads these without their preprocessor lines, so each must follow those that it includes.
 INTERFACE = [
     "gpu/common/place.h",
     "gpu/tkv1/tables.h",

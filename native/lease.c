@@ -1,3 +1,4 @@
+// Implements lease.h with Linux's file leases.
 #define _GNU_SOURCE
 #include "lease.h"
 
@@ -5,7 +6,7 @@
 #include <poll.h>
 #include <sys/mman.h>
 
-enum { WATCH_MILLISECONDS = 10 };
+enum { WATCH_MILLISECONDS = 10 };  // the longest that a writer waits before it is noticed
 
 void hold_lease(int file, int stop, void* mapping, int64_t size, int* held) {
   struct pollfd stopping = {.fd = stop, .events = POLLIN};

@@ -1,4 +1,4 @@
-// Puts the small rows that a container carries in place.
+// Stores the small rows that a container carries. The GPU twin is gpu/common/small_rows.cu.
 #include "common/small_rows.h"
 
 #include "api.h"

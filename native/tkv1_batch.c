@@ -1,4 +1,4 @@
-// Runs the GPU's lane decoder on the CPU, from the same tables.
+// Runs the GPU's lane decoder (gpu/tkv1/lane.h) on the CPU, from the same tables, a lane at a time.
 #include <stdlib.h>
 
 #include "api.h"

@@ -1,10 +1,12 @@
-// TKV2's entry points: they pick an instruction set's loops.
+// TKV2's entry points on the CPU (api.h). Each loops over jobs, and calls one instruction set's
+// code for them (tkv2_path.h). Tabulating is scalar, so it is compiled only here.
 #include "tkv2_path.h"
 #include "vectors_portable.h"
 
+// One thread does what a thread block does in gpu/common/cta.cuh.
 #define EACH_OF(i, count) for (uint32_t i = 0; i < (count); i++)
-INLINE double team_sum(double x) { return x; }
-INLINE uint32_t team_most(uint32_t x) { return x; }
+INLINE double cta_sum(double x) { return x; }
+INLINE uint32_t cta_max(uint32_t x) { return x; }
 #include "tkv2/tabulate.h"
 
 #ifdef __x86_64__

@@ -1,4 +1,5 @@
-// One instruction set's TKV2 loops, each for one job.
+// A "path" is TKV2's code as compiled for one instruction set. All paths give the same bytes.
+// Each function does one job, as its namesake in api.h describes. tkv2_paths.h defines them.
 #pragma once
 #include <stddef.h>
 #include <stdlib.h>

@@ -1,4 +1,8 @@
-// TKV2's loops over jobs, compiled once for each instruction set. The includer defines PATH.
+// TKV2's loops over the tiles of one job. They are the CPU twins of the kernels in gpu/tkv2/ and
+// gpu/profile/, and call the same headers, with one thread for all 32 lanes of a tile.
+//
+// This file is compiled once for each instruction set. The includer first defines its vector layer
+// (vectors.h), and PATH, which is the name of the Tkv2Path to define.
 #pragma once
 #include "words.h"
 
@@ -7,8 +11,13 @@
 #include "tkv2/encode.h"
 #include "tkv2/measure.h"
 
-// A value is at most a symbol, an escape of 37 bits, 23 raw bits, a sink's 4 and a small row's 16.
-#define MOST_TILE_BYTES (12 * 4 * LANES * TKV2_BLOCK)
+// A value takes at most a symbol of 10 bits, an escape's 37, 23 raw bits, a sink's 4 and a small
+// row's 16. That is 90 bits, so 12 bytes also leave room for the states, the masks and the footer.
+#define MAX_TILE_BYTES (12 * 4 * LANES * TKV2_BLOCK)
+
+INLINE void report(uint32_t* status, Outcome outcome) {
+  status[0] |= outcome.faults, status[1] += outcome.digest;
+}
 
 #ifdef ONLY_DECODERS  // for the fuzzer, whose sanitizers make the rest slow to compile
 #define measure 0
@@ -16,11 +25,12 @@
 #define rebuild 0
 #else
 static void measure(const Tkv2Work* work, const Tkv2Job* job, const Place* place) {
-  MeasureSpace space;
+  MeasureScratch scratch;
   for (uint32_t tile = 0; tile < tiles_of(job); tile++)
-    measure_tile(work, job, tile, place, &space);
+    measure_tile(work, job, tile, place, &scratch);
 }
 
+// Writes the job's piece, and gives its size or a negative status.
 static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* place, uint8_t* out,
                       int64_t room) {
   Tkv2Job job = *given;
@@ -29,17 +39,17 @@ static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* p
   int64_t size = job.tokens ? padded(4 * tiles) : job.table_bytes;
   if (size > room) return NO_ROOM;
   if (!job.tokens) return memcpy(out, work->bytes + job.table, size), size;
-  uint8_t* scratch = malloc(MOST_TILE_BYTES);
+  uint8_t* scratch = malloc(MAX_TILE_BYTES);
   if (!scratch) return NO_MEMORY;
   memset(out, 0, size);
   char* addresses[GROUP];
   for (uint32_t tile = 0; tile < tiles; tile++) {
     const uint32_t used =
-        encode_tile(work, work->family, &job, tile, place, addresses, 0, scratch, MOST_TILE_BYTES);
+        encode_tile(work, work->family, &job, tile, place, addresses, 0, scratch, MAX_TILE_BYTES);
     if (!used || size + padded(used) > room) return free(scratch), used ? NO_ROOM : DAMAGED;
-    memcpy(out + size, scratch + MOST_TILE_BYTES - padded(used), padded(used));
+    memcpy(out + size, scratch + MAX_TILE_BYTES - padded(used), padded(used));
     size += padded(used);
-    ((uint32_t*)out)[tile] = size - used;
+    ((uint32_t*)out)[tile] = size - used;  // odd, which is HAS_TRAILER, if the tile has one
   }
   free(scratch);
   return size;
@@ -49,23 +59,16 @@ static void rebuild(const Tkv2Work* work, const ProfileRows* from, const Tkv2Job
                     const Place* place, uint32_t* status) {
   char* addresses[GROUP];
   for (uint32_t tile = 0; tile < tiles_of(job); tile++)
-    for (uint32_t t = 0; t < TKV2_BLOCK; t += GROUP) {
-      const Outcome outcome = rebuild_rows(work, from, job, tile, t, place, addresses);
-      status[0] |= outcome.faults;
-      status[1] += outcome.digest;
-    }
+    for (uint32_t t = 0; t < TKV2_BLOCK; t += GROUP)
+      report(status, rebuild_rows(work, from, job, tile, t, place, addresses));
 }
 #endif
 
 static void decode(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status) {
   char* addresses[GROUP];
   uint16_t buffer[READER_BYTES / 2];
-  for (uint32_t tile = 0; tile < tiles_of(job); tile++) {
-    const Outcome outcome =
-        decode_tile(work, work->family, job, tile, place, addresses, (uint8_t*)buffer);
-    status[0] |= outcome.faults;
-    status[1] += outcome.digest;
-  }
+  for (uint32_t tile = 0; tile < tiles_of(job); tile++)
+    report(status, decode_tile(work, work->family, job, tile, place, addresses, (uint8_t*)buffer));
 }
 
 const Tkv2Path PATH = {measure, encode, decode, rebuild};

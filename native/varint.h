@@ -1,7 +1,8 @@
-// Unsigned LEB128.
+// Reads and writes unsigned LEB128: seven bits a byte, lowest first, with bit 7 set if more follow.
 #pragma once
 #include "api.h"
 
+// Gives the number of bytes written, which is at most 10.
 static inline int64_t write_varint(uint8_t* out, uint64_t value) {
   int64_t size = 0;
   for (; value >= 128; value >>= 7) out[size++] = value | 128;

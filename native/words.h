@@ -1,23 +1,28 @@
-// The rest of the CPU's vector layer, on top of an instruction set's operations (see vectors.h).
+// The rest of the CPU's vector layer, on top of an instruction set's operations (vectors.h). Above
+// all, it reads and writes the 16-bit words of interleaved rANS (gpu/common/rans.h).
+//
+// A reader never touches memory outside its tile, however damaged the words are, and a writer never
+// leaves its room. Both check only in `ensure_words` and `ensure_room`, which must be called before
+// every four steps or fewer.
 #pragma once
 
-// The GPU's compiler takes the result for a new value, and so keeps it in a register for the loop
-// that follows. It would otherwise work `x` out anew there, or load it from where it was spilled.
-INLINE Uints in_register(Uints x) { return x; }
+// This is a hint that only the GPU's compiler needs.
+INLINE Uints keep_in_register(Uints x) { return x; }
 
-INLINE Reals magnitude(Reals x) { return as_reals(as_uints(x) & 0x7fffffff); }
+INLINE Floats magnitude(Floats x) { return as_floats(as_uints(x) & 0x7fffffff); }
 
-// The larger magnitude. A NaN is larger than any number.
-INLINE Reals farthest(Reals peak, Reals x) {
-  return as_reals(most(as_uints(peak), as_uints(magnitude(x))));
+// Gives the larger of `peak` and |x|. A NaN is larger than any number.
+INLINE Floats max_magnitude(Floats peak, Floats x) {
+  return as_floats(max(as_uints(peak), as_uints(magnitude(x))));
 }
 
-INLINE Uints rounded_to_bf16(Reals x) {  // in the upper half
-  const Uints bits = as_uints(within(x, largest_finite(BFLOAT16)));
+INLINE Uints rounded_to_bf16(Floats x) {  // ties to even; the result is in the upper half
+  const Uints bits = as_uints(clamp(x, largest_finite(BFLOAT16)));
   return bits + 0x7fff + (bits >> 16 & 1);
 }
 
-INLINE Uints to_bf16s(Reals low, Reals high) {
+// Clamps and rounds two values, and packs them into a word with `low` in the low half.
+INLINE Uints to_bf16s(Floats low, Floats high) {
   return rounded_to_bf16(low) >> 16 | (rounded_to_bf16(high) & 0xffff0000);
 }
 
@@ -25,23 +30,24 @@ INLINE Uints look_up(Family family, Uints table, Uints index) {
   return gather(family, table + index);
 }
 
-// Four steps take or give at most 128 words, and a vector's load or store can reach 16 further.
-#define STEP_WORDS 144
-#define READER_BYTES (6 * STEP_WORDS)
+// A vector's load or store can reach 16 words beyond those that the steps move.
+#define MARGIN (RANS_BURST_WORDS + 16)  // in words
+// The buffer holds the tile's last words, fewer than MARGIN, and room to overrun them.
+#define READER_BYTES (2 * 3 * MARGIN)
 
 // Near the tile's end, the reader moves to a padded copy in `buffer`.
 typedef struct {
   const uint16_t *at, *end;
-  uint16_t* buffer;  // null once it has
+  uint16_t* buffer;  // null once the reader has moved there
   ptrdiff_t needed;  // how many words must be left for the next steps to be safe
 } WordReader;
 
 INLINE void open_reader(WordReader* reader, const uint16_t* words, const uint16_t* end,
                         uint8_t* buffer) {
-  *reader = (WordReader){words, end, (uint16_t*)buffer, STEP_WORDS};
+  *reader = (WordReader){words, end, (uint16_t*)buffer, MARGIN};
 }
 
-INLINE void top_up(WordReader* reader) {
+INLINE void ensure_words(WordReader* reader) {
   const ptrdiff_t left = reader->end - reader->at;
   if (!UNLIKELY(left < reader->needed)) return;
   if (reader->buffer) {
@@ -52,8 +58,9 @@ INLINE void top_up(WordReader* reader) {
   }
 }
 
-// Each state below 2^16 takes the next word, in the order of the lanes.
-INLINE Uints refill(WordReader* reader, Uints state) { return take_words(&reader->at, state); }
+// Renormalises after a decoding step: each state x below RANS_L takes the next word, in the order
+// of the lanes.
+INLINE Uints renormalise(WordReader* reader, Uints x) { return expand_words(&reader->at, x); }
 
 // Gives whether exactly all words were taken.
 INLINE int close_reader(WordReader* reader) { return reader->at == reader->end; }
@@ -68,13 +75,14 @@ INLINE void open_writer(WordWriter* writer, uint8_t* out, uint32_t room) {
   *writer = (WordWriter){out, room, 0};
 }
 
-INLINE void make_room(WordWriter* writer) {
-  if (UNLIKELY(writer->at < 2 * STEP_WORDS)) writer->at = 2 * STEP_WORDS, writer->overflowed = 1;
+// A writer that runs out of room notes that, and goes on over its own output.
+INLINE void ensure_room(WordWriter* writer) {
+  if (UNLIKELY(writer->at < 2 * MARGIN)) writer->at = 2 * MARGIN, writer->overflowed = 1;
 }
 
-// Each full state gives up its low word. They go before those written so far, in the order of the
-// lanes.
-INLINE Uints spill(WordWriter* writer, Uints state, Mask full) {
-  writer->at -= 2 * give_words((uint16_t*)(writer->out + writer->at), state, full);
-  return pick(full, state >> 16, state);
+// Renormalises before an encoding step: each state that would overflow gives up its low word. The
+// words go before those written so far, in the order of the lanes.
+INLINE Uints renormalise_out(WordWriter* writer, Uints state, Mask full) {
+  writer->at -= 2 * compress_words((uint16_t*)(writer->out + writer->at), state, full);
+  return where(full, state >> 16, state);
 }

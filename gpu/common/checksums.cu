@@ -1,7 +1,10 @@
-// The checksums of a container's pieces, a block to a piece.
+// Computes the XXH3 checksums of a container's pieces, one thread block to a piece.
+//
+// `spans` has two words for each piece: its offset from `bytes`, and its size. The kernel replaces
+// the size with the checksum. A piece is aligned to 8 bytes, and its size is a multiple of 8 and at
+// least 16. The reference is the xxhash package.
 #include "common/xxh3.cuh"
 
-// Each span is a piece's offset from `bytes` and its size. The size is replaced by the checksum.
 extern "C" __global__ void __launch_bounds__(XXH3_THREADS)
     checksums(const uint8_t* bytes, uint64_t* spans) {
   uint64_t* span = spans + 2 * blockIdx.x;

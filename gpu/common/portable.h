@@ -1,4 +1,5 @@
-// What the headers that compile both as C and as CUDA need from either language.
+// Lets one header compile both as C and as CUDA, so that tests without a GPU run the kernels' code.
+// `bits_of` and `float_of` reinterpret an f32's bits, and `count_ones` is a population count.
 #pragma once
 
 #ifdef __CUDACC__
@@ -18,7 +19,7 @@ typedef unsigned long uint64_t;
 
 #define INLINE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define UNROLL_ON_GPU UNROLL  // where an array must stay in registers, but the code seldom runs
+#define UNROLL_ON_GPU UNROLL  // keeps an array in registers in rare code, which C leaves rolled
 #define PARTLY_UNROLL _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }

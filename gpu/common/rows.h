@@ -1,9 +1,15 @@
-// Finding a row of a Place, and converting its elements. The reference is torch's indexing and
-// `to`.
+// Finds a row of a Place, and converts its elements, alike in C and CUDA.
+//
+// An "element" is a number's bits in the array's own type, in the low bits of a word. A "value" is
+// an f32. Elements must be aligned to their size. The slot map is not trusted: a slot outside the
+// pages is reported, and never followed. The reference is torch's indexing and `Tensor.to`.
 #pragma once
 #include "common/place.h"
 
 #define F32_INFINITY 0x7f800000u  // magnitudes from here on are not finite
+#define F32_NAN 0x7fc00000u
+
+// What one thread adds to a run's `status` (common/place.h).
 
 typedef struct {
   uint32_t faults;
@@ -15,7 +21,7 @@ INLINE char* head_address(const Place* place, uint32_t head) {
          head % place->heads * place->head_stride;
 }
 
-// The address of a row of the head at `head`, or null if it is to be skipped.
+// Gives the address of a row of the head that starts at `head`, or null if it is to be skipped.
 INLINE char* row_address(const Place* place, SlotMap slots, char* head, int64_t row,
                          uint32_t* faults) {
   row += place->shift;
@@ -39,18 +45,21 @@ INLINE float largest_finite(uint32_t dtype) {
                                 : 448.0f;
 }
 
-// `peak` keeps the largest magnitude's bits, which are highest of all for a NaN.
-INLINE float clamped(float value, float limit, uint32_t* peak) {
+// Clamps a value to +-limit. `peak` keeps the bits of the largest magnitude so far, for
+// `overflows`. Magnitudes are ordered like their bits, and a NaN's are the highest of all.
+INLINE float clamp_with_peak(float value, float limit, uint32_t* peak) {
   *peak = MAX(*peak, bits_of(value) & 0x7fffffff);
   return MIN(MAX(value, -limit), limit);
 }
 
-// Up to a step beyond the limit is the quantiser's overshoot. More is a value that the type lacks.
+// Tells a value that the type cannot hold from a quantiser's overshoot, which may be clamped.
+// Overshoot is at most `step`, plus one rounding of bf16, which is 1/256 of the value.
 INLINE int overflows(float peak, float limit, float step) {
   return !(peak <= limit + limit / 256 + step);
 }
 
-// Rounds to the nearest even in a smaller format, which must be able to hold the value.
+// Rounds to a smaller floating-point format, ties to even. The format must be able to hold the
+// value. 23 and 127 are the mantissa bits and the exponent bias of f32.
 INLINE uint32_t narrow(float value, int exponent_bits, int mantissa_bits) {
   const uint32_t bias = (1u << (exponent_bits - 1)) - 1, dropped = 23 - mantissa_bits;
   const uint32_t magnitude = bits_of(value) & 0x7fffffff;
@@ -64,19 +73,17 @@ INLINE uint32_t narrow(float value, int exponent_bits, int mantissa_bits) {
   return sign | (magnitude - ((127 - bias) << 23) + half) >> dropped;
 }
 
-// The inverse of `narrow`, for finite numbers.
-INLINE float widen(uint32_t code, int exponent_bits, int mantissa_bits) {
+// This is the inverse of `narrow`, for finite numbers.
+INLINE float widen(uint32_t element, int exponent_bits, int mantissa_bits) {
   const uint32_t bias = (1u << (exponent_bits - 1)) - 1, width = exponent_bits + mantissa_bits;
-  const uint32_t magnitude = code & ((1u << width) - 1);
+  const uint32_t magnitude = element & ((1u << width) - 1);
   const float value = magnitude >> mantissa_bits
                           ? float_of((magnitude << (23 - mantissa_bits)) + ((127 - bias) << 23))
                           : (float)magnitude * float_of((128 - bias - mantissa_bits) << 23);
-  return float_of(bits_of(value) | code >> width << 31);
+  return float_of(bits_of(value) | element >> width << 31);
 }
 
-// An element's bits are its "code".
-
-INLINE uint32_t code_bits(uint32_t dtype) {
+INLINE uint32_t element_bits(uint32_t dtype) {
   return dtype == FLOAT32 ? 32 : dtype <= BFLOAT16 ? 16 : 8;
 }
 
@@ -88,26 +95,26 @@ INLINE uint32_t mantissa_bits(uint32_t dtype) {
                                 : 3;
 }
 
-// The first magnitude that is not finite. E4M3 has no infinity, so there it is a NaN.
-INLINE uint32_t infinite_code(uint32_t dtype) {
-  const uint32_t all = (1u << (code_bits(dtype) - 1)) - 1;
+// Gives the first magnitude that is not finite. E4M3 has no infinity, so there it is a NaN.
+INLINE uint32_t first_non_finite(uint32_t dtype) {
+  const uint32_t all = (1u << (element_bits(dtype) - 1)) - 1;
   return dtype == FLOAT8_E4M3FN ? all : all >> mantissa_bits(dtype) << mantissa_bits(dtype);
 }
 
-INLINE float value_of(uint32_t code, uint32_t dtype) {
-  if (dtype == FLOAT32 || dtype == BFLOAT16) return float_of(code << (32 - code_bits(dtype)));
-  const uint32_t sign = code >> (code_bits(dtype) - 1),
-                 magnitude = code ^ sign << (code_bits(dtype) - 1);
-  if (UNLIKELY(magnitude >= infinite_code(dtype))) {
-    const int infinite = magnitude == infinite_code(dtype) && dtype != FLOAT8_E4M3FN;
-    return float_of(sign << 31 | (infinite ? 0x7f800000 : 0x7fc00000));
+INLINE float element_to_value(uint32_t element, uint32_t dtype) {
+  if (dtype == FLOAT32 || dtype == BFLOAT16) return float_of(element << (32 - element_bits(dtype)));
+  const uint32_t sign = element >> (element_bits(dtype) - 1);
+  const uint32_t magnitude = element ^ sign << (element_bits(dtype) - 1);
+  if (UNLIKELY(magnitude >= first_non_finite(dtype))) {
+    const int infinite = magnitude == first_non_finite(dtype) && dtype != FLOAT8_E4M3FN;
+    return float_of(sign << 31 | (infinite ? F32_INFINITY : F32_NAN));
   }
-  return dtype == FLOAT16       ? widen(code, 5, 10)
-         : dtype == FLOAT8_E5M2 ? widen(code, 5, 2)
-                                : widen(code, 4, 3);
+  return dtype == FLOAT16       ? widen(element, 5, 10)
+         : dtype == FLOAT8_E5M2 ? widen(element, 5, 2)
+                                : widen(element, 4, 3);
 }
 
-// Two values as one word of a 16-bit type, `low` at the lower address.
+// Rounds two values to f16 or bf16, and packs them into a word with `low` at the lower address.
 INLINE uint32_t pack_halves(float low, float high, uint32_t dtype) {
 #ifdef __CUDACC__
   uint32_t word;
@@ -123,52 +130,54 @@ INLINE uint32_t pack_halves(float low, float high, uint32_t dtype) {
 }
 
 // The value must be within the type's finite range.
-INLINE uint32_t code_of(float value, uint32_t dtype) {
+INLINE uint32_t value_to_element(float value, uint32_t dtype) {
   return dtype == FLOAT32       ? bits_of(value)
          : dtype <= BFLOAT16    ? pack_halves(value, 0, dtype) & 0xffff
          : dtype == FLOAT8_E5M2 ? narrow(value, 5, 2)
                                 : narrow(value, 4, 3);
 }
 
-// For a destination of another type. Unlike a lossy value, this one may be infinite or a NaN.
-INLINE uint32_t converted(uint32_t code, uint32_t from, const Place* to, uint32_t* faults) {
-  const float value = value_of(code, from), limit = largest_finite(to->dtype);
-  const uint32_t magnitude = bits_of(value) & 0x7fffffff, sign = code_bits(to->dtype) - 1;
+// Converts an element to the type of `to`, and applies its gain. Unlike a lossy value, the element
+// may be infinite or a NaN, and then stays so.
+INLINE uint32_t convert_element(uint32_t element, uint32_t from, const Place* to,
+                                uint32_t* faults) {
+  const float value = element_to_value(element, from), limit = largest_finite(to->dtype);
+  const uint32_t magnitude = bits_of(value) & 0x7fffffff, sign = element_bits(to->dtype) - 1;
   if (magnitude >= F32_INFINITY)
     return bits_of(value) >> 31 << sign |
-           (magnitude > F32_INFINITY ? (1u << sign) - 1 : infinite_code(to->dtype));
+           (magnitude > F32_INFINITY ? (1u << sign) - 1 : first_non_finite(to->dtype));
   if (overflows(fabsf(value * to->gain), limit, 0)) *faults |= FAULT_OVERFLOW;
-  return code_of(MIN(MAX(value * to->gain, -limit), limit), to->dtype);
+  return value_to_element(MIN(MAX(value * to->gain, -limit), limit), to->dtype);
 }
 
-INLINE uint32_t load_code(const char* at, uint32_t dtype) {
+INLINE uint32_t load_element(const char* at, uint32_t dtype) {
   return dtype == FLOAT32    ? *(const uint32_t*)at
          : dtype <= BFLOAT16 ? *(const uint16_t*)at
                              : *(const uint8_t*)at;
 }
 
-INLINE void store_code(char* at, uint32_t dtype, uint32_t code) {
+INLINE void store_element(char* at, uint32_t dtype, uint32_t element) {
   if (dtype == FLOAT32)
-    *(uint32_t*)at = code;
+    *(uint32_t*)at = element;
   else if (dtype <= BFLOAT16)
-    *(uint16_t*)at = code;
+    *(uint16_t*)at = element;
   else
-    *(uint8_t*)at = code;
+    *(uint8_t*)at = element;
 }
 
-INLINE float load_element(const char* at, uint32_t dtype) {
-  return value_of(load_code(at, dtype), dtype);
+INLINE float load_value(const char* at, uint32_t dtype) {
+  return element_to_value(load_element(at, dtype), dtype);
 }
 
-INLINE void store_element(char* at, uint32_t dtype, float value) {
-  store_code(at, dtype, code_of(value, dtype));
+INLINE void store_value(char* at, uint32_t dtype, float value) {
+  store_element(at, dtype, value_to_element(value, dtype));
 }
 
 typedef struct __attribute__((aligned(16))) {
   uint32_t words[4];
 } Vector;
 
-// Eight adjacent channels of f32, f16 or bf16, in 16-byte stores.
+// Stores eight adjacent channels of f32, f16 or bf16. The first must be aligned to 16 bytes.
 INLINE void store_eight(char* row, int32_t channel, uint32_t dtype, const float* values) {
   Vector vector;
   if (dtype == FLOAT32) {

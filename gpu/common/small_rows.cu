@@ -1,5 +1,7 @@
-// Puts the small rows that a container carries in place, a warp to a row. It runs after the decoder
-// whose output they replace. The CPU twin is native/small_rows.c.
+// Stores the small rows that a container carries (common/small_rows.h), a warp to a row.
+//
+// Thread i of a warp stores channels i, i + 32 and so on. The kernel must run after the decoder
+// whose output it replaces. The CPU twin is native/small_rows.c.
 #include "common/places.cuh"
 #include "common/small_rows.h"
 

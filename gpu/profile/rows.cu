@@ -1,4 +1,7 @@
-// Stores the rows that a profile's products made: a block to a tile, a warp to 32 of its tokens.
+// Stores the rows that a profile's matrix products made. profile/rows.h has the contract.
+//
+// A thread block takes one tile, and each of its eight warps takes 32 of the tile's tokens. Shared
+// memory holds the address of each token's row. The CPU twin is in native/tkv2_paths.h.
 #include "tkv2/launch.cuh"
 
 #include "profile/rows.h"

@@ -1,21 +1,28 @@
-// The last stage of decoding with a profile: scales the products' rows, adds the mean, applies RoPE
-// and stores them. It uses TKV2's jobs and tiles. The plain twin is in tests/profile/test_profile.py.
+// The last stage of decoding with a profile: row = RoPE(product * step + mean) * gain.
+//
+// The products are rows of features (`ProfileRows` in tkv2/jobs.h), and each token has its own
+// step. The row at position 0 is replaced by one that was stored apart. The work is cut into TKV2's
+// jobs and tiles, and written against its vector layer (tkv2/tile.h). Only tokens [t0, t1) of a job
+// are read or stored. The reference is in tests/profile/test_profile.py.
 #pragma once
 #include "common/small_rows.h"
 #include "tkv2/rows.h"
 
 #ifdef __CUDACC__
-#define PRODUCTS FLOAT16
+#define PRODUCT_DTYPE FLOAT16
 #else
-#define PRODUCTS FLOAT32
+#define PRODUCT_DTYPE FLOAT32
 #endif
 
-// Does the tile's tokens [t, t + GROUP).
+// A profile's errors have no hard bound, so a quarter beyond a type's range counts as overshoot.
+#define OVERSHOOT_DIVISOR 4
+
+// Rebuilds tokens [t, t + GROUP) of the job's tile `number`. `addresses` has room for GROUP.
 INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const Tkv2Job* job,
                             uint32_t number, uint32_t t, const Place* place, char** addresses) {
   const Tile tile = tile_of(job, number);
   const uint32_t heads = job->heads / from->sequences, tokens = job->t1 - job->t0;
-  const int64_t item = code_bits(PRODUCTS) / 8;
+  const int64_t item = element_bits(PRODUCT_DTYPE) / 8;
   Outcome outcome = {0, 0};
   if (t >= tile.tokens || tile.first + t >= job->t1 || tile.first + t + GROUP <= job->t0)
     return outcome;
@@ -23,10 +30,10 @@ INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const
   open_rows(&rows, work, &tile, place, addresses, 0);
   find_rows(&rows, work, &tile, t, &outcome.faults);
 
-  const char* source[OWN];  // the lane's head in the first token's row
-  const float* first_row[OWN];
+  const char* source[OWN_LANES];  // the lane's head in the first token's row
+  const float* first_row[OWN_LANES];
   Uints channels[4][VECS];  // a channel that does not exist repeats channel 0
-  Reals mean[4][VECS], peak = splat_real(0);
+  Floats mean[4][VECS], peak = splat_float(0);
   EACH_LANE(l) {
     const uint32_t lane = tile.first_lane + (l < tile.lanes ? l : 0), head = lane / job->quads;
     const int64_t column = job->first_channel + head % heads * job->dim, sequence = head / heads;
@@ -38,55 +45,51 @@ INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const
       LANE(mean[i], l) = from->mean[column + LANE(channels[i], l)];
     }
   }
-  Turns turns;
-  find_angles(turns.step_cos, turns.step_sin, work, &tile, 1);
-  find_angles(turns.cos, turns.sin, work, &tile, job->start + tile.first + t);
+  Angles angles;
+  set_angles(angles.step_cos, angles.step_sin, work, &tile, 1);
+  set_angles(angles.cos, angles.sin, work, &tile, job->start + tile.first + t);
 
   for (uint32_t batch = 0; batch < GROUP; batch += 4) {
-    Reals loaded[4][4][VECS];  // four rows at once, so that the loads overlap
+    Floats loaded[4][4][VECS];  // four rows at once, so that the loads overlap
     float steps[4];
     UNROLL_ON_GPU for (int r = 0; r < 4; r++) {
       const uint32_t row = MIN(MAX(tile.first + t + batch + r, job->t0), job->t1 - 1) - job->t0;
       steps[r] = from->steps[row];
-      EACH_CHANNEL_SELDOM(i)
-        EACH_LANE(l) {
-          const uint32_t code = load_code(
-              source[OWNED(l)] + item * (row * from->row_stride + LANE(channels[i], l)), PRODUCTS);
-          LANE(loaded[r][i], l) = float_of(code);
-        }
+      EACH_CHANNEL_LANE(i, l) {
+        const uint32_t element =
+            load_element(source[OWNED(l)] + item * (row * from->row_stride + LANE(channels[i], l)),
+                         PRODUCT_DTYPE);
+        LANE(loaded[r][i], l) = float_of(element);
+      }
     }
     UNROLL_ON_GPU for (int r = 0; r < 4; r++) {
       const uint32_t token = tile.first + t + batch + r;
-      Reals values[4][VECS];
-      EACH_CHANNEL(i)
-        EACH_VEC(k) {
-          const Reals product =
-              PRODUCTS == FLOAT16 ? from_f16(as_uints(loaded[r][i][k])) : loaded[r][i][k];
-          values[i][k] = fused(product, splat_real(steps[r]), mean[i][k]);
-        }
+      Floats values[4][VECS];
+      EACH_CHANNEL_VEC(i, k) {
+        const Floats product =
+            PRODUCT_DTYPE == FLOAT16 ? from_f16(as_uints(loaded[r][i][k])) : loaded[r][i][k];
+        values[i][k] = fmadd(product, splat_float(steps[r]), mean[i][k]);
+      }
       if (UNLIKELY(job->start + token == 0 && !job->t0))
-        EACH_CHANNEL_SELDOM(i)
-          EACH_LANE(l) LANE(values[i], l) = first_row[OWNED(l)][LANE(channels[i], l)];
-      turn_row(&turns, values);
+        EACH_CHANNEL_LANE(i, l) LANE(values[i], l) = first_row[OWNED(l)][LANE(channels[i], l)];
+      rotate_row(&angles, values);
       if (token < job->t0 || token >= job->t1) continue;
-      EACH_CHANNEL(i)
-        EACH_VEC(k) {
-          values[i][k] *= place->gain;
-          peak = farthest(peak, values[i][k]);
-        }
+      EACH_CHANNEL_VEC(i, k) {
+        values[i][k] *= place->gain;
+        peak = max_magnitude(peak, values[i][k]);
+      }
       if (UNLIKELY(work->decode_only))
         EACH_LANE(l) {
           const uint32_t head = (tile.first_lane + l) / job->quads, row = job->row + token;
-          if (small_row_from(from->small, job->place, head, row) == row) continue;
+          if (find_small_row(from->small, job->place, head, row) == row) continue;
           EACH_CHANNEL_SELDOM(i)
             if (rows.at[i][OWNED(l)] != NO_CHANNEL) outcome.digest += bits_of(LANE(values[i], l));
         }
-      if (addresses[batch + r]) store_values(&rows, addresses[batch + r], rows.coupled, values);
+      if (addresses[batch + r]) store_values(&rows, addresses[batch + r], rows.access, values);
     }
   }
-  // A profile's errors have no hard bound, so a quarter beyond the range counts as overshoot.
-  const float limit = largest_finite(place->dtype), largest = float_of(highest(as_uints(peak)));
-  if (bits_of(largest) >= F32_INFINITY || overflows(largest, limit, limit / 4))
+  const float limit = largest_finite(place->dtype), largest = float_of(reduce_max(as_uints(peak)));
+  if (bits_of(largest) >= F32_INFINITY || overflows(largest, limit, limit / OVERSHOOT_DIVISOR))
     outcome.faults |= FAULT_OVERFLOW;
   return outcome;
 }

@@ -1,8 +1,11 @@
-// Decodes a TKV1 batch, a thread per lane. The CPU twin is native/tkv1_batch.c.
+// Decodes a TKV1 batch, one thread to a lane. In TKV1 a lane is a substream: a few channels of one
+// head over one block of tokens, with a range decoder of its own. tkv1/lane.h has the work, and
+// tkv1/tables.h the layout. The CPU twin is native/tkv1_batch.c.
 //
-// Shared memory limits how many lanes run at once, so the host gives each warp just as much as its
-// lanes need. It also puts lanes with the same channels into one warp: their residuals are of like
-// size, so the threads loop about equally often. Warps never talk to each other.
+// Shared memory limits how many lanes run at once, so the host (kvcodec/tkv1/lanes.py) gives each
+// warp just as much as its lanes need. It also puts lanes with the same channels into one warp:
+// their residuals are of like size, so the threads loop about equally often. Warps never
+// communicate.
 #include "common/places.cuh"
 #include "tkv1/lane.h"
 
@@ -17,7 +20,8 @@ extern "C" __global__ void __launch_bounds__(512, 2)
   const uint32_t place = launch.tables.entries[side->entry].place - launch.first_place;
   if (place >= PLACES) return;  // another launch has this destination
 
-  uint32_t* scratch = launch.scratch + joined(side->scratch, launch.tables.lanes[index].scratch);
+  uint32_t* scratch =
+      launch.scratch + join_words(side->scratch, launch.tables.lanes[index].scratch);
   const Outcome outcome = decode_lane(&launch.tables, index, places.at + place, launch.slots,
                                       launch.decode_only, hot + warp.shared + member, scratch);
   if (outcome.faults) atomicOr(launch.status, outcome.faults);

@@ -1,41 +1,53 @@
-// The tables of a TKV1 batch (docs/formats/tkv1.md). Declarations only: Python takes its layouts
-// from here.
+// The tables of a TKV1 batch (docs/formats/tkv1.md), which kvcodec/tkv1/tables.py fills in.
+//
+// A lane is one substream: `width` channels of one head, over one block of tokens. Tkv1Lane and
+// Tkv1Chan are laid out as in the crate. This file holds declarations only, because cffi reads it
+// to give Python the same layouts.
 #pragma once
 #include "common/place.h"
 
+// A residual q is coded in binary decisions, much like Exp-Golomb in CABAC. With its "level"
+// k = floor(log2 |q|), they are: whether q is 0 (model `zero`), its sign (bypass), k in unary
+// (models unary[0..k]), the bit under its leading one (model mant[k]), and the rest (bypass).
 enum {
-  TKV1_LEVELS = 24,  // a residual is below 2^24, so it has at most this many bits
-  TKV1_CONTEXT_WORDS = 49,
+  TKV1_LEVELS = 24,         // a residual's magnitude is below 2^24
+  TKV1_CONTEXT_WORDS = 49,  // a context's models are `zero`, 24 of unary and 24 of mant
+  // A class has three contexts. A channel's "activity", min(|its last residual|, 2), picks one.
   TKV1_CLASS_WORDS = 147,
-  TKV1_CLASSES = 48,
-  TKV1_ROPE = 1,
-  TKV1_DECODE_ONLY = 2
+  TKV1_CLASSES = 48,    // a class is how wide a channel's residuals are, in quarters of an octave
+  TKV1_ROPE = 1,        // in a lane's flags: apply RoPE
+  TKV1_DECODE_ONLY = 2  // in a lane's flags: add the values to the digest instead of storing them
 };
 
 typedef struct {
+  // The lane has `length` bytes at `offset` in the stream, `tokens` tokens from `first` on, and its
+  // channels from `chan` on. Token first + t goes to row + t * row_step. Its cold models start at
+  // word `scratch`.
   uint32_t offset, length, first, tokens, chan, row, row_step, scratch;
-  float unit;
+  float unit;  // a value is its integer times this
   uint32_t sink, sink_div, width, flags;
-  float theta;
-  uint32_t first_pair, hd;
+  float theta;              // only for the crate's layout; the decoder uses each Pair's frequency
+  uint32_t first_pair, hd;  // its first RoPE pair within the head, and the head's channels
 } Tkv1Lane;
 
 typedef struct {
-  int32_t mu;
+  int32_t mu;  // the mean, in units
+  // These are the AR(1) coefficient in sixteenths, the class, and the class's number in order of
+  // appearance within the lane.
   uint32_t rho, cls, dense;
 } Tkv1Chan;
 
-// Side tables, for what a lane's 16 words cannot say.
+// The side tables that follow hold what a lane's 16 words cannot say.
 
 typedef struct {
   uint32_t offset, row, row_step, scratch;  // the upper 32 bits of the lane's words
-  uint32_t entry, head;
-  uint32_t hot_words;  // its hot models, and a word for each channel
+  uint32_t entry, head;                     // its Tkv1Entry, and its head there
+  uint32_t hot_words;  // the size of its hot models, plus a word for each channel
 } Tkv1LaneSide;
 
-// Where a channel's hot models are. Each of its three contexts has 2 * depth words: `zero` at 0,
-// unary[i] at 2i + 1 and mant[i] at 2i, for i < depth (mant[0] is never used).
-// The table has one spare record at its end.
+// Where a channel's hot models (tkv1/lane.h) are. Each of its three contexts has 2 * depth words:
+// `zero` at 0, unary[i] at 2i + 1 and mant[i] at 2i, for i < depth (mant[0] is never used). The
+// table has one spare record at its end, because the decoder loads a channel ahead.
 typedef struct {
   uint16_t offset, depth;
 } Tkv1Hot;
@@ -47,7 +59,7 @@ typedef struct {
   uint32_t t0, t1;      // only these tokens are stored
   uint32_t pairs;       // where its pairs are in `pairs`
   uint32_t place;       // which destination it has
-  uint32_t runs;  // each lane's pairs come in eights, adjacent and starting on a multiple of 8
+  uint32_t runs;        // whether pairs come in aligned runs of 8 channels, for 16-byte stores
   uint32_t unused;
 } Tkv1Entry;
 
@@ -61,7 +73,7 @@ typedef struct {
   const Tkv1Entry* entries;
   const Pair* pairs;
   const int64_t* rows;
-  SmallRows small;
+  SmallRows small;  // a decode-only run leaves these out of its digest
 } Tkv1Tables;
 
 // One warp's work: `count` lanes from `order[first]` on, with shared memory from word `shared` on.
@@ -72,9 +84,9 @@ typedef struct {
 typedef struct {
   Tkv1Tables tables;
   const Tkv1Warp* warps;
-  const uint32_t* order;
-  uint32_t* scratch;
-  uint32_t* status;  // faults, then the digest
+  const uint32_t* order;  // the lanes' numbers, 32 to a warp
+  uint32_t* scratch;      // holds the cold models
+  uint32_t* status;       // the faults, then the digest
   SlotMap slots;
-  uint32_t first_place, decode_only;
+  uint32_t first_place, decode_only;  // as in SmallRowsLaunch
 } Tkv1Launch;

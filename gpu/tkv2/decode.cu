@@ -1,7 +1,12 @@
-// Decodes TKV2 tiles, a warp to a tile. The CPU twin is native/tkv2_paths.h.
+// Decodes TKV2's interleaved rANS straight into the destination's rows.
 //
-// Shared memory holds the family's slots, then each warp's ring of words, then each warp's row
-// addresses.
+// A warp takes one tile at a time, and each thread is one lane with one rANS state. Warps do not
+// communicate once the frequency tables are loaded. tkv2/decode.h has the work, and says what the
+// host must have checked. The CPU twin is in native/tkv2_paths.h.
+//
+// The launcher gives dynamic shared memory for the family's cells, then READER_BYTES of rANS words
+// for each warp, then GROUP row addresses for each warp. The launch bounds allow 64 registers a
+// thread, and the kernel is at that limit.
 #include "tkv2/launch.cuh"
 
 #include "tkv2/decode.h"

@@ -1,127 +1,145 @@
-// What a TKV2 coder is given to do (docs/formats/tkv2.md). Declarations only: Python takes its
-// layouts from here.
+// The work that Python gives to a TKV2 coder, on the CPU or the GPU (docs/formats/tkv2.md).
+//
+// A run is a list of jobs, one for each piece, and a job is cut into tiles (tkv2/tile.h). Encoding
+// has four stages: measure each tile, tabulate each array, encode each tile, and pack each piece.
+// This file holds declarations only, because cffi reads it to give Python the same layouts.
 #pragma once
 #include "common/place.h"
 
 enum {
-  TKV2_BLOCK = 256,  // tokens in a tile
-  TKV2_CELLS = 1024,
-  TKV2_TABLES = 20,         // in a family; one more follows them, for channels that do not exist
-  TKV2_CLASSES = 68,        // those beyond the tables add 1 to 16 raw bits
-  TKV2_SMALL_PERCENT = 42,  // of the spread: the size of a row that has 30% of the usual one
-  TKV2_COARSE_STEP = 2,     // in spreads. Beyond it, fewer and fewer rows count as small
-  TKV2_STORED_HEAD = 8,     // zero bytes, which begin a piece that holds the elements as they are
-  TKV2_PLAIN = 0,           // a table's mode: rounded integers,
-  TKV2_LATTICE = 1,         // the same with wide lanes on the D4 lattice,
-  TKV2_VERBATIM = 2,        // the elements' bits, inside a lossy stream,
-  TKV2_LOSSLESS = 3         // and the same with the lossless family
+  TKV2_BLOCK = 256,   // tokens in a block, and so in a full tile
+  TKV2_CELLS = 1024,  // cells in a rANS table; its frequencies add up to this
+  // A family is a fixed set of frequency tables. There is a lossy one and a lossless one. One more
+  // table follows these, for channels that do not exist: it codes symbol 0 in no bits.
+  TKV2_TABLES = 20,
+  // A class is how wide a channel's residuals are. Those beyond the tables add 1 to 16 raw bits.
+  TKV2_CLASSES = 68,
+  // A row is small if its size is under this share of the spread. An ordinary row's size is about
+  // 1.4 spreads, so that is 30% of an ordinary row.
+  TKV2_SMALL_PERCENT = 42,
+  TKV2_COARSE_STEP = 2,  // in spreads; at steps beyond it, fewer and fewer rows count as small
+  TKV2_STORED_HEAD = 8,  // the zero bytes that begin a stored piece, whose elements are not coded
+  // The modes of a table. The first two are "quantised", and the last two "exact".
+  TKV2_PLAIN = 0,     // values are rounded to multiples of the step
+  TKV2_LATTICE = 1,   // likewise, but wide lanes are rounded to the D4 lattice
+  TKV2_VERBATIM = 2,  // elements keep their bits, and use the lossy family
+  TKV2_LOSSLESS = 3   // elements keep their bits, and use the lossless family
 };
 
-// The start of an array's table piece. Means and model bytes follow, four to a lane.
+// The header of an array's table piece. Means and model bytes follow, four to a lane.
 typedef struct {
   float step;
-  uint8_t mode, class_offset;
-  uint8_t means;  // bytes in each; plus 16 times its bits after the binary point
-  uint8_t extra;  // sink tokens; or, for elements' bits, how many low ones are always 0
+  uint8_t mode, class_offset;  // a model byte's nonzero class code is added to `class_offset`
+  uint8_t means;               // the bytes in a mean, plus 16 times its bits after the binary point
+  // In quantised modes, the number of sinks. In exact ones, how many low bits are always 0.
+  uint8_t extra;
 } Tkv2Table;
 
-// Tokens [t0, t1) of one piece of one array. Tokens count from the array's first.
+// Tokens [t0, t1) of one piece of one array. Tokens count from the array's first. For an encoder,
+// a job of no tokens stands for the array's table piece, and precedes the array's other jobs.
 typedef struct {
-  int64_t piece, table;    // offsets from `bytes`, both multiples of 8
-  int64_t start;           // the position of token 0
-  int64_t first_row_size;  // where its array's are in `row_sizes`; only encoders need it
+  int64_t piece, table;    // offsets from the work's `bytes`, both multiples of 8
+  int64_t start;           // the RoPE position of token 0
+  int64_t first_row_size;  // for encoders: where the array starts in the work's `row_sizes`
   uint32_t piece_bytes, table_bytes;
-  uint32_t first, tokens;  // that the piece holds
+  uint32_t first, tokens;  // the piece holds tokens [first, first + tokens)
   uint32_t t0, t1;
-  uint32_t first_tile;    // how many tiles the jobs before it have
-  int32_t row;            // the number of token 0's row
-  uint32_t heads, quads;  // a head has a lane for each quad of channels
-  uint32_t pairs;         // where its 2 * quads pairs are in `pairs`
-  uint32_t place;
-  uint32_t dim;
-  uint32_t array_tokens;   // only encoders need this
-  uint32_t first_channel;  // and where its channels are in `channels`
-  uint32_t row_parts;      // and how many tiles a row can reach into
+  uint32_t first_tile;     // how many tiles the jobs before this one have
+  int32_t row;             // the row number of token 0 in the Place
+  uint32_t heads, quads;   // a head has `quads` lanes, of four channels each
+  uint32_t pairs;          // where a head's 2 * quads pairs start in the work's `pairs`
+  uint32_t place;          // the number of the array's Place
+  uint32_t dim;            // channels in a head
+  uint32_t array_tokens;   // for encoders: tokens in the whole array
+  uint32_t first_channel;  // for encoders: where the array starts in the work's `channels`
+  uint32_t row_parts;      // for encoders: how many tiles one row can reach into
+  // These are the array's own type, whether it has RoPE, whether the channels of a pair are
+  // neighbours, and, for encoders, how many of its first tokens are sinks.
   uint8_t dtype, rotated, interleaved, sinks;
 } Tkv2Job;
 
-// Sums over the counted rows of a tile, as [channel of the quad][lane].
+// What tkv2/measure.h finds in one tile. The arrays are [channel of the lane][lane], and cover the
+// counted tokens. A token's "jump" is its largest change from the counted token before it.
 typedef struct {
   float mean[4][32];
-  float squares[4][32];  // of deviations from the mean, times scale^2
-  float changes[4][32];  // of differences between one counted row and the next, likewise
-  float scale;
-  uint32_t rows;
-  float usual_jump;  // the median of a row's largest change, among the rows that are no repeats
-  uint32_t moving;   // how many those are
-  uint32_t peak;     // the bits of the largest magnitude in any row
-  float least_size;  // the least mean of lane peaks among its rows that are not zero
-  uint32_t has_zeros;
-  uint32_t used_bits;  // the OR of all f32 patterns
+  float squares[4][32];  // the sum of squared deviations from the mean, times scale^2
+  float changes[4][32];  // the sum of squared changes from one token to the next, times scale^2
+  float scale;           // a power of two that keeps those squares within f32's range
+  uint32_t rows;         // how many tokens were counted
+  float median_jump;     // over the tokens that do not repeat the one before
+  uint32_t moving;       // how many of those there are
+  uint32_t peak;         // the f32 bits of the largest magnitude in any token, counted or not
+  float min_size;        // the size of the smallest row that is not zero
+  uint32_t has_zeros;    // whether any row is all zeros
+  uint32_t used_bits;    // the OR of the bits of all values, if the source is f32
 } Tkv2Moments;
 
-// The part of a row that lies in one tile. A lane's peak is its largest magnitude, rounded up to
-// bf16. The upper half has the sum of the lanes' peaks and the lower half the highest, both as
-// bf16.
+// Describes the part of a row that lies in one tile. A lane's peak is its largest magnitude,
+// rounded up to bf16, and a row's "size" is the mean of its lanes' peaks. The upper half of this
+// word is the sum of the peaks, and the lower half is the largest of them, both as bf16.
 typedef uint32_t Tkv2RowSize;
 
+// One channel's statistics over a whole array. The correlation is between neighbouring tokens.
 typedef struct {
   float mean, deviation, correlation;
 } Tkv2Channel;
 
+// What tkv2/tabulate.h reports of one array.
 typedef struct {
-  float spread, peak;  // `peak` is not finite if any value is not
-  uint32_t table_bytes;
+  float spread, peak;    // `peak` is the largest magnitude, and is not finite if any value is not
+  uint32_t table_bytes;  // the size of its table piece
 } Tkv2Summary;
 
-// At most one of these is not 0.
+// How finely to code. At most one field is not 0. A decoder reads only `lossless`.
 typedef struct {
-  double step_per_spread, max_error;
+  double step_per_spread, max_error;  // the first serves `error` and `bits`
   uint32_t lossless;
 } Tkv2Setting;
 
+// What all the jobs of a run share.
 typedef struct {
-  uint8_t* bytes;
+  uint8_t* bytes;  // holds the table pieces and, for a decoder, the token pieces
   const Tkv2Job* jobs;
   const Pair* pairs;
-  const uint32_t* family;  // slots for decoding, or symbols for encoding
+  const uint32_t* family;  // by cell for a decoder (tkv2/decode.h), by symbol for an encoder
   SlotMap slots;
-  uint32_t decode_only;
+  uint32_t decode_only;  // whether to add the values to the digest instead of storing them
   Tkv2Setting setting;
   // Only encoders use the rest.
   const float* class_bounds;  // the variance at which each class gives way to the next
-  Tkv2Moments* moments;       // for each tile
-  Tkv2Channel* channels;
-  Tkv2Summary* summaries;  // for each place
-  // An array's are [heads][row_parts][tokens]. Null if the tables were given, and nothing was
-  // measured.
+  Tkv2Moments* moments;       // one for each tile
+  Tkv2Channel* channels;      // four for each lane of each array
+  Tkv2Summary* summaries;     // one for each Place
+  // Each array has [heads][row_parts][tokens] of these. The pointer is null if the tables were
+  // given, so that nothing was measured.
   Tkv2RowSize* row_sizes;
-  // A row is small if the mean of its lanes' peaks is below its head's limit, which is entry
-  // first_channel / 4 + head.
+  // A row is small if its size is below its head's limit, which is entry first_channel / 4 + head.
   float* small_limits;
 } Tkv2Work;
 
-// A profile's products, as [sequences][t1 - t0][row_stride]: f16 on the GPU, and f32 on the CPU.
-// A job's `first_channel` is its array's first column among the features of all layers.
+// The input of profile/rows.h. There, a job's `first_channel` is its array's first column among
+// the features of all layers.
 typedef struct {
+  // The products, as [sequences][t1 - t0][row_stride]: f16 on the GPU, and f32 on the CPU.
   const void* rows;
-  const float* mean;        // [features]
-  const float* first_rows;  // [sequences][features]; they stand in for position 0
-  const float* steps;       // [t1 - t0]
-  int64_t row_stride, first_column;
+  const float* mean;                 // [features]
+  const float* first_rows;           // [sequences][features]; they stand in for position 0
+  const float* steps;                // [t1 - t0]
+  int64_t row_stride, first_column;  // in elements; column 0 of `rows` is feature `first_column`
   uint32_t sequences, features;
-  SmallRows small;
+  SmallRows small;  // a decode-only run leaves these out of its digest
 } ProfileRows;
 
 // A GPU launch, for jobs [first_job, end_job), which have tiles [first_tile, end_tile).
+// `first_place` is the number of the launch's first Place (common/places.cuh).
 typedef struct {
   Tkv2Work work;
   uint32_t first_job, end_job, first_tile, end_tile, first_place;
-  uint32_t room;  // in `scratch`, for each tile; a multiple of 8
-  uint32_t* status;
+  uint32_t room;     // for encoders: the bytes that each tile has in `scratch`; a multiple of 8
+  uint32_t* status;  // the faults, then the digest
   // Only encoders use the rest.
-  uint8_t* scratch;
-  uint32_t* tile_bytes;
-  uint8_t* packed;  // gets the pieces, back to back
-  uint64_t* index;  // gets each one's size and checksum
+  uint8_t* scratch;      // gets each tile at the end of its room
+  uint32_t* tile_bytes;  // gets what `encode_tile` returns for each tile
+  uint8_t* packed;       // gets the pieces, back to back
+  uint64_t* index;       // gets each piece's size and checksum
 } Tkv2Launch;

@@ -1,19 +1,22 @@
-// How a TKV2 launch shares out its tiles: each warp takes one at a time, until none are left.
+// What TKV2's kernels share: dealing tiles out to warps, finding a tile's job, and reporting.
+//
+// The grid is persistent: each warp takes one tile after another, until none are left. A thread
+// block is a whole number of warps, and all threads of a warp make each call together.
 #pragma once
 #include "common/places.cuh"
 #include "common/warp.cuh"
 
 #include "tkv2/tile.h"
 
-// Taken from lane 0, which tells the compiler that it is the same in the whole warp.
+// The shuffle tells the compiler that the result is the same in the whole warp.
 INLINE uint32_t warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
-// Neighbouring tiles go to different blocks, so that a small launch still uses every processor.
+// Neighbouring tiles go to different thread blocks, so that a small launch still uses every SM.
 #define EACH_TILE(tile, launch)                                                      \
   for (uint32_t tile = launch.first_tile + warp_in_block() * gridDim.x + blockIdx.x; \
        tile < launch.end_tile; tile += gridDim.x * (blockDim.x / 32))
 
-// A search with 32 probes at a time.
+// Finds the last job that starts at or before `tile`, by a 32-way search with a probe to a lane.
 INLINE const Tkv2Job* job_of(const Tkv2Launch& launch, uint32_t tile) {
   uint32_t first = launch.first_job, count = launch.end_job - first;
   while (count > 1) {
@@ -25,7 +28,7 @@ INLINE const Tkv2Job* job_of(const Tkv2Launch& launch, uint32_t tile) {
   return launch.work.jobs + first;
 }
 
-// `words` is a multiple of 4.
+// The whole thread block copies, and waits. Both addresses and the size are multiples of 16 bytes.
 INLINE void copy_to_shared(uint32_t* shared, const uint32_t* source, uint32_t words) {
   for (uint32_t i = threadIdx.x; i < words / 4; i += blockDim.x)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared + 4 * i)),
@@ -34,10 +37,11 @@ INLINE void copy_to_shared(uint32_t* shared, const uint32_t* source, uint32_t wo
   __syncthreads();
 }
 
+// Adds a warp's outcome to the launch's `status`.
 INLINE void report(const Tkv2Launch& launch, Outcome outcome) {
   if (outcome.faults) atomicOr(launch.status, outcome.faults);
   if (launch.work.decode_only) {
-    const uint32_t digest = total(outcome.digest);
+    const uint32_t digest = reduce_add(outcome.digest);
     ONE_LANE atomicAdd(launch.status + 1, digest);
   }
 }

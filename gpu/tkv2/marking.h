@@ -1,12 +1,16 @@
-// Finds a tile's zero rows and small rows by the sizes that tkv2_measure.h left, and writes them
-// into its trailer. kvcodec/small_rows.py makes the same choice for the other lossy paths.
+// Finds a tile's zero rows and small rows by the sizes that tkv2/measure.h recorded, and writes
+// them into the tile's trailer (tkv2/trailer.h). `mark_rows`, at the end, is the entry.
+//
+// While the masks are made, a lane takes one token in each 32. While small rows are written, it
+// takes its own four channels. kvcodec/coding/small_rows.py makes the same choice for TKV1 and for
+// profiles.
 #pragma once
 #include "tkv2/trailer.h"
 
-#define MOST_MASK_WORDS (TKV2_BLOCK / 32)
+#define MAX_MASK_WORDS (TKV2_BLOCK / 32)
 
-// The size below which a row of this head is small. At very coarse steps, where every row is
-// ruined, fewer and fewer rows count, so that any number of bits can still be reached.
+// Gives the size below which a row of this head is small. A very coarse step ruins every row, so
+// there the limit falls in proportion, and any number of bits can still be reached.
 INLINE float small_limit(const Tkv2Work* work, const Tile* tile, uint32_t head, float step) {
   const Tkv2Job* job = tile->job;
   const float coarse = TKV2_COARSE_STEP * work->summaries[job->place].spread;
@@ -14,19 +18,20 @@ INLINE float small_limit(const Tkv2Work* work, const Tile* tile, uint32_t head, 
   return step > coarse ? limit * (coarse / step) : limit;
 }
 
-// Fills in the mask of the small rows, or with a `step` of 0 that of the zero rows. Gives whether
-// it marks any. A small row's unit must be at most half the step, or there would be little to gain;
-// and at most the finer step of the first `sinks` tokens.
+// Fills in the mask of the small rows or, if `step` is 0, that of the zero rows. Gives whether it
+// marked any. A small row's unit must be under half the step, or there would be little to gain. In
+// the first `sinks` tokens, it must be under their finer step.
 INLINE int find_marks(const Tkv2Work* work, const Tile* tile, float step, uint32_t sinks,
                       uint32_t* mask) {
   uint32_t any = 0;
   NO_UNROLL for (uint32_t head = 0; head < heads_in(tile); head++) {
     const Tkv2RowSize* row_sizes = row_sizes_of(work, tile, head);
-    Uints sizes[MOST_MASK_WORDS][VECS];  // all at once, so that the loads overlap
-    UNROLL_ON_GPU for (uint32_t w = 0; w < MOST_MASK_WORDS; w++) EACH_LANE(l) LANE(sizes[w], l) =
-        row_sizes[MIN(32 * w + l, tile->tokens - 1)];
+    Uints sizes[MAX_MASK_WORDS][VECS];  // all at once, so that the loads overlap
+    UNROLL_ON_GPU for (uint32_t w = 0; w < MAX_MASK_WORDS; w++) {
+      EACH_LANE(l) LANE(sizes[w], l) = row_sizes[MIN(32 * w + l, tile->tokens - 1)];
+    }
     const float limit = step ? small_limit(work, tile, head, step) * part_of(tile, head).lanes : 0;
-    UNROLL_ON_GPU for (uint32_t w = 0; w < MOST_MASK_WORDS; w++) {
+    UNROLL_ON_GPU for (uint32_t w = 0; w < MAX_MASK_WORDS; w++) {
       Uints bits[VECS];
       EACH_LANE(l) {
         const uint32_t t = 32 * w + l, size = LANE(sizes[w], l), is_zero = is_zero_row(size);
@@ -36,7 +41,7 @@ INLINE int find_marks(const Tkv2Work* work, const Tile* tile, float step, uint32
         LANE(bits, l) = ((step ? is_small : is_zero) & (t < tile->tokens)) << l;
       }
       EACH_VEC(k) bits[0] |= bits[k];
-      const uint32_t word = union_of(bits[0]);
+      const uint32_t word = reduce_or(bits[0]);
       any |= word;
       if (32 * w < tile->tokens) ONE_LANE mask[head * mask_words(tile) + w] = word;
     }
@@ -54,21 +59,21 @@ INLINE void write_small_rows(const Tkv2Work* work, const Tile* tile, const Place
     const Pair* pairs = pairs_of(work, job, tile->first_lane + l);
     char* head = head_address(place, (tile->first_lane + l) / job->quads);
     const Tkv2RowSize* sizes = row_sizes_of(work, tile, head_of(tile, l));
-    SmallRowWalk walk = start_small_rows(tile, trailer, l);
-    while (next_small_row(&walk)) {
+    SmallRowCursor cursor = start_small_rows(tile, trailer, l);
+    while (next_small_row(&cursor)) {
       uint32_t word = 0, faults = 0;  // the slots were checked when the rows were measured
       const char* row =
-          row_address(place, work->slots, head, job->row + tile->first + walk.token, &faults);
-      const float unit = peak_of(sizes[walk.token]) / SMALL_ROW_UNITS;
+          row_address(place, work->slots, head, job->row + tile->first + cursor.token, &faults);
+      const float unit = peak_of(sizes[cursor.token]) / SMALL_ROW_UNITS;
       EACH_CHANNEL_SELDOM(i) {
         const int32_t channel = channel_of(pairs, i);
         if (!row || channel < 0) continue;
-        const float x = load_element(row + channel * place->channel_stride, place->dtype) / unit;
+        const float x = load_value(row + channel * place->channel_stride, place->dtype) / unit;
         word |= ((int32_t)rintf(fminf(fmaxf(x, -SMALL_ROW_UNITS), SMALL_ROW_UNITS)) & 255u)
                 << 8 * i;
       }
-      trailer->rows[walk.unit_at + walk.offset] = word;
-      if (walk.offset == 1) trailer->rows[walk.unit_at] = bits_of(unit);
+      trailer->rows[cursor.unit_at + cursor.offset] = word;
+      if (cursor.offset == 1) trailer->rows[cursor.unit_at] = bits_of(unit);
     }
   }
 }
@@ -78,16 +83,15 @@ INLINE void write_small_rows(const Tkv2Work* work, const Tile* tile, const Place
 INLINE int mark_rows(Trailer* trailer, const Tkv2Work* work, const Tile* tile,
                      const Tkv2Moments* moments, const Place* place, uint8_t* out, uint32_t room,
                      uint32_t spare) {
-  const float highest_limit =
-      TKV2_SMALL_PERCENT / 100.0f * work->summaries[tile->job->place].spread;
-  const int may_be_small = moments->least_size < highest_limit && !work->setting.lossless;
+  const float max_limit = TKV2_SMALL_PERCENT / 100.0f * work->summaries[tile->job->place].spread;
+  const int may_be_small = moments->min_size < max_limit && !work->setting.lossless;
   if (!may_be_small && !moments->has_zeros) return 1;
   if (sizeof(Footer) + 2 * mask_bytes(tile) + spare > room) return 0;
   uint32_t bytes = sizeof(Footer);
   uint32_t* mask = (uint32_t*)(out + room - bytes - mask_bytes(tile));
-  const Tkv2Table head = *(const Tkv2Table*)(work->bytes + tile->job->table);
-  if (may_be_small && head.mode <= TKV2_LATTICE &&
-      find_marks(work, tile, head.step, tile->first ? 0 : head.extra, mask)) {
+  const Tkv2Table header = *(const Tkv2Table*)(work->bytes + tile->job->table);
+  if (may_be_small && header.mode <= TKV2_LATTICE &&
+      find_marks(work, tile, header.step, tile->first ? 0 : header.extra, mask)) {
     trailer->small = mask, trailer->footer.has_small = 1;
     bytes += mask_bytes(tile), mask -= mask_bytes(tile) / 4;
   }

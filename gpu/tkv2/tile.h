@@ -1,30 +1,49 @@
-// A TKV2 tile: its extent, and its lanes' models.
+// A TKV2 tile: its extent, and the model that its lanes read from the table piece.
 //
-// The tkv2_*.h files are written once for the GPU and for every CPU path, against the vector layer
-// that is included before them (warp.cuh, or native/vectors_*.h). A tile has 32 lanes. A `Uints
-// x[VECS]` has a number for each: on the GPU that is one register of each thread in a warp, and on
-// the CPU VECS vectors. All lanes always take the same branches, except inside EACH_LANE. The plain
-// twin is tests/support/tkv2_reference.py.
+// A lane is four channels of one head, which are two RoPE pairs, and has one rANS state
+// (common/rans.h). Lanes are numbered through all heads. A tile is a strip of 32 consecutive lanes
+// by a block of 256 tokens, and is coded on its own; the last strip and block may be smaller. For
+// example, 8 heads of 128 channels by 1,000 tokens are 8 strips by 4 blocks.
+//
+// The headers in this folder are written once for the GPU and for every CPU path, against the
+// vector layer that is included before them (common/warp.cuh, or native/vectors.h). A
+// `Uints x[VECS]` has a number for each lane: on the GPU that is one register in each thread of a
+// warp, and on the CPU it is VECS vectors. All lanes always take the same branches, except inside
+// EACH_LANE. The reference is tests/support/tkv2_reference.py.
 #pragma once
 #include "common/rows.h"
 #include "tkv2/jobs.h"
 
 #define LANES 32
-#define PRECISION 10
-#define STATE_FLOOR 65536u  // a state lies in [2^16, 2^32), and starts and ends here
-#define SINK_BITS 4
+#define SINK_BITS 4  // a sink's values have this many raw bits more, for a step 16 times finer
+// A symbol that a table lacks is coded as the escape. Its zigzag form follows in raw bits: first
+// the length less one, in this many bits, and then the number.
 #define ESCAPE_LENGTH_BITS 5
-#define LATTICE_CLASS 9  // the least that all four channels of a lattice lane have
+#define CLASSES_PER_OCTAVE 3  // going up this many classes doubles the deviation
+#define CLASS_CODE_BITS 5     // the low bits of a model byte; the others choose rho, or give a sign
+#define MAX_CLASS_CODE 31
+// A lane is on the D4 lattice if all its channels have at least this class, which is a deviation of
+// 1.6 steps. D4 is the integer points with an even sum, so it needs a finer step for the same
+// error.
+#define LATTICE_CLASS 9
 #define LATTICE_SCALE 0.875f
 
+// By convention, `i` is a channel of a lane, `k` is a vector, and `l` is a lane. The last two loops
+// are for rare or scalar code, which is not worth unrolling on the CPU.
 #define EACH_CHANNEL(i) UNROLL for (int i = 0; i < 4; i++)
-#define EACH_CHANNEL_SELDOM(i) UNROLL_ON_GPU for (int i = 0; i < 4; i++)
 #define EACH_VEC(k) UNROLL for (int k = 0; k < VECS; k++)
+#define EACH_CHANNEL_VEC(i, k) \
+  EACH_CHANNEL(i)              \
+    EACH_VEC(k)
+#define EACH_CHANNEL_SELDOM(i) UNROLL_ON_GPU for (int i = 0; i < 4; i++)
+#define EACH_CHANNEL_LANE(i, l) \
+  EACH_CHANNEL_SELDOM(i)        \
+    EACH_LANE(l)
 
 typedef struct {
   const Tkv2Job* job;
-  uint32_t index;          // among its piece's tiles
-  uint32_t first, tokens;  // counted like the job's
+  uint32_t index;          // among its piece's tiles, by block and then by strip
+  uint32_t first, tokens;  // `first` counts from the array's first token
   uint32_t first_lane, lanes;
 } Tile;
 
@@ -35,6 +54,7 @@ INLINE uint32_t blocks_of(uint32_t tokens) { return (tokens + TKV2_BLOCK - 1) / 
 INLINE uint32_t skipped_blocks(const Tkv2Job* job) { return (job->t0 - job->first) / TKV2_BLOCK; }
 INLINE uint32_t padded(uint32_t bytes) { return (bytes + 7) & ~7u; }
 
+// Counts the tiles that hold any of the job's tokens [t0, t1). `tile_of` numbers these from 0.
 INLINE uint32_t tiles_of(const Tkv2Job* job) {
   return (blocks_of(job->t1 - job->first) - skipped_blocks(job)) * strips_of(job);
 }
@@ -42,16 +62,13 @@ INLINE uint32_t tiles_of(const Tkv2Job* job) {
 INLINE Tile tile_of(const Tkv2Job* job, uint32_t number) {
   const uint32_t strips = strips_of(job), index = skipped_blocks(job) * strips + number;
   const uint32_t before = index / strips * TKV2_BLOCK, first_lane = index % strips * LANES;
-  const Tile tile = {job,
-                     index,
-                     job->first + before,
-                     MIN(job->tokens - before, TKV2_BLOCK),
-                     first_lane,
-                     MIN(job->heads * job->quads - first_lane, LANES)};
+  const uint32_t first = job->first + before, tokens = MIN(job->tokens - before, TKV2_BLOCK);
+  const uint32_t lanes = MIN(job->heads * job->quads - first_lane, LANES);
+  const Tile tile = {job, index, first, tokens, first_lane, lanes};
   return tile;
 }
 
-// The heads that a tile reaches into are numbered from 0, and so are its lanes, in all of these.
+// The functions that follow number a tile's heads from this one, and its lanes from its first.
 INLINE uint32_t first_head(const Tile* tile) { return tile->first_lane / tile->job->quads; }
 
 // Lanes that do not exist count as the last one.
@@ -75,7 +92,7 @@ INLINE HeadPart part_of(const Tile* tile, uint32_t head) {
   return part;
 }
 
-// The sizes of the tile's part of a head's rows, from the tile's first token on.
+// Finds the sizes of the tile's part of a head's rows, from the tile's first token on.
 INLINE Tkv2RowSize* row_sizes_of(const Tkv2Work* work, const Tile* tile, uint32_t head) {
   const Tkv2Job* job = tile->job;
   const uint64_t line =
@@ -87,7 +104,7 @@ INLINE int is_zero_row(Tkv2RowSize size) { return !(size & 0xffff); }
 INLINE float peak_of(Tkv2RowSize size) { return float_of(size << 16); }
 INLINE float sum_of_peaks(Tkv2RowSize size) { return float_of(size & 0xffff0000); }
 
-// The two pairs of a lane that exists.
+// Finds the two pairs of a lane, which must exist. Here lanes count from the array's first.
 INLINE const Pair* pairs_of(const Tkv2Work* work, const Tkv2Job* job, uint32_t lane) {
   return work->pairs + job->pairs + 2 * (lane % job->quads);
 }
@@ -97,7 +114,8 @@ INLINE int32_t channel_of(const Pair* pairs, int i) {
   return i < 2 ? pairs[i].first : pairs[i - 2].second;
 }
 
-// In sixteenths, for each of the eight codes.
+// Gives the AR(1) coefficient, in sixteenths, for each of the eight codes: 0, 3, 6, 9, 11, 13, 14
+// and 15. They are the constant's hex digits, from the right.
 INLINE uint32_t rho_of(uint32_t code) { return 0xfedb9630u >> 4 * code & 15; }
 
 INLINE uint32_t table_bytes_of(uint32_t lanes, uint32_t mean_bytes) {
@@ -105,99 +123,106 @@ INLINE uint32_t table_bytes_of(uint32_t lanes, uint32_t mean_bytes) {
 }
 
 typedef struct {
-  Uints table[4][VECS];  // where each channel's table starts in the family
-  Uints shift[4][VECS];
-  uint32_t table_size;  // from one table's start to the next
-  Uints usual_tables[VECS],
-      usual_shifts[VECS];  // a byte a channel, since zero rows change the above
-  // In steps, as f32. For elements' bits: twice the exponent of symbol 0, plus its sign.
+  Uints table[4][VECS];  // where each channel's frequency table starts in the family
+  Uints shift[4][VECS];  // how many raw bits follow each channel's symbol
+  uint32_t table_size;   // from one table's start to the next
+  // Zero rows overwrite `table` and `shift`. These keep the originals, a byte to a channel.
+  Uints base_tables[VECS], base_shifts[VECS];
+  // If quantised, this is the mean in steps, as f32. If exact, it is twice the exponent field of
+  // symbol 0, plus that symbol's sign.
   Uints mean[4][VECS];
-  Uints rho[4][VECS];
-  Uints lattice[VECS];  // 1 or 0
-  Reals step[VECS];
-  uint32_t sinks;    // in this tile
-  uint32_t dropped;  // low bits
-  uint32_t most_shift;
+  Uints rho[4][VECS];   // the AR(1) coefficient, in sixteenths
+  Uints lattice[VECS];  // 1 for a lane on the D4 lattice, else 0
+  Floats step[VECS];
+  uint32_t sinks;      // how many of this tile's tokens are sinks
+  uint32_t dropped;    // if exact, how many low bits are always 0, and not coded
+  uint32_t max_shift;  // over all lanes and channels
   int quantised;
 } Model;
 
-// Gives 0 if the table is not sound. `table_size` is the number of entries in a table of the
-// family.
+// Reads the tile's part of the table piece, which is not trusted. Gives 0 if it is not valid.
+// `table_size` is the number of entries in one frequency table of the family.
 INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile, uint32_t table_size) {
   const Tkv2Job* job = tile->job;
-  const Tkv2Table head = *(const Tkv2Table*)(work->bytes + job->table);
-  const uint32_t lanes = job->heads * job->quads, width = head.means & 15;
+  const Tkv2Table header = *(const Tkv2Table*)(work->bytes + job->table);
+  const uint32_t lanes = job->heads * job->quads, width = header.means & 15;
   const uint32_t mantissa = mantissa_bits(job->dtype);
-  const int quantised = model->quantised = head.mode <= TKV2_LATTICE;
+  const int quantised = model->quantised = header.mode <= TKV2_LATTICE;
+  // The step is positive and finite just if its bits lie in [1, F32_INFINITY).
   if ((width != 1 && width != 2 && width != 4) ||
-      job->table_bytes != table_bytes_of(lanes, width) || head.mode > TKV2_LOSSLESS ||
-      (head.mode == TKV2_LOSSLESS) != work->setting.lossless ||
-      head.class_offset + 31 >= TKV2_CLASSES ||
-      (quantised ? bits_of(head.step) - 1 >= F32_INFINITY - 1 : head.extra > mantissa))
+      job->table_bytes != table_bytes_of(lanes, width) || header.mode > TKV2_LOSSLESS ||
+      (header.mode == TKV2_LOSSLESS) != work->setting.lossless ||
+      header.class_offset + MAX_CLASS_CODE >= TKV2_CLASSES ||
+      (quantised ? bits_of(header.step) - 1 >= F32_INFINITY - 1 : header.extra > mantissa))
     return 0;
-  model->sinks = quantised && !tile->first ? head.extra : 0;
-  model->dropped = head.extra, model->table_size = table_size * OFFSETS_PER_ENTRY;
+  model->sinks = quantised && !tile->first ? header.extra : 0;
+  model->dropped = header.extra, model->table_size = table_size * OFFSETS_PER_ENTRY;
   const uint8_t* means = work->bytes + job->table + sizeof(Tkv2Table);
   const uint8_t* bytes = means + 4 * lanes * width;
-  const uint32_t bias = (1u << (code_bits(job->dtype) - mantissa - 2)) - 1;
-  const float fraction = float_of((127 - (head.means >> 4)) << 23);
+  const uint32_t bias = (1u << (element_bits(job->dtype) - mantissa - 2)) - 1;
+  const float fraction = float_of((127 - (header.means >> 4)) << 23);
   EACH_LANE(l) {
     const uint32_t lane = tile->first_lane + (l < tile->lanes ? l : 0);
     uint32_t classes[4], narrowest = TKV2_CLASSES, present = 0;
     EACH_CHANNEL_SELDOM(i) {
-      const uint32_t c = 4 * lane + i, code = bytes[c] & 31;
+      const uint32_t c = 4 * lane + i, code = bytes[c] & MAX_CLASS_CODE;
       const int32_t mean = width == 1   ? ((const int8_t*)means)[c]
                            : width == 2 ? ((const int16_t*)means)[c]
                                         : ((const int32_t*)means)[c];
       const uint32_t here = l < tile->lanes && channel_of(pairs_of(work, job, lane), i) >= 0;
       present |= here << i;
-      classes[i] = here && code ? head.class_offset + code : 0;
+      classes[i] = here && code ? header.class_offset + code : 0;
       narrowest = MIN(narrowest, classes[i]);
       LANE(model->mean[i], l) = !here       ? 0
                                 : quantised ? bits_of((float)mean * fraction)
-                                            : 2 * (mean + bias) + (bytes[c] >> 5 & 1);
-      LANE(model->rho[i], l) = rho_of(bytes[c] >> 5);
+                                            : 2 * (mean + bias) + (bytes[c] >> CLASS_CODE_BITS & 1);
+      LANE(model->rho[i], l) = rho_of(bytes[c] >> CLASS_CODE_BITS);
     }
-    const uint32_t lattice = head.mode == TKV2_LATTICE && narrowest >= LATTICE_CLASS;
-    classes[3] -= 3 * lattice;  // its residuals are halved
+    const uint32_t lattice = header.mode == TKV2_LATTICE && narrowest >= LATTICE_CLASS;
+    classes[3] -= CLASSES_PER_OCTAVE * lattice;  // this channel's residuals are halved
     LANE(model->lattice, l) = lattice;
-    LANE(model->step, l) = lattice ? head.step * LATTICE_SCALE : head.step;
+    LANE(model->step, l) = lattice ? header.step * LATTICE_SCALE : header.step;
     EACH_CHANNEL_SELDOM(i) {
-      const uint32_t shift = classes[i] < TKV2_TABLES ? 0 : (classes[i] - (TKV2_TABLES - 3)) / 3;
+      // A class beyond the tables uses one of the widest three, and a raw bit for each octave more.
+      const uint32_t shift =
+          classes[i] < TKV2_TABLES
+              ? 0
+              : (classes[i] - TKV2_TABLES + CLASSES_PER_OCTAVE) / CLASSES_PER_OCTAVE;
       const int here = present >> i & 1;
-      LANE(model->table[i], l) = here ? classes[i] - 3 * shift : TKV2_TABLES;
-      LANE(model->shift[i], l) = !here ? 0 : quantised ? shift : mantissa - head.extra;
+      LANE(model->table[i], l) = here ? classes[i] - CLASSES_PER_OCTAVE * shift : TKV2_TABLES;
+      LANE(model->shift[i], l) = !here ? 0 : quantised ? shift : mantissa - header.extra;
     }
   }
-  Uints most_shift = splat(0);
+  Uints max_shift = splat(0);
   EACH_VEC(k) {
-    model->usual_tables[k] = model->usual_shifts[k] = splat(0);
+    model->base_tables[k] = model->base_shifts[k] = splat(0);
     EACH_CHANNEL(i) {
-      most_shift = most(most_shift, model->shift[i][k]);
-      model->usual_tables[k] |= model->table[i][k] << 8 * i;
-      model->usual_shifts[k] |= model->shift[i][k] << 8 * i;
+      max_shift = max(max_shift, model->shift[i][k]);
+      model->base_tables[k] |= model->table[i][k] << 8 * i;
+      model->base_shifts[k] |= model->shift[i][k] << 8 * i;
       model->table[i][k] *= model->table_size;
     }
   }
-  model->most_shift = highest(most_shift);
+  model->max_shift = reduce_max(max_shift);
   return 1;
 }
 
+// The AR(1) prediction of a channel's integer is rho / 16 times the previous one, rounded.
 // Integers wrap around at 2^32, which only a damaged stream makes them do.
-INLINE Uints predict(const Model* model, int i, int k, Uints above) {
-  return (Uints)((Ints)(model->rho[i][k] * above + 8) >> 4);
+INLINE Uints predict(const Model* model, int i, int k, Uints prev) {
+  return (Uints)((Ints)(model->rho[i][k] * prev + 8) >> 4);
 }
 
-// What is added to a residual so that dropping its `shift` low bits rounds it.
+// Gives what is added to a residual so that dropping its `shift` low bits rounds it.
 INLINE Uints half_of(Uints shift) { return splat(1) << shift >> 1; }
 
-// `count` for the channels that exist, and 0 for the others.
+// Gives `count` for the channels that exist, and 0 for the others.
 INLINE Uints where_present(const Model* model, int i, int k, uint32_t count) {
-  return pick(equal(model->table[i][k], splat(TKV2_TABLES * model->table_size)), splat(0),
-              splat(count));
+  return where(equal(model->table[i][k], splat(TKV2_TABLES * model->table_size)), splat(0),
+               splat(count));
 }
 
-// A quantised channel's `shift`. Few tiles have any, so the loops keep all four in one register.
+// Gives a quantised channel's shift. Few tiles have any, so all four share one register.
 INLINE Uints shift_of(const Model* model, int i, int k) {
-  return model->usual_shifts[k] >> 8 * i & where_present(model, i, k, 255);
+  return model->base_shifts[k] >> 8 * i & where_present(model, i, k, 255);
 }
