@@ -1,8 +1,8 @@
-"""Drives the C encoder over whole blocks of tokens."""
+"""Runs the C encoder over whole blocks of tokens, and finds a step that works when one does not."""
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,18 @@ from kvcodec.tkv1.statistics import Statistics
 
 
 class Coded(NamedTuple):
+    """The substreams of some blocks, and the channel tables that they were coded with."""
+
     channels: Channels
     data: Bytes  # the substreams, each behind its length
-    ends: Integers  # of each block in `data`, after a leading 0
-    reach: float  # the largest integer in them, as a share of what it may be
-    squared_error: float  # summed over all values, in squared steps; only in the GPU layout
+    ends: Integers  # where each block ends in `data`, after a leading 0
+    reach: float  # the largest integer, as a share of the largest that the format can hold
+    squared_error: float  # the sum over all values, in squared steps; only in the GPU layout
 
 
 class BlockEncoder(NamedTuple):
+    """Codes blocks with fixed statistics, at the step of its settings."""
+
     settings: Settings
     statistics: Statistics
     threads: int
@@ -32,7 +36,7 @@ class BlockEncoder(NamedTuple):
         return self._replace(settings=replace(self.settings, step=step))
 
     def attempt(self, x: Floats, position: int = 0) -> Coded | None:
-        """Codes `x`, which starts a block at `position`. None if the step is too small for it."""
+        """Codes `x`, which starts a block at `position`, or gives None if the step is too small."""
         s = self.settings
         base_reach = self.statistics.base_reach(s)
         if base_reach >= 1:
@@ -40,33 +44,37 @@ class BlockEncoder(NamedTuple):
         channels = self.statistics.channels(s)
         count = s.blocks(x.shape[1]) * s.substreams_per_block
         given = (s.for_c(channels), pointer(x), x.shape[1], position)
+        # The C code wants room for a token at its very worst, 40 bytes a value, before each token.
+        spare = 64 * s.heads * s.hd // s.substreams_per_block
 
-        def encode(job: tuple[int, int]) -> tuple[Bytes, Integers, Any] | None:
+        def encode(job: tuple[int, int]) -> tuple[Bytes, Integers, int, int] | None:
             ends, tally = np.empty(job[1] - job[0], np.int64), ffi.new("Tkv1Tally*")
-            room = (x.size // count + 16) * len(
-                ends
-            ) + 64 * s.heads * s.hd // s.substreams_per_block
+            # The first guess is a byte a value, and 16 for each substream's length and last bytes.
+            room = (x.size // count + 16) * len(ends) + spare
             while True:
                 out = np.empty(room, np.uint8)
                 status = lib.tkv1_encode(*given, *job, pointer(out), room, pointer(ends), tally)
-                if checked(status) != lib.NO_ROOM:
-                    return (out[: ends[-1]], ends, tally) if status == lib.DONE else None
+                if checked(status) == lib.DONE:
+                    return out[: ends[-1]], ends, tally.reach, tally.squared_error
+                if status != lib.NO_ROOM:
+                    return None
                 room *= 4
 
-        parts, ends, size, largest = [np.empty(0, np.uint8)], [np.zeros(1, np.int64)], 0, 0
-        squared_error = 0
+        parts, ends, largest, error = [np.empty(0, np.uint8)], [np.zeros(1, np.int64)], 0, 0
         for result in in_order(encode, split(0, count, x.size, self.threads), self.threads):
             if result is None:
                 return None
-            parts.append(result[0])
-            ends.append(size + result[1])
-            size, largest = size + len(result[0]), max(largest, result[2].reach)
-            squared_error += result[2].squared_error
+            part, part_ends, part_largest, part_error = result
+            parts.append(part)
+            ends.append(ends[-1][-1] + part_ends)
+            largest, error = max(largest, part_largest), error + part_error
         block_ends = np.concatenate(ends)[:: s.substreams_per_block]
-        reach = max(base_reach, (largest + 2) / LIMIT)
-        return Coded(channels, np.concatenate(parts), block_ends, reach, squared_error / 2**16)
+        reach = max(base_reach, (largest + 2) / LIMIT)  # with a margin for rounding
+        # The tally counts errors in 2^-16ths of a squared step.
+        return Coded(channels, np.concatenate(parts), block_ends, reach, error / 2**16)
 
     def encode(self, x: Floats, position: int = 0) -> Coded:
+        """Works like `attempt`, but a step that is too small raises, naming one that works."""
         coded = self.attempt(x, position)
         if coded is None:
             raise KVCodecError(
@@ -76,14 +84,19 @@ class BlockEncoder(NamedTuple):
         return coded
 
     def safe_step(self, x: Floats) -> float:
-        """A step at which no integer can be too large, found without coding."""
+        """Finds a step at which no integer can be too large, without coding anything."""
         peak = max(float(x.max(initial=0)), -float(x.min(initial=0)))
+        # The floor keeps the unit, an f32, above 0 when everything is zero.
         peak = max(peak, float(np.abs(self.statistics.mean).max()), 2.0**-120)
         # Rotation adds a factor of sqrt(2), and a prediction of the other sign one of 2.
         return 4 * peak * self.settings.sink_div / LIMIT
 
     def _smallest_step(self, x: Floats, position: int) -> float:
-        """Integers grow as the step shrinks, so each trial tells how much further it can go."""
+        """Searches for the smallest step that works, to within 0.1%, and rounds it up for printing.
+
+        Integers grow as the step shrinks, so each trial's `reach` tells how much further the step
+        can go. The next trial stops 0.01% short of that, or bisects if that is known to fail.
+        """
         works = max(self.safe_step(x), self.settings.step)
         while (coded := self.at_step(works).attempt(x, position)) is None:
             works *= 2
@@ -96,6 +109,7 @@ class BlockEncoder(NamedTuple):
             else:
                 works, coded = step, trial
         works = rounded_up(works)
+        # Predictions differ from step to step, so a slightly larger step can still fail.
         while self.at_step(works).attempt(x, position) is None:
             works = rounded_up(works * 1.01)
         return works

@@ -1,20 +1,21 @@
 """Reads one TKV1 stream, of either layout, with the plain decoder."""
 
-from typing import Any
-
 import numpy as np
 
 from kvcodec.errors import KVCodecError, damaged, token_range
-from kvcodec.runtime.arrays import Floats
+from kvcodec.runtime.arrays import Buffer, Floats
 from kvcodec.runtime.native import checked, lib, pointer
 from kvcodec.runtime.threads import in_order, split, thread_count
 from kvcodec.tkv1.stream import parse
 
 
 def decode(
-    stream: Any, t0: int = 0, t1: int | None = None, *, threads: int | None = None
+    stream: Buffer, t0: int = 0, t1: int | None = None, *, threads: int | None = None
 ) -> Floats:
-    """Tokens `[t0, t1)` as f32 `[heads, tokens, hd]`. Only the blocks that hold them are read."""
+    """Decodes tokens `[t0, t1)` of a stream, as f32 `[heads, tokens, hd]`.
+
+    Only the blocks that hold those tokens are decoded. A damaged one raises `DamagedDataError`.
+    """
     header, data, _, offsets, lengths = parse(stream)
     s, threads = header.settings, thread_count(threads)
     t0, t1 = token_range(t0, t1, header.tokens)

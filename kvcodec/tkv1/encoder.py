@@ -15,13 +15,18 @@ from kvcodec.tkv1.settings import MAX_TOKENS, Settings
 from kvcodec.tkv1.statistics import Statistics
 from kvcodec.tkv1.stream import Header
 
+# `step_for_bpv` bisects the step's logarithm as the crate does, so that both find the same step.
+_FINEST_STEP, _COARSEST_STEP = 1e-5, 10  # as shares of the values' RMS
+_BISECTIONS = 30
+
 
 class Encoder:
-    """A stream that grows. Blocks that are full never change again.
+    """Writes a stream that can grow. Blocks that are full never change again.
 
     The channel statistics come from `x`, which is `[heads, tokens, hd]`, or from its first
-    `prefill` tokens. If there are none, they come from the first tokens appended. The settings
-    are those of docs/formats/tkv1.md.
+    `prefill` tokens. If there are none, they come from the first tokens appended. `kind` is "k" or
+    "v", and `step` is the quantiser's step. The other settings are `theta`, `pre_rope`, `sink`,
+    `sink_div`, `block`, `ar`, `gpu` and `lane_ch`, which docs/formats/tkv1.md describes.
     """
 
     def __init__(
@@ -39,7 +44,7 @@ class Encoder:
         counted = tokens if prefill is None else whole_number("prefill", prefill, 0, MAX_TOKENS)
         self._settings = Settings(kind=kind, heads=heads, hd=hd, step=step, **settings)
         self._threads = thread_count(threads)
-        self._sealed: list[bytes] = []
+        self._sealed: list[bytes] = []  # the coded bytes of the full blocks
         self._open = values[:, :0].copy()  # the tokens of the last block, while it is short
         self._open_bytes: bytes | None = b""  # None until they are next coded
         self._tokens = 0
@@ -47,6 +52,7 @@ class Encoder:
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in the stream so far."""
         return self._tokens
 
     def append(self, x: Array) -> None:
@@ -69,7 +75,7 @@ class Encoder:
         self._extend(values, blocks)
 
     def to_bytes(self) -> bytes:
-        """The stream so far. Appending may go on."""
+        """Gives the stream so far. More tokens may still be appended afterwards."""
         if self._open_bytes is None:
             self._extend(self._open, self._blocks)
         header = Header(self._settings, self._tokens, self._channels).to_bytes()
@@ -80,11 +86,12 @@ class Encoder:
         return BlockEncoder(self._settings, statistics, self._threads)
 
     def _extend(self, values: Floats, blocks: BlockEncoder) -> None:
-        """`values` starts where the open block does."""
+        """Codes `values`, which start where the open block does, and seals their full blocks."""
         position = self._tokens - self._open.shape[1]
         coded = blocks.encode(values, position)
         full = values.shape[1] // self._settings.block
-        self._sealed += [coded.data[: coded.ends[full]].tobytes()] * bool(full)
+        if full:
+            self._sealed.append(coded.data[: coded.ends[full]].tobytes())
         self._open = values[:, full * self._settings.block :].copy()
         self._open_bytes = coded.data[coded.ends[full] :].tobytes()
         self._tokens = position + values.shape[1]
@@ -92,21 +99,21 @@ class Encoder:
 
 
 def encode(x: Array, *, kind: str, step: float, **options: Any) -> bytes:
-    """The stream of `x`, which is `[heads, tokens, hd]`. The options are those of `Encoder`."""
+    """Encodes `x`, which is `[heads, tokens, hd]`, as one stream. It takes `Encoder`'s options."""
     return Encoder(x, kind=kind, step=step, **options).to_bytes()
 
 
 def step_for_bpv(
     x: Array, bpv: float, *, kind: str, threads: int | None = None, **settings: Any
 ) -> float:
-    """The finest step at which `encode` takes at most `bpv` bits per value, header included."""
+    """Finds the finest step at which `encode` takes at most `bpv` bits a value, header included."""
     values, bpv = _as_values(x), positive_number("bpv", bpv)
     heads, tokens, hd = values.shape
-    checked = Settings(kind=kind, heads=heads, hd=hd, step=1.0, **settings)
+    template = Settings(kind=kind, heads=heads, hd=hd, step=1.0, **settings)
     if not tokens:
         raise KVCodecError("a stream of zero tokens has no rate; give a step instead")
     threads = thread_count(threads)
-    blocks = BlockEncoder(checked, Statistics.of(values, tokens, checked, threads), threads)
+    blocks = BlockEncoder(template, Statistics.of(values, tokens, template, threads), threads)
 
     def rate(log_step: float) -> float:
         probe = blocks.at_step(math.exp(log_step))
@@ -116,9 +123,9 @@ def step_for_bpv(
         return 8 * (len(header) + len(coded.data)) / values.size
 
     rms = max(math.sqrt(lib.tkv1_sum_of_squares(pointer(values), values.size) / values.size), 1e-30)
-    low, high = math.log(rms * 1e-5), math.log(rms * 10)
+    low, high = math.log(rms * _FINEST_STEP), math.log(rms * _COARSEST_STEP)
     coarsest = high
-    for _ in range(30):
+    for _ in range(_BISECTIONS):
         middle = 0.5 * (low + high)
         low, high = (middle, high) if rate(middle) > bpv else (low, middle)
     if high == coarsest and (nearest := rate(high)) > bpv:
@@ -131,6 +138,7 @@ def step_for_bpv(
 
 
 def _as_values(x: Array, first_token: int = 0) -> Floats:
+    """Checks `x`, and gives it as contiguous f32. Errors number its tokens from `first_token`."""
     if is_tensor(x):
         x = x.detach().cpu().float().numpy()
     if not isinstance(x, np.ndarray) or x.ndim != 3 or not np.can_cast(x.dtype, np.float64):

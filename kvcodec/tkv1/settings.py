@@ -1,4 +1,4 @@
-"""A stream's settings and channel tables, checked, and as the C code takes them."""
+"""Checks a stream's settings, and hands them to the C code together with its channel tables."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,24 +7,27 @@ import numpy as np
 
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
 from kvcodec.layout import MAX_CHANNELS
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Bytes, Integers
 from kvcodec.runtime.native import ffi, pointer
 from kvcodec.tkv1.prior import prior
 
 MAX_TOKENS = 2**32 - 1
-LIMIT = 1 << 24  # of residuals, and of the GPU layout's integers
+LIMIT = 1 << 24  # residuals, and the GPU layout's integers, must have magnitudes below this
 
 
 class Channels(NamedTuple):
-    """Each is `[heads * hd]`."""
+    """The model of each channel of a stream, as arrays of `heads * hd`."""
 
-    mu: Integers
-    rho: Bytes
-    cls: Bytes
+    mu: Integers  # the mean, in steps, or in units in the GPU layout
+    rho: Bytes  # the AR(1) coefficient, in sixteenths
+    cls: Bytes  # the class, which says how wide the residuals are
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The settings in a stream's header. Their names are the crate's (docs/formats/tkv1.md)."""
+
     kind: str
     heads: int
     hd: int
@@ -67,15 +70,17 @@ class Settings:
 
     @property
     def width(self) -> int:
+        """The number of channels in a group, which the GPU layout codes as one substream."""
         return self.lane_ch if self.gpu and self.lane_ch else self.hd
 
     @property
     def unit(self) -> float:
+        """The value of an integer 1 in the GPU layout, which is the step of a sink."""
         return float(np.float32(self.step / self.sink_div))
 
     @property
     def span(self) -> int:
-        """`block`, within what 64-bit arithmetic can hold."""
+        """The tokens in a block, capped so that products with it fit 64-bit arithmetic."""
         return min(self.block, MAX_TOKENS)
 
     @property
@@ -83,12 +88,16 @@ class Settings:
         return self.heads * self.hd // self.width if self.gpu else 1
 
     def blocks(self, tokens: int) -> int:
-        return -(-tokens // self.block)
+        return ceil_div(tokens, self.block)
 
     def for_c(self, channels: Channels | None = None) -> Any:
-        """A `Tkv1Format*`, which points into `channels`."""
-        rotated = self.kind == "k" and self.pre_rope
-        sizes = (self.heads, self.hd, self.width, self.span, min(self.sink, MAX_TOKENS))
-        rest = (self.sink_div, self.step, self.theta, bool(self.gpu), bool(rotated))
-        tables = [] if channels is None else [pointer(table) for table in (*channels, prior())]
-        return ffi.new("Tkv1Format*", (*sizes, *rest, *tables))
+        """Makes a `Tkv1Format*`. It points into `channels`, which the caller must keep alive."""
+        c = ffi.new("Tkv1Format*")
+        c.heads, c.hd, c.width, c.block = self.heads, self.hd, self.width, self.span
+        c.sink, c.sink_div = min(self.sink, MAX_TOKENS), self.sink_div
+        c.step, c.theta = self.step, self.theta
+        c.gpu, c.rotated = bool(self.gpu), self.kind == "k" and bool(self.pre_rope)
+        if channels is not None:
+            c.mu, c.rho, c.cls = pointer(channels.mu), pointer(channels.rho), pointer(channels.cls)
+            c.prior = pointer(prior())
+        return c

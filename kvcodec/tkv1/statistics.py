@@ -1,4 +1,7 @@
-"""Channel statistics: measured once, then turned into tables for any step."""
+"""Measures each channel once, and turns that into channel tables for any step.
+
+The arithmetic is that of docs/formats/tkv1.md ("Statistics"), to the last bit.
+"""
 
 from typing import NamedTuple
 
@@ -9,23 +12,26 @@ from kvcodec.runtime.native import checked, lib, pointer
 from kvcodec.runtime.threads import in_order, split
 from kvcodec.tkv1.settings import LIMIT, Channels, Settings
 
-_MOST_REAL_MU = 2.0**62
+_MAX_CPU_MU = 2.0**62  # a mean in the CPU layout must fit int64 with room to spare
+_MIN_RESIDUAL_SHARE = 0.05  # the crate never expects prediction to leave less of the variance
 
 
 def _round(x: Doubles) -> Doubles:
-    """Halves go away from zero."""
+    """Rounds halves away from zero, as the crate does. `np.round` would round them to even."""
     whole = np.trunc(x)
     return whole + np.trunc(2 * (x - whole))
 
 
 class Statistics(NamedTuple):
+    """The AR(1) model of each channel, as arrays of `heads * hd`."""
+
     mean: Doubles
     variance: Doubles  # of the prediction's residual
-    rho: Bytes
+    rho: Bytes  # the coefficient, in sixteenths
 
     @staticmethod
     def of(x: Floats, counted: int, settings: Settings, threads: int) -> "Statistics":
-        """From the first `counted` tokens; all zero if there are none."""
+        """Measures the first `counted` tokens of `x`. If there are none, everything is zero."""
         heads, tokens, hd = x.shape
         mean, c0, c1 = np.zeros((3, heads * hd))
         if not counted:
@@ -35,25 +41,26 @@ class Statistics(NamedTuple):
         def add_up(job: tuple[int, int]) -> None:
             checked(lib.tkv1_sums(*given, *job, pointer(mean), pointer(c0), pointer(c1)))
 
-        # Few jobs, since each works out every token's angles for itself.
+        # Each job computes every token's angles, so there is at most one job for each thread.
+        # `split` makes a job of every 2^15 values.
         list(in_order(add_up, split(0, heads, min(x.size, threads << 15), threads), threads))
         correlation = np.divide(c1, c0, out=np.zeros_like(c0), where=(c0 != 0) & bool(settings.ar))
         rho = np.clip(_round(correlation * 16), 0, 15)
-        variance = c0 / counted * np.maximum(1 - (rho / 16) * (rho / 16), 0.05)
-        if settings.kind == "k":
+        variance = c0 / counted * np.maximum(1 - (rho / 16) * (rho / 16), _MIN_RESIDUAL_SHARE)
+        if settings.kind == "k":  # the two channels of a RoPE pair share their variance
             halves = variance.reshape(heads, 2, hd // 2)
             variance = (0.5 * (halves + halves[:, ::-1])).reshape(-1)
         return Statistics(mean, variance, rho.astype(np.uint8))
 
     def base_reach(self, settings: Settings) -> float:
-        """The largest `mu` as a share of what it may be."""
+        """Gives the largest `mu` at this step, as a share of the largest that the format holds."""
         unit = settings.unit if settings.gpu else settings.step
         largest = float(np.abs(self.mean).max()) / unit if unit else np.inf
-        return (largest + 0.5) / LIMIT if settings.gpu else largest / _MOST_REAL_MU
+        return (largest + 0.5) / LIMIT if settings.gpu else largest / _MAX_CPU_MU
 
     def channels(self, settings: Settings) -> Channels:
-        """`base_reach` must be below 1."""
+        """Makes the channel tables for this step, at which `base_reach` must be below 1."""
         cls = np.empty(len(self.mean), np.uint8)
         lib.tkv1_classes(pointer(self.variance), len(cls), settings.step, pointer(cls))
         mu = _round(self.mean / (settings.unit if settings.gpu else settings.step))
-        return Channels(mu.astype(np.int64), self.rho, cls)
+        return Channels(mu=mu.astype(np.int64), rho=self.rho, cls=cls)

@@ -1,51 +1,57 @@
-"""A stream's bytes: its header, and where its substreams are. Nothing in them is trusted."""
+"""Writes and parses a stream's header, and finds its substreams. No byte of a stream is trusted."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
-from kvcodec.runtime.arrays import Bytes, Integers, as_bytes
+from kvcodec.runtime.arrays import Buffer, Bytes, Integers, as_bytes
 from kvcodec.runtime.native import lib, pointer
 from kvcodec.tkv1.prior import CLASSES
 from kvcodec.tkv1.settings import LIMIT, MAX_TOKENS, Channels, Settings
 
 MAGIC = b"TKV1"
-_V, _PRE_ROPE, _AR, _GPU, _GROUPS = 1, 2, 4, 8, 16
-_FIXED_BYTES = 5 + 7 * 10 + 16  # the most that can precede the channels
+_V, _PRE_ROPE, _AR, _GPU, _GROUPS = 1, 2, 4, 8, 16  # the bits of the flags
+# At most the magic and the flags, seven varints of 10 bytes, and two f64 precede the channels.
+_FIXED_BYTES = 5 + 7 * 10 + 16
+_MIN_CHANNEL_BYTES, _MAX_CHANNEL_BYTES = 2, 12  # a varint for `mu`, the class, and perhaps `rho`
+_MIN_SUBSTREAM_BYTES = 5  # a byte for its length, and the four that the range coder ends with
 # A value costs at least -log2(65504 / 65536) bits, and the coder flushes 3 to 4 bytes more.
-_MOST_VALUES_PER_BYTE = 11_400
+_MAX_VALUES_PER_BYTE = 11_400
 
 
 class Header(NamedTuple):
+    """Everything in a stream before its first substream."""
+
     settings: Settings
     tokens: int
     channels: Channels
 
     def to_bytes(self) -> bytes:
         s = self.settings
-        grouped = s.width != s.hd
         switches = {_V: s.kind == "v", _PRE_ROPE: s.pre_rope, _AR: s.ar, _GPU: s.gpu}
-        flags = sum(flag for flag, on in switches.items() if on) + _GROUPS * grouped
-        counts = [s.sink, s.sink_div, s.block, self.tokens] + [s.width] * grouped
+        flags = sum(flag for flag, on in switches.items() if on)
+        counts = [s.sink, s.sink_div, s.block, self.tokens]
+        if s.width != s.hd:
+            flags, counts = flags | _GROUPS, [*counts, s.width]
         fixed = _varints([s.heads, s.hd]) + struct.pack("<dd", s.theta, s.step) + _varints(counts)
-        table = np.empty(12 * s.heads * s.hd, np.uint8)
+        table = np.empty(_MAX_CHANNEL_BYTES * s.heads * s.hd, np.uint8)
         size = lib.tkv1_write_channels(s.for_c(self.channels), bool(s.ar), pointer(table))
         return MAGIC + bytes([flags]) + fixed + table[:size].tobytes()
 
 
 class Stream(NamedTuple):
-    """A stream, or a run of whole blocks of one."""
+    """A parsed stream, or a run of whole blocks of one from `first_block` on."""
 
     header: Header
     data: Bytes
     first_block: int
-    offsets: Integers  # in `data`, of each substream's bytes
+    offsets: Integers  # where each substream's bytes start in `data`
     lengths: Integers
 
 
-def parse(stream: Any) -> Stream:
+def parse(stream: Buffer) -> Stream:
     data = as_bytes(stream)
     header, at = parse_header(data)
     return find_substreams(header, data, at, range(header.settings.blocks(header.tokens)))
@@ -57,7 +63,7 @@ def require_magic(start: bytes) -> None:
 
 
 def parse_header(data: Bytes) -> tuple[Header, int]:
-    """Also gives the offset at which the header ends."""
+    """Parses the header at the start of `data`, and gives it with the offset at which it ends."""
     fields = _Fields(data[:_FIXED_BYTES].tobytes())
     require_magic(fields.data)
     flags = fields.take(5)[4]
@@ -94,7 +100,7 @@ def parse_header(data: Bytes) -> tuple[Header, int]:
 
 def _read_channels(settings: Settings, data: Bytes, at: int) -> tuple[Channels, int]:
     count = settings.heads * settings.hd
-    if 2 * count > len(data) - at:
+    if _MIN_CHANNEL_BYTES * count > len(data) - at:
         raise _cut_short()
     mu, rho, cls = np.empty(count, np.int64), np.empty(count, np.uint8), np.empty(count, np.uint8)
     tables = (pointer(mu), pointer(rho), pointer(cls))
@@ -104,14 +110,14 @@ def _read_channels(settings: Settings, data: Bytes, at: int) -> tuple[Channels, 
     far = settings.gpu and (mu.min() <= -LIMIT or mu.max() >= LIMIT)
     if far or cls.max() >= CLASSES or rho.max() > 15:
         raise damaged("a TKV1 channel's mu, class or rho is out of range")
-    return Channels(mu, rho, cls), at
+    return Channels(mu=mu, rho=rho, cls=cls), at
 
 
 def find_substreams(header: Header, data: Bytes, at: int, blocks: range) -> Stream:
-    """`data` from `at` on must be exactly the substreams of `blocks`."""
+    """Finds the substreams of `blocks`, which must fill `data` exactly from offset `at` on."""
     s = header.settings
     count = len(blocks) * s.substreams_per_block
-    if 5 * count > len(data) - at:
+    if _MIN_SUBSTREAM_BYTES * count > len(data) - at:
         raise _cut_short()
     offsets, lengths = np.empty(count, np.int64), np.empty(count, np.int64)
     found = (pointer(offsets), pointer(lengths))
@@ -125,7 +131,7 @@ def find_substreams(header: Header, data: Bytes, at: int, blocks: range) -> Stre
         values = tokens * (s.heads * s.hd // s.substreams_per_block)
         shortest = lengths.reshape(len(blocks), -1).min(1)
         too_long = s.gpu and lengths.max() >= 2**32
-        if too_long or (values > (shortest - 3) * _MOST_VALUES_PER_BYTE).any():
+        if too_long or (values > (shortest - 3) * _MAX_VALUES_PER_BYTE).any():
             raise damaged("a TKV1 substream's length cannot be that of the values it claims")
     return Stream(header, data, blocks.start, offsets, lengths)
 
@@ -145,6 +151,8 @@ def _varints(numbers: list[int]) -> bytes:
 
 
 class _Fields:
+    """Reads the fields of a header one after another."""
+
     def __init__(self, data: bytes) -> None:
         self.data, self.at = data, 0
 

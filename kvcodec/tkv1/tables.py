@@ -1,31 +1,41 @@
 """Packs GPU-layout streams into the flat tables that the lane decoder reads (gpu/tkv1/tables.h)."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from kvcodec.coding.placement import PAIR
 from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Bytes, Integers, Records, Words
 from kvcodec.runtime.native import lib, struct_dtype
 from kvcodec.tkv1.prior import CLASSES, LEVELS, prior, spread_of_class
 from kvcodec.tkv1.settings import MAX_TOKENS
 from kvcodec.tkv1.stream import Header, Stream
 
-LANE_WORDS = 16
-MAX_WIDTH = 128
+LANE_WORDS = 16  # the size of a Tkv1Lane
+MAX_WIDTH = 128  # the most channels that a batch takes in one lane
 LANE, CHAN = struct_dtype("Tkv1Lane"), struct_dtype("Tkv1Chan")
 SIDE, HOT = struct_dtype("Tkv1LaneSide"), struct_dtype("Tkv1Hot")
 ENTRY = struct_dtype("Tkv1Entry")
 
-HOT_SPREADS = 3.0  # residuals up to this many times a class's spread use hot models only
-# A warp's hot words must fit the 99 KB that the smallest supported GPUs give a block.
+# A class's "depth" is how many levels of its models are hot (gpu/tkv1/lane.h). Residuals of up to
+# this many times its spread, plus 2, need no others. More would save loads from global memory,
+# but fewer lanes would fit in shared memory at once.
+HOT_SPREADS = 3.0
+_HOT_REACH = [HOT_SPREADS * spread_of_class(cls) + 2 for cls in range(CLASSES)]
+_HOT_DEPTHS = np.minimum(np.ceil(np.log2(_HOT_REACH)), LEVELS - 1).astype(np.int64)
+_WORDS_PER_LEVEL = 6  # two models in each of a class's three contexts
+# A lane has at most this many hot words, so that a warp's fit the 99 KB that the smallest supported
+# GPUs give a thread block.
 MAX_HOT_WORDS = 768
 
 
 class Rows(NamedTuple):
-    """Row numbers for the blocks of `blocks_in`."""
+    """The destination's rows for the blocks that `blocks_in` gives.
+
+    Token t of a block and head goes to row `first + t * step`, unless the rows are listed.
+    """
 
     first: Integers  # [blocks, heads], or whatever broadcasts to that
     step: Integers
@@ -33,23 +43,23 @@ class Rows(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What is to become of a stream's tokens."""
+    """Says which tokens of a stream to decode, and where and how to store them."""
 
     t0: int
     t1: int
     rows: Rows
-    pairs: Records
+    pairs: Records  # which channels of the destination the stream's pairs are
     rope: bool
-    start: int = 0
-    place: int = 0
-    theta: float = 0.0
+    start: int = 0  # the RoPE position of the stream's token 0
+    place: int = 0  # the number of the destination
+    theta: float = 0.0  # this only fills a word of the crate's layout; `pairs` has the frequencies
     decode_only: bool = False
 
 
 class Packed(NamedTuple):
-    """In the order of `Tkv1Tables`, but with the stream still in segments."""
+    """The arrays behind a `Tkv1Tables`. The streams' bytes are still apart, to save a copy."""
 
-    segments: list[Bytes]  # each starts on a multiple of 4 bytes
+    segments: list[Bytes]  # each will start on a multiple of 4 bytes
     lanes: Records
     chans: Records
     prior: Words
@@ -63,9 +73,11 @@ class Packed(NamedTuple):
 
     @property
     def small_tables(self) -> tuple[Records, ...]:
+        """The tables from `lanes` to `rows`, in the order of their pointers in `Tkv1Tables`."""
         return self[1:9]
 
     def stream(self) -> Words:
+        """Joins the segments into one array."""
         out, at = np.zeros(self.stream_bytes, np.uint8), 0
         for segment in self.segments:
             out[at : at + len(segment)] = segment
@@ -74,17 +86,19 @@ class Packed(NamedTuple):
 
 
 def padded(size: int) -> int:
-    return (size + 3) // 4 * 4
+    """Rounds a segment's size up to whole words, in which the GPU reads it."""
+    return round_up(size, 4)
 
 
 def blocks_in(header: Header, t0: int, t1: int) -> range:
+    """Gives the blocks that a batch decodes for tokens `[t0, t1)`."""
     if t0 >= header.tokens:
         return range(0)
     return range(t0 // header.settings.block, header.settings.blocks(t1))
 
 
 class Tables:
-    """Collects streams. Adding one takes no longer for those before it."""
+    """Collects streams. The time to add one does not grow with the number already added."""
 
     def __init__(self) -> None:
         self._segments: list[Bytes] = []
@@ -106,14 +120,14 @@ class Tables:
         if sizes["chans"] + len(chans) >= 2**32:
             raise KVCodecError("a batch holds fewer than 2^32 channels; start another")
         lanes, sides, scratch = self._lane_tables(stream, target, classes, hot_words)
-        listed = target.rows.listed
-        runs = _in_runs(target.pairs, s.width)
-        entry = (target.start, -1 if listed is None else sizes["rows"], target.t0, target.t1)
-        entry_rest = (sizes["pairs"], target.place, runs, 0)
-        parts = {"lanes": lanes, "chans": chans, "sides": sides, "hot": hot, "pairs": target.pairs}
-        parts["entries"] = np.array([entry + entry_rest], ENTRY)
-        if listed is not None:
-            parts["rows"] = listed.reshape(-1)
+        entry = np.zeros(1, ENTRY)
+        entry["start"], entry["t0"], entry["t1"] = target.start, target.t0, target.t1
+        entry["pairs"], entry["place"] = sizes["pairs"], target.place
+        entry["listed_rows"], entry["runs"] = -1, _in_runs(target.pairs, s.width)
+        parts = {"lanes": lanes, "chans": chans, "sides": sides, "hot": hot, "entries": entry}
+        parts["pairs"] = target.pairs
+        if target.rows.listed is not None:
+            entry["listed_rows"], parts["rows"] = sizes["rows"], target.rows.listed.reshape(-1)
 
         # Nothing has changed so far, and nothing can fail from here on.
         for name, part in parts.items():
@@ -124,20 +138,23 @@ class Tables:
         sizes["scratch"] += scratch
 
     def packed(self) -> Packed:
+        """Joins the tables of all the streams so far."""
+        # The decoder loads `hot` a channel ahead, so that table gets a spare record.
         padded_parts = self._parts | {"hot": [*self._parts["hot"], np.zeros(1, HOT)]}
-        # Joined as bytes: NumPy copies records field by field.
+        # They are joined as bytes, because NumPy would copy records field by field.
         tables = {
             name: np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
             for name, parts in padded_parts.items()
         }
         for table in tables.values():
             table.flags.writeable = False  # the decoders trust them
-        sizes = {"stream_bytes": self.sizes["stream"], "scratch_words": self.sizes["scratch"]}
-        return Packed(list(self._segments), prior=prior(), **tables, **sizes)  # type: ignore[arg-type]
+        segments, size, scratch = list(self._segments), self.sizes["stream"], self.sizes["scratch"]
+        return Packed(segments, prior=prior(), stream_bytes=size, scratch_words=scratch, **tables)
 
     def _lane_tables(
         self, stream: Stream, target: Target, classes: Integers, hot_words: Integers
     ) -> tuple[Records, Records, int]:
+        """Makes a stream's `lanes` and `sides`, and counts the words of scratch that they need."""
         s, blocks = stream.header.settings, blocks_in(stream.header, target.t0, target.t1)
         shape = (len(blocks), s.heads, s.hd // s.width)
         skipped = (blocks.start - stream.first_block) * s.substreams_per_block
@@ -154,6 +171,7 @@ class Tables:
             "scratch": (self.sizes["scratch"] + needs.cumsum() - needs).reshape(shape),
         }
         for name, value in wide.items():
+            # A lane gets the lower 32 bits, and its side the upper ones.
             lanes[name], sides[name] = value, value >> 32
         lanes["length"] = stream.lengths[listed].reshape(shape)
         lanes["first"], lanes["tokens"] = first, np.minimum(stream.header.tokens - first, s.span)
@@ -161,43 +179,46 @@ class Tables:
         lanes["unit"], lanes["theta"] = s.unit, target.theta
         lanes["sink"], lanes["sink_div"] = min(s.sink, MAX_TOKENS), s.sink_div
         lanes["width"], lanes["hd"], lanes["first_pair"] = s.width, s.hd, groups[0] * s.width // 2
-        lanes["flags"] = lib.TKV1_ROPE * target.rope | lib.TKV1_DECODE_ONLY * target.decode_only
+        lanes["flags"] = lib.TKV1_ROPE if target.rope else 0
+        if target.decode_only:
+            lanes["flags"] |= lib.TKV1_DECODE_ONLY
         sides["entry"], sides["head"] = self.sizes["entries"], np.arange(s.heads)[:, None]
         sides["hot_words"] = hot_words.reshape(shape[1:])
         return lanes.reshape(-1), sides.reshape(-1), int(needs.sum())
 
 
-@cache
-def _hot_depths() -> Integers:
-    reach = [HOT_SPREADS * spread_of_class(cls) + 2 for cls in range(CLASSES)]
-    return np.minimum(np.ceil(np.log2(reach)), LEVELS - 1).astype(np.int64)
-
-
 def _channel_tables(header: Header) -> tuple[Records, Records, Integers, Integers]:
-    """`chans` and `hot`; and for each head and group, its classes and its hot words."""
+    """Makes `chans` and `hot`, and counts the classes and the hot words of each head and group.
+
+    A group is a run of channels from the first half of a head, and then their RoPE partners. Its
+    channels share their models by class. For example, classes 9, 4, 9, 7 have the dense classes
+    0, 1, 0, 2, and the first channel of each class, its "leader", stands for it in `hot`.
+    """
     s = header.settings
     halves = np.arange(s.heads * s.hd).reshape(s.heads, 2, -1, s.width // 2)
     channel = halves.transpose(0, 2, 1, 3).reshape(-1, s.width)
     chans, hot = np.empty(channel.shape, CHAN), np.empty(channel.shape, HOT)
     chans["mu"], chans["rho"], chans["cls"] = (table[channel] for table in header.channels)
 
-    cls, slots = header.channels.cls[channel], np.arange(s.width)
+    cls, columns = header.channels.cls[channel], np.arange(s.width)
     groups = np.arange(len(channel))[:, None]
-    first_slot, kinds = np.full(len(channel) * CLASSES, s.width), groups * CLASSES + cls
-    np.minimum.at(first_slot, kinds.reshape(-1), np.tile(slots, len(channel)))
-    leader = first_slot[kinds]  # the first slot with the same class
-    leads = leader == slots
+    first_column, kinds = np.full(len(channel) * CLASSES, s.width), groups * CLASSES + cls
+    np.minimum.at(first_column, kinds.reshape(-1), np.tile(columns, len(channel)))
+    leader = first_column[kinds]  # the first column with the same class
+    leads = leader == columns
     chans["dense"] = (leads.cumsum(1) - 1)[groups, leader]
 
-    depth = _hot_depths()[cls]
-    while (over := 6 * (depth * leads).sum(1) + s.width > MAX_HOT_WORDS).any():
+    depth = _HOT_DEPTHS[cls]
+    # A group that would not fit gives up levels, beginning with its deepest classes.
+    while (over := _WORDS_PER_LEVEL * (depth * leads).sum(1) + s.width > MAX_HOT_WORDS).any():
         depth[over] = np.minimum(depth[over], depth[over].max(1, keepdims=True) - 1)
-    words = 6 * depth * leads
+    words = _WORDS_PER_LEVEL * depth * leads
     hot["offset"], hot["depth"] = (words.cumsum(1) - words)[groups, leader], depth
     return chans.reshape(-1), hot.reshape(-1), leads.sum(1), words.sum(1) + s.width
 
 
 def _in_runs(pairs: Records, width: int) -> bool:
+    """Tells whether each lane's pairs make aligned runs of 8 channels, for 16-byte stores."""
     if width % 16:
         return False
     runs = np.concatenate([pairs["first"], pairs["second"]]).reshape(-1, 8)

@@ -1,6 +1,6 @@
-// A libFuzzer harness for the C decoders of both formats. tests/native/test_fuzz.py builds it, and makes
-// seeds from sound streams. Each buffer has exactly the size that Python would give it, so ASan
-// sees any access beyond one.
+// A libFuzzer harness for the C decoders of both formats. tests/native/test_fuzz.py builds it, and
+// makes seeds from valid streams. Each buffer has exactly the size that Python would give it, so
+// ASan sees any access beyond one.
 //
 // An input is a Case, then TKV1's channels and substreams, or TKV2's table and piece.
 #include <stdio.h>
@@ -37,24 +37,24 @@ static void* allocate(size_t size, const void* content) {
   return content ? memcpy(memory, content, size) : memory;
 }
 
-// Dense, or in pages of one token whose slots run backwards.
+// Makes a destination that is dense, or in pages of one token whose slots run backwards.
 static Place destination(const Case* c, int dim, SlotMap* slots) {
-  const int item = code_bits(c->out_dtype) / 8, count = c->t1 - c->t0;
+  const int item = element_bits(c->out_dtype) / 8, count = c->t1 - c->t0;
   int32_t* map = allocate(4 * count, 0);
   for (int t = 0; t < count; t++) map[t] = count - 1 - t;
   *slots = (SlotMap){c->flags & PAGED ? (uint64_t)map : 0, 4};
   const int64_t row = dim * item, token = row * c->heads;
-  return (Place){(uint64_t)allocate(token * count, 0),
-                 token,
-                 row,
-                 token,
-                 item,
-                 c->heads,
-                 1,
-                 count,
-                 -c->t0,
-                 1,
-                 c->out_dtype};
+  return (Place){.data = (uint64_t)allocate(token * count, 0),
+                 .outer_stride = token,
+                 .head_stride = row,
+                 .token_stride = token,
+                 .channel_stride = item,
+                 .heads = c->heads,
+                 .page_size = 1,
+                 .pages = count,
+                 .shift = -c->t0,
+                 .gain = 1,
+                 .dtype = c->out_dtype};
 }
 
 static Pair* make_pairs(int count, int interleaved) {
@@ -81,27 +81,26 @@ static void decode_lane(const Case* c, const Tkv1Format* format, const uint8_t* 
     hot[i] = first < i ? hot[first] : (Tkv1Hot){words, depth};
     words += first < i ? 0 : 6 * depth;
   }
-  const Tkv1Lane lane = {offset,
-                         length,
-                         0,
-                         MIN(c->tokens, format->block),
-                         0,
-                         0,
-                         1,
-                         0,
-                         0.01f,
-                         c->sink,
-                         format->sink_div,
-                         width,
-                         c->flags & ROTATED,
-                         0,
-                         0,
-                         width};
+  const Tkv1Lane lane = {.offset = offset,
+                         .length = length,
+                         .tokens = MIN(c->tokens, format->block),
+                         .row_step = 1,
+                         .unit = 0.01f,
+                         .sink = c->sink,
+                         .sink_div = format->sink_div,
+                         .width = width,
+                         .flags = c->flags & ROTATED,
+                         .hd = width};
   const Tkv1LaneSide side = {.hot_words = words + width};
-  const Tkv1Entry entry = {0, -1, c->t0, c->t1, 0, 0, width % 16 == 0, 0};
-  const Tkv1Tables tables = {
-      allocate(size, data),     &lane, chans, constants.prior, &side, hot, &entry,
-      make_pairs(width / 2, 0), 0};
+  const Tkv1Entry entry = {.listed_rows = -1, .t0 = c->t0, .t1 = c->t1, .runs = width % 16 == 0};
+  const Tkv1Tables tables = {.stream = allocate(size, data),
+                             .lanes = &lane,
+                             .chans = chans,
+                             .prior = constants.prior,
+                             .sides = &side,
+                             .hot = hot,
+                             .entries = &entry,
+                             .pairs = make_pairs(width / 2, 0)};
   SlotMap slots;
   const Place place = destination(c, width, &slots);
   tkv1_decode_lanes(&tables, 0, 1, &place, slots, c->flags & DECODE_ONLY, (uint32_t[2]){0});
@@ -117,20 +116,17 @@ static void decode_tkv1(const Case* c, const uint8_t* data, size_t size) {
   const int64_t at =
       tkv1_read_channels(data, size, 0, count, !!(c->flags & AR_OR_INTERLEAVED), mu, rho, cls);
   if (at < 0 || tkv1_find_substreams(data, size, at, substreams, offsets, lengths) < 0) return;
-  // What kvcodec/tkv1/stream.py refuses.
+  // kvcodec/tkv1/stream.py refuses these before any decoder sees them.
   for (int j = 0; j < count; j++)
     if (cls[j] >= TKV1_CLASSES || rho[j] > 15 || (gpu && (mu[j] <= -(1 << 24) || mu[j] >= 1 << 24)))
       return;
   for (int i = 0; i < substreams; i++)
     if (lengths[i] < 4) return;
   const int64_t sink_div = c->sink_div == 255 ? INT32_MAX : 1 + c->sink_div;
-  const Tkv1Format format = {c->heads, hd,
-                             hd,       128,
-                             c->sink,  sink_div,
-                             0.1,      1e4,
-                             gpu,      !gpu && c->flags & ROTATED,
-                             mu,       rho,
-                             cls,      constants.prior};
+  Tkv1Format format = {.heads = c->heads, .hd = hd, .width = hd, .block = 128, .sink = c->sink};
+  format.sink_div = sink_div, format.step = 0.1, format.theta = 1e4;
+  format.gpu = gpu, format.rotated = !gpu && c->flags & ROTATED;
+  format.mu = mu, format.rho = rho, format.cls = cls, format.prior = constants.prior;
   if (c->decoder == TKV1_LANES) return decode_lane(c, &format, data, size, offsets[0], lengths[0]);
   tkv1_decode(&format, data, offsets, lengths, 0, substreams, c->tokens, c->t0, c->t1,
               allocate(4 * count * (c->t1 - c->t0), 0));
@@ -139,7 +135,7 @@ static void decode_tkv1(const Case* c, const uint8_t* data, size_t size) {
 // Every path must also give the same answer.
 static void decode_tkv2(const Case* c, const uint8_t* data, size_t size) {
   const uint32_t table_bytes = 8 * c->table_words;
-  if (table_bytes < 16 || size < table_bytes + 16) return;  // kvcodec/tkv2/reading.py refuses these
+  if (table_bytes < 16 || size < table_bytes + 16) return;  // the Python side refuses these
   const uint32_t piece_bytes = size / 8 * 8 - table_bytes,
                  lossless = !!(c->flags & GPU_OR_LOSSLESS);
   const uint8_t interleaved = !!(c->flags & AR_OR_INTERLEAVED);

@@ -1,4 +1,4 @@
-"""The C decoders under ASan and UBSan, driven by libFuzzer. KVCODEC_FUZZ_RUNS makes it longer."""
+"""Fuzzes the C decoders under ASan and UBSan. KVCODEC_FUZZ_RUNS sets the number of inputs."""
 
 import itertools
 import os
@@ -20,12 +20,14 @@ FLAGS += ["-fno-strict-aliasing", "-Wno-pass-failed", f"-I{ROOT}/native", f"-I{R
 
 
 def case(decoder, x, flags, dtype=0, out_dtype=0, table_words=0):
+    """Packs the `Case` of decoders.c, which also names the decoders and the flags."""
     heads, tokens, dim = x.shape
     shape = (decoder, heads, dim // 4, flags, dtype, out_dtype, 4, 15)
     return struct.pack("<8B4H", *shape, tokens, tokens // 3, tokens, table_words)
 
 
 def seeds():
+    """Yields valid inputs. `number & 25` varies the flags ROTATED, DECODE_ONLY and PAGED."""
     shapes = [(1, 9, 4), (3, 12, 48), (1, 260, 8), (2, 6, 64)]
     for number, shape in enumerate(shapes * 5):
         x = real(*shape) * 4 ** (torch.arange(shape[2]) % (1 + number % 7))

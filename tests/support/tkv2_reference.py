@@ -1,4 +1,7 @@
-"""TKV2 and small rows as the docs specify them, in plain NumPy. It shares only the frequencies."""
+"""Decodes TKV2 and small rows in plain NumPy, as docs/formats/tkv2.md specifies them.
+
+It is the reference for gpu/tkv2/, and shares only the frequency tables and the pairs with kvcodec.
+"""
 
 import struct
 
@@ -6,6 +9,7 @@ import numpy as np
 import torch
 
 from kvcodec.coding.placement import pairs_of
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.tkv2.family import frequencies
 
 FORMATS = {  # bits in all, and in the mantissa
@@ -15,38 +19,43 @@ FORMATS = {  # bits in all, and in the mantissa
     "float8_e4m3fn": (8, 3),
     "float8_e5m2": (8, 2),
 }
-RHO = np.array([0, 3, 6, 9, 11, 13, 14, 15])
+RHO = np.array([0, 3, 6, 9, 11, 13, 14, 15])  # the AR(1) coefficients, in sixteenths
 ESCAPE = -128
 
 
 class States:
-    """A tile's rANS states, and the words that they share."""
+    """A tile's interleaved rANS states, one to a lane, and the words that they share."""
 
     def __init__(self, tile, lanes):
         self.x = np.frombuffer(tile[: 4 * lanes], "<u4").astype(np.int64)
         self.words = list(np.frombuffer(tile[4 * lanes :], "<u2"))[::-1]
 
-    def refill(self):
+    def renormalise(self):
         for lane in np.flatnonzero(self.x < 2**16):
             self.x[lane] = self.x[lane] << 16 | int(self.words.pop())
 
     def bits(self, count):
+        """Reads `count` raw bits in each lane, in two steps: the low 16, then the rest."""
         value = 0
         for at, part in ((0, np.minimum(count, 16)), (16, np.maximum(count - 16, 0))):
             value |= (self.x & (1 << part) - 1) << at
             self.x >>= part
-            self.refill()
+            self.renormalise()
         return value
 
-    def symbols(self, slots, present):
-        """`slots` is `[lane][slot]` of (symbol, frequency, offset)."""
-        symbol, frequency, offset = slots[np.arange(len(self.x)), self.x & 1023].T
+    def symbols(self, cells, present):
+        """Takes one rANS step. `cells` is `[lane][cell]` of (symbol, frequency, offset).
+
+        The offset is the cell's number less its symbol's cumulative frequency.
+        """
+        symbol, frequency, offset = cells[np.arange(len(self.x)), self.x & 1023].T
         self.x = np.where(present, frequency * (self.x >> 10) + offset, self.x)
-        self.refill()
+        self.renormalise()
         return symbol * present
 
-    def row(self, slots, present):
-        found = np.array([self.symbols(*channel) for channel in zip(slots, present, strict=True)])
+    def row(self, cells, present):
+        """Reads one token's symbols, as `[4][lane]`, and resolves their escapes."""
+        found = np.array([self.symbols(*channel) for channel in zip(cells, present, strict=True)])
         for symbols in found:
             escaped = symbols == ESCAPE
             zigzag = self.bits((self.bits(5 * escaped) + 1) * escaped)
@@ -54,13 +63,13 @@ class States:
         return found
 
 
-def slots_of(lossless):
+def cells_of(lossless):
     tables = [{ESCAPE: 1} | table for table in frequencies(lossless)]
     return np.array([[(s, f, i) for s, f in table.items() for i in range(f)] for table in tables])
 
 
 def channels_of(array):
-    """`[4][lane]`: each channel's number within its head, or -1."""
+    """Gives each channel's number within its head, or -1 if it is absent, as `[4][lane]`."""
     pairs = pairs_of(array.rope, array.dim)[["first", "second"]].tolist()
     pairs = np.array(pairs + [(-1, -1)] * (len(pairs) % 2))
     interleaved = array.rope and array.rope.interleaved
@@ -80,7 +89,7 @@ class Trailer:
         footer = struct.unpack("<I4B", tile[-8:] if present else bytes(8))
         self.size, has_zeros, has_small, self.shrink, self.signs = footer
         heads, self.small = heads - heads[0], []
-        mask_bytes, end = 4 * -(-tokens // 32) * (heads[-1] + 1), len(tile) - 8
+        mask_bytes, end = 4 * ceil_div(tokens, 32) * (heads[-1] + 1), len(tile) - 8
 
         def mask_before(end):
             bits = np.frombuffer(tile[end - mask_bytes : end], np.uint8)
@@ -90,7 +99,9 @@ class Trailer:
         if has_zeros:
             self.zeros = mask_before(end - mask_bytes * has_small)[heads]
         at = len(tile) - self.size
-        for head, token in np.argwhere(mask_before(end)) if has_small else ():
+        if not has_small:
+            return
+        for head, token in np.argwhere(mask_before(end)):
             lanes = np.flatnonzero(heads == head)
             multiples = np.frombuffer(tile, np.int8, 4 * len(lanes), at + 4).reshape(-1, 4).T
             self.small.append((token, lanes, multiples * np.frombuffer(tile, "<f4", 1, at)))
@@ -98,14 +109,14 @@ class Trailer:
 
 
 def tiles_of(array, piece_tokens, pieces):
-    """Each coded tile's first token, lanes, stream and trailer."""
+    """Yields each coded tile's first token, lanes, stream and trailer."""
     lanes = channels_of(array).shape[1]
-    heads, strips = np.arange(lanes) // (lanes // array.heads), -(-lanes // 32)
+    heads, strips = np.arange(lanes) // (lanes // array.heads), ceil_div(lanes, 32)
     for number, piece in enumerate(pieces):
         if is_stored(piece):
             continue
         tokens = min(array.tokens - number * piece_tokens, piece_tokens)
-        starts = np.frombuffer(piece, "<u4", -(-tokens // 256) * strips).tolist()
+        starts = np.frombuffer(piece, "<u4", ceil_div(tokens, 256) * strips).tolist()
         ends = [start // 8 * 8 for start in starts[1:]] + [len(piece)]
         for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
             own = np.arange(lanes)[index % strips * 32 :][:32]
@@ -120,7 +131,7 @@ def is_stored(piece):
 
 
 def tile_rows(array, table, own, states, trailer, first):
-    """The tile's tokens, each as `[4][lane]`: un-rotated f32 values, or the elements' bits."""
+    """Yields the tile's tokens, each as `[4][lane]`: un-rotated values, or elements' bits."""
     step, mode, class_offset, means_form, extra = struct.unpack_from("<f4B", table)
     channels = channels_of(array)
     lanes, width, present = channels.shape[1], means_form & 15, channels[:, own] >= 0
@@ -132,17 +143,17 @@ def tile_rows(array, table, own, states, trailer, first):
     lattice = (classes >= 9).all(0) * int(mode == 1)
     classes[3] -= 3 * lattice
     shifts = np.where(classes < 20, 0, (classes - 17) // 3)
-    slots = slots_of(mode == 3)[classes - 3 * shifts]
+    cells = cells_of(mode == 3)[classes - 3 * shifts]
     size, mantissa = FORMATS[array.dtype]
     share = np.float32(1 - trailer.shrink / 16)
     lane_step = np.float32(step) * np.where(lattice, 0.875, 1).astype(np.float32) * share
     base = (means / 2 ** (means_form >> 4)).astype(np.float32) / share * lane_step
 
-    above = 0
+    previous = 0
     for token in range(first, min(array.tokens, first + 256)):
         zero = trailer.zeros[:, token - first]
         here, shift = present & ~zero, shifts * ~zero
-        n = states.row(slots, here)
+        n = states.row(cells, here)
         if mode >= 2:
             counts = np.where(zero, trailer.signs, mantissa - extra) * present
             low = np.array([states.bits(count) for count in counts])
@@ -155,14 +166,14 @@ def tile_rows(array, table, own, states, trailer, first):
             n = n + (np.array([states.bits(4 * exists) for exists in here]) - 8) / 16
         else:
             n[3] <<= lattice
-            n = n + ((RHO[upper] * above + 8) >> 4)
+            n = n + ((RHO[upper] * previous + 8) >> 4)
             n[3] += n.sum(0) & lattice
-            above = n * ~zero
+            previous = n * ~zero
         yield np.where(zero, 0, n * lane_step.astype(np.float64) + base).astype(np.float32)
 
 
 def decode_array(array, piece_tokens, table, pieces):
-    """Un-rotated f32 values `[heads, tokens, dim]`; or the elements' bits, as integers."""
+    """Gives un-rotated f32 values `[heads, tokens, dim]`, or the elements' bits, as integers."""
     is_bits = all(map(is_stored, pieces)) or table[4] >= 2
     out = np.zeros((array.heads, array.tokens, array.dim + 1), np.int64 if is_bits else np.float32)
     for number, piece in enumerate(pieces):
@@ -195,12 +206,12 @@ def values_of(bits, dtype):
 
 
 def unrotated(array, rows, first):
-    """Stored pieces and small rows are as the cache has them, with RoPE applied."""
+    """Undoes RoPE in stored pieces and small rows, which are as the cache has them."""
     return array.rope.rotate(rows, start=array.start + first, inverse=True) if array.rope else rows
 
 
 def small_rows_in(header, pieces):
-    """(array, head, token, f32 values) for each small row that the container carries."""
+    """Yields (array, head, token, f32 values) for each small row that the container carries."""
     for number, piece in enumerate(pieces[i] for i in header.side_pieces["small_rows"]):
         count = int.from_bytes(piece[:4], "little")
         at = 4 + 10 * count

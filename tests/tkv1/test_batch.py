@@ -162,14 +162,13 @@ def test_a_failed_add_changes_nothing():
 @pytest.mark.parametrize("decode_only", [False, True])
 def test_damaged_lanes_are_noticed_and_stay_in_their_rows(decode_only, device):
     stream, rng = vector("gpu_k_lane16.tkv"), random.Random(0)
-    offsets, lengths = parse(stream)[3:]
+    offsets, lengths = parse(stream).offsets, parse(stream).lengths
     for trial in range(40):
         damaged, lane = bytearray(stream), rng.randrange(len(offsets))
         at, length = int(offsets[lane]), int(lengths[lane])
         if trial < 3:
-            damaged[at : at + length] = [b"\0" * length, b"\xff" * length, rng.randbytes(length)][
-                trial
-            ]
+            fills = [b"\0" * length, b"\xff" * length, rng.randbytes(length)]
+            damaged[at : at + length] = fills[trial]
         else:
             damaged[at + rng.randrange(length)] ^= 1 << rng.randrange(8)
         out = torch.zeros(3, 2 * 150 * 64, device=device)

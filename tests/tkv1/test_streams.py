@@ -185,7 +185,7 @@ def test_flipped_bits_in_substreams_are_noticed(name):
 
 def test_a_shortened_substream_is_refused():
     stream = vector("gpu_v.tkv")
-    at, length = (int(table[-1]) for table in parse(stream)[3:])
+    at, length = int(parse(stream).offsets[-1]), int(parse(stream).lengths[-1])
     with pytest.raises(KVCodecError, match="inconsistent"):
         tkv1.decode(stream[: at - 1] + bytes([length - 1]) + stream[at:-1])
 
