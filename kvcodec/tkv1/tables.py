@@ -71,11 +71,6 @@ class Packed(NamedTuple):
     stream_bytes: int
     scratch_words: int
 
-    @property
-    def small_tables(self) -> tuple[Records, ...]:
-        """The tables from `lanes` to `rows`, in the order of their pointers in `Tkv1Tables`."""
-        return self[1:9]
-
     def stream(self) -> Words:
         """Joins the segments into one array."""
         out, at = np.zeros(self.stream_bytes, np.uint8), 0
