@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
     from transformers.utils import ModelOutput
 
-# The short prompt has the first length. To fit in a sliding window it shrinks, down to the second.
+# The short prompt shrinks to fit in a sliding window, but not below the minimum.
 _SHORT_TOKENS, _MIN_SHORT_TOKENS = 16, 6
-_TAIL_TOKENS = 8  # follow the made-up cache
+_TAIL_TOKENS = 8  # this many real tokens follow the made-up cache
 _RECHECK_GROWTH = 1.25  # a prompt this many times as long as any that passed is checked
 # Rounding can send a token to another expert. A real fault shows with every prompt.
 _TRIALS = 3
@@ -43,7 +43,7 @@ _NOISE_FACTOR = 4
 _NEGLIGIBLE = 1e-4  # as a share of a row's usual norm; most f32 models differ by about 1e-6
 _MIN_EPSILON = 2**-20  # eight times f32's, since one ulp is mostly rounded away in the next sum
 _MASKED_LOGIT = 1e15  # a logit at least this large in magnitude stands for a forbidden token
-_MAX_IDENTITIES = 64  # are remembered; one that is forgotten is checked again
+_MAX_IDENTITIES = 64  # findings are kept for this many; one that is forgotten is checked again
 _MAX_SAVED_BUFFER = 1 << 16  # elements; larger buffers are tables or quantised weights
 
 _UNREPEATABLE = "a model whose cache depends on earlier calls, or on chance"
@@ -83,10 +83,11 @@ class PrefixCheck:
         layers = hf.plain_layers(empty_cache(model))
         self.windows = sorted({layer.sliding_window for layer in layers if layer.is_sliding})
         self._short_length = max(min([_SHORT_TOKENS, *self.windows]), _MIN_SHORT_TOKENS)
+        # This gives each identity its own `_Findings`, which the methods below fill in.
         self._findings_of = lru_cache(_MAX_IDENTITIES)(lambda identity: _Findings())
 
     def obstacle(self, identity: str, tokens: int) -> str | None:
-        """Returns why no prefix can serve a prompt of this length, or None. May run the model."""
+        """Returns why no prefix can serve a prompt this long, or None. It may run the model."""
         found = self._findings_of(identity)
         if found.attributes != attributes(self._model):
             found.obstacle = self._run(partial(self._check_short_prompt, found))

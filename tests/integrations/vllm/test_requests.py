@@ -243,6 +243,18 @@ def test_the_answer_for_an_aborted_request_is_not_given_to_its_namesake(start):
     assert engine.match(request("b", cache_salt="other")) == 0
 
 
+def test_a_late_answer_to_an_earlier_look_up_is_ignored(start):
+    scheduler = start().scheduler
+    scheduler.match(request(), 0)
+    scheduler.finished("a")
+    scheduler.match(request(), 0)
+    earlier, later = scheduler.take_jobs({}, None).lookups
+    scheduler.answered([(earlier.ticket, 96)])
+    assert scheduler.match(request(), 0) is None
+    scheduler.answered([(later.ticket, 32)])
+    assert scheduler.match(request(), 0) == 32
+
+
 def test_roles(start):
     start(role="kv_consumer").compute(request())
     assert start().match(request()) == 0
