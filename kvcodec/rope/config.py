@@ -1,6 +1,6 @@
 """Reads a model's RoPE out of its config, without importing transformers.
 
-What is particular to a family belongs in `rope_families`. The vLLM connector's keys hold a RoPE
+What is particular to a family belongs in `families.py`. The vLLM connector's keys hold a RoPE
 that this module reads, so a change to the rules here can turn stored entries into misses.
 """
 
@@ -19,14 +19,17 @@ from kvcodec.runtime.arrays import Doubles
 
 Ropes = Rope | list[Rope | None] | None
 
-# Where multimodal configs keep that of their text model, the outermost first.
+# The keys under which multimodal configs nest their text model's config, the outermost first.
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
-_MAX_SETTINGS = 1024  # they are copied for each layer
+_MAX_SETTINGS = 1024  # Settings are copied for each layer, so their number is bounded.
 _NO_ROPE = "none"  # as a layer's "rope_type"
 
 
 def rope_of_model(config: object, tokens: int | None, family: Family | None = None) -> Ropes:
-    """`family` is what the model's code does; by default, what that of transformers does."""
+    """Returns the RoPE of all layers, as `Rope.from_config` does.
+
+    `family` describes the code that runs the model. By default that is transformers' code.
+    """
     settings = text_settings(config)
     family = family or family_of(settings)
     layers = layers_of(settings, family)
@@ -34,16 +37,16 @@ def rope_of_model(config: object, tokens: int | None, family: Family | None = No
 
 
 def key_width(config: object) -> int | None:
-    """The channels in a head of keys, unless the model keeps a latent or does not say."""
-    found = _without_none(text_settings(config))
+    """Returns a key head's channels, or None if the cache is latent or the config does not say."""
+    layer = _without_none(text_settings(config))
     try:
-        return None if found.get("kv_lora_rank") else head_dim(in_usual_names(found))
+        return None if layer.get("kv_lora_rank") else head_dim(in_usual_names(layer))
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return None
 
 
 def text_settings(config: object) -> Settings:
-    """Those of the text model, from a transformers config or a parsed `config.json`."""
+    """Returns the text model's settings, from a transformers config or a parsed `config.json`."""
     settings = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(settings, Mapping):
         raise KVCodecError(f"expected a transformers config or a dict, not {type(config).__name__}")
@@ -55,7 +58,7 @@ def text_settings(config: object) -> Settings:
 
 
 def layers_of(settings: Settings, family: Family) -> Iterator[Settings]:
-    """The settings of each layer of the cache, with its RoPE parameters among them."""
+    """Yields the settings of each layer of the cache, with its RoPE parameters among them."""
     with _reading_a_config():
         count = settings.get("num_hidden_layers") or settings.get("n_layer") or 1
         whole_number("the number of layers", count, 1, MAX_LAYERS)
@@ -67,6 +70,7 @@ def layers_of(settings: Settings, family: Family) -> Iterator[Settings]:
 
 
 def _layer_settings(settings: Settings, index: int) -> Settings:
+    """Merges the RoPE parameters of one layer's type into the model's settings."""
     layer_type = settings["layer_types"][index] if settings.get("layer_types") else None
     if layer_type is None and type(period := settings.get("sliding_window_pattern")) is int:
         layer_type = "sliding_attention" if (index + 1) % period else "full_attention"
@@ -87,6 +91,7 @@ def _layer_settings(settings: Settings, index: int) -> Settings:
 
 
 def rope_of_layer(layer: Settings, family: Family, tokens: int) -> Rope | None:
+    """Returns the RoPE for settings from `layers_of`, in a sequence of `tokens` tokens."""
     with _reading_a_config():
         theta = layer.get("rope_theta") or layer.get("rotary_emb_base")
         if not theta or layer.get("rope_type") == _NO_ROPE or not family.has_rope(layer):
@@ -102,11 +107,12 @@ def rope_of_layer(layer: Settings, family: Family, tokens: int) -> Rope | None:
 
 
 def on_last_channels(rope: Rope, frequencies: Doubles, width: int) -> Rope:
-    """An interleaved RoPE whose pairs are the last of `width` channels."""
+    """Moves an interleaved RoPE to the last of `width` channels, by padding with frequency 0."""
     return _with_table(rope, np.pad(frequencies, (width // 2 - len(frequencies), 0)))
 
 
 def is_latent(layer: Settings) -> bool:
+    """Says whether the layer uses multi-head latent attention (MLA)."""
     return bool(layer.get("kv_lora_rank") and layer.get("qk_rope_head_dim"))
 
 
@@ -119,6 +125,7 @@ def head_dim(layer: Settings) -> int:
 
 @contextmanager
 def _reading_a_config() -> Iterator[None]:
+    """Turns whatever a malformed config causes into a `KVCodecError`."""
     try:
         yield
     except KVCodecError as error:
@@ -138,13 +145,13 @@ def _with_table(rope: Rope, frequencies: Doubles) -> Rope:
 
 
 def _plain_rope(layer: Settings, theta: float, width: int, tokens: int) -> Rope | None:
-    """The layer's frequencies, on channels that are paired as Llama's are."""
+    """Returns the layer's frequencies, on channels that are paired as Llama's are."""
     share = layer.get("partial_rotary_factor", layer.get("rotary_pct", 1))
     dim = (layer.get("rotary_dim") or int(width * (1 if is_latent(layer) else share))) // 2 * 2
     whole_number("the head dimension", max(width, dim), 1, MAX_DIM)
     kind = layer.get("rope_type")
     if kind == "proportional":
-        table = _powers(theta, width) / layer.get("factor", 1)
+        table = _frequencies(theta, width) / layer.get("factor", 1)
         table[dim // 2 :] = 0
         return Rope(frequencies=table.tolist())
     if kind in _SCALED:
@@ -154,61 +161,65 @@ def _plain_rope(layer: Settings, theta: float, width: int, tokens: int) -> Rope 
     return Rope(theta, dim=dim if dim < width else None) if dim else None
 
 
-def _powers(theta: float, dim: int) -> Doubles:
+def _frequencies(theta: float, dim: int) -> Doubles:
     return np.float64(theta) ** (-np.arange(0, dim, 2) / dim)
 
 
-def _trained_length(found: Settings) -> int:
-    return int(found.get("original_max_position_embeddings") or found["max_position_embeddings"])
+def _trained_length(layer: Settings) -> int:
+    return int(layer.get("original_max_position_embeddings") or layer["max_position_embeddings"])
 
 
-def _stretch(found: Settings) -> float:
-    return float(found.get("factor") or found["max_position_embeddings"] / _trained_length(found))
+def _scaling_factor(layer: Settings) -> float:
+    return float(layer.get("factor") or layer["max_position_embeddings"] / _trained_length(layer))
 
 
-def _linear(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
-    return _powers(theta, dim) / found["factor"], 1.0
+# Each function below is one `rope_type` of transformers' modeling_rope_utils.py, and its constants
+# come from there. It returns the frequencies, and the scale of the rotated channels.
 
 
-def _dynamic(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
-    excess = max(tokens / found["max_position_embeddings"] - 1, 0)
-    return _powers(theta * (1 + found["factor"] * excess) ** (dim / (dim - 2)), dim), 1.0
+def _linear(layer: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
+    return _frequencies(theta, dim) / layer["factor"], 1.0
 
 
-def _ntk_alpha(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
-    return _powers(theta * found["alpha"] ** (dim / (dim - 2)), dim), 1.0
+def _dynamic(layer: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
+    excess = max(tokens / layer["max_position_embeddings"] - 1, 0)
+    return _frequencies(theta * (1 + layer["factor"] * excess) ** (dim / (dim - 2)), dim), 1.0
 
 
-def _llama3(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
-    """Pairs that turn seldom within the trained length slow down; those that turn often do not."""
-    table = _powers(theta, dim)
-    turns = table * _trained_length(found) / math.tau
-    between = [found["low_freq_factor"], found["high_freq_factor"]]
-    return table * np.interp(turns, between, [1 / found["factor"], 1]), 1.0
+def _ntk_alpha(layer: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
+    return _frequencies(theta * layer["alpha"] ** (dim / (dim - 2)), dim), 1.0
 
 
-def _yarn(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
-    """Like llama3, but blended by the pair's index, and with a scale."""
-    stretch = _stretch(found)
-    turns = np.array([found.get("beta_fast") or 32, found.get("beta_slow") or 1])
-    low, high = dim / 2 * np.log(_trained_length(found) / (math.tau * turns)) / math.log(theta)
-    if found.get("truncate", True):
+def _llama3(layer: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
+    """Slows the pairs that complete few turns within the trained length, but not the others."""
+    table = _frequencies(theta, dim)
+    turns = table * _trained_length(layer) / math.tau
+    between = [layer["low_freq_factor"], layer["high_freq_factor"]]
+    return table * np.interp(turns, between, [1 / layer["factor"], 1]), 1.0
+
+
+def _yarn(layer: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
+    """Works like llama3, but blends by the pair's index, and has a scale."""
+    factor = _scaling_factor(layer)
+    turns = np.array([layer.get("beta_fast") or 32, layer.get("beta_slow") or 1])
+    low, high = dim / 2 * np.log(_trained_length(layer) / (math.tau * turns)) / math.log(theta)
+    if layer.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     between = [max(low, 0), min(high, dim - 1)]
-    table = _powers(theta, dim) * np.interp(np.arange(dim // 2), between, [1, 1 / stretch])
-    growth = 0.1 * math.log(max(stretch, 1))
-    if found.get("mscale") and found.get("mscale_all_dim"):
-        scale = (1 + found["mscale"] * growth) / (1 + found["mscale_all_dim"] * growth)
+    table = _frequencies(theta, dim) * np.interp(np.arange(dim // 2), between, [1, 1 / factor])
+    growth = 0.1 * math.log(max(factor, 1))
+    if layer.get("mscale") and layer.get("mscale_all_dim"):
+        scale = (1 + layer["mscale"] * growth) / (1 + layer["mscale_all_dim"] * growth)
     else:
         scale = 1 + growth
-    return table, found.get("attention_factor", scale)
+    return table, layer.get("attention_factor", scale)
 
 
-def _longrope(found: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
-    trained = _trained_length(found)
-    divisors = np.array(found["long_factor" if tokens > trained else "short_factor"])
-    scale = math.sqrt(1 + math.log(max(_stretch(found), 1), trained))
-    return _powers(theta, dim) / divisors, found.get("attention_factor", scale)
+def _longrope(layer: Settings, theta: float, dim: int, tokens: int) -> tuple[Doubles, float]:
+    trained = _trained_length(layer)
+    divisors = np.array(layer["long_factor" if tokens > trained else "short_factor"])
+    scale = math.sqrt(1 + math.log(max(_scaling_factor(layer), 1), trained))
+    return _frequencies(theta, dim) / divisors, layer.get("attention_factor", scale)
 
 
 _SCALED = {

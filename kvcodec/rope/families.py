@@ -1,6 +1,6 @@
 """What the code of a family of models does with RoPE, where its config does not say it plainly.
 
-The facts are about the caches that transformers makes. tests/rope/test_families.py holds each of
+The facts are about the caches that transformers makes. tests/rope/test_families.py checks each of
 them against the keys of a tiny model.
 """
 
@@ -31,7 +31,7 @@ _OVERRIDES_BY_LAYER_TYPE = {
 
 
 def in_usual_names(layer: Settings) -> Settings:
-    """A layer's settings, with those that families spell in their own ways under Llama's names."""
+    """Returns a layer's settings, with Llama's names added for those that a family renames."""
     usual = dict(layer)
     for name, synonyms in _SYNONYMS.items():
         for synonym in synonyms:
@@ -58,10 +58,10 @@ class Family(NamedTuple):
     """How a family differs from Llama.
 
     Attributes:
-        interleaved: it turns neighbouring channels together.
-        backwards: it turns them the other way round.
-        trailing: the turned channels, which must be interleaved, are a head's last.
-        has_rope: says from a layer's settings whether that layer turns its keys at all.
+        interleaved: it pairs neighbouring channels.
+        backwards: it rotates the pairs the other way round.
+        trailing: the rotated channels, which must be interleaved, are a head's last.
+        has_rope: says from a layer's settings whether that layer rotates its keys at all.
         restate: gives a layer's settings as Llama's config would have to put them.
         cache_layers: gives, for each layer of the cache, its number in the config.
     """
@@ -97,7 +97,7 @@ def _unless_its_theta_is_zero(layer: Settings) -> bool:
 
 
 def with_its_own_theta(layer: Settings) -> Settings:
-    """A theta of 0 stands for no RoPE."""
+    """Takes theta from a list with one for each layer, where 0 stands for no RoPE."""
     thetas = layer.get("layer_rope_theta")
     own = {"rope_theta": thetas[layer["layer_index"]]} if thetas else {}
     return {**in_usual_names(layer), **own}
@@ -122,13 +122,13 @@ def _with_short_factors_at_any_length(layer: Settings) -> Settings:
 
 
 def _with_deepseek_v4_parameters(layer: Settings) -> Settings:
-    """Its two sets of parameters are not named after the types of its layers."""
+    """DeepSeek-V4's two sets of RoPE parameters are not named after its layer types."""
     name = "main" if layer.get("layer_type") == _SLIDING else "compress"
     return {**in_usual_names(layer), **layer.get(name, {})}
 
 
 def _dory_cache_layers(settings: Settings) -> Sequence[int]:
-    """Its config lists MLPs as layers, and each further loop adds layers to the cache's end."""
+    """Dory's config lists MLPs as layers, and each further loop appends layers to the cache."""
     count = settings["num_hidden_layers"]
     layers = [index for index in range(count) if settings["layer_types"][index] != "mlp"]
     loop = range(settings["n_input_layers"], count - settings["n_output_layers"])
@@ -191,7 +191,7 @@ FAMILIES = {
 
 
 def family_name(settings: Settings) -> str:
-    """A multimodal model and its text model have one name."""
+    """Returns the model type, which here is the same for a multimodal model and its text model."""
     return str(settings.get("model_type")).removesuffix("_text")
 
 

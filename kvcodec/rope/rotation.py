@@ -1,4 +1,4 @@
-"""How a model turned its keys. It is a hint: a wrong one costs bits, never correctness."""
+"""Describes how a model rotated its keys. A wrong RoPE costs bits, but never correctness."""
 
 import contextlib
 import math
@@ -7,10 +7,12 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from kvcodec.errors import KVCodecError, brief, finite_number, positive_number, whole_number
 from kvcodec.runtime.arrays import Doubles, Integers
 
+# These limits bound what a header or a config can make us allocate.
 MAX_DIM = 1 << 16
 MAX_FREQUENCIES = 1 << 20  # in the tables of all layers together
 
@@ -20,12 +22,12 @@ class Rope:
     """Rotary position embedding, by its base or by a table of frequencies.
 
     Attributes:
-        theta: pair `i` of `dim` channels turns by `theta ** (-2 i / dim)` radians per token.
+        theta: pair `i` of `dim` channels rotates by `theta ** (-2 i / dim)` radians per token.
         frequencies: radians per token for each pair, instead of `theta` and `dim`.
-        dim: how many leading channels turn; all of them if None.
+        dim: how many leading channels are rotated; all of them if None.
         interleaved: pairs are `(2i, 2i + 1)` rather than `(i, i + dim / 2)`.
-        scale: what the model multiplied the turned channels by. It stays in the coded values.
-        on_values: the turned array is the layer's `values`, as in DeepSeek's latent caches.
+        scale: what the model multiplied the rotated channels by. It stays in the coded values.
+        on_values: the rotated array is the layer's `values`, as in DeepSeek's latent caches.
     """
 
     theta: float | None = None
@@ -56,8 +58,10 @@ class Rope:
             object.__setattr__(self, name, value)
 
     @staticmethod
-    def from_config(config: Any, *, tokens: int | None = None) -> "Rope | list[Rope | None] | None":
-        """What `KVCache(rope=...)` needs for a transformers config, or a parsed `config.json`.
+    def from_config(
+        config: object, *, tokens: int | None = None
+    ) -> "Rope | list[Rope | None] | None":
+        """Reads `KVCache`'s `rope` from a transformers config, or from a parsed `config.json`.
 
         That is None for a model without RoPE, and a list if the layers differ. `tokens`, the
         sequence's length, matters to the `dynamic` and `longrope` types only.
@@ -67,7 +71,7 @@ class Rope:
         return rope_of_model(config, tokens)
 
     def pairs(self, width: int) -> tuple[Integers, Integers, Doubles]:
-        """The first channels, second channels and frequencies of the pairs in `width` channels."""
+        """Returns each pair's first channel, second channel and frequency, for a head's width."""
         if self.frequencies is not None:
             frequencies = np.array(self.frequencies[: width // 2], np.float64)
         else:
@@ -78,8 +82,8 @@ class Rope:
             return 2 * index, 2 * index + 1, frequencies
         return index, index + len(index), frequencies
 
-    def rotate(self, x: Any, *, start: int = 0, inverse: bool = False) -> Doubles:
-        """Turns a NumPy array `[..., tokens, dim]` in f64, leaving `scale` out."""
+    def rotate(self, x: npt.ArrayLike, *, start: int = 0, inverse: bool = False) -> Doubles:
+        """Rotates `[..., tokens, dim]` from position `start`, in f64 and without `scale`."""
         out = np.array(x, np.float64)
         first, second, frequencies = self.pairs(out.shape[-1])
         angles = (start + np.arange(out.shape[-2]))[:, None] * frequencies
@@ -89,11 +93,11 @@ class Rope:
         return out
 
 
-def _frequency_table(frequencies: Any) -> tuple[float, ...]:
+def _frequency_table(frequencies: object) -> tuple[float, ...]:
     table = frequencies.tolist() if hasattr(frequencies, "tolist") else frequencies
     if not isinstance(table, list | tuple) or not 0 < len(table) <= MAX_DIM // 2:
         raise KVCodecError(f"Rope's frequencies must be a list of 1 to {MAX_DIM // 2} numbers")
-    if set(map(type, table)) <= {int, float}:  # as from a header, where the general check is slow
+    if set(map(type, table)) <= {int, float}:  # a fast path for the long tables in headers
         with contextlib.suppress(OverflowError):
             if all(map(math.isfinite, table)):
                 return tuple(map(float, table))
@@ -111,12 +115,13 @@ def within_table_limit(each_layer: Iterable[Rope | None]) -> list[Rope | None]:
     return ropes
 
 
-def rope_to_json(rope: Rope) -> dict[str, Any]:
+def rope_to_json(rope: Rope) -> dict[str, object]:
+    """Returns the fields that differ from their defaults."""
     values = ((field, getattr(rope, field.name)) for field in fields(rope))
     return {field.name: value for field, value in values if value != field.default}
 
 
-def rope_from_json(entry: Any) -> Rope:
+def rope_from_json(entry: object) -> Rope:
     if not isinstance(entry, dict) or not entry.keys() <= {field.name for field in fields(Rope)}:
         raise KVCodecError(f"{brief(entry)} does not describe a RoPE")
     return Rope(**entry)
