@@ -20,10 +20,10 @@ import torch
 from yardstick_methods import in_chunks
 
 import kvcodec
-from kvcodec.evaluation import plot, yardstick
+from kvcodec.evaluation import plotting, yardstick
 from kvcodec.evaluation.baselines import BASELINES
 from kvcodec.evaluation.model import Model
-from kvcodec.evaluation.texts import ledger, python_source, read_text
+from kvcodec.evaluation.texts import look_up_text, python_source, read_text
 
 CONTEXT, CONTINUATION = 1024, 256
 # The character at which each module is entered, which skips its licence or long docstring.
@@ -61,7 +61,7 @@ def texts_by_kind(model, arguments):
     return {
         "prose": [read_text(path) for path in arguments.prose],
         "code": [python_source(module)[start:] for module, start in CODE.items()],
-        "look-up": [ledger(model, seed, CONTEXT, CONTEXT + CONTINUATION) for seed in seeds],
+        "look-up": [look_up_text(model, seed, CONTEXT, CONTEXT + CONTINUATION) for seed in seeds],
     }
 
 
@@ -124,7 +124,7 @@ def main():
         points = {name: [scores[method] for method in curve] for name, curve in curves.items()}
         fixed = [scores[name] for name in baselines]
         with arguments.plot.open("wb") as file:
-            plot.draw(points, fixed, arguments.model, file, arguments.plot.suffix[1:])
+            plotting.draw(points, fixed, arguments.model, file, arguments.plot.suffix[1:])
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def turned(cache, rope, repeats):
 print(f"{'':32} tokens  {'found':>13}  {'none':>13}  (size, and error of the keys)")
 for name in ("HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-160m", "openai-community/gpt2"):
     model = Model.load(name, "cpu")
-    for tokens in (16, 64, 256, min(2048, model.longest)):
+    for tokens in (16, 64, 256, min(2048, model.max_positions)):
         report(name, cache := model.prefill(model.tokens(TEXT[:40_000])[:, :tokens]))
     if "Smol" in name:
         rope = Rope.from_config({"head_dim": 64, "rope_parameters": LLAMA3})

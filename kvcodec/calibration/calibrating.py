@@ -1,120 +1,110 @@
-"""Makes a profile by running a model over some text."""
+"""The steps of calibration: cut the texts into windows, observe the model on them, and fit."""
 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import torch
+
+from kvcodec.cache import KVCache
 from kvcodec.calibration.fitting import Preset, fit
 from kvcodec.calibration.observations import Observations
 from kvcodec.errors import KVCodecError, brief, whole_number
-from kvcodec.evaluation.model import Model
+from kvcodec.evaluation.model import UNLIMITED, Model
 from kvcodec.evaluation.texts import calibration_texts
-from kvcodec.evaluation.yardstick import windows_of
-from kvcodec.layout import Attributes, Form, Layout
+from kvcodec.evaluation.yardstick import MAX_CHARACTERS_PER_TOKEN, windows_of
+from kvcodec.layout import Layout
 from kvcodec.profile.ambient import plain_torch
 from kvcodec.profile.profile import VERSION, Profile
 from kvcodec.runtime.threads import Progress
 
-PRESETS = {"fast": Preset(1, 1 / 4), "small": Preset(4, 2 / 3)}
-WINDOWS = 32
-_WINDOW_TOKENS, _LEAST_WINDOW_TOKENS = 1280, 40  # four fifths of them are the context
+PRESETS = {"fast": Preset(depth=1, rank=1 / 4), "small": Preset(depth=4, rank=2 / 3)}
+_WINDOW_TOKENS, _MIN_WINDOW_TOKENS = 1280, 40
+# Short texts are joined until they have this many characters for each token of a text window.
+_JOINED_CHARACTERS_PER_TOKEN = 8
 
 
+@plain_torch()
 def calibrate(
     model: Any,
     tokenizer: Any,
     texts: Iterable[str] | None = None,
     *,
     preset: str = "fast",
-    windows: int = WINDOWS,
+    windows: int = 32,
     shard: tuple[int, int] = (0, 1),
     progress: Progress | None = None,
 ) -> Profile:
     """Learns a profile for a transformers decoder, on the device that the model is on.
 
     Args:
-        texts: like what will be compressed, and varied. Without any, the model writes its own.
+        texts: varied text like what will be compressed. Without any, the model writes its own.
         preset: "fast" decodes fastest; "small" predicts from more layers.
-        windows: the most stretches of 1,280 tokens to learn from.
+        windows: the largest number of text windows, of 1,280 tokens each, to learn from.
         shard: `(rank, ranks)` under tensor parallelism, for a profile of that rank's heads.
+        progress: is called with the work done and the total.
     """
     check_options(preset, windows, shard)
     if model.training:
         raise KVCodecError("the model is in training mode, with dropout; call model.eval() first")
-    runner = Model(model, tokenizer)
-    seen = observe(
-        runner, texts, windows, shard, progress and (lambda n, of: progress(5 * n, 6 * of))
+    runner, seen = Model(model, tokenizer), Observations(shard)
+    report = progress or (lambda done, total: None)
+    # Running the model counts as five sixths of the work, and fitting as the last sixth.
+    found = _text_windows(runner, texts, windows)
+    for done, ids in enumerate(found, 1):
+        seen.add(runner, ids, context=ids.shape[1] * 4 // 5)
+        report(5 * done, 6 * len(found))
+    device = str(model.device) if model.device.type == "cuda" else "cpu"
+    tensors, curve = fit(
+        seen, PRESETS[preset], device, lambda done, total: report(5 * total + done, 6 * total)
     )
-    return profile_from(
-        seen, runner, preset, shard[1], progress and (lambda n, of: progress(5 * of + n, 6 * of))
-    )
+    description = {"version": VERSION, "model": str(model.config.name_or_path), "preset": preset}
+    description |= {"cache": _without_tokens(seen.layout).to_json()}
+    return Profile(description | {"depth": PRESETS[preset].depth, "curve": curve}, tensors)
 
 
 def check_options(preset: str, windows: int, shard: tuple[int, int]) -> None:
+    """Refuses bad options of `calibrate`. The CLI calls it before it loads a model."""
     if not isinstance(preset, str) or preset not in PRESETS:
         raise KVCodecError(f"preset must be {' or '.join(PRESETS)}, not {brief(preset)}")
     whole_number("windows", windows, 1, 1 << 20)
     if not (isinstance(shard, list | tuple) and len(shard) == 2):
         raise KVCodecError(f"shard must be a pair (rank, ranks), not {brief(shard)}")
-    whole_number(
-        "the rank", shard[0], 0, whole_number("the number of ranks", shard[1], 1, 4096) - 1
-    )
+    ranks = whole_number("the number of ranks", shard[1], 1, 4096)
+    whole_number("the rank", shard[0], 0, ranks - 1)
 
 
-@plain_torch()
-def observe(
-    model: Model,
-    texts: Iterable[str] | None,
-    count: int,
-    shard: tuple[int, int],
-    progress: Progress | None,
-) -> Observations:
-    config = model.model.config.get_text_config()
-    tokens = min(_WINDOW_TOKENS, model.longest, getattr(config, "sliding_window", None) or 1 << 30)
-    given = (
-        calibration_texts(model, tokens, count) if texts is None else _joined(texts, tokens, count)
-    )
-    tokens = min(
-        tokens, max((model.tokens(text[: 20 * tokens]).shape[1] for text in given), default=0)
-    )
-    if tokens < _LEAST_WINDOW_TOKENS:
-        raise KVCodecError(f"calibration needs at least {_LEAST_WINDOW_TOKENS} tokens of text")
-    seen, windows = Observations(shard), windows_of(model, given, tokens, count)
-    for done, ids in enumerate(windows, 1):
-        seen.add(model, ids, tokens * 4 // 5)
-        if progress:
-            progress(done, len(windows))
-    return seen
+def _text_windows(model: Model, texts: Iterable[str] | None, count: int) -> list[torch.Tensor]:
+    """Returns up to `count` text windows, which are shorter if the model or the texts are."""
+    sliding_window = getattr(model.config, "sliding_window", None) or UNLIMITED
+    tokens = min(_WINDOW_TOKENS, model.max_positions, sliding_window)
+    if texts is None:
+        given = calibration_texts(model, tokens, count)
+    else:
+        given = _joined(texts, tokens, count)
+    lengths = (model.tokens(text[: MAX_CHARACTERS_PER_TOKEN * tokens]).shape[1] for text in given)
+    tokens = min(tokens, max(lengths, default=0))
+    if tokens < _MIN_WINDOW_TOKENS:
+        raise KVCodecError(f"calibration needs at least {_MIN_WINDOW_TOKENS} tokens of text")
+    return windows_of(model, given, tokens, count)
 
 
-@plain_torch()
-def profile_from(
-    seen: Observations, model: Model, preset: str, ranks: int, progress: Progress | None
-) -> Profile:
-    device = model.model.device
-    tensors, curve = fit(
-        seen, PRESETS[preset], ranks, str(device) if device.type == "cuda" else "cpu", progress
-    )
-
-    def emptied(forms: Any) -> Any:
-        return tuple(Form((form.shape[-3], 0, form.shape[-1]), "float32") for form in forms)
-
-    attributes = Attributes(seen.layout.attributes.rope, 0, None, None, {})
-    layout = Layout(emptied(seen.layout.keys), emptied(seen.layout.values), attributes)
-    names = {"version": VERSION, "model": str(model.model.config.name_or_path), "preset": preset}
-    return Profile(
-        names | {"cache": layout.to_json(), "depth": PRESETS[preset].depth, "curve": curve}, tensors
-    )
+def _without_tokens(layout: Layout) -> Layout:
+    """Returns what a profile records of a cache: its heads, dims and RoPE."""
+    empty = KVCache.assemble(layout, lambda a: np.empty((a.shape[-3], 0, a.dim), np.float32))
+    return KVCache(empty.keys, empty.values, rope=empty.rope).layout()
 
 
 def _joined(texts: Iterable[str], tokens: int, count: int) -> list[str]:
-    """Short texts are put together to fill windows. No more is read or kept than can be used."""
+    """Joins short texts so that they fill text windows, and reads no more than can be used."""
     joined = [""]
     for text in [texts] if isinstance(texts, str) else texts:
         if not isinstance(text, str):
             raise KVCodecError(f"texts must be strings, not {type(text).__name__}")
-        if len(joined[-1]) >= 8 * tokens:
+        if len(joined[-1]) >= _JOINED_CHARACTERS_PER_TOKEN * tokens:
             if len(joined) == count:
                 break
             joined.append("")
-        joined[-1] += "\n\n" * bool(joined[-1]) + text[: 20 * tokens * count]
+        separator = "\n\n" if joined[-1] else ""
+        joined[-1] += separator + text[: MAX_CHARACTERS_PER_TOKEN * tokens * count]
     return joined

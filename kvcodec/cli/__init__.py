@@ -1,4 +1,7 @@
-"""The `kvcodec` command: parses, calls the library, prints."""
+"""The `kvcodec` command (docs/cli.md). A command parses flags, calls the library and prints.
+
+Every start imports all of these modules, so whatever needs torch is imported inside its command.
+"""
 
 from typing import Annotated
 
@@ -20,7 +23,7 @@ app.command()(streams.decode)
 app.command("eval", cls=CommandWithLists)(evaluate.evaluate)
 app.add_typer(stores.app, name="store")
 
-_UsageError = typer.BadParameter.__mro__[1]  # typer does not export it
+_UsageError = typer.BadParameter.__mro__[1]  # Typer does not export this base class.
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -37,22 +40,21 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns 0, or 1 for a refusal, 2 for a misused command and 130 for Ctrl-C."""
+    """Runs a command. The status is 0, or 1 for a refusal, 2 for misuse and 130 for Ctrl-C."""
     terminal.open_closed_streams()
     try:
         try:
-            if (status := caches.quick_info(arguments)) is None:
-                status = app(arguments, prog_name="kvcodec", standalone_mode=False)
+            return app(arguments, prog_name="kvcodec", standalone_mode=False) or 0
         finally:
-            terminal.write("", aside=True)  # flushes what others have printed
+            # Flush what libraries have printed, while a failure to write can still be reported.
+            terminal.write("", to_stderr=True)
             terminal.write("")
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
         if isinstance(error, _UsageError):
             message = error.format_message()  # type: ignore[attr-defined]
-            terminal.say(f"kvcodec: {message} (see --help)", aside=True)
+            terminal.say(f"kvcodec: {message} (see --help)", to_stderr=True)
             return 2
         terminal.report(error)
         return 1
-    return status or 0

@@ -1,13 +1,15 @@
 """The bench command."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import kvcodec
-from kvcodec.cli.options import Json
+from kvcodec.cli import flags
 from kvcodec.cli.terminal import say, say_json
+from kvcodec.coding.options import CODECS
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import resolve_device
 
@@ -25,7 +27,7 @@ def bench(
     layers: Annotated[int, typer.Option(min=1, help="Of the GPU's cache.")] = 32,
     tokens: Annotated[int, typer.Option(min=1, help="Of the GPU's cache.")] = 8192,
     codec: Annotated[str | None, typer.Option(help="Only tkv2, or only tkv1.")] = None,
-    as_json: Json = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Time compression and decompression, on CACHE's values grown to Llama-3-8B's shape."""
     from kvcodec.bench import run
@@ -34,15 +36,14 @@ def bench(
     source = source or next((path for path in samples if path.is_file()), None)
     if source is None:
         raise KVCodecError(f"name a cache file to take values from, such as a checkout's {_SAMPLE}")
-    codecs = [name for name in ("tkv2", "tkv1") if codec in (name, None)]
-    if not codecs:
+    if codec not in (*CODECS, None):
         raise KVCodecError(f"--codec takes tkv2 or tkv1, not {brief(codec)}")
-    results, section = [], None
-    for result in run(kvcodec.load(source), resolve_device(device), layers, tokens, codecs):
-        results.append(result.to_dict())
-        if not as_json:
-            if result.section != section:
-                say(section := result.section)
-            say(f"  {result}")
+    codecs = [codec] if codec else CODECS
+    results = run(kvcodec.load(source), resolve_device(device), layers, tokens, codecs)
     if as_json:
-        say_json(results)
+        say_json([result.to_dict() for result in results])
+        return
+    for section, rows in groupby(results, lambda result: result.section):
+        say(section)
+        for result in rows:
+            say(f"  {result}")

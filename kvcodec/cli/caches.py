@@ -1,7 +1,6 @@
 """The commands for whole caches: compress, decompress, info and verify."""
 
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,18 +8,8 @@ import typer
 
 import kvcodec
 from kvcodec import files
-from kvcodec.cli import phrases
-from kvcodec.cli.options import (
-    Codec,
-    Device,
-    Force,
-    Json,
-    ProfileFile,
-    Threads,
-    load_profile,
-    parse_range,
-)
-from kvcodec.cli.paths import Inputs, Job, OutputPath, Paths, each, holds_data, jobs_of
+from kvcodec.cli import flags, phrases
+from kvcodec.cli.paths import Job, holds_data, jobs_of, run_jobs
 from kvcodec.cli.terminal import byte_size, progress_bar, say, say_json
 from kvcodec.coding.rate import Setting
 from kvcodec.container import MAGIC
@@ -33,6 +22,7 @@ from kvcodec.runtime.workspace import START_BYTES, Workspace
 if TYPE_CHECKING:
     from kvcodec.files.packing import Packed
 
+_MAX_INFO_CHARACTERS = 400  # in a row of `info`, since metadata can be of any length
 _ROPE_SOURCES = {
     "given": "as given",
     "config": "from the model's config",
@@ -43,8 +33,8 @@ _ROPE_SOURCES = {
 
 
 def compress(
-    paths: Paths,
-    output: OutputPath = None,
+    paths: flags.Paths,
+    output: flags.OutputPath = None,
     error: Annotated[
         float | None,
         typer.Option(help="RMS error, as a share of the values' spread.  [default: 0.07]"),
@@ -54,9 +44,9 @@ def compress(
     kl: Annotated[
         float | None, typer.Option(help="With a profile: the KL divergence.  [default: 0.004]")
     ] = None,
-    profile: ProfileFile = None,
+    profile: flags.ProfileFile = None,
     lossless: Annotated[bool, typer.Option("--lossless", help="Keep every bit.")] = False,
-    codec: Codec = "tkv2",
+    codec: flags.Codec = "tkv2",
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Take RoPE from this model, or folder.")
     ] = None,
@@ -78,10 +68,10 @@ def compress(
     heads: Annotated[
         int | None, typer.Option(help="KV heads, if they share an axis with dim.")
     ] = None,
-    device: Device = "cpu",
-    threads: Threads = None,
-    force: Force = False,
-    as_json: Json = False,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    force: flags.Force = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Compress cache files, by default with loss.
 
@@ -91,7 +81,7 @@ def compress(
     from kvcodec.files import configs, formats
 
     options: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
-    Setting.one_of(lossless, **options)
+    Setting.one_of(lossless=lossless, **options)  # Refuses a bad setting once, not for each file.
     if sum(source is not None for source in (model, config, rope_theta)) > 1:
         raise KVCodecError("--model, --config and --rope-theta exclude each other; give one")
     jobs = jobs_of(paths, output, _may_be_cache, lambda path: f"{Path(path).name}.kvc")
@@ -103,25 +93,23 @@ def compress(
         options["config"] = configs.config_of_model(model)
     if config is not None:
         options["config"] = configs.read_config(config)
-    options |= {"lossless": lossless, "profile": load_profile(profile), "codec": codec}
+    options |= {"lossless": lossless, "profile": flags.load_profile(profile), "codec": codec}
     options |= {"keys": keys, "values": values, "axes": axes, "heads": heads}
     options |= {"device": device, "threads": threads, "overwrite": force}
 
     def work(job: Job) -> None:
-        source, out = job.source, job.out
         with progress_bar("compressing") as progress:
-            packed = files.compress_file(source, out, progress=progress, **options)
+            packed = files.compress_file(job.source, job.out, progress=progress, **options)
         if as_json:
-            say_json(_figures(source, out, packed), aside=out == STREAM)
+            say_json(_figures(job, packed), to_stderr=job.out == STREAM)
         else:
-            for line in _summary(source, out, packed):
-                say(line, aside=out == STREAM)
+            say(*_summary(job, packed), to_stderr=job.out == STREAM)
 
-    each(work, jobs)
+    run_jobs(work, jobs)
 
 
 def _may_be_cache(path: str) -> bool:
-    """Also one in a format that we refuse or do not know, and a file that we may not read."""
+    """Says whether a file could be meant as an input, even if it is unreadable or unsupported."""
     from kvcodec.files.formats import is_known, suffix_of
 
     try:
@@ -139,10 +127,11 @@ def _may_be_kvc(path: str) -> bool:
         return True
 
 
-def _figures(source: str, out: str, packed: "Packed") -> dict[str, Any]:
+def _figures(job: Job, packed: "Packed") -> dict[str, object]:
+    """Returns what `compress --json` prints for one file."""
     described = packed.info.to_dict()
     return (
-        {"input": source, "output": out}
+        {"input": job.source, "output": job.out}
         | {name: described[name] for name in ("size", "raw_size", "ratio", "bits_per_value")}
         | {f"{name}_error": value for name, value in packed.errors._asdict().items()}
         | {name: described[name] for name in ("origin", "rope")}
@@ -150,17 +139,19 @@ def _figures(source: str, out: str, packed: "Packed") -> dict[str, Any]:
     )
 
 
-def _summary(source: str, out: str, packed: "Packed") -> list[str]:
+def _summary(job: Job, packed: "Packed") -> list[str]:
+    """Returns the lines that `compress` prints for one file."""
     described, errors, origin = packed.info, packed.errors, packed.info.origin
     assert origin is not None
-    written = f"{shown(out, 'standard output')}: {phrases.sizes(described)}"
+    read = f"{shown(job.source)}: {origin.format}"
+    written = f"{shown(job.out, 'standard output')}: {phrases.sizes(described)}"
     if not packed.reading:
-        return [f"{shown(source)}: {origin.format}, kept exactly, since {origin.caveat}", written]
+        return [f"{read}, kept exactly, since {origin.caveat}", written]
     rope = f"{phrases.ropes(described)} ({_ROPE_SOURCES[packed.rope_source]})"
     if described.rope is None and packed.rope_source == "keys":
         rope = "none found in the keys; if the model has it, --model or --config helps"
     lines = [
-        f"{shown(source)}: {origin.format}, {phrases.shapes(described)}",
+        f"{read}, {phrases.shapes(described)}",
         f"read: {packed.reading}",
         f"RoPE: {rope}",
         *(f"check: {doubt}" for doubt in packed.doubts),
@@ -180,8 +171,8 @@ def _summary(source: str, out: str, packed: "Packed") -> list[str]:
 
 
 def decompress(
-    paths: Paths,
-    output: OutputPath = None,
+    paths: flags.Paths,
+    output: flags.OutputPath = None,
     format: Annotated[
         str | None, typer.Option(help="original, safetensors, npz or npy, whatever OUT ends in.")
     ] = None,
@@ -189,43 +180,43 @@ def decompress(
     dtype: Annotated[
         str | None, typer.Option(help="f32, f16, bf16 or fp8.  [default: as compressed]")
     ] = None,
-    profile: ProfileFile = None,
-    device: Device = "cpu",
-    threads: Threads = None,
-    force: Force = False,
+    profile: flags.ProfileFile = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    force: flags.Force = False,
 ) -> None:
     """Turn .kvc files back into the files that they came from.
 
     IN may be - for stdin. OUT is a file, a folder, or - for stdout; without it, IN loses its .kvc.
     If OUT ends in another type's .safetensors, .npz or .npy, just the cache is written, as that.
     """
-    wanted = None if tokens is None else parse_range("--tokens", tokens)
+    wanted = None if tokens is None else flags.parse_range("--tokens", tokens)
     options: dict[str, Any] = {"format": format, "tokens": wanted, "dtype": dtype}
-    converted = format if format != "original" else None
-    converted = converted or ("safetensors" if wanted or dtype else None)
+    converted = None if format == "original" else format
+    if not converted and (wanted or dtype):
+        converted = "safetensors"
     jobs = jobs_of(paths, output, _may_be_kvc, lambda path: _restored_name(path, converted))
-    options |= {"profile": load_profile(profile), "device": device, "threads": threads}
+    options |= {"profile": flags.load_profile(profile), "device": device, "threads": threads}
 
     def work(job: Job) -> None:
-        source, out = job.source, job.out
         with progress_bar("decompressing") as progress:
-            done = files.decompress_file(source, out, progress=progress, overwrite=force, **options)
-        layout, aside = done.layout, out == STREAM
-        held = f"{phrases.extent(len(layout.keys), layout.tokens)}, " * (layout.size > 0)
-        say(
-            f"{shown(out, 'standard output')}: {done.format}, {held}{byte_size(done.size)}",
-            aside=aside,
-        )
+            done = files.decompress_file(
+                job.source, job.out, progress=progress, overwrite=force, **options
+            )
+        layout, size = done.layout, byte_size(done.size)
+        held = f"{phrases.extent(len(layout.keys), layout.tokens)}, " if layout.size else ""
+        lines = [f"{shown(job.out, 'standard output')}: {done.format}, {held}{size}"]
         if done.origin and not done.restored:
-            say(f"just the cache, without the rest of the {done.origin.format} file", aside=aside)
+            lines.append(f"just the cache, without the rest of the {done.origin.format} file")
         if done.format == "npy" and not done.restored and layout.attributes.to_json():
-            say("npy holds the numbers only; the other types keep RoPE and metadata", aside=aside)
+            lines.append("npy holds the numbers only; the other types keep RoPE and metadata")
+        say(*lines, to_stderr=job.out == STREAM)
 
-    each(work, jobs)
+    run_jobs(work, jobs)
 
 
 def _restored_name(source: str, converted: str | None) -> str:
-    """From the .kvc's own name. Nothing in the file becomes part of a path."""
+    """Names the output after the .kvc. No text from inside the file becomes part of a path."""
     from kvcodec.files.formats import SUFFIXES, suffix_of
 
     name = Path(Path(source).name)
@@ -233,7 +224,7 @@ def _restored_name(source: str, converted: str | None) -> str:
     try:
         # A pipe can be read only once.
         origin = _described(source).origin if holds_data(source) else None
-    except Exception:  # it is refused when its turn comes
+    except Exception:  # The job itself will report what is wrong with the file.
         origin = None
     if origin and not converted:
         return stem if suffix_of(stem) else f"{stem}.{SUFFIXES.get(origin.format, 'out')}"
@@ -241,7 +232,7 @@ def _restored_name(source: str, converted: str | None) -> str:
     return stem if suffix_of(stem) == suffix else f"{stem}.{suffix}"
 
 
-def info(sources: Inputs, as_json: Json = False) -> None:
+def info(sources: flags.Inputs, as_json: flags.Json = False) -> None:
     """Describe .kvc files, from their headers."""
 
     def work(job: Job) -> None:
@@ -265,9 +256,10 @@ def info(sources: Inputs, as_json: Json = False) -> None:
             "metadata": json.dumps(described.metadata, ensure_ascii=False),
         }
         for name, text in rows.items():
-            say(f"{name:9} {text if len(text) <= 400 else text[:400] + '... (see --json)'}")
+            rest = "... (see --json)" if len(text) > _MAX_INFO_CHARACTERS else ""
+            say(f"{name:9} {text[:_MAX_INFO_CHARACTERS]}{rest}")
 
-    each(work, [Job(source) for source in sources])
+    run_jobs(work, [Job(source) for source in sources])
 
 
 def _described(source: str) -> kvcodec.Info:
@@ -277,23 +269,7 @@ def _described(source: str) -> kvcodec.Info:
             return kvcodec.info(data)
 
 
-def quick_info(arguments: list[str] | None) -> int | None:
-    """The status of a plain `info FILE... [--json]`; None, with nothing done, for any other line.
-
-    Typer's parsing imports pydantic, which takes half as long again as all the rest of it.
-    """
-    words = sys.argv[1:] if arguments is None else arguments
-    sources = [word for word in words[1:] if word != "--json"]
-    if words[:1] != ["info"] or not sources or any(word.startswith("-") for word in sources):
-        return None
-    try:
-        info(sources, "--json" in words)
-    except typer.Exit as stop:
-        return stop.exit_code
-    return 0
-
-
-def verify(sources: Inputs, threads: Threads = None) -> None:
+def verify(sources: flags.Inputs, threads: flags.Threads = None) -> None:
     """Check every checksum of .kvc files, and decode every stream."""
 
     def work(job: Job) -> None:
@@ -301,4 +277,4 @@ def verify(sources: Inputs, threads: Threads = None) -> None:
             files.verify_file(job.source, threads=threads, progress=progress)
         say(f"{shown(job.source)}: ok")
 
-    each(work, [Job(source) for source in sources])
+    run_jobs(work, [Job(source) for source in sources])

@@ -8,17 +8,19 @@ ARGUMENT_FROM_LIST = "kvcodec.argument_from_list"  # a key of `Context.meta`
 
 
 class CommandWithLists(TyperCommand):
-    """A list goes on until the next flag.
+    """A command on which a list of values goes on until the next flag.
 
     If that leaves the command without its argument, the last word of the last list is taken for
-    it. So `OUT --text a b` and `--text a b OUT` mean the same.
+    it. So `OUT --text a b` and `--text a b OUT` mean the same. Typer has no such option, so the
+    words are rewritten to `--text a --text=b` before it parses them.
     """
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:  # typer does not export `ctx`'s
+    # Typer does not export the type of `ctx`, nor that of the parameters.
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         parameters: list[Any] = self.params
         options = [each for each in parameters if each.param_type_name == "option"]
-        takes_list = {flag: each.multiple for each in options for flag in each.opts}
-        switches = {flag for each in options if each.is_flag for flag in each.opts}
+        # Switches are left out, since they take no value at all.
+        takes_list = {flag: o.multiple for o in options if not o.is_flag for flag in o.opts}
 
         words = list(args)
         further_values: dict[int, str] = {}  # by the word's index: the flag that it belongs to
@@ -31,7 +33,7 @@ class CommandWithLists(TyperCommand):
                 has_argument = True
                 break
             elif word.startswith("-") and word != "-":
-                awaits_value = flag in takes_list and flag not in switches and not equals
+                awaits_value = flag in takes_list and not equals
                 list_flag = flag if takes_list.get(flag) else None
             elif list_flag:
                 further_values[index] = list_flag

@@ -1,10 +1,10 @@
-"""Which files a command reads and writes, and going through them."""
+"""Decides which files a command reads and writes, and runs the command on each pair."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import typer
 
@@ -12,30 +12,26 @@ from kvcodec.cli.terminal import report
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.paths import STREAM, StrPath, identity_of, shown
 
-# Not Path, which would turn "./-" into "-" and drop the slash that marks a folder.
-Paths = Annotated[list[str], typer.Argument(metavar="IN... [OUT]", show_default=False)]
-Inputs = Annotated[list[str], typer.Argument(metavar="IN...", show_default=False)]
-OutputPath = Annotated[
-    str | None,
-    typer.Option("--output", "-o", metavar="OUT", help="A file, a folder, or - for stdout."),
-]
-
 
 class Job(NamedTuple):
+    """One input and its output."""
+
     source: str
     out: str = STREAM
-    refusal: str = ""  # why it must not be done
+    refusal: str = ""  # the reason, if running it would destroy something
 
 
 def jobs_of(
     paths: list[str], out: str | None, is_input: Callable[[str], bool], name: Callable[[str], str]
 ) -> list[Job]:
-    """Outputs go beside their inputs, or into a folder, under the `name` that each is given.
+    """Pairs each input with its output, which goes beside it or into a folder unless it is named.
 
-    The last path is the output if it is a folder, or the second of two that is no second input.
+    Without `out`, the last path is the output if it is a folder, or if it is the second of two
+    paths and does not look like another input.
 
     Args:
-        is_input: whether an existing file is of the kind that the command is there to read.
+        is_input: says whether an existing file is of the kind that the command reads.
+        name: gives the file name of an input's output.
     """
     if out is None and len(paths) > 1:
         is_pair = len(paths) == 2 and not _is_second_input(paths[0], paths[1], is_input)
@@ -50,6 +46,7 @@ def jobs_of(
             raise KVCodecError("standard input has no name, so it needs one output file, or -")
         return [Job(STREAM, STREAM)]
     jobs = [Job(path, str(Path(out or Path(path).parent) / name(path))) for path in paths]
+    # An output whose name comes out as "-" is a file, not standard output.
     jobs = [job._replace(out="./-") if job.out == STREAM else job for job in jobs]
     return _without_clashes(jobs, is_input)
 
@@ -58,7 +55,7 @@ def _is_second_input(first: str, second: str, is_input: Callable[[str], bool]) -
     """A pattern such as `*.bin` may match just two files, and neither must be overwritten."""
     if STREAM in (first, second) or not holds_data(second):
         return False
-    if os.path.realpath(first) == os.path.realpath(second):  # which is refused as an output
+    if os.path.realpath(first) == os.path.realpath(second):  # refused later, as an output
         return False
     return have_same_extension(first, second) or is_input(second)
 
@@ -81,7 +78,7 @@ def _without_clashes(jobs: list[Job], is_input: Callable[[str], bool]) -> list[J
 
 
 def holds_data(path: StrPath) -> bool:
-    """Whether replacing it would lose something."""
+    """Says whether the path is a file with contents, which replacing it would lose."""
     return os.path.isfile(path) and Path(path).stat().st_size > 0  # noqa: PTH113
 
 
@@ -94,8 +91,8 @@ def _is_folder(path: str) -> bool:
     return path != STREAM and (path.endswith("/") or os.path.isdir(path or "."))  # noqa: PTH112
 
 
-def each(work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
-    """No failure of one job stops the others."""
+def run_jobs(work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
+    """Runs every job and reports each failure. If any failed, the command exits with status 1."""
     failed = False
     for job in jobs:
         try:

@@ -1,11 +1,14 @@
-"""A cache's description in words."""
+"""Describes a cache in words, for the summaries that the commands print."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 from kvcodec.cli.terminal import byte_size
 from kvcodec.container.describe import Info
+from kvcodec.layout import Form
 from kvcodec.rope import Rope
+
+_MAX_LISTED = 4  # distinct values in one phrase
 
 
 def counted(count: int, one: str, several: str = "") -> str:
@@ -17,7 +20,7 @@ def extent(layers: int, tokens: int) -> str:
 
 
 def shapes(described: Info) -> str:
-    def forms(each: Any) -> str:
+    def forms(each: Sequence[Form | None]) -> str:
         return distinct([f"{list(form.shape)} {form.dtype}" if form else "none" for form in each])
 
     values = forms(described.values or [None])
@@ -50,10 +53,10 @@ def _rope(rope: Rope) -> str:
     return ", ".join(filter(None, words))
 
 
-def distinct(value: Any) -> str:
-    """A per-layer value, with like layers counted together."""
+def distinct(value: object) -> str:
+    """Describes a value that may differ by layer, as in "a (in 25) and b (in 5)"."""
     counts = Counter(map(str, value if isinstance(value, list) else [value]))
     if len(counts) == 1:
         return next(iter(counts))
-    common = " and ".join(f"{text} (in {count})" for text, count in counts.most_common(4))
-    return common + " and others" * (len(counts) > 4)
+    common = " and ".join(f"{text} (in {n})" for text, n in counts.most_common(_MAX_LISTED))
+    return f"{common} and others" if len(counts) > _MAX_LISTED else common

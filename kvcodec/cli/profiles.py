@@ -1,15 +1,17 @@
 """The calibrate command."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kvcodec.cli import flags
 from kvcodec.cli.lists import ARGUMENT_FROM_LIST
-from kvcodec.cli.options import Device, Force, ModelName, Texts
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.evaluation.texts import read_text
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.atomic import check_output, check_writable
@@ -18,8 +20,8 @@ from kvcodec.runtime.atomic import check_output, check_writable
 def calibrate(
     context: typer.Context,
     paths: Annotated[list[Path], typer.Argument(metavar="OUT", show_default=False)],
-    model: ModelName,
-    text: Texts = None,
+    model: flags.ModelName,
+    text: flags.Texts = None,
     preset: Annotated[
         str, typer.Option(help="fast, or small: smaller caches, decoded more slowly.")
     ] = "fast",
@@ -29,13 +31,12 @@ def calibrate(
     shard: Annotated[
         str, typer.Option(metavar="RANK/RANKS", help="Under tensor parallelism.")
     ] = "0/1",
-    device: Device = "cpu",
-    force: Force = False,
+    device: flags.Device = "cpu",
+    force: flags.Force = False,
 ) -> None:
     """Learn a model's profile, with which its caches get several times smaller still."""
-    from kvcodec.calibration import calibrating as calibration
+    from kvcodec.calibration import calibrating
     from kvcodec.evaluation.model import Model
-    from kvcodec.evaluation.texts import read_text
 
     *more_texts, out = paths  # as in `--text a.txt --model NAME b.txt OUT`
     if more_texts and not text:
@@ -44,28 +45,26 @@ def calibrate(
         raise KVCodecError(
             f"--shard takes a rank and the number of ranks, as in 0/2: {brief(shard)}"
         )
-    ranks = int(match[1]), int(match[2])
-    calibration.check_options(preset, windows, ranks)
+    rank_of_ranks = int(match[1]), int(match[2])
+    calibrating.check_options(preset, windows, rank_of_ranks)
     text_files = [*(text or []), *more_texts]
     if out.suffix.lower() == ".txt" or (context.meta.get(ARGUMENT_FROM_LIST) and _is_text(out)):
         raise KVCodecError(f"{out} looks like a text; name the profile to write, too")
-    check_writable(out, force)
+    check_writable(out, overwrite=force)
     for path in text_files:
-        check_output(path, out, force)
+        check_output(path, out, overwrite=force)
     texts = [read_text(path) for path in text_files] or None
     sources = [Access.of(path) for path in text_files]
     with progress_bar("calibrating") as progress:
         loaded = Model.load(model, resolve_device(device))
-        options = {"preset": preset, "windows": windows, "shard": ranks, "progress": progress}
-        profile = calibration.calibrate(loaded.model, loaded.tokenizer, texts, **options)  # type: ignore[arg-type]
+        learn = partial(calibrating.calibrate, loaded.model, loaded.tokenizer, texts)
+        profile = learn(preset=preset, windows=windows, shard=rank_of_ranks, progress=progress)
     profile.save(out, overwrite=force, sources=sources)
     say(f"{out}: profile {profile.hash}, preset {preset}, {byte_size(profile.nbytes)}")
     say("keep it: what is compressed with it cannot be decompressed without it")
 
 
 def _is_text(path: Path) -> bool:
-    from kvcodec.evaluation.texts import read_text
-
     try:
         return bool(read_text(path))
     except KVCodecError:

@@ -1,4 +1,4 @@
-"""`kvcodec store`: looks after a prefix store's directory or server."""
+"""The `kvcodec store` commands, which look after a prefix store's directory or server."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kvcodec.cli.options import Json
+from kvcodec.cli import flags
 from kvcodec.cli.phrases import counted
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError
@@ -28,7 +28,7 @@ Url = Annotated[
         show_default=False,
     ),
 ]
-_TIMEOUT = 30
+_TIMEOUT = 30  # in seconds; generous, since no request is waiting on these commands
 _FINDINGS = {
     "damaged": "failed; `kvcodec store prune --damaged` removes those",
     "unknown": "can only be checked by a newer kvcodec",
@@ -43,7 +43,7 @@ def _opened(url: str) -> Iterator[SharedTier]:
         raise KVCodecError("memory:// lives in the process that opened it; call its stats()")
     try:
         yield tier
-    except BrokenPipeError:
+    except BrokenPipeError:  # Our own output has lost its reader; the store is not at fault.
         raise
     except OSError as error:
         raise KVCodecError(f"cannot use {tier.name}: {error}") from None
@@ -56,7 +56,7 @@ def _entries(count: int) -> str:
 
 
 @app.command()
-def stats(url: Url, as_json: Json = False) -> None:
+def stats(url: Url, as_json: flags.Json = False) -> None:
     """Show how much a store holds."""
     with _opened(url) as tier:
         held = upkeep.contents(tier)
@@ -108,10 +108,10 @@ def prune(
         listed = list(tier.listing())
         faults = upkeep.faults(tier, listed if damaged else [], progress)
         faulty = {fault.entry for fault in faults if fault.kind == "damaged"}
-        going = [*faulty, *upkeep.surplus([e for e in listed if e not in faulty], size, idle)]
+        removed = [*faulty, *upkeep.surplus([e for e in listed if e not in faulty], size, idle)]
         if not dry_run:
-            upkeep.remove(tier, going)
-    freed = sum(each.size for each in going)
+            upkeep.remove(tier, removed)
+    freed = sum(each.size for each in removed)
     left = sum(each.size for each in listed) - freed
     verb = "would remove" if dry_run else "removed"
-    say(f"{verb} {_entries(len(going))} ({byte_size(freed)}), leaving {byte_size(left)}")
+    say(f"{verb} {_entries(len(removed))} ({byte_size(freed)}), leaving {byte_size(left)}")

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from kvcodec import tkv1
-from kvcodec.cli.options import Force, Input, Output, Threads, parse_range
+from kvcodec.cli import flags
 from kvcodec.cli.paths import have_same_extension, holds_data
 from kvcodec.cli.terminal import say_json
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
@@ -22,8 +22,8 @@ from kvcodec.tkv1.stream import MAGIC, require_magic
 
 
 def encode(
-    source: Input,
-    out: Output,
+    source: flags.Input,
+    out: flags.Output,
     shape: Annotated[str, typer.Option(metavar="HxTxD", help="Heads, tokens and head dimension.")],
     kind: Annotated[str, typer.Option(metavar="k|v", help="Keys or values.")],
     rmse: Annotated[float | None, typer.Option(help="RMS error.")] = None,
@@ -40,8 +40,8 @@ def encode(
     prefill: Annotated[int | None, typer.Option(help="Tokens that the statistics see.")] = None,
     gpu: Annotated[bool, typer.Option("--gpu", help="GPU layout. Keys need --post.")] = False,
     lanech: Annotated[int, typer.Option(help="Channels per GPU lane; 0 is all.")] = 0,
-    threads: Threads = None,
-    force: Force = False,
+    threads: flags.Threads = None,
+    force: flags.Force = False,
 ) -> None:
     """Encode raw little-endian f32 as a TKV1 stream."""
     if sum(target is not None for target in (rmse, maxabs, bpv)) != 1:
@@ -50,7 +50,7 @@ def encode(
         raise KVCodecError(f"--shape takes heads x tokens x dim, as in 8x1024x128: {brief(shape)}")
     if gpu and kind == "k" and not post:
         raise KVCodecError("--gpu takes keys that are already un-rotated; add --post")
-    check_output(source, out, force)
+    check_output(source, out, overwrite=force)
     if have_same_extension(source, out) and holds_data(out) and not _is_stream(out):
         raise _second_input(out)
     settings: dict[str, Any] = {
@@ -75,14 +75,16 @@ def encode(
         if bpv is not None:
             step = tkv1.step_for_bpv(x, bpv, **settings)
         elif rmse is not None:
+            # Rounding errors are uniform, so their RMS is the step over sqrt(12).
             step = positive_number("--rmse", rmse) * math.sqrt(12)
         else:
+            # An error is at most half a step, but RoPE mixes the errors of two channels.
             factor = 2 if kind == "v" or post else math.sqrt(2)
             step = positive_number("--maxabs", maxabs) * factor
         stream = tkv1.encode(x, step=step, prefill=prefill, **settings)
         seconds = time.perf_counter() - started
         difference = tkv1.decode(stream, threads=threads).astype(np.float64) - x
-        with workspace.output(out, force) as file:
+        with workspace.output(out, overwrite=force) as file:
             file.write(stream)
     summary = {
         "bytes": len(stream),
@@ -96,18 +98,18 @@ def encode(
 
 
 def decode(
-    source: Input,
-    out: Output,
+    source: flags.Input,
+    out: flags.Output,
     tokens: Annotated[
         str | None, typer.Option("--range", metavar="T0:T1", help="Only these tokens.")
     ] = None,
     reps: Annotated[int, typer.Option(help="Decode this often, and report the best time.")] = 1,
-    threads: Threads = None,
-    force: Force = False,
+    threads: flags.Threads = None,
+    force: flags.Force = False,
 ) -> None:
     """Decode a TKV1 stream to raw little-endian f32."""
-    wanted = parse_range("--range", tokens)
-    check_output(source, out, force)
+    wanted = flags.parse_range("--range", tokens)
+    check_output(source, out, overwrite=force)
     if holds_data(out) and _is_stream(out):
         raise _second_input(out)
     with Workspace() as workspace:
@@ -117,7 +119,7 @@ def decode(
             with naming(source):
                 x = tkv1.decode(stream, *wanted, threads=threads)
             best = min(best, time.perf_counter() - started)
-        with workspace.output(out, force) as file:
+        with workspace.output(out, overwrite=force) as file:
             file.write(x.reshape(-1).data)
     say_json(dict(zip(("heads", "tokens", "hd"), x.shape, strict=True), seconds=best))
 
@@ -127,5 +129,5 @@ def _is_stream(path: Path) -> bool:
 
 
 def _second_input(out: Path) -> KVCodecError:
-    """A pattern such as `*.tkv` may match just two files, and neither must be overwritten."""
+    """Returns the refusal for a pattern such as `*.tkv` that matched exactly two files."""
     return KVCodecError(f"{out} looks like a second input; to replace it, remove it first")

@@ -1,4 +1,4 @@
-"""What the commands print, also where standard output or error is closed, full or a dead pipe."""
+"""Prints for the commands, even if a standard stream is closed, full or a broken pipe."""
 
 import contextlib
 import json
@@ -24,31 +24,33 @@ def open_closed_streams() -> None:
     sys.stderr = sys.stderr or open(2, "w", closefd=False)  # noqa: SIM115
 
 
-def printable(text: object) -> str:
-    """One line that a terminal shows rather than obeys."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+def say(*lines: str, to_stderr: bool = False) -> None:
+    """Prints lines. Control characters are escaped, so a terminal shows rather than obeys them.
+
+    A command passes `to_stderr` when standard output carries a file.
+    """
+    text = "".join(_escaped(line) + "\n" for line in lines)
     encoding = sys.stdout.encoding or "ascii"
-    return line.encode(encoding, "backslashreplace").decode(encoding)
+    write(text.encode(encoding, "backslashreplace").decode(encoding), to_stderr=to_stderr)
 
 
-def say(text: str, *, aside: bool = False) -> None:
-    """Prints a line: on standard error if `aside`, as when standard output carries a file."""
-    write(f"{printable(text)}\n", aside=aside)
+def _escaped(line: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
-def say_json(value: object, *, aside: bool = False) -> None:
-    write(f"{json.dumps(value)}\n", aside=aside)
+def say_json(value: object, *, to_stderr: bool = False) -> None:
+    write(f"{json.dumps(value)}\n", to_stderr=to_stderr)
 
 
-def write(text: str, *, aside: bool = False) -> None:
-    """A failure of standard output is raised once. One of standard error has nowhere to go."""
-    stream = sys.stderr if aside else sys.stdout
+def write(text: str, *, to_stderr: bool = False) -> None:
+    """Writes and flushes. A failure of stdout is raised once; one of stderr cannot be reported."""
+    stream = sys.stderr if to_stderr else sys.stdout
     try:
         stream.write(text)
         stream.flush()
     except OSError as error:
         _silence(stream)
-        if aside:
+        if to_stderr:
             return
         if isinstance(error, BrokenPipeError):
             raise
@@ -56,7 +58,7 @@ def write(text: str, *, aside: bool = False) -> None:
 
 
 def _silence(stream: TextIO) -> None:
-    """What is left in its buffer would fail again with each line, and once more at exit."""
+    """Points a failed stream at the null device, or each later flush would fail again."""
     null = os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, stream.fileno())
     os.close(null)
@@ -64,10 +66,10 @@ def _silence(stream: TextIO) -> None:
 
 def report(error: Exception, name: str | None = None) -> None:
     """Explains any failure in one line. `name` is that of the input that was being worked on."""
-    if isinstance(error, BrokenPipeError):  # the reader has had enough, as `head` does
+    if isinstance(error, BrokenPipeError):  # The reader has had enough, as `head` does.
         return
-    if isinstance(error, KVCodecError):  # it names its file itself
-        say(f"kvcodec: {error}", aside=True)
+    if isinstance(error, KVCodecError):  # Its message names the file already.
+        say(f"kvcodec: {error}", to_stderr=True)
         return
     if isinstance(error, OSError):
         reason = str(error)
@@ -77,12 +79,13 @@ def report(error: Exception, name: str | None = None) -> None:
         reason = "out of GPU memory; try --device cpu"
     else:
         reason = f"unexpected {type(error).__name__}: {str(error)[:500]}"
-    say(f"kvcodec: {name}: {reason}" if name else f"kvcodec: {reason}", aside=True)
+    say(f"kvcodec: {name}: {reason}" if name else f"kvcodec: {reason}", to_stderr=True)
 
 
 def byte_size(size: float) -> str:
+    """Formats a size with three significant digits, as in "15.8 kB"."""
     for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
+        if size < 999.5:  # Anything more would round to 1000.
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.2f} TB"
@@ -90,7 +93,7 @@ def byte_size(size: float) -> str:
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Progress | None]:
-    """Only on a terminal."""
+    """Yields a callback that moves a bar on standard error, or None if that is no terminal."""
     if not sys.stderr.isatty():
         yield None
         return

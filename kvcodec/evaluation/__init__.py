@@ -1,1 +1,1 @@
-"""What a setting costs on a model: `kvcodec eval` (docs/settings.md). Needs transformers."""
+"""Measures what a setting costs on a model, for `kvcodec eval` (docs/settings.md)."""

@@ -1,23 +1,30 @@
 """The fixed-width formats that users know, for comparison."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from kvcodec.attention.formats import FORMATS, Format
 
-
-def _fp8(x: Any) -> Any:
-    return x.float().clamp(-448, 448).to(torch.float8_e4m3fn).float()
+_FP8_MAX = 448  # the largest finite e4m3 number
 
 
-def _through(format: Format) -> Callable[[Any], Any]:
-    return lambda x: format.decode(format.encode(x.float().contiguous()), x.shape[-1])
+class Baseline(NamedTuple):
+    bits_per_value: float
+    round_trip: Callable[[torch.Tensor], torch.Tensor]  # quantises and dequantises, to f32
 
 
-# Bits per value, and what comes back.
-BASELINES: dict[str, tuple[float, Callable[[Any], Any]]] = {
-    "fp8": (8, _fp8),
-    **{format.name: (format.bits, _through(format)) for format in FORMATS if format.scales},
+def _through_fp8(x: torch.Tensor) -> torch.Tensor:
+    return x.float().clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float()
+
+
+def _through(format: Format, x: torch.Tensor) -> torch.Tensor:
+    return format.decode(format.encode(x.float().contiguous()), x.shape[-1])
+
+
+BASELINES = {
+    "fp8": Baseline(8, _through_fp8),
+    **{f.name: Baseline(f.bits, partial(_through, f)) for f in FORMATS if f.scales},
 }

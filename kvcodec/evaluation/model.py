@@ -1,5 +1,6 @@
-"""A transformers model as something that makes caches and predicts from them."""
+"""Wraps a transformers model as something that makes caches and predicts from them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,15 +9,23 @@ from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations import hf
 
+UNLIMITED = 1 << 30  # stands in for a length that a config does not limit
+# Sampling is a little cautious, so that a small model's text stays coherent.
+_TEMPERATURE, _TOP_K = 0.9, 200
+
 
 class Model:
+    """A causal language model and its tokenizer. Token ids are `[sequences, tokens]`."""
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
+        self.config = model.config.get_text_config()
+        self.max_positions: int = getattr(self.config, "max_position_embeddings", UNLIMITED)
         self._keyword = hf.cache_keyword(model)
 
     @staticmethod
     def load(name: str, device: str) -> "Model":
-        """In f32 on the CPU, and in its own type on a GPU."""
+        """Loads a model by name or from a folder: in f32 on the CPU, and as saved on a GPU."""
         transformers = hf.import_transformers()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -29,35 +38,30 @@ class Model:
             raise KVCodecError(f"cannot load the model {name}: {reason}") from None
         return Model(model.to(device).eval(), tokenizer)
 
-    @property
-    def longest(self) -> int:
-        """How many positions it has."""
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", 1 << 30)
-
-    def tokens(self, text: str) -> Any:
-        return self.tokenizer(text, return_tensors="pt", verbose=False).input_ids.to(
-            self.model.device
-        )
+    def tokens(self, text: str) -> torch.Tensor:
+        """Returns the ids of a text, on the model's device."""
+        ids = self.tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        return ids.to(self.model.device)
 
     @torch.no_grad()
-    def prefill(self, ids: Any) -> KVCache:
-        """Rounded to bf16, as it would be served."""
+    def prefill(self, ids: torch.Tensor) -> KVCache[torch.Tensor]:
+        """Returns the cache of these tokens, rounded to bf16 as an engine would hold it."""
         past = hf.import_transformers().DynamicCache(config=self.model.config)
         self.model.base_model(ids, use_cache=True, **{self._keyword: past})
-        cache = hf.from_transformers(past, self.model.config)
-        return KVCache.assemble(cache.layout(), lambda array: cache.array(array).bfloat16())
+        return map_arrays(torch.Tensor.bfloat16, hf.from_transformers(past, self.model.config))
 
-    def logits(self, ids: Any, cache: KVCache) -> Any:
-        """f32 `[tokens, vocabulary]`, after each of `ids` fed on top of the cache."""
-        own = KVCache.assemble(
-            cache.layout(), lambda array: cache.array(array).to(self.model.dtype)
-        )
-        past = hf.to_transformers(own, self.model.config)
+    def logits(self, ids: torch.Tensor, cache: KVCache[torch.Tensor]) -> torch.Tensor:
+        """Feeds one sequence on top of a cache, and returns f32 `[tokens, vocabulary]`."""
+        converted = map_arrays(lambda x: x.to(self.model.dtype), cache)
+        past = hf.to_transformers(converted, self.model.config)
         return self.model(ids, **{self._keyword: past}).logits[0].float()
 
     @torch.no_grad()
     def sample(self, prompts: list[str], tokens: int, seed: int = 0) -> list[str]:
-        """Continues each prompt for `tokens` tokens, never ending early."""
+        """Continues each prompt until it has `tokens` tokens, never ending early.
+
+        The prompts are cut to the length of the shortest, so that the batch needs no padding.
+        """
         each = [self.tokens(prompt) for prompt in prompts]
         shortest = min(ids.shape[1] for ids in each)
         ids = torch.cat([ids[:, :shortest] for ids in each])
@@ -66,9 +70,14 @@ class Model:
         for _ in range(tokens - shortest):
             logits = self.model(new, **{self._keyword: past}).logits[:, -1].float()
             logits[:, self.tokenizer.all_special_ids] = -torch.inf
-            likeliest, choices = (logits / 0.9).topk(min(200, logits.shape[1]))
-            new = choices.gather(
-                1, torch.multinomial(likeliest.softmax(-1), 1, generator=generator)
-            )
+            top, top_ids = (logits / _TEMPERATURE).topk(min(_TOP_K, logits.shape[1]))
+            new = top_ids.gather(1, torch.multinomial(top.softmax(-1), 1, generator=generator))
             ids = torch.cat([ids, new], 1)
         return [self.tokenizer.decode(row, skip_special_tokens=True) for row in ids]
+
+
+def map_arrays(
+    function: Callable[[torch.Tensor], torch.Tensor], cache: KVCache[torch.Tensor]
+) -> KVCache[torch.Tensor]:
+    """Returns a cache with the same attributes, and with `function` applied to every array."""
+    return KVCache.assemble(cache.layout(), lambda array: function(cache.array(array)))

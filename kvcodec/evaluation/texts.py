@@ -1,21 +1,27 @@
 """Texts to measure on: the user's files, or ones that need no download."""
 
 import codecs
+import logging
 import random
 import sysconfig
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvcodec.errors import KVCodecError
-from kvcodec.evaluation.model import Model
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.inputs import read_whole
 
-_OPENINGS = [
+if TYPE_CHECKING:
+    from kvcodec.evaluation.model import Model
+
+# Evaluation and calibration start the model off differently, so that they share no text.
+_EVALUATION_OPENINGS = [
     "The history of the town begins with the river, which",
     "She had not expected the letter to arrive so soon, and",
     "In this report we describe how the committee reached its",
     "There are three things that every beginner should know about",
 ]
-_VARIED_OPENINGS = [
+_CALIBRATION_OPENINGS = [
     "The battle was fought in the spring of 1644, near",
     "Once upon a time, in a village by the sea,",
     "import os\nimport sys\n\n\ndef parse_arguments(argv):",
@@ -33,32 +39,38 @@ _VARIED_OPENINGS = [
     "Dear team,\n\nThank you for your patience while we",
     "Photosynthesis is the process by which green plants",
 ]
-_PIECES = 4
+_SAMPLES_PER_WINDOW = 4  # Several short samples take far less time than one long one.
 _SYLLABLES = ["ka", "lo", "mi", "ren", "tus", "vo", "zed", "pa", "ni", "gor"]
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_UNMARKED_ENCODINGS = ["utf-8", "cp1252"]  # of files without a byte order mark, in this order
+_EMPTY_FILES = {b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE}
+_EMPTY_FILES |= {codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE}
+
+# The decoder would warn about a binary file, which `read_text` refuses in its own words.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def read_text(path: Path) -> str:
-    """UTF-8; UTF-16 or UTF-32 with a byte order mark; or Windows-1252. Any line endings."""
-    data = read_whole(path)
-    marked = [name for mark, name in _MARKS.items() if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise KVCodecError(f"{path} is not a text file; save it as UTF-8")
+    """Reads UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte order mark, with any line ends."""
+    from bs4 import UnicodeDammit
+
+    if (data := read_whole(path)) in _EMPTY_FILES:  # The decoder takes these for failures.
+        return ""
+    decoded = UnicodeDammit(data, user_encodings=_UNMARKED_ENCODINGS)
+    text, known = decoded.unicode_markup, [decoded.detector.sniffed_encoding, *_UNMARKED_ENCODINGS]
+    # Any other encoding is a guess, and a wrong guess would quietly spoil a profile.
+    is_sure = decoded.original_encoding in known and not decoded.contains_replacement_characters
+    if not is_sure or not text or "\0" in text:
+        raise KVCodecError(f"{path} is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def python_source(module: str) -> str:
-    """A file of the installed Python's own library."""
-    return read_text(Path(sysconfig.get_path("stdlib")) / module)
+    """Returns a file of the installed Python's standard library."""
+    return read_whole(Path(sysconfig.get_path("stdlib")) / module).decode()
 
 
 def facts(seed: int, count: int) -> list[str]:
+    """Returns lines that each give a made-up name a random five-digit code."""
     rng = random.Random(seed)
     return [
         f"The code of {''.join(rng.choices(_SYLLABLES, k=3))} is {rng.randrange(10**4, 10**5)}.\n"
@@ -66,28 +78,34 @@ def facts(seed: int, count: int) -> list[str]:
     ]
 
 
-def ledger(model: Model, seed: int, context: int, tokens: int) -> str:
-    """Random facts, then the same ones reordered: predictable only by reading the context."""
-    per_fact = model.tokens("".join(facts(seed, 20))).shape[1] / 20
-    rows = facts(seed, max(int(0.9 * context / per_fact), 2))
-    rng, repeats = random.Random(seed), 1 + int(tokens / per_fact / len(rows))
+def look_up_text(model: "Model", seed: int, context: int, tokens: int) -> str:
+    """Lists facts in nine tenths of the context, and then repeats them in other orders.
+
+    The repeats can only be predicted by looking the codes up in the context.
+    """
+    tokens_per_fact = model.tokens("".join(facts(seed, 20))).shape[1] / 20
+    rows = facts(seed, max(int(0.9 * context / tokens_per_fact), 2))
+    rng, repeats = random.Random(seed), 1 + int(tokens / tokens_per_fact / len(rows))
     return "".join(rows + [row for _ in range(repeats) for row in rng.sample(rows, len(rows))])
 
 
-def calibration_texts(model: Model, tokens: int, count: int) -> list[str]:
-    """A window's worth each, sampled from the model. The openings vary the kind of text."""
-    pieces: list[str] = []  # several to a window, since long samples take far longer
-    while (missing := count * _PIECES - len(pieces)) > 0:
-        openings = (_VARIED_OPENINGS * 4)[:missing]
-        pieces += model.sample(openings, tokens * 21 // 20 // _PIECES + 8, seed=1 + len(pieces))
-    random.Random(0).shuffle(pieces)
-    return ["\n\n".join(pieces[first::count]) for first in range(count)]
+def calibration_texts(model: "Model", tokens: int, count: int) -> list[str]:
+    """Has the model write `count` varied texts of a little over `tokens` tokens each."""
+    # Sampled text shrinks when it is tokenised again, so a twentieth more is made.
+    length = tokens * 21 // 20 // _SAMPLES_PER_WINDOW + 8
+    samples: list[str] = []
+    while (missing := count * _SAMPLES_PER_WINDOW - len(samples)) > 0:
+        batch = (_CALIBRATION_OPENINGS * 4)[:missing]  # up to 64 sequences at once
+        samples += model.sample(batch, length, seed=1 + len(samples))
+    random.Random(0).shuffle(samples)
+    return ["\n\n".join(samples[first::count]) for first in range(count)]
 
 
-def own_texts(model: Model, context: int, tokens: int) -> list[str]:
-    """Eight texts of at least `tokens` tokens: prose from the model, code, and facts to look up."""
-    # Sampled tokens do not all survive being decoded and tokenised again.
-    prose = model.sample(_OPENINGS, min(tokens * 9 // 8 + 8, model.longest))
-    code = [python_source("heapq.py")[6000:], python_source("shutil.py")]
-    texts = [*prose, *code, *(ledger(model, seed, context, tokens) for seed in (1, 2))]
-    return [text * -(-tokens // max(model.tokens(text).shape[1] - 2, 1)) for text in texts]
+def default_texts(model: "Model", context: int, tokens: int) -> list[str]:
+    """Returns eight texts of at least `tokens` tokens: prose, code, and facts to look up."""
+    # Sampled text shrinks when it is tokenised again, so an eighth more is made.
+    prose = model.sample(_EVALUATION_OPENINGS, min(tokens * 9 // 8 + 8, model.max_positions))
+    code = [python_source("heapq.py")[6000:], python_source("shutil.py")]  # past heapq's essay
+    texts = [*prose, *code, *(look_up_text(model, seed, context, tokens) for seed in (1, 2))]
+    # A text that is still too short is repeated. Two of its tokens may be special, or may merge.
+    return [text * ceil_div(tokens, max(model.tokens(text).shape[1] - 2, 1)) for text in texts]

@@ -1,13 +1,21 @@
-"""Arguments that several commands share."""
+"""The flags and arguments that several commands share."""
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import kvcodec
 from kvcodec.errors import KVCodecError, brief
+
+# These are strings, since Path would turn "./-" into "-" and drop the slash that marks a folder.
+Paths = Annotated[list[str], typer.Argument(metavar="IN... [OUT]", show_default=False)]
+Inputs = Annotated[list[str], typer.Argument(metavar="IN...", show_default=False)]
+OutputPath = Annotated[
+    str | None,
+    typer.Option("--output", "-o", metavar="OUT", help="A file, a folder, or - for stdout."),
+]
 
 Input = Annotated[Path, typer.Argument(metavar="IN", show_default=False)]
 Output = Annotated[Path, typer.Argument(metavar="OUT", show_default=False)]
@@ -28,11 +36,12 @@ Texts = Annotated[
 ]
 
 
-def load_profile(path: Path | None) -> Any:
+def load_profile(path: Path | None) -> "kvcodec.Profile | None":
     return None if path is None else kvcodec.Profile.load(path)
 
 
 def parse_range(flag: str, text: str | None) -> tuple[int, int | None]:
+    """Parses `A:B`, where either end may be left out. No text stands for the whole range."""
     if not (match := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", ":" if text is None else text)):
         raise KVCodecError(f"{flag} takes a range such as 0:256 or 256:, not {brief(text)}")
     return int(match[1] or 0), int(match[2]) if match[2] else None
