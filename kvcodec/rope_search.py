@@ -200,7 +200,7 @@ def _find(arrays: Sequence[Array | None], *, on_values: bool) -> Fit:
             sample = _Sample.of(array, scattered=True)
             gains = [sample.gain(choice) for choice in choices]
             best = _clearly_best(gains, sample.noise)
-            ropes[layer], total = choices[best], total + float(gains[best])
+            ropes[layer], total = choices[best], total + gains[best]
     return Fit(one_if_alike(ropes), total / len(arrays))
 
 

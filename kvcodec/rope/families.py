@@ -136,58 +136,33 @@ def _dory_cache_layers(settings: Settings) -> Sequence[int]:
     return layers + [index for index in layers if index in loop] * (loops - 1)
 
 
-_INTERLEAVED = Family(interleaved=True)
-_SLIDING_ONLY = Family(has_rope=if_it_slides)
-_EXAONE = Family(has_rope=_if_it_slides_or_none_does)
-_MUSE = Family(has_rope=_unless_its_theta_is_zero)
-_GRANITE_SWA = Family(restate=with_its_own_theta)
-_HUNYUAN = Family(restate=_with_ntk_alpha)
-_GPTJ = Family(interleaved=True, restate=_with_theta_10000)
-
-FAMILIES = {
-    "afmoe": _SLIDING_ONLY,
-    "blt": _INTERLEAVED,
-    "codegen": _GPTJ,
-    "cohere": _INTERLEAVED,
-    "cohere2": Family(interleaved=True, has_rope=if_it_slides),
-    "cohere2_moe": Family(interleaved=True, has_rope=_if_it_slides_or_is_dense),
-    "deepseek_v2": _INTERLEAVED,
-    "deepseek_v4": Family(interleaved=True, trailing=True, restate=_with_deepseek_v4_parameters),
-    "dory": Family(cache_layers=_dory_cache_layers),
-    "ergo": _INTERLEAVED,
-    "ernie4_5": _INTERLEAVED,
-    "ernie4_5_moe": _INTERLEAVED,
-    "ernie4_5_vl_moe": _INTERLEAVED,
-    "exaone4": _EXAONE,
-    "exaone4_5": _EXAONE,
-    "exaone_moe": _EXAONE,
-    "flint": _SLIDING_ONLY,
-    "glm": _INTERLEAVED,
-    "glm4": _INTERLEAVED,
-    "glm4v": _INTERLEAVED,
-    "glm_ocr": _INTERLEAVED,
-    "gptj": _GPTJ,
-    "granite_swa": _GRANITE_SWA,
-    "granitemoe_swa": _GRANITE_SWA,
-    "granitemoehybrid": Family(
-        has_rope=lambda layer: layer.get("position_embedding_type") == "rope"
-    ),
-    "helium": _INTERLEAVED,
-    "hunyuan_v1_dense": _HUNYUAN,
-    "hunyuan_v1_moe": _HUNYUAN,
-    "hunyuan_vl": _HUNYUAN,
-    "kolibri1": _EXAONE,
-    "kolibri1_1": _SLIDING_ONLY,
-    "lara_mini": _SLIDING_ONLY,
-    "llama4": _INTERLEAVED,
-    "minimax_m3_vl": Family(restate=_without_rotary_dim),
-    "muse_glimmer": _MUSE,
-    "muse_spark": _MUSE,
-    "nanochat": Family(backwards=True),
-    "phimoe": Family(restate=_with_short_factors_at_any_length),
-    "roformer": _GPTJ,
-    "zamba2": Family(has_rope=lambda layer: bool(layer.get("use_mem_rope"))),
+# The model types that differ from Llama, grouped by how they differ.
+_MODEL_TYPES = {
+    # Which channels are paired, and in which direction they rotate
+    Family(interleaved=True): [
+        *("blt", "cohere", "deepseek_v2", "ergo", "helium", "llama4"),
+        *("ernie4_5", "ernie4_5_moe", "ernie4_5_vl_moe"),
+        *("glm", "glm4", "glm4v", "glm_ocr"),
+    ],
+    Family(interleaved=True, restate=_with_theta_10000): ["codegen", "gptj", "roformer"],
+    Family(interleaved=True, trailing=True, restate=_with_deepseek_v4_parameters): ["deepseek_v4"],
+    Family(backwards=True): ["nanochat"],
+    Family(restate=_without_rotary_dim): ["minimax_m3_vl"],
+    # Which layers have RoPE
+    Family(has_rope=if_it_slides): ["afmoe", "flint", "kolibri1_1", "lara_mini"],
+    Family(has_rope=if_it_slides, interleaved=True): ["cohere2"],
+    Family(has_rope=_if_it_slides_or_is_dense, interleaved=True): ["cohere2_moe"],
+    Family(has_rope=_if_it_slides_or_none_does): ["exaone4", "exaone4_5", "exaone_moe", "kolibri1"],
+    Family(has_rope=_unless_its_theta_is_zero): ["muse_glimmer", "muse_spark"],
+    Family(has_rope=lambda x: x.get("position_embedding_type") == "rope"): ["granitemoehybrid"],
+    Family(has_rope=lambda x: bool(x.get("use_mem_rope"))): ["zamba2"],
+    Family(cache_layers=_dory_cache_layers): ["dory"],
+    # Which frequencies they use
+    Family(restate=with_its_own_theta): ["granite_swa", "granitemoe_swa"],
+    Family(restate=_with_ntk_alpha): ["hunyuan_v1_dense", "hunyuan_v1_moe", "hunyuan_vl"],
+    Family(restate=_with_short_factors_at_any_length): ["phimoe"],
 }
+FAMILIES = {name: family for family, names in _MODEL_TYPES.items() for name in names}
 
 
 def family_name(settings: Settings) -> str:
