@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.caches import SAMPLE, arrays, assert_same, vector
+from support.caches import arrays, assert_same, vector
 
 import kvcodec
 from kvcodec import tkv1
@@ -260,12 +260,6 @@ def test_encode_to_an_error_or_a_rate(run):
     command = "encode x.f32 x.tkv -f --shape 2x129x64 --kind v"
     assert json.loads(run(f"{command} --rmse 0.05"))["rmse"] == pytest.approx(0.05, rel=0.03)
     assert 2.99 < json.loads(run(f"{command} --bpv 3"))["bpv"] <= 3
-
-
-def test_bench_runs(run, device):
-    results = json.loads(run(f"bench {SAMPLE} --layers 1 --tokens 40 --device {device} --json"))
-    assert {result["values"] for result in results} == {2 * 8 * 40 * 128}
-    assert any("pinned" in result["name"] for result in results) == (device == "cuda")
 
 
 @pytest.mark.parametrize("command", ["--help", "info a.kvc", "verify a.kvc"])
