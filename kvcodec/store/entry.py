@@ -20,7 +20,7 @@ from kvcodec.runtime.arrays import Array, Buffer, as_bytes
 MAGIC = b"\x89KVS"
 VERSION = 1
 MAX_BYTES = 1 << 32
-_HEADER = struct.Struct("<4sIQ32sQQ")  # the fields of EntryHeader
+_HEADER = struct.Struct("<4sIQ32sQQ")  # magic, version, and the fields of EntryHeader
 HEADER_BYTES = _HEADER.size
 _CHECKED_FROM = 16  # The checksum covers all that follows it.
 _MAX_VERSION = 0xFFFF  # No checksum covers the version, so a higher one is taken for damage.
@@ -29,8 +29,6 @@ _MAX_VERSION = 0xFFFF  # No checksum covers the version, so a higher one is take
 class EntryHeader(NamedTuple):
     """The start of an entry. `tokens` and `raw_bytes` describe its cache, for the statistics."""
 
-    magic: bytes
-    version: int
     checksum: int
     key: bytes
     tokens: int
@@ -39,17 +37,17 @@ class EntryHeader(NamedTuple):
     @staticmethod
     def parse(data: bytes | memoryview) -> "EntryHeader":
         """Raises `UnknownFormatError` for a later version, whose header may also be shorter."""
-        version = int.from_bytes(bytes(data[4:8]), "little")
-        if bytes(data[:4]) == MAGIC and VERSION < version <= _MAX_VERSION:
+        version = int.from_bytes(data[4:8], "little")
+        if data[:4] == MAGIC and VERSION < version <= _MAX_VERSION:
             raise UnknownFormatError(
                 f"it is of version {version}, and only version {VERSION} is known"
             )
         if len(data) < HEADER_BYTES:
             raise damaged(f"it is cut short, at {len(data)} bytes")
-        header = EntryHeader(*_HEADER.unpack_from(data))
-        if (header.magic, header.version) != (MAGIC, VERSION):
+        magic, version, *fields = _HEADER.unpack_from(data)
+        if (magic, version) != (MAGIC, VERSION):
             raise damaged("it does not start with a store entry's magic bytes and version")
-        return header
+        return EntryHeader(*fields)
 
 
 class Entry:
@@ -70,19 +68,13 @@ class Entry:
         return EntryHeader.parse(self.data.data)
 
     @staticmethod
-    def sealed(key: bytes, data: memoryview, *, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
-        """Writes the header into the first `HEADER_BYTES` of `data`, which a .kvc may follow."""
-        header = EntryHeader(
-            MAGIC, VERSION, checksum=0, key=key, tokens=tokens, raw_bytes=raw_bytes
-        )
-        _HEADER.pack_into(data, 0, *header)
-        _HEADER.pack_into(data, 0, *header._replace(checksum=checksum(data[_CHECKED_FROM:])))
+    def sealed(key: bytes, data: memoryview | None, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
+        """Writes the header into the first `HEADER_BYTES` of `data`. A mark has no data."""
+        data = data or memoryview(bytearray(HEADER_BYTES))
+        _HEADER.pack_into(data, 0, MAGIC, VERSION, 0, key, tokens, raw_bytes)
+        digest = checksum(data[_CHECKED_FROM:])
+        _HEADER.pack_into(data, 0, MAGIC, VERSION, digest, key, tokens, raw_bytes)
         return Entry(data)
-
-    @staticmethod
-    def mark(key: bytes) -> "Entry":
-        """Makes an entry that holds no cache."""
-        return Entry.sealed(key, memoryview(bytearray(HEADER_BYTES)))
 
     @staticmethod
     def encoded(

@@ -69,9 +69,8 @@ def decode_leading(
     """
     while fetched:
         try:
-            return decode(
-                [chunk_in(f.entry, start + i * size, size) for i, f in enumerate(fetched)]
-            )
+            chunks = [chunk_in(f.entry, start + i * size, size) for i, f in enumerate(fetched)]
+            return decode(chunks)
         except KVCodecError:
             if (usable := _count_usable(stack, fetched, start, size)) == len(fetched):
                 raise

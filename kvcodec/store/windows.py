@@ -19,7 +19,7 @@ from kvcodec.cache import KVCache
 from kvcodec.coding.options import CodingOptions
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
-from kvcodec.layout import ArrayLayout
+from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.rope.layers import each_layer
 from kvcodec.store.entry import Entry
 from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label
@@ -61,7 +61,7 @@ class Windows:
         mark, key = self._mark_and_window_keys(length)
         encode, opener = partial(self._encode_window, key, cache), partial(self._window_in, length)
         window = Needed(key, encode, opener, signature_of(layout))
-        last = [Needed(mark, partial(Entry.mark, mark)), window]
+        last = [Needed(mark, partial(Entry.sealed, mark, data=None)), window]
         # A whole chunk cannot be made again, as the windows have slid past it. If the first attempt
         # finds one damaged and removes it, the second has parts serve from there on.
         for _ in range(2):
@@ -110,20 +110,18 @@ class Windows:
         """Tells whether the window at this length is sound, and all its parts are held."""
         if not (opened := self._open_window(length)):
             return False
-        _, window = opened
-        full = _full_layers(window.header.layout.attributes.metadata["starts"])
-        keys, _ = self._part_keys(length, full)
+        _, layout = opened
+        keys, _ = self._part_keys(length, _full_layers(layout.attributes.metadata["starts"]))
         return self.stack.count_leading(keys) == len(keys)
 
-    def _open_window(self, length: int) -> tuple[list[Fetched], Container] | None:
-        """Returns the mark and the window entry, and the latter's .kvc, or None for a miss."""
-        if len(fetched := self.stack.fetch(self._mark_and_window_keys(length))) < 2:
-            return None
-        try:
-            return fetched, self._window_in(length, fetched[1].entry)
-        except DamagedDataError as error:
-            self.stack.discard(fetched[1], error)
-            return None
+    def _open_window(self, length: int) -> tuple[list[Fetched], Layout] | None:
+        """Returns the mark and the window entry, and the latter's layout, or None for a miss."""
+        if len(fetched := self.stack.fetch(self._mark_and_window_keys(length))) == 2:
+            try:
+                return fetched, self._window_in(length, fetched[1].entry).header.layout
+            except DamagedDataError as error:
+                self.stack.discard(fetched[1], error)
+        return None
 
     def _window_in(self, length: int, entry: Entry) -> Container:
         """Returns the entry's .kvc, which is damaged unless it is a window of this length."""
@@ -144,8 +142,7 @@ class Windows:
 
         if not (opened := self._open_window(length)):
             return None
-        (mark, last), window = opened
-        layout = window.header.layout
+        (mark, last), layout = opened
         starts = layout.attributes.metadata["starts"]
         full = _full_layers(starts)
         keys, whole_chunks = self._part_keys(length, full)

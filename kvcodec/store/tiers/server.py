@@ -1,12 +1,11 @@
 """The tier in a Valkey or Redis server or cluster, whose own policy does the evicting."""
 
-import contextlib
 import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, unquote
 
 import numpy as np
 
@@ -30,12 +29,11 @@ def _name(key: bytes) -> bytes:
 
 
 def _address(text: str) -> Address:
-    """Parses `host`, `host:port` or `[IPv6 address]:port`."""
-    with contextlib.suppress(ValueError):  # Its message might show part of a misplaced password.
-        parts = urlsplit(f"//{text}")
-        if parts.hostname and parts.port != 0 and re.fullmatch(r"[\w.:\[\]-]*[^:]", text, re.ASCII):
-            return parts.hostname, parts.port or _DEFAULT_PORT
-    raise KVCodecError(_FORM)
+    """Checks one of a URL's hosts. urllib takes any text for a host, and knows no lists of them."""
+    match = re.fullmatch(r"(?:([\w.-]{1,253})|\[([0-9A-Fa-f:.]+)\])(?::(\d{1,5}))?", text, re.ASCII)
+    if not match or not 0 < (port := int(match[3] or _DEFAULT_PORT)) <= 0xFFFF:
+        raise KVCodecError(_FORM)
+    return match[1] or match[2], port
 
 
 class ServerTier(SharedTier):
@@ -46,7 +44,7 @@ class ServerTier(SharedTier):
     def __init__(self, url: SplitResult, query: list[tuple[str, str]], timeout: float) -> None:
         hosts, db = unquote(url.netloc.rpartition("@")[2]), url.path[1:]
         # A `/` or `?` in a password ends the hosts early, and moves the `@` to the path or query.
-        if not hosts or "@" in url.query or (db and not db.isdecimal()):
+        if not hosts or "@" in url.query or len(db) > 5 or (db and not db.isdecimal()):
             raise KVCodecError(_FORM)
         if url.username and url.password is None:
             raise KVCodecError("a password follows a colon, as in redis://:password@host:port")

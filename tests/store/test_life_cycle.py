@@ -1,0 +1,126 @@
+"""A store that is closed or dropped frees its memory, threads, files and connections."""
+
+import gc
+import threading
+import tracemalloc
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import servers
+from support.caches import moved
+from support.servers import Server, wait_until
+from support.sliding import LONG, wrapped
+from support.stores import IDS, files, opened
+
+from kvcodec import KVCache
+from kvcodec.store.entry import Entry
+from kvcodec.store.tiers import memory
+
+
+@pytest.fixture
+def no_collector():
+    """Whatever is freed under this fixture is freed at once, and so was in no reference cycle."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def live_entries():
+    return [each for each in gc.get_objects() if issubclass(type(each), Entry)]
+
+
+def wait_for_the_saving_thread():
+    wait_until(lambda: not any(each.name == "kvcodec-store" for each in threading.enumerate()), 5)
+
+
+@pytest.mark.parametrize("ending", ["closed", "dropped"])
+def test_entries_and_their_pinned_memory_are_freed(
+    tmp_path, small, device, ending, monkeypatch, no_collector
+):
+    monkeypatch.setattr(memory, "_MIN_PINNED_BYTES", 0)
+    unpinned, unpin = [], memory._unpin
+    monkeypatch.setattr(memory, "_unpin", lambda *given: unpinned.append(unpin(*given)))
+    earlier = live_entries()
+    store = opened(["memory://", tmp_path])
+    store.put(IDS, moved(small, device))
+    store.put(LONG, moved(wrapped(200, 180), device), salt="wrapped")
+    store.flush()
+    assert store.get(IDS, device=device) and store.get(LONG, salt="wrapped", device=device)
+    kept = [weakref.ref(each.data) for each in live_entries() if each not in earlier]
+    assert len(kept) == len(files(tmp_path)) == 16
+
+    if ending == "closed":
+        store.close()
+    else:
+        del store
+    wait_for_the_saving_thread()
+    assert not any(data() is not None for data in kept)
+    assert len(unpinned) == (0 if device == "cpu" else len(kept))
+    assert not [fd for fd in Path("/proc/self/fd").iterdir() if tmp_path in fd.resolve().parents]
+
+
+def test_a_dropped_store_still_writes_what_it_has_queued(tmp_path, small):
+    opened(tmp_path).put(IDS, small)
+    wait_for_the_saving_thread()
+    assert len(files(tmp_path)) == 8
+
+
+def test_a_closed_store_keeps_nothing_for_each_key(tmp_path):
+    cache = KVCache([np.zeros((1, 500, 2), np.float32)])
+    tracemalloc.start()
+    try:
+        with opened(["memory://", tmp_path], chunk_tokens=1, lossless=True) as store:
+            store.put(range(500), cache)
+            assert store.get(range(500)).tokens == 500
+        wait_for_the_saving_thread()
+        gc.collect()
+        with_store, _ = tracemalloc.get_traced_memory()
+        del store
+        gc.collect()
+        assert with_store - tracemalloc.get_traced_memory()[0] < 500 * 32
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ending", ["closed", "dropped"])
+def test_gpu_memory_is_freed(small, ending):
+    cache = moved(small, "cuda")
+
+    def used(salt):
+        store = opened("memory://")
+        store.put(IDS, cache, salt=salt)
+        store.flush()
+        assert store.get(IDS, salt=salt, device="cuda").tokens == 256
+        return store
+
+    used("loads the kernels' constant tables").close()
+    gc.collect()
+    before, store = torch.cuda.memory_allocated(), used("counts")
+    if ending == "closed":
+        store.close()
+    else:
+        del store
+    gc.collect()
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.skipif(not servers.PROGRAM, reason=servers.MISSING)
+@pytest.mark.parametrize("ending", ["closed", "dropped"])
+def test_connections_are_closed(tmp_path, small, ending):
+    with Server(tmp_path) as server:
+        store = opened(server.url)
+        store.put(IDS, small)
+        store.flush()
+        assert store.get(IDS) and len(server.client.client_list()) > 1
+        if ending == "closed":
+            store.close()
+        else:
+            del store
+            wait_for_the_saving_thread()
+            gc.collect()  # The client's connections are in reference cycles.
+        wait_until(lambda: len(server.client.client_list()) == 1, 5)
