@@ -37,14 +37,14 @@ from kvcodec.store.units import byte_count
 from kvcodec.store.windows import Windows, has_wrapped
 
 # What a call names its prefix by. A subclass that overrides `_chain` may choose another type.
-Keys = TypeVar("Keys", default=Sequence[bytes])
+K = TypeVar("K", default=Sequence[bytes])
 T = TypeVar("T")
 _MAX_CHUNK_TOKENS = 1 << 20
 _MAX_TIMEOUT = 86400  # Longer timeouts are cut to a day, since locks and sockets refuse huge ones.
 _log = logging.getLogger("kvcodec.store")
 
 
-class ChunkStore(Generic[Keys]):
+class ChunkStore(Generic[K]):
     """Keeps the caches of prefixes, compressed, under the caller's own hashes of their chunks.
 
     It is for an engine that already hashes its blocks of tokens:
@@ -98,7 +98,7 @@ class ChunkStore(Generic[Keys]):
 
     def put(
         self,
-        hashes: Keys,
+        hashes: K,
         /,
         cache: KVCache,
         *,
@@ -125,7 +125,7 @@ class ChunkStore(Generic[Keys]):
 
     def lookup(
         self,
-        hashes: Keys,
+        hashes: K,
         /,
         *,
         salt: object = None,
@@ -155,7 +155,7 @@ class ChunkStore(Generic[Keys]):
 
     def get(
         self,
-        hashes: Keys,
+        hashes: K,
         /,
         *,
         salt: object = None,
@@ -182,7 +182,7 @@ class ChunkStore(Generic[Keys]):
 
     def get_into(
         self,
-        hashes: Keys,
+        hashes: K,
         /,
         keys: Sequence[Array],
         values: Sequence[Array | None] | None = None,
@@ -237,7 +237,7 @@ class ChunkStore(Generic[Keys]):
         return Windows(self._stack, self.options, chain, shard)
 
     @contextlib.contextmanager
-    def _call(self, name: str, hashes: Keys, salt: object) -> Iterator[Chain]:
+    def _call(self, name: str, hashes: K, salt: object) -> Iterator[Chain]:
         """Makes a public call's chain, times the call, and keeps `close` waiting for it."""
         if os.getpid() != self._pid:
             raise KVCodecError(
@@ -256,7 +256,7 @@ class ChunkStore(Generic[Keys]):
                 self._callers.remove(threading.get_ident())
                 self._call_ended.notify_all()
 
-    def _chain(self, hashes: Keys, salt: object, /) -> Chain:
+    def _chain(self, hashes: K, salt: object, /) -> Chain:
         """Checks what a call names its prefix by, and makes the chain of its keys."""
         if not isinstance(hashes, list | tuple) or not all(isinstance(h, bytes) for h in hashes):
             raise KVCodecError("hashes must be a list with one bytes object for each chunk")
@@ -269,7 +269,7 @@ class ChunkStore(Generic[Keys]):
     def flush(self) -> None:
         """Waits until all that was put so far is written, or has been given up."""
         if os.getpid() == self._pid:
-            self._stack.flush()
+            self._stack.queue.flush()
 
     def close(self) -> None:
         """Waits for other threads' calls and for the saves, then frees memory and connections."""

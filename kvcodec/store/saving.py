@@ -141,7 +141,7 @@ class Inventory:
         """
         access, count, saved = Access(self._keys, device), self._stack.counters.add, 0
         held = [key for key in self._keys if key not in self.absent]
-        self._stack.refresh(access, held, loaded={}, verified=self._verified)
+        self._stack.refresh(access, held, sound=self._verified)
         for each in self._needed:
             if each.encode and each.key in self.absent:
                 if not self._stack.save(each.key, entry := each.encode(), access):

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store.entry import Entry, EntryHeader
@@ -14,6 +14,7 @@ from kvcodec.store.statistics import Counters, Statistics
 from kvcodec.store.tiers.protocol import Access, Tier
 
 Result = TypeVar("Result")
+SoundCopies: TypeAlias = Mapping[bytes, Entry | Tier]
 # Entries read at a time. More would save round trips, but those after a miss are read in vain.
 _READ_BATCH = 8
 _BACKOFF_TIMEOUTS = 3  # A tier that was slow to fail is left alone for this many timeouts.
@@ -43,7 +44,7 @@ class TierStack:
     def __init__(self, tiers: Sequence[Tier], timeout: float, queue_bytes: int) -> None:
         self._tiers, self._timeout = tiers, timeout
         self.counters = Counters()
-        self._queue = SaveQueue(queue_bytes)
+        self.queue = SaveQueue(queue_bytes)
         self._queued: dict[bytes, Entry] = {}
         self._suspects: set[bytes] = set()
         self._trusted: set[bytes] = set()
@@ -161,7 +162,7 @@ class TierStack:
     def remove_copies(self, key: bytes, header: EntryHeader) -> None:
         """Removes the entry with this header from every tier. Other entries under its key stay."""
         if key in self._queued:
-            self.flush()
+            self.queue.flush()
         for tier in self._tiers:
             if (copy := self._read([key], [tier]).get(key)) and copy.entry.header == header:
                 self._remove(key, tier)
@@ -175,39 +176,31 @@ class TierStack:
         names = [each.tier.name if each.tier else "queue" for each in fetched]
         self.counters.add(names, bytes_read=sum([each.entry.size for each in fetched]))
         far = {each.key: each.entry for each in fetched if each.tier not in (None, self._tiers[0])}
-        self.refresh(access, keys, loaded=far, verified={})
+        self.refresh(access, keys, sound=far)
 
-    def refresh(
-        self,
-        access: Access,
-        held: Sequence[bytes],
-        loaded: Mapping[bytes, Entry],
-        verified: Mapping[bytes, Tier],
-    ) -> None:
+    def refresh(self, access: Access, held: list[bytes], sound: SoundCopies) -> None:
         """Marks a prefix as used, and queues the copying of its entries to tiers that lack them.
 
         Args:
             held: the keys that some tier has, and that every tier should have.
-            loaded: those of their entries that need not be read again to be copied.
-            verified: for the entries whose farther copies are to be checked, the nearest tier that
-                has a sound one.
+            sound: where a copy is known to be sound. It is either the loaded entry, which need not
+                be read again, or the nearest such tier, beyond which the copies are to be checked.
         """
 
         def copy_to(tier: Tier, nearer: Sequence[Tier]) -> None:
-            for key, source in verified.items():
-                if source in nearer:
+            for key in held:
+                if sound.get(key) in nearer:
                     self._read([key], [tier], repairing=True)
             answers = self._try(tier, partial(tier.holds, held))
             for key, there in zip(held, answers or (), strict=False):
                 if there or tier in access.refused:
                     continue
-                sources = [verified[key]] if key in verified else nearer
-                if key in loaded:
-                    self._write(tier, key, loaded[key], access)
-                elif copy := self._read([key], sources).get(key):
+                if isinstance(source := sound.get(key), Entry):
+                    self._write(tier, key, source, access)
+                elif copy := self._read([key], [source] if source else nearer).get(key):
                     self._write(tier, key, copy.entry, access)
 
-        def in_background() -> None:
+        def replicate() -> None:
             for depth, tier in enumerate(self._tiers):
                 if tier.remote:
                     self._try(tier, partial(tier.touch, access), writing=True)
@@ -218,8 +211,8 @@ class TierStack:
             if not tier.remote:
                 tier.touch(access)
         if held and (len(self._tiers) > 1 or self._tiers[0].remote):
-            size = _KEY_BYTES * len(access.keys) + sum(entry.size for entry in loaded.values())
-            if not self._queue.submit(in_background, size, timeout=0):
+            loaded = sum(each.size for each in sound.values() if isinstance(each, Entry))
+            if not self.queue.submit(replicate, loaded + _KEY_BYTES * len(access.keys), timeout=0):
                 self.counters.add(dropped=1)
 
     def save(self, key: bytes, entry: Entry, access: Access) -> bool:
@@ -238,7 +231,7 @@ class TierStack:
             return True
         taken = False
         try:
-            taken = self._queue.submit(write, entry.size + _KEY_BYTES, self._timeout)
+            taken = self.queue.submit(write, entry.size + _KEY_BYTES, self._timeout)
         finally:
             if not taken:
                 self._queued.pop(key, None)
@@ -278,14 +271,11 @@ class TierStack:
 
     def statistics(self) -> Statistics:
         evicted = sum(tier.evicted for tier in self._tiers)
-        return self.counters.snapshot(evicted=evicted, queued_bytes=self._queue.queued_bytes)
-
-    def flush(self) -> None:
-        self._queue.flush()
+        return self.counters.snapshot(evicted=evicted, queued_bytes=self.queue.queued_bytes)
 
     def close(self) -> None:
         """Waits for the queue, and frees all but the counters."""
-        self.flush()
+        self.queue.flush()
         self._trusted, self._suspects = set(), set()
         for tier in self._tiers:
             tier.close()

@@ -84,12 +84,11 @@ def _fault(listed: Listed, data: ReadResult) -> Fault | None:
         return Fault(listed, "unreadable", data)
     try:
         entry = Entry.checked(listed.key, data)
+    except UnknownFormatError as error:
+        return Fault(listed, "unknown", error)
     except KVCodecError as error:
-        return Fault(
-            listed, "unknown" if isinstance(error, UnknownFormatError) else "damaged", error
-        )
-    damage = entry.find_damage()
-    return Fault(listed, "damaged", damage) if damage else None
+        return Fault(listed, "damaged", error)
+    return Fault(listed, "damaged", damage) if (damage := entry.find_damage()) else None
 
 
 def surplus(listed: Sequence[Listed], max_bytes: int | None, idle: float | None) -> list[Listed]:

@@ -121,3 +121,15 @@ def test_memory_spares_the_prefix_that_it_writes_although_others_were_used_since
     tier.use("xy")
     assert tier.write(queued, "bcd") == [True, True, False]
     assert tier.eviction_order("abc") == "cba"
+
+
+def test_memory_makes_room_for_a_prefix_although_a_load_came_during_a_write(monkeypatch):
+    tier = Letters(room=3)
+    tier.write(tier.use("x"), "x")
+    access = tier.use("abc")
+    tier.write(access, "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "Entry", lambda data: tier.use("x") and Entry(data))
+        tier.write(access, "b")
+    assert tier.write(access, "c") == [True]
+    assert tier.eviction_order("abc") == "cba"

@@ -21,8 +21,7 @@ import numpy as np
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
-from kvcodec.store.tiers.disk_ledger import Ledger, Record
-from kvcodec.store.tiers.disk_permissions import share_like_folder
+from kvcodec.store.tiers.disk_sharing import Ledger, Record, share_like_folder
 from kvcodec.store.tiers.protocol import Access, Listed, ReadResult, SharedTier, eviction_order
 
 _FILE_NAME = re.compile(r"([0-9a-f]{64})\.kvs")

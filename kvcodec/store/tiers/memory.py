@@ -72,7 +72,7 @@ class MemoryTier(Tier):
     def __init__(self, max_bytes: int | None) -> None:
         self._budget, self._used = DEFAULT_BYTES if max_bytes is None else max_bytes, 0
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # The first is evicted first.
-        self._writing: dict[bytes, int] = {}  # the keys of the prefix that was last written to
+        self._latest: dict[bytes, int] = {}  # the keys of the prefix that was last used
         self._lock = threading.Lock()
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
@@ -88,21 +88,19 @@ class MemoryTier(Tier):
         cost = _cost(entry)
         if cost > self._budget or not self._make_room(cost, access):
             return False
-        kept = (
-            _PinnableEntry(entry) if entry.size >= _MIN_PINNED_BYTES else Entry(entry.data.copy())
-        )
+        large = entry.size >= _MIN_PINNED_BYTES
+        kept = _PinnableEntry(entry) if large else Entry(entry.data.copy())
         if access.device != "cpu":
             kept.pin(access.device)
         with self._lock:
-            self._entries[key], self._writing = kept, access.keys
-            self._used += cost
+            self._promote(access.keys)  # A load may have come in between.
+            self._entries[key], self._used = kept, self._used + cost
         return True
 
     def _make_room(self, cost: int, access: Access) -> bool:
         evicted = []  # They are freed after the lock is released, since unpinning may wait.
         with self._lock:
-            if self._writing is not access.keys:
-                self._promote(access.keys)
+            self._promote(access.keys)
             while self._used + cost > self._budget:
                 if (oldest := next(iter(self._entries))) in access.keys:
                     break  # Only the prefix's own entries are left.
@@ -122,13 +120,14 @@ class MemoryTier(Tier):
         """Makes a prefix the most recently used, in such an order that its tail is evicted first.
 
         Entries are written head first, which is the opposite order. Reordering after every write
-        would take quadratic time, so the prefix that was last written to is reordered here, before
-        any other prefix can evict from it.
+        would take quadratic time, so the latest prefix is reordered once another takes its place.
+        Nothing can evict from it before that.
         """
-        for key in [*reversed(self._writing), *reversed(keys)]:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-        self._writing = {}
+        if keys is not self._latest:
+            for key in [*reversed(self._latest), *reversed(keys)]:
+                if key in self._entries:
+                    self._entries.move_to_end(key)
+            self._latest = keys
 
     def remove(self, keys: Sequence[bytes]) -> None:
         with self._lock:
@@ -136,4 +135,4 @@ class MemoryTier(Tier):
                 self._pop(key)
 
     def close(self) -> None:
-        self._entries, self._writing, self._used = OrderedDict(), {}, 0
+        self._entries, self._latest, self._used = OrderedDict(), {}, 0

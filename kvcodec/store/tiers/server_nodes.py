@@ -51,12 +51,9 @@ class _Owners(NamedTuple):
 class Nodes:
     """The servers behind one URL. Calls raise OSError if a node cannot be reached."""
 
-    def __init__(
-        self, seeds: Sequence[Address], timeout: float, options: dict[str, object]
-    ) -> None:
+    def __init__(self, seeds: Sequence[Address], timeout: float, options: dict[str, Any]) -> None:
         self._timeout = timeout
-        timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-        self._options: dict[str, Any] = options | timeouts
+        self._options = options | {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         self._clients: dict[Address, valkey.Valkey] = {}
         self._failed_at = dict.fromkeys(seeds, 0.0)  # It also lists the known nodes.
         self._owners: _Owners | None = None
@@ -106,12 +103,10 @@ class Nodes:
                         if kind == "MOVED":
                             self._owners = None
         if len(addresses) == 1 and _read_only(replies):
-            return self._send_to_new_primary(addresses[0], commands) or replies
+            return self._follow_failover(addresses[0], commands) or replies
         return replies
 
-    def _send_to_new_primary(
-        self, replica: Address, commands: Sequence[Command]
-    ) -> list[Any] | None:
+    def _follow_failover(self, replica: Address, commands: Sequence[Command]) -> list[Any] | None:
         """Follows a failover outside a cluster, and keeps the first server that takes the commands.
 
         Until one does, it returns None, and loads go on from the replica.

@@ -1,13 +1,15 @@
-"""A directory's ledger: the file that its writers lock, and that records the bytes in use.
+"""How processes and users share a store's directory: the writers' lock, the ledger, and modes.
 
-Counting the entries takes long, so the ledger's figure is used for as long as only completed
-transactions have changed the directory. docs/formats/store.md has its bytes.
+The ledger is the file that writers lock, and it records the bytes in use. Counting the entries
+takes long, so its figure is used for as long as only completed transactions have changed the
+directory. docs/formats/store.md has its bytes.
 """
 
 import contextlib
 import fcntl
 import os
 import re
+import stat
 import struct
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +17,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvcodec.container import checksum
-from kvcodec.store.tiers.disk_permissions import share_like_folder
 
 DEFAULT_BYTES = 64 << 30
 _RECORD = struct.Struct("<8sQQQQ")  # the fields of Record
@@ -129,3 +130,25 @@ class Ledger:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"another writer has held its lock for {self._timeout:g} s")
             time.sleep(_LOCK_POLL_SECONDS)
+
+
+def share_like_folder(descriptor: int, folder: Path) -> None:
+    """Opens a file or directory to the users who may write to `folder`, whatever the umask.
+
+    It leaves alone one that belongs to another user, whose store did this when making it.
+    """
+    shared = folder.stat()
+    for_group = shared.st_mode & stat.S_IWGRP
+    for_all = shared.st_mode & stat.S_IWOTH
+    like_tmp = for_all and shared.st_mode & stat.S_ISVTX  # There, users' files stay their own.
+    if not for_group or like_tmp:
+        return
+    status = os.fstat(descriptor)
+    rights = 0o777 if stat.S_ISDIR(status.st_mode) else 0o666
+    users = stat.S_IRWXG | stat.S_IRWXO if for_all else stat.S_IRWXG
+    wanted = stat.S_IMODE(status.st_mode) | (rights & users)
+    with contextlib.suppress(OSError):  # It is not ours, or the file system has no modes.
+        if not for_all and status.st_gid != shared.st_gid:
+            os.fchown(descriptor, -1, shared.st_gid)
+        if wanted != stat.S_IMODE(status.st_mode):
+            os.fchmod(descriptor, wanted)
