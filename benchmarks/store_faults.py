@@ -1,5 +1,6 @@
-"""A store under killed writers, a full disk and a restarting server. Fails on a wrong cache, a hang
-or a broken budget.
+"""Runs a store under killed writers, a full disk and a restarting server.
+
+It fails on a wrong cache, a hang or a broken budget.
 
 Usage: python benchmarks/store_faults.py [killed [WRITERS] | full [PROMPTS] | restart [TIMES]]
 
@@ -27,8 +28,8 @@ from kvcodec.cli import main as command
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.servers import Server
 
-SPAN, CHUNKS, PROMPTS, BUDGET = 32, 8, 40, 6_000_000  # about a fifth of all prompts fit
-PATIENCE = 30  # seconds, after which a call counts as hung
+SPAN, CHUNKS, PROMPTS, BUDGET = 32, 8, 40, 6_000_000  # About a fifth of all prompts fit.
+HANG_SECONDS = 30  # A call that takes longer counts as hung.
 ROWS = np.random.default_rng(0).standard_normal((2, 4096, 2, 128), np.float32)
 fork = multiprocessing.get_context("fork")
 
@@ -39,7 +40,7 @@ def require(holds, what):
 
 
 def prompt(number):
-    """Its tokens, and their cache. Prompts share their first two chunks in fours."""
+    """Returns a prompt's token ids and cache. Each four prompts share their first two chunks."""
     own, shared = (np.random.default_rng(seed) for seed in (number, 10**6 + number // 4))
     ids = np.append(shared.integers(4096, size=2 * SPAN), own.integers(4096, size=6 * SPAN))
     return ids, ROWS[:, ids.cumsum() % 4096].transpose(0, 2, 1, 3)
@@ -103,7 +104,7 @@ def readers(url):
     yield
     stop.value = 1
     for reader in running:
-        reader.join(PATIENCE)
+        reader.join(HANG_SECONDS)
         require(reader.exitcode == 0, "a reader failed or hung")
     reads, hits, damaged, slowest = zip(*(results.get() for _ in running), strict=True)
     print(f"  {sum(reads):,} reads, {sum(hits):,} hits, all right; slowest {max(slowest):.2f} s")
@@ -141,8 +142,8 @@ def killed(folder, count=200):
         for first in range(0, count, 2):
             writers = [started(write_forever, url, seed) for seed in range(first, count)[:2]]
             time.sleep(rng.uniform(0.01, 0.2))
-            deadline = time.monotonic() + PATIENCE
-            while first % 4 and not changing():  # every other pair, at the worst moment
+            deadline = time.monotonic() + HANG_SECONDS
+            while first % 4 and not changing():  # Every other pair dies in mid-write.
                 require(time.monotonic() < deadline, "the writers hang")
             kill(*writers)
             caught += changing()
@@ -198,7 +199,7 @@ def restart(folder, count=20):
                 server.kill()
                 time.sleep(rng.uniform(0, 0.1))
                 server.start()
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + HANG_SECONDS
             while not server.client.info()["evicted_keys"]:
                 require(time.monotonic() < deadline, "the writers did not come back")
                 time.sleep(0.05)
@@ -206,13 +207,13 @@ def restart(folder, count=20):
         used = sum(map(server.client.strlen, server.client.keys()))
         print(f"  {count} restarts; {used:,} bytes of a budget of {limit:,}")
         require(used <= limit, "the budget is broken")
-        server.client.flushall()  # its clock is too coarse to tell the next prompt from these
+        server.client.flushall()  # Its LRU clock is too coarse to spare the next prompt.
         require_working(server.url)
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    sys.stdout.reconfigure(line_buffering=True)  # or forked children would repeat it
+    sys.stdout.reconfigure(line_buffering=True)  # Forked children would repeat buffered output.
     trials, arguments = {"killed": killed, "full": full, "restart": restart}, sys.argv[1:]
     if len(arguments) == 3:
         sys.exit(full(Path(arguments[2]), int(arguments[1])))

@@ -1,4 +1,4 @@
-"""The memory tier against copying the raw cache from pinned memory, at Llama-3-8B's shape.
+"""Times the memory tier against a raw copy from pinned memory, at Llama-3-8B's shape.
 
 Usage: python benchmarks/store_gpu.py [DEVICE [LAYERS [TOKENS]]]
 """
@@ -46,7 +46,7 @@ pages = [list(kind) for kind in pool]
 slots = torch.randperm(tokens // PAGE_SIZE)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)
 slots = slots.flatten().to(device)
 
-budget = int(0.6 * raw.nbytes)  # two such prompts, and a part of a third
+budget = int(0.6 * raw.nbytes)  # It holds two such prompts, and a part of a third.
 with PrefixStore("memory://", "benchmark", max_bytes=budget) as store:
     store.put(ids, cache)
     store.flush()

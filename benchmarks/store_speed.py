@@ -1,4 +1,4 @@
-"""A store on the CPU: time to first token, tokens held in a budget, look-ups, and the tiers' rates.
+"""Measures a store on the CPU: time to first token, capacity, look-ups, and the tiers' rates.
 
 Usage: python benchmarks/store_speed.py [first_token | capacity | look_up | rates]...
 """
@@ -31,7 +31,7 @@ NAME, PROMPT = "HuggingFaceTB/SmolLM2-135M", 4096
 
 
 def model_and_prompt():
-    """In f32, which a processor without bf16 instructions recomputes the fastest."""
+    """Loads the model in f32, which a processor without bf16 instructions runs the fastest."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     text = (ROOT / "samples/prompt.txt").read_text() + inspect.getsource(shutil)[:24000]
@@ -80,7 +80,7 @@ def first_token(folder):
 
 
 def capacity(folder):
-    """After three times as much has been put as fits."""
+    """Counts the tokens that a budget holds, after three times as much has been put as fits."""
     from kvcodec.integrations import hf
 
     model, ids = model_and_prompt()
@@ -102,7 +102,7 @@ def capacity(folder):
 
 
 def look_up(folder):
-    """Of prompts of 20 chunks, chosen at random; the two sizes are timed in turns."""
+    """Times look-ups of random prompts of 20 chunks, in a small and a large store by turns."""
     cache = KVCache([np.ones((1, 20 * 256, 4), np.float16)])
 
     def ids(number):
@@ -134,7 +134,7 @@ def look_up(folder):
 
 
 def rates(folder):
-    """Reading and checking eight chunks of Llama-3-8B's shape, without decoding them."""
+    """Times reading and checking eight chunks of Llama-3-8B's shape, without decoding them."""
     cache = grown(kvcodec.load(ROOT / "samples/smollm2-135m.safetensors"), 32, 2048, "cpu")
     with Server(folder / "server") as server:
         urls = [(folder / "disk").as_uri(), server.url]
@@ -142,7 +142,7 @@ def rates(folder):
             store.put(range(2048), cache)
         print(f"{store.stats().bytes_stored / 2048:,.0f} bytes a token, {store.stats().ratio:.2f}x")
         for url in urls:
-            tier = open_tier(url, None, 30)
+            tier = open_tier(url, max_bytes=None, timeout=30)
             listed = list(tier.listing())
             keys = [each.key for each in listed]
 

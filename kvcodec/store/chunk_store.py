@@ -14,20 +14,13 @@ from typing_extensions import TypeVar
 from kvcodec import codec
 from kvcodec.cache import KVCache
 from kvcodec.coding.options import CodingKeywords, CodingOptions
-from kvcodec.container import Container, Header
+from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, brief, positive_number, token_range, whole_number
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Array, SlotMap, device_of, resolve_device
 from kvcodec.runtime.paths import StrPath
 from kvcodec.store.keys import CHUNK, Chain, label, root_hash
-from kvcodec.store.loading import (
-    Decode,
-    Destinations,
-    Restored,
-    chunk_in,
-    decode_keywords,
-    decode_leading,
-)
+from kvcodec.store.loading import Decode, Destinations, Restored, decode_keywords, decode_leading
 from kvcodec.store.saving import Chunker, Inventory
 from kvcodec.store.stack import TierStack
 from kvcodec.store.statistics import Statistics
@@ -89,9 +82,6 @@ class ChunkStore(Generic[K]):
         urls = url if isinstance(url, list | tuple) and url else [url]
         tiers = [open_tier(each, budget, timeout) for each in urls]
         self._stack = TierStack(tiers, timeout, queue_bytes)
-        # The header that was last loaded for each chunk of a prefix. While it is held, an equal one
-        # from a file or a server is not parsed again, and comes with its tables for decoding.
-        self._headers: dict[int, Header] = {}
         self._pid, self._closed = os.getpid(), False
         self._callers: list[int] = []  # the thread of each call in progress
         self._call_ended = threading.Condition()
@@ -220,8 +210,6 @@ class ChunkStore(Generic[K]):
                 each.entry.pin(device)
         result = decode_leading(self._stack, fetched, first * size, size, decode)
         chunks = first + len(fetched)  # `decode_leading` has dropped those that cannot serve.
-        for number, each in enumerate(fetched, first):
-            self._headers[number] = chunk_in(each.entry, number * size, size).header
         if fetched:
             self._stack.record_hit(fetched, Access(keys[:chunks], device))
         return result, max(min(chunks * size, end), start)
@@ -280,7 +268,6 @@ class ChunkStore(Generic[K]):
             self._closed = True
             self._call_ended.wait_for(lambda: own.issuperset(self._callers))
         self._stack.close()
-        self._headers.clear()
 
     def __enter__(self) -> Self:
         return self

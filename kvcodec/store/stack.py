@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
+from kvcodec.container import Header
 from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store.entry import Entry, EntryHeader
 from kvcodec.store.save_queue import SaveQueue
@@ -48,6 +49,7 @@ class TierStack:
         self._queued: dict[bytes, Entry] = {}
         self._suspects: set[bytes] = set()
         self._trusted: set[bytes] = set()
+        self._headers: dict[int, Header] = {}
         # The monotonic times before which a tier gets no calls, no writes and no warning.
         self._calls_resume = dict.fromkeys(tiers, 0.0)
         self._writes_resume = dict.fromkeys(tiers, 0.0)
@@ -126,8 +128,10 @@ class TierStack:
                 try:
                     if isinstance(data, OSError | MemoryError):
                         self._note_unreadable(key, tier, data, repairing=repairing)
+                    elif isinstance(data, Entry):
+                        found[key] = Fetched(key, data, tier)
                     elif data is not None:
-                        entry = data if isinstance(data, Entry) else Entry.checked(key, data)
+                        self._keep_header(entry := Entry.checked(key, data))
                         found[key] = Fetched(key, entry, tier)
                 except UnknownFormatError as error:
                     found[key] = None
@@ -137,6 +141,17 @@ class TierStack:
                     self._note_damage(key, tier, error)
                     self._remove(key, tier)
         return found
+
+    def _keep_header(self, entry: Entry) -> None:
+        """Holds the parsed .kvc header that was last read or written for each chunk's position.
+
+        Chunks at the same position of different prompts have equal headers. While one is held, the
+        others are not parsed again, and come with its tables for decoding. A window entry, whose
+        `start` is a list, has no such equals.
+        """
+        if stored := entry.container:
+            if isinstance(start := stored.header.layout.attributes.start, int):
+                self._headers[start] = stored.header
 
     def _note_unreadable(self, key: bytes, tier: Tier, cause: Exception, repairing: bool) -> None:
         """A mere load keeps the entry, which may be readable later or for another user."""
@@ -227,6 +242,7 @@ class TierStack:
 
         self._suspects.discard(key)
         self._trust([key])
+        self._keep_header(entry)
         if self._queued.setdefault(key, entry) is not entry:  # Another thread was faster.
             return True
         taken = False
@@ -276,6 +292,6 @@ class TierStack:
     def close(self) -> None:
         """Waits for the queue, and frees all but the counters."""
         self.queue.flush()
-        self._trusted, self._suspects = set(), set()
+        self._trusted, self._suspects, self._headers = set(), set(), {}
         for tier in self._tiers:
             tier.close()

@@ -1,3 +1,5 @@
+"""`kvcodec store`, and the golden store that pins the format of keys and entries."""
+
 import hashlib
 import json
 import os

@@ -20,7 +20,7 @@ from kvcodec.store.tiers import disk
 
 IDS = list(range(32))
 CACHE = KVCache([np.random.default_rng(0).standard_normal((1, 32, 16), np.float32)])
-ENTRY_BYTES = 4096 + 128  # that one chunk of it takes of a directory's budget
+ENTRY_BYTES = 4096 + 128  # One chunk of CACHE takes this much of a directory's budget.
 
 
 def put(url, salts, **options):

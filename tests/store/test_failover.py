@@ -65,7 +65,7 @@ def test_saves_follow_a_primary_that_steps_down(tmp_path, small, named):
 
 @contextlib.contextmanager
 def proxy(targets):
-    """Gives a port whose new connections lead to the last of the `targets`, as a name's would."""
+    """Yields a port whose new connections lead to the last of `targets`, as a DNS name would."""
     listener, peers, done = socket.create_server(("127.0.0.1", 0)), {}, threading.Event()
 
     def relay():
@@ -104,21 +104,21 @@ def test_saves_follow_an_address_that_moves_to_the_new_primary(tmp_path, small):
 
 
 def test_a_replica_serves_loads_until_another_is_promoted(tmp_path, small):
-    with several(tmp_path, 3) as (primary, replica, heir):
+    with several(tmp_path, 3) as (primary, replica, successor):
         follow(replica, primary)
-        follow(heir, primary)
-        with opened(url_of(primary, replica, heir) + "?ttl=1h", lossless=True) as store:
+        follow(successor, primary)
+        with opened(url_of(primary, replica, successor) + "?ttl=1h", lossless=True) as store:
             save(store, small, "before")
-            wait_until(lambda: replica.client.dbsize() == heir.client.dbsize() == 2)
+            wait_until(lambda: replica.client.dbsize() == successor.client.dbsize() == 2)
             primary.kill()
             save(store, small, "in between")
             assert store.stats().dropped
             for _ in range(3):
                 assert_same(store.get(IDS, salt="before"), head(small, 64))
                 store.flush()
-            heir.client.replicaof("NO", "ONE")
+            successor.client.replicaof("NO", "ONE")
             save(store, small, "after")
-            assert heir.client.dbsize() == 4
+            assert successor.client.dbsize() == 4
 
 
 @pytest.mark.parametrize("joins", ["before", "later"])
@@ -169,8 +169,10 @@ def test_closing_beside_loads_gives_hits_or_refusals(tmp_path, small):
                 store.flush()
                 started = threading.Event()
                 threads = [threading.Thread(target=load, args=(store, started)) for _ in range(4)]
-                [thread.start() for thread in threads]
+                for thread in threads:
+                    thread.start()
                 started.wait()
-            [thread.join() for thread in threads]
+            for thread in threads:
+                thread.join()
         assert outcomes == {256, KVCodecError}
         wait_until(lambda: len(server.client.client_list()) == 1)

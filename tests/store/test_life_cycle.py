@@ -16,6 +16,7 @@ from support.sliding import LONG, wrapped
 from support.stores import IDS, files, opened
 
 from kvcodec import KVCache
+from kvcodec.container import Header
 from kvcodec.store.entry import Entry
 from kvcodec.store.tiers import memory
 
@@ -124,3 +125,22 @@ def test_connections_are_closed(tmp_path, small, ending):
             wait_for_the_saving_thread()
             gc.collect()  # The client's connections are in reference cycles.
         wait_until(lambda: len(server.client.client_list()) == 1, 5)
+
+
+def test_one_parsed_header_is_held_for_each_position_until_the_store_closes(tmp_path):
+    def live_headers():
+        gc.collect()
+        headers = (each for each in gc.get_objects() if type(each) is Header)
+        return sum(each.layout.arrays[0].dim == 6 for each in headers)  # No other test has these.
+
+    rows = np.zeros((1, 20, 6), np.float32)
+    with opened(tmp_path, chunk_tokens=1, lossless=True) as store:
+        for salt in range(3):
+            store.put(range(20), KVCache([rows], metadata={"salt": salt}), salt=salt)
+            store.put(range(20), KVCache([rows[:, 10 + salt :]], start=[10 + salt]), salt=[salt])
+        store.flush()
+        assert live_headers() == 20
+    assert live_headers() == 0
+    with opened(tmp_path, chunk_tokens=1, lossless=True) as store:
+        assert store.get(range(15), salt=0).tokens == live_headers() == 15
+    assert live_headers() == 0

@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 from support.stores import flip
 
 from kvcodec import KVCache, PrefixStore
+from kvcodec.runtime.arithmetic import ceil_div
 
 SPAN = 4
 DAMAGE = {"flip": flip, "cut": lambda path: os.truncate(path, 40), "delete": Path.unlink}
@@ -38,7 +39,7 @@ prompts = Bundle("prompts")  # a few for each run, so that most calls meet what 
 
 
 def true_rows(ids, salt):
-    """`[keys or values, layers, heads, tokens, dim]`. A token's depend on all tokens up to it."""
+    """Returns `[keys or values, layers, heads, tokens, dim]`, where a row depends on its prefix."""
     rows = np.empty((2, 2, 1, len(ids), 8), np.float32)
     for t in range(len(ids)):
         seed = zlib.crc32(repr((salt, ids[: t + 1])).encode())
@@ -72,8 +73,8 @@ class StoreMachine(RuleBasedStateMachine):
         return any(tier.get(name) for tier in self.chunks.values())
 
     def load(self, ids, salt, start, end):
-        """Where a load should end. It removes the damage that it reads, and fills tiers."""
-        names = self.names(ids, salt)[start // SPAN : -(-end // SPAN)] if start < end else []
+        """Returns where a load should end. A load removes damage that it reads, and fills tiers."""
+        names = self.names(ids, salt)[start // SPAN : ceil_div(end, SPAN)] if start < end else []
         memory, disk = self.chunks.get("memory", {}), self.chunks.get("disk", {})
         count = [*map(self.is_sound, names), False].index(False)
         for name in names:
@@ -92,7 +93,7 @@ class StoreMachine(RuleBasedStateMachine):
     def put(self, ids, salt, start):
         start, names = min(start, len(ids)), self.names(ids, salt)
         kept = [name for name in names if self.is_sound(name)]
-        new = [name for name in names[-(-start // SPAN) :] if name not in kept]
+        new = [name for name in names[ceil_div(start, SPAN) :] if name not in kept]
         cache = KVCache(*true_rows(ids, salt)[..., start:, :], start=start)
         assert self.store.put(ids, cache, salt=salt) == SPAN * len(new)
         for tier in self.chunks.values():

@@ -24,7 +24,7 @@ def size(request, monkeypatch):
 
 
 def stored(url, cache, ids=LONG):
-    """An open store that has written the cache."""
+    """Returns an open store that has written the cache."""
     store = opened(url, chunk_tokens=8, lossless=True)
     store.put(ids, cache)
     store.flush()
@@ -36,7 +36,7 @@ def restored(url):
         return store.get(LONG)
 
 
-def test_one_put_mends_damage_of_every_kind_at_once(tmp_path, small):
+def test_one_put_repairs_damage_of_every_kind_at_once(tmp_path, small):
     with opened(tmp_path, chunk_tokens=16) as store:
         store.put(IDS, small)
         whole = store.get(IDS)
@@ -50,7 +50,7 @@ def test_one_put_mends_damage_of_every_kind_at_once(tmp_path, small):
 
 
 @pytest.mark.parametrize("first", ["a load", "another store's load", "an eviction"])
-def test_one_put_mends_damage_beyond_where_loads_end(tmp_path, small, size, first):
+def test_one_put_repairs_damage_beyond_where_loads_end(tmp_path, small, size, first):
     cache = head(small, 200)
     with stored(tmp_path, cache) as store:
         paths = files(tmp_path)
@@ -76,7 +76,7 @@ def test_a_load_discards_every_bad_stream_that_it_has_read(tmp_path, small, size
 
 
 @pytest.mark.parametrize("hit", [["near"], ["far"], ["near", "far"]], ids=" and ".join)
-def test_one_put_mends_every_tier_of_damage_that_no_load_has_met(tmp_path, small, hit):
+def test_one_put_repairs_every_tier_of_damage_that_no_load_has_met(tmp_path, small, hit):
     cache, tiers = head(small, 200), [tmp_path / "near", tmp_path / "far"]
     with stored(tiers, head(cache, 160), LONG[:160]) as store:
         for name in hit:
@@ -89,7 +89,7 @@ def test_one_put_mends_every_tier_of_damage_that_no_load_has_met(tmp_path, small
 
 @pytest.mark.skipif(not servers.PROGRAM, reason=servers.MISSING)
 @pytest.mark.parametrize("nearer", [[], ["memory://"]], ids=["alone", "behind memory"])
-def test_one_put_mends_a_server(tmp_path, small, nearer):
+def test_one_put_repairs_a_server(tmp_path, small, nearer):
     cache = head(small, 200)
     with servers.Server(tmp_path) as server, stored([*nearer, server.url], cache) as store:
         for name in server.client.keys()[::3]:
@@ -108,7 +108,7 @@ def test_a_large_put_after_a_hit_reads_at_most_the_head(tmp_path, small, monkeyp
         assert store.put(LONG, head(small, 200)) == 40 and len(asked) == 1
 
 
-def test_a_new_stores_put_mends_a_large_prefix_and_reads_it_once(tmp_path, small, monkeypatch):
+def test_a_new_stores_put_repairs_a_large_prefix_and_reads_it_once(tmp_path, small, monkeypatch):
     monkeypatch.setattr(saving, "SMALL_CACHE_BYTES", 0)
     stored(tmp_path, cache := head(small, 200)).close()
     for path in files(tmp_path)[3::9]:
@@ -131,7 +131,7 @@ def test_the_entries_known_to_be_sound_are_bounded(tmp_path, small, monkeypatch)
 
 
 @pytest.mark.parametrize("places", [[0], [1], [3, 14], [25], [26], [0, 2, 12, 25, 26]], ids=str)
-def test_one_put_mends_a_windows_chunks_parts_mark_and_window(tmp_path, size, places):
+def test_one_put_repairs_a_windows_chunks_parts_mark_and_window(tmp_path, size, places):
     cache = wrapped(200, 180)
     with stored(tmp_path, wrapped(16, 0), LONG[:16]) as store:
         store.put(LONG, cache)
@@ -147,7 +147,7 @@ def test_one_put_mends_a_windows_chunks_parts_mark_and_window(tmp_path, size, pl
 
 
 def make_unreadable(monkeypatch, path, code):
-    """For as long as it is this very file, as with a bad sector."""
+    """Makes opening `path` fail until the file is replaced, as a bad sector would."""
     real_open, twin = os.open, path.parent.parent / "twin"
     os.link(path, twin)
 

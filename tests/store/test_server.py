@@ -1,3 +1,5 @@
+"""The tier in a Valkey or Redis server or cluster, against real servers on loopback."""
+
 import signal
 import subprocess
 
@@ -181,14 +183,14 @@ def test_a_cluster(tmp_path, small, capsys):
             assert store.lookup(IDS) == 256
             source, target = nodes[:2]
             name = source.client.randomkey()
-            slot = source.cluster("KEYSLOT", name)
-            target.cluster("SETSLOT", slot, "IMPORTING", source.cluster("MYID"))
-            source.cluster("SETSLOT", slot, "MIGRATING", target.cluster("MYID"))
-            names = source.cluster("GETKEYSINSLOT", slot, 99)
+            hash_slot = source.cluster("KEYSLOT", name)
+            target.cluster("SETSLOT", hash_slot, "IMPORTING", source.cluster("MYID"))
+            source.cluster("SETSLOT", hash_slot, "MIGRATING", target.cluster("MYID"))
+            names = source.cluster("GETKEYSINSLOT", hash_slot, 99)
             source.client.migrate("127.0.0.1", target.port, names, 0, 5000, auth=PASSWORD)
-            assert_same(store.get(IDS), small)  # while the slot moves
+            assert_same(store.get(IDS), small)  # while the hash slot moves
             for node in (target, source, nodes[2]):
-                node.cluster("SETSLOT", slot, "NODE", target.cluster("MYID"))
+                node.cluster("SETSLOT", hash_slot, "NODE", target.cluster("MYID"))
             assert_same(store.get(IDS), small)  # and after
             store.flush()
             assert not store.stats().errors

@@ -1,3 +1,5 @@
+"""`PrefixStore` on the memory and disk tiers: hits, misses, eviction and refusals."""
+
 import json
 import logging
 import threading
@@ -257,8 +259,10 @@ def test_threads_share_a_store(url, small):
 
     with opened(url, lossless=True, max_bytes="120kB", queue_bytes="40kB") as store:
         threads = [threading.Thread(target=work, args=(seed,)) for seed in range(4)]
-        [thread.start() for thread in threads]
-        [thread.join() for thread in threads]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
         assert not failures and len(hits) > 12
         assert store.stats().evicted and not store.stats().errors
 

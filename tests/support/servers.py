@@ -19,6 +19,7 @@ def free_ports(count):
 
 
 def wait_until(holds, seconds=30):
+    """Polls `holds` until it returns true, and fails after `seconds`."""
     deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline, "waited in vain"
@@ -26,7 +27,10 @@ def wait_until(holds, seconds=30):
 
 
 class Server:
-    """`settings` are those of its config, with _ for -. `{spare}` in one is another free port."""
+    """A server process on a free port, which a `with` block kills at its end.
+
+    `settings` are those of its config, with _ for -. `{spare}` in one stands for another free port.
+    """
 
     def __init__(self, folder, **settings):
         import valkey
@@ -70,7 +74,7 @@ class Server:
 
 @contextlib.contextmanager
 def cluster(folder, **settings):
-    """Three primaries."""
+    """Runs a cluster of three primaries, which share the 16,384 hash slots evenly."""
     settings |= {"cluster_enabled": "yes", "cluster_port": "{spare}"}
     with contextlib.ExitStack() as stack:
         nodes = [stack.enter_context(Server(folder / str(i), **settings)) for i in range(3)]
