@@ -1,4 +1,4 @@
-"""The time that `get` spends on each chunk, as prompts grow. Chunks are tiny, so it is Python's.
+"""Times `get` for each chunk as prompts grow. Chunks are tiny, so the time is all Python's.
 
 Usage: python benchmarks/store_chunks.py
 """

@@ -1,13 +1,12 @@
 """The store that saves, finds and loads chunks by key. It owns the tiers and their life cycle."""
 
 import contextlib
-import logging
 import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Generic, Self, Unpack
+from typing import Generic, Self, TypeAlias, Unpack
 
 from typing_extensions import TypeVar
 
@@ -23,7 +22,7 @@ from kvcodec.store.keys import CHUNK, Chain, label, root_hash
 from kvcodec.store.loading import Decode, Destinations, Restored, decode_keywords, decode_leading
 from kvcodec.store.saving import Chunker, Inventory
 from kvcodec.store.stack import TierStack
-from kvcodec.store.statistics import Statistics
+from kvcodec.store.statistics import Statistics, log
 from kvcodec.store.tiers import open_tier
 from kvcodec.store.tiers.protocol import Access
 from kvcodec.store.units import byte_count
@@ -32,9 +31,9 @@ from kvcodec.store.windows import Windows, has_wrapped
 # What a call names its prefix by. A subclass that overrides `_chain` may choose another type.
 K = TypeVar("K", default=Sequence[bytes])
 T = TypeVar("T")
+Shards: TypeAlias = Sequence[object] | None  # None stands for the store's own shard.
 _MAX_CHUNK_TOKENS = 1 << 20
 _MAX_TIMEOUT = 86400  # Longer timeouts are cut to a day, since locks and sockets refuse huge ones.
-_log = logging.getLogger("kvcodec.store")
 
 
 class ChunkStore(Generic[K]):
@@ -87,13 +86,7 @@ class ChunkStore(Generic[K]):
         self._call_ended = threading.Condition()
 
     def put(
-        self,
-        hashes: K,
-        /,
-        cache: KVCache,
-        *,
-        salt: object = None,
-        slots: SlotMap | None = None,
+        self, hashes: K, /, cache: KVCache, *, salt: object = None, slots: SlotMap | None = None
     ) -> int:
         """Compresses the chunks that are missing or damaged, and queues them for writing.
 
@@ -114,13 +107,7 @@ class ChunkStore(Generic[K]):
             return inventory.complete(device_of(cache.keys[0]))
 
     def lookup(
-        self,
-        hashes: K,
-        /,
-        *,
-        salt: object = None,
-        end: int | None = None,
-        shards: Sequence[object] | None = None,
+        self, hashes: K, /, *, salt: object = None, end: int | None = None, shards: Shards = None
     ) -> int:
         """Returns how many leading tokens are stored, up to `end`.
 
@@ -144,13 +131,7 @@ class ChunkStore(Generic[K]):
             return stored
 
     def get(
-        self,
-        hashes: K,
-        /,
-        *,
-        salt: object = None,
-        device: object = "cpu",
-        end: int | None = None,
+        self, hashes: K, /, *, salt: object = None, device: object = "cpu", end: int | None = None
     ) -> Restored | None:
         """Returns the longest stored prefix of at most `end` tokens in new tensors, or None."""
         with self._call("get", hashes, salt) as chain:
@@ -219,7 +200,7 @@ class ChunkStore(Generic[K]):
         tokens = {"tokens_asked": end - start, "tokens_restored": reached - start}
         self._stack.counters.add(hits=int(hit), misses=int(not hit), missing=int(short), **tokens)
         if short:
-            _log.info("the chunk at token %d of %d is missing or evicted", reached, end)
+            log.info("the chunk at token %d of %d is missing or evicted", reached, end)
 
     def _windows(self, chain: Chain, shard: bytes) -> Windows:
         return Windows(self._stack, self.options, chain, shard)

@@ -1,7 +1,6 @@
 """Decodes stored chunks, up to the first that cannot serve, into new tensors or the caller's."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -17,6 +16,7 @@ from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Array, SlotMap, device_of, is_array, resolve_device
 from kvcodec.store.entry import Entry
 from kvcodec.store.stack import Fetched, TierStack
+from kvcodec.store.statistics import log
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 Restored: TypeAlias = KVCache["torch.Tensor"]
 T = TypeVar("T")
 Decode: TypeAlias = Callable[[list[Container]], T]
-_log = logging.getLogger("kvcodec.store")
 
 
 class Signature(NamedTuple):
@@ -91,8 +90,8 @@ def _count_usable(stack: TierStack, fetched: list[Fetched], start: int, size: in
             if not usable or _can_follow(usable[-1], stored):
                 usable.append(stored)
             else:
-                stack.suspect(each.key)
-                _log.warning(
+                stack.suspects.remember(each.key)
+                log.warning(
                     "the chunk at token %d differs from those before it in dtype or fp8 scale, "
                     "so the hit ends there",
                     stored.header.layout.start,

@@ -11,7 +11,7 @@ import numpy as np
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import Array, Integers, SlotMap, is_tensor
-from kvcodec.store.chunk_store import ChunkStore
+from kvcodec.store.chunk_store import ChunkStore, Shards
 from kvcodec.store.keys import Chain
 from kvcodec.store.loading import Restored
 
@@ -60,12 +60,7 @@ class PrefixStore(ChunkStore[Ids]):
         return super().put(token_ids, cache, salt=salt, slots=slots)
 
     def lookup(
-        self,
-        token_ids: Ids,
-        *,
-        salt: object = None,
-        end: int | None = None,
-        shards: Sequence[object] | None = None,
+        self, token_ids: Ids, *, salt: object = None, end: int | None = None, shards: Shards = None
     ) -> int:
         """Returns how many leading tokens are stored, up to `end`.
 

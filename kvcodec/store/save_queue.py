@@ -1,13 +1,11 @@
 """A bounded queue of writes, and the thread that runs them one at a time."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 
 from kvcodec.runtime.threads import python_is_exiting
-
-_log = logging.getLogger("kvcodec.store")
+from kvcodec.store.statistics import log
 
 
 class SaveQueue:
@@ -60,7 +58,7 @@ class SaveQueue:
             try:
                 job()
             except Exception:
-                _log.exception("saving failed")
+                log.exception("saving failed")
             del job  # Its bytes must be freed before a waiter is told that there is room.
             with self._changed:
                 self._jobs.popleft()

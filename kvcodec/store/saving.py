@@ -128,11 +128,11 @@ class Inventory:
         self._some_agree = False
 
         after_a_gap = False
-        for each in needed[0 if small else self._count_trusted(needed) :]:
+        for each in needed[0 if small else self._count_trusted() :]:
             self._examine(each, decode=small and after_a_gap)
             after_a_gap = after_a_gap or each.key in self.absent
         if self._differing:
-            self._resolve_differences(needed)
+            self._resolve_differences()
 
     def complete(self, device: str) -> int:
         """Refreshes the stored entries, and compresses and queues the absent ones.
@@ -151,20 +151,19 @@ class Inventory:
                 saved += tokens
         return saved
 
-    def _count_trusted(self, needed: Sequence[Needed]) -> int:
+    def _count_trusted(self) -> int:
         """Returns how many leading entries of a large cache need no further reading."""
-        for count, each in enumerate(needed):
-            if each.key in self.absent or not self._stack.is_trusted(each.key):
+        for count, key in enumerate(self._keys):
+            if key in self.absent or key in self._stack.suspects or key not in self._stack.trusted:
                 if not count:
                     return 0
-                self._examine(needed[0], decode=False)  # New entries must agree with the first.
+                self._examine(self._needed[0], decode=False)  # New entries must agree with it.
                 return count if self._some_agree else 1
-        return len(needed)
+        return len(self._keys)
 
     def _examine(self, needed: Needed, *, decode: bool) -> None:
         """Reads one entry. With `decode`, it also finds bad streams that no load has reached."""
-        fetched = None if needed.key in self.absent else self._stack.examine(needed.key)
-        if fetched is None:
+        if needed.key in self.absent or not (fetched := self._stack.examine(needed.key)):
             self.absent.add(needed.key)
         elif isinstance(fetched, Fetched):
             try:
@@ -188,10 +187,10 @@ class Inventory:
         if fetched.tier:
             self._verified[needed.key] = fetched.tier
 
-    def _resolve_differences(self, needed: Sequence[Needed]) -> None:
+    def _resolve_differences(self) -> None:
         """Keeps a prefix that is wholly of another signature. In a mixed one, this cache wins."""
-        if needed[0].key in self._differing and not self._some_agree:
-            if any(each.encode and each.key in self.absent for each in needed):
+        if self._keys[0] in self._differing and not self._some_agree:
+            if any(each.encode and each.key in self.absent for each in self._needed):
                 raise KVCodecError(
                     "the start of this prefix is stored with other shapes, dtypes or fp8 scales, "
                     "so this cache cannot continue it; keep those the same, or name them in salt="

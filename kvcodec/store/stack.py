@@ -11,7 +11,7 @@ from kvcodec.container import Header
 from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store.entry import Entry, EntryHeader
 from kvcodec.store.save_queue import SaveQueue
-from kvcodec.store.statistics import Counters, Statistics
+from kvcodec.store.statistics import Counters, Statistics, log
 from kvcodec.store.tiers.protocol import Access, Tier
 
 Result = TypeVar("Result")
@@ -24,7 +24,6 @@ _KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
 _MAX_SUSPECTS = 4096
 _MAX_TRUSTED = 1 << 16  # This many keys take about 8 MB.
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # These are not the entry's fault.
-_log = logging.getLogger("kvcodec.store")
 
 
 class Fetched(NamedTuple):
@@ -35,11 +34,26 @@ class Fetched(NamedTuple):
     tier: Tier | None
 
 
+class BoundedSet(set[bytes]):
+    """A set of keys that is only a hint, and so may forget them all when it is full."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def remember(self, *keys: bytes) -> None:
+        if len(self) >= self._limit:
+            self.clear()
+        self.update(keys)
+
+
 class TierStack:
     """Reads each entry from the nearest tier that has it, and writes to all in the background.
 
-    It also remembers which keys are *trusted*, because this object has written or read them, and
-    which are *suspect*, because a load has failed on them. `Inventory` goes by those.
+    Attributes:
+        trusted: the keys whose entries this object has written or read. A `put` need not read them
+            again, and one that is forgotten costs one more read.
+        suspects: the keys on which a load has failed, although a tier may hold them. The next `put`
+            examines them, and a load that still fails adds a forgotten one again.
     """
 
     def __init__(self, tiers: Sequence[Tier], timeout: float, queue_bytes: int) -> None:
@@ -47,8 +61,7 @@ class TierStack:
         self.counters = Counters()
         self.queue = SaveQueue(queue_bytes)
         self._queued: dict[bytes, Entry] = {}
-        self._suspects: set[bytes] = set()
-        self._trusted: set[bytes] = set()
+        self.trusted, self.suspects = BoundedSet(_MAX_TRUSTED), BoundedSet(_MAX_SUSPECTS)
         self._headers: dict[int, Header] = {}
         # The monotonic times before which a tier gets no calls, no writes and no warning.
         self._calls_resume = dict.fromkeys(tiers, 0.0)
@@ -85,30 +98,11 @@ class TierStack:
 
         An "unknown" entry is a later kvcodec's, and must be left alone.
         """
-        self._suspects.discard(key)
+        self.suspects.discard(key)
         if not (read := self._read([key], self._tiers, repairing=True)):
             return None
-        self._trust([key])
+        self.trusted.remember(key)
         return read[key] or "unknown"
-
-    def is_trusted(self, key: bytes) -> bool:
-        """Tells whether this object has written or read the entry, and no load has failed on it."""
-        return key in self._trusted and not self.is_suspect(key)
-
-    def _trust(self, keys: Sequence[bytes]) -> None:
-        if len(self._trusted) >= _MAX_TRUSTED:  # Each forgotten key costs one more read.
-            self._trusted.clear()
-        self._trusted.update(keys)
-
-    def is_suspect(self, key: bytes) -> bool:
-        """Tells whether a load failed on this entry, which a tier may hold all the same."""
-        return key in self._suspects
-
-    def suspect(self, key: bytes) -> None:
-        """Notes that a load failed on this entry, so that the next `put` examines it."""
-        if len(self._suspects) >= _MAX_SUSPECTS:  # A load that still fails will add its key again.
-            self._suspects.clear()
-        self._suspects.add(key)
 
     def _read(
         self, keys: Sequence[bytes], tiers: Sequence[Tier], *, repairing: bool = False
@@ -149,9 +143,8 @@ class TierStack:
         others are not parsed again, and come with its tables for decoding. A window entry, whose
         `start` is a list, has no such equals.
         """
-        if stored := entry.container:
-            if isinstance(start := stored.header.layout.attributes.start, int):
-                self._headers[start] = stored.header
+        if entry.container and isinstance(entry.container.header.layout.attributes.start, int):
+            self._headers[entry.container.header.layout.start] = entry.container.header
 
     def _note_unreadable(self, key: bytes, tier: Tier, cause: Exception, repairing: bool) -> None:
         """A mere load keeps the entry, which may be readable later or for another user."""
@@ -161,13 +154,13 @@ class TierStack:
             if repairing:
                 self._remove(key, tier)
             else:
-                self.suspect(key)
+                self.suspects.remember(key)
 
     def _note_damage(self, key: bytes, tier: Tier | None, cause: Exception) -> None:
         self.counters.add(damaged=1)
-        self.suspect(key)
+        self.suspects.remember(key)
         where = f" in {tier.name}" if tier else ""
-        _log.warning("entry %s%s is not served: %s", key.hex(), where, cause)
+        log.warning("entry %s%s is not served: %s", key.hex(), where, cause)
 
     def discard(self, fetched: Fetched, cause: Exception) -> None:
         """Removes an entry that is damaged although its checksum is right."""
@@ -187,7 +180,8 @@ class TierStack:
 
     def record_hit(self, fetched: Sequence[Fetched], access: Access) -> None:
         """Counts entries that a load has decoded, and refreshes them in every tier."""
-        self._trust(keys := [each.key for each in fetched])
+        keys = [each.key for each in fetched]
+        self.trusted.remember(*keys)
         names = [each.tier.name if each.tier else "queue" for each in fetched]
         self.counters.add(names, bytes_read=sum([each.entry.size for each in fetched]))
         far = {each.key: each.entry for each in fetched if each.tier not in (None, self._tiers[0])}
@@ -240,8 +234,8 @@ class TierStack:
             finally:
                 self._queued.pop(key, None)
 
-        self._suspects.discard(key)
-        self._trust([key])
+        self.suspects.discard(key)
+        self.trusted.remember(key)
         self._keep_header(entry)
         if self._queued.setdefault(key, entry) is not entry:  # Another thread was faster.
             return True
@@ -252,7 +246,7 @@ class TierStack:
             if not taken:
                 self._queued.pop(key, None)
                 self.counters.add(dropped=1)
-                _log.warning("the saving queue is full, so the rest of a prefix is not stored")
+                log.warning("the saving queue is full, so the rest of a prefix is not stored")
         return taken
 
     def _write(self, tier: Tier, key: bytes, entry: Entry, access: Access) -> None:
@@ -283,7 +277,7 @@ class TierStack:
         level, now = logging.DEBUG, time.monotonic()
         if now >= self._warnings_resume[tier]:
             level, self._warnings_resume[tier] = logging.WARNING, now + _WARNING_SECONDS
-        _log.log(level, "%s %s: %s", tier.name, what, cause)
+        log.log(level, "%s %s: %s", tier.name, what, cause)
 
     def statistics(self) -> Statistics:
         evicted = sum(tier.evicted for tier in self._tiers)
@@ -292,6 +286,7 @@ class TierStack:
     def close(self) -> None:
         """Waits for the queue, and frees all but the counters."""
         self.queue.flush()
-        self._trusted, self._suspects, self._headers = set(), set(), {}
+        for kept in (self.trusted, self.suspects, self._headers):
+            kept.clear()
         for tier in self._tiers:
             tier.close()

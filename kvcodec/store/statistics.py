@@ -1,11 +1,13 @@
-"""What one store object has done since it was opened."""
+"""What a store reports: its log, and the counts of what it has done since it was opened."""
 
+import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+log = logging.getLogger("kvcodec.store")  # The name is public, so all modules share this logger.
 _RECENT_CALLS = 1024
 
 

@@ -9,7 +9,6 @@ Such a cache takes three kinds of entry:
 """
 
 import itertools
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -26,9 +25,8 @@ from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label
 from kvcodec.store.loading import Restored, decode_keywords, decode_leading, signature_of
 from kvcodec.store.saving import Chunker, Inventory, Needed
 from kvcodec.store.stack import Fetched, TierStack
+from kvcodec.store.statistics import log
 from kvcodec.store.tiers.protocol import Access
-
-_log = logging.getLogger("kvcodec.store")
 
 
 def has_wrapped(cache: KVCache) -> bool:
@@ -153,8 +151,8 @@ class Windows:
             if stored := each.entry.container:  # `decode_leading` discards an entry without one.
                 layers = full if index < whole_chunks else None
                 if signature_of(stored.header.layout, layers) != expected:
-                    self.stack.suspect(each.key)
-                    _log.warning("a window differs from chunk %d in shape, dtype or scale", index)
+                    self.stack.suspects.remember(each.key)
+                    log.warning("a window differs from chunk %d in shape, dtype or scale", index)
                     return None
 
         # Whole chunks have more layers than parts do, so the two are decoded apart.

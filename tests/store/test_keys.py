@@ -72,5 +72,5 @@ def test_the_record_of_failed_loads_is_bounded(monkeypatch):
     monkeypatch.setattr(stack, "_MAX_SUSPECTS", 4)
     tiers, keys = stack.TierStack([], timeout=1, queue_bytes=0), [bytes([i]) for i in range(10)]
     for key in keys:
-        tiers.suspect(key)
-    assert tiers.is_suspect(keys[-1]) and sum(map(tiers.is_suspect, keys)) <= 4
+        tiers.suspects.remember(key)
+    assert keys[-1] in tiers.suspects and sum(key in tiers.suspects for key in keys) <= 4

@@ -8,7 +8,6 @@ finds the ledger in doubt counts the files again.
 import contextlib
 import errno
 import heapq
-import itertools
 import os
 import re
 import stat
@@ -122,7 +121,7 @@ class DiskTier(SharedTier):
             if cost > record.budget or not self._shrink(record, record.budget - cost, access):
                 return False
             # On a full disk, old entries give way. One that a reader has open frees no room yet.
-            for retries in itertools.count():
+            for retries in range(_RETRIES_WHEN_FULL + 1):
                 try:
                     self._publish(key, entry, access.time_ns(key))
                     break

@@ -113,6 +113,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
+        """Opens and locks the ledger, and yields its descriptor."""
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, descriptor)

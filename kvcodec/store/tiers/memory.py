@@ -1,10 +1,8 @@
 """The tier in host memory, whose entries are pinned once a GPU uses them."""
 
 import contextlib
-import logging
 import mmap
 import os
-import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -12,13 +10,13 @@ from collections.abc import Sequence
 
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import Entry
+from kvcodec.store.statistics import log
 from kvcodec.store.tiers.protocol import Access, Tier
 
 DEFAULT_BYTES = 4 << 30
 _MIN_PINNED_BYTES = 1 << 18  # Smaller copies gain little from pinning.
 _BOOKKEEPING_BYTES = 2048  # Each entry is charged this much for its Python objects.
 _PORTABLE = 1  # cudaHostRegisterPortable pins memory for every GPU.
-_log = logging.getLogger("kvcodec.store")
 
 
 class _PinnableEntry(Entry):
@@ -37,13 +35,14 @@ class _PinnableEntry(Entry):
     def pin(self, device: str) -> None:
         if not self._pin_once.acquire(blocking=False):
             return
-        torch = sys.modules["torch"]
+        import torch
+
         address = self.data.ctypes.data
         with torch.cuda.device(device):
             runtime = torch.cuda.cudart()
             status = runtime.cudaHostRegister(address, self.size, _PORTABLE)
             if status != runtime.cudaError.success:
-                _log.warning("memory could not be pinned (%s), so loads are slower", status)
+                log.warning("memory could not be pinned (%s), so loads are slower", status)
                 # This launch takes CUDA's pending error, which the caller's next one would report.
                 with contextlib.suppress(RuntimeError):
                     torch.ones(1, device=device)
@@ -54,7 +53,8 @@ class _PinnableEntry(Entry):
 def _unpin(device: str, address: int, pid: int, mapping: mmap.mmap) -> None:
     """Runs when an entry is freed. It takes `mapping` only to keep it mapped until then."""
     if os.getpid() == pid:  # A forked child cannot use CUDA.
-        torch = sys.modules["torch"]
+        import torch
+
         with torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(address)
 

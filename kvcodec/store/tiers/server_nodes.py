@@ -53,7 +53,7 @@ class Nodes:
 
     def __init__(self, seeds: Sequence[Address], timeout: float, options: dict[str, Any]) -> None:
         self._timeout = timeout
-        self._options = options | {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        self._options = dict(options, socket_timeout=timeout, socket_connect_timeout=timeout)
         self._clients: dict[Address, valkey.Valkey] = {}
         self._failed_at = dict.fromkeys(seeds, 0.0)  # It also lists the known nodes.
         self._owners: _Owners | None = None
@@ -116,7 +116,7 @@ class Nodes:
             with contextlib.suppress(OSError):
                 if not _read_only(replies := self.send(address, commands)):
                     self._failed_at.setdefault(address, 0.0)
-                    self._owners = _Owners([0], [address])
+                    self._owners = _Owners(range_ends=[0], addresses=[address])
                     return replies
         return None
 
@@ -158,7 +158,7 @@ class Nodes:
 
         (reply,) = self.send(address, [Command(("CLUSTER", "SLOTS"))])
         if isinstance(reply, Exception) or not reply:  # The server is not part of a cluster.
-            self._owners = owners = _Owners([0], [address])
+            self._owners = owners = _Owners(range_ends=[0], addresses=[address])
             return owners
         try:
             # Each range lists its primary first, and then its replicas.
