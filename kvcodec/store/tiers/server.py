@@ -52,6 +52,7 @@ class ServerTier(SharedTier):
         options: dict[str, object] = {"db": int(db or 0), "ssl": tls, "ssl_check_hostname": True}
         options["username"] = unquote(url.username or "") or None
         options["password"] = unquote(url.password or "") or None
+        options["socket_timeout"] = options["socket_connect_timeout"] = timeout
         self._ttl = 0
         for name, value in query:
             if name == "ttl":

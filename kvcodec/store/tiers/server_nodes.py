@@ -49,11 +49,13 @@ class _Owners(NamedTuple):
 
 
 class Nodes:
-    """The servers behind one URL. Calls raise OSError if a node cannot be reached."""
+    """The servers behind one URL. Calls raise OSError if a node cannot be reached.
+
+    `options` are the keywords of each node's `valkey.Valkey` client.
+    """
 
     def __init__(self, seeds: Sequence[Address], timeout: float, options: dict[str, Any]) -> None:
-        self._timeout = timeout
-        self._options = dict(options, socket_timeout=timeout, socket_connect_timeout=timeout)
+        self._timeout, self._options = timeout, options
         self._clients: dict[Address, valkey.Valkey] = {}
         self._failed_at = dict.fromkeys(seeds, 0.0)  # It also lists the known nodes.
         self._owners: _Owners | None = None
