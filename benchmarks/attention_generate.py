@@ -1,4 +1,4 @@
-"""Tokens a second and peak memory of `generate`, on a random model of Llama-3-8B's shape."""
+"""Measures the speed and peak memory of `generate` on a random model of Llama-3-8B's shape."""
 
 import argparse
 import time
@@ -10,7 +10,7 @@ from kvcodec.bench.workload import require
 from kvcodec.integrations import hf
 from kvcodec.integrations.hf_attention import QuantizedModelCache
 
-CHUNK, NEW = 2048, 24  # tokens that are prefilled at once, and that are generated
+PREFILL, NEW = 2048, 24  # tokens that are prefilled at once, and that are generated
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shapes", nargs="*", default=["1x2048", "8x32768"], metavar="BATCHxPROMPT")
@@ -35,6 +35,8 @@ keyword, weights = hf.cache_keyword(model), torch.cuda.memory_allocated()
 
 
 class Clock(transformers.LogitsProcessor):
+    """Notes the time at which each token's logits are ready."""
+
     def __init__(self):
         self.times = []
 
@@ -46,11 +48,12 @@ class Clock(transformers.LogitsProcessor):
 
 @torch.no_grad()
 def measure(name, implementation, ids, past):
+    """Returns the first new token's logits, and a line of figures."""
     model.set_attn_implementation(implementation)
     torch.cuda.reset_peak_memory_stats()
     clock, started = Clock(), time.perf_counter()
-    for chunk in ids[:, :-1].split(CHUNK, 1):
-        model.base_model(chunk, **{keyword: past})
+    for part in ids[:, :-1].split(PREFILL, 1):
+        model.base_model(part, **{keyword: past})
     out = model.generate(
         ids,
         **{keyword: past},
@@ -77,8 +80,8 @@ for shape in shapes:
     stock, line = measure("stock", "sdpa", ids, transformers.DynamicCache(config=config))
     print(f"batch {shape[0]}, {shape[1]} tokens\n{line}", flush=True)
     # A random model magnifies any error, but logits that are unrelated have a cosine near 0.
-    for format, least in (("q4", 0.3), ("q8", 0.9)):
+    for format, min_cosine in (("q4", 0.3), ("q8", 0.9)):
         logits, line = measure(format, "kvcodec", ids, QuantizedModelCache(config, format=format))
-        likeness = torch.cosine_similarity(logits, stock).min()
-        require(likeness > least, f"the logits' cosine with the stock cache's is {likeness:.3f}")
-        print(f"{line}; logits' cosine {likeness:.3f}", flush=True)
+        cosine = torch.cosine_similarity(logits, stock).min()
+        require(cosine > min_cosine, f"the logits' cosine with the stock cache's is {cosine:.3f}")
+        print(f"{line}; logits' cosine {cosine:.3f}", flush=True)

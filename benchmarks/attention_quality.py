@@ -1,9 +1,9 @@
-"""The quantised caches' settings on the yardstick of `kvcodec eval`.
+"""Scores the quantised caches' settings on the yardstick of `kvcodec eval`.
 
 Usage: python benchmarks/attention_quality.py MODEL --text FILE...
 
-The yardstick replaces the context's cache. The last column instead runs the whole window through
-`QuantizedModelCache`, as `generate` would, so that errors also feed into later layers' keys.
+The yardstick replaces the context's cache. The last column instead runs the whole text window
+through `QuantizedModelCache`, as `generate` would, so that errors also reach later layers' keys.
 """
 
 import argparse
@@ -44,6 +44,8 @@ windows = yardstick.windows_of(model, texts, context + arguments.continuation, 8
 
 
 def replaced(settings):
+    """Returns a method for the yardstick, which quantises a cache with these settings."""
+
     def method(cache):
         layers = []
         for k, v in zip(cache.keys, cache.values, strict=True):

@@ -1,4 +1,4 @@
-"""Attention over quantised caches beside torch's SDPA on bf16, and `repeat_kv` beside a copy."""
+"""Times quantised attention against torch's SDPA on bf16, and `repeat_kv` against a copy."""
 
 import time
 import warnings
@@ -29,7 +29,7 @@ def grouped(q, k, v):
 
 
 def folded(q, k, v):
-    """A group's heads as queries of one head, with no mask: right for decoding only."""
+    """Folds a GQA group into one head's queries. With no mask, that is right only for decoding."""
     return sdpa(q.reshape(len(q), HEADS, -1, DIM), k, v)
 
 
@@ -64,7 +64,7 @@ for batch, new in ((8, 1), (1, 1), (1, NEW)):
     peer = min(times, key=times.get) if new == 1 else "SDPA flash, grouped"
     for settings in SETTINGS:
         caches = work.caches(**settings)
-        work.check(caches, settings.get("sinks", 0), settings.get("recent", 0))
+        work.check(caches, sinks=settings.get("sinks", 0), recent=settings.get("recent", 0))
         seconds, step = work.time_ours(caches), work.steps(caches)[0]
         label = " ".join(f"{name}={value}" for name, value in settings.items())
         bits = 8 * caches[0].nbytes / (2 * batch * HEADS * caches[0].capacity * DIM)

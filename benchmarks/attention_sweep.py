@@ -7,10 +7,13 @@ from attention_workload import NEW, Workload
 from kvcodec.attention import Tiling
 from kvcodec.attention.tiling import REGISTERS, SHARED
 
-DECODE = [Tiling(1, 1, *rest, REGISTERS) for rest in product((32, 64), (2, 3, 4))]
-DECODE.append(Tiling(1, 1, 32, 2, SHARED))
+DECODE = [
+    Tiling(warps=1, strips=1, keys=keys, stages=stages, expand=REGISTERS)
+    for keys, stages in product((32, 64), (2, 3, 4))
+]
+DECODE.append(Tiling(warps=1, strips=1, keys=32, stages=2, expand=SHARED))
 PREFILL = [
-    Tiling(warps, strips, keys, 2, expand)
+    Tiling(warps=warps, strips=strips, keys=keys, stages=2, expand=expand)
     for warps, strips, keys, expand in product((4, 8), (1, 2), (32, 64), (REGISTERS, SHARED))
 ]
 SWEEPS = [  # batch, new tokens, format, tilings, splits
@@ -28,7 +31,8 @@ if __name__ == "__main__":
         print("warps strips keys stages expand    | splits", *(f"{n:7}" for n in splits))
         for tiling in tilings:
             work.check(caches, tiling=tiling)
-            times = [work.time_ours(caches, 3, tiling=tiling._replace(splits=n)) for n in splits]
+            tried = [tiling._replace(splits=n) for n in splits]
+            times = [work.time_ours(caches, repeats=3, tiling=each) for each in tried]
             where = "shared" if tiling.expand == SHARED else "registers"
             shape = "{:5} {:6} {:4} {:6}".format(*tiling)
             print(f"{shape} {where:9} |       ", *(f"{1e3 * each:7.4f}" for each in times))

@@ -22,7 +22,7 @@ def _sequences():
 
 
 class Workload:
-    """`new` tokens for each of `batch` sequences; `parts` has each call's q, k and v."""
+    """Attends for `new` tokens in `batch` sequences. `parts` has each call's q, k and v."""
 
     def __init__(self, batch, new):
         self.new, self.parts = new, []
@@ -42,19 +42,19 @@ class Workload:
         return made
 
     def steps(self, caches, **options):
-        """Each appends its keys and values too."""
+        """Returns a call of `attend` for each cache. Each appends its keys and values too."""
         return [
             partial(layer.attend, q, k[:, :, TOKENS:], v[:, :, TOKENS:], **options)
             for layer, (q, k, v) in zip(caches, self.parts, strict=True)
         ]
 
     def check(self, caches, sinks=0, recent=0, **options):
-        """The first KV head's newest rows, against float64."""
+        """Compares the first KV head's newest rows with the float64 reference."""
         layer, (q, k, v) = caches[0], self.parts[0]
         out = self.steps(caches, **options)[0]()[0, :GROUP, -8:]
-        coded = [x[0, :1] for x in layer.dequantize(exact=False)]
+        held = [x[0, :1] for x in layer.dequantize(exact=False)]
         exact = k[0, :1], v[0, :1]
-        wanted = reference.attention(q[0, :GROUP, -8:], coded, exact, sinks=sinks, recent=recent)
+        wanted = reference.attention(q[0, :GROUP, -8:], held, exact, sinks=sinks, recent=recent)
         require((out - wanted).abs().max() < 0.01 * wanted.abs().max(), "attention is wrong")
         layer.truncate(TOKENS)
 

@@ -1,62 +1,75 @@
-// A warp's running softmax for 16·STRIPS rows, advanced one tile of keys at a time.
-// The result for a row depends on where the tiles are cut, and on nothing else about the launch.
+// FlashAttention's online softmax, for the 16·STRIPS rows of one warp.
+// Reference: kvcodec/attention/reference.py.
+//
+// For each tile of keys the warp computes S = Q·Kᵀ, P = 2^(S - max) and O += P·V. The operands of
+// both products are fp16, and the sums are f32. S, P and O stay in registers as MMA fragments, and
+// K and V are dequantised from pages in shared memory on their way there. A *strip* is the 16 rows
+// of one MMA. Logits are in base 2. All 32 lanes must call each function together.
+//
+// A row's result depends on where the tiles are cut, and on nothing else about the launch.
+// Defines: DIM and STRIPS.
 #pragma once
 #include "attention/pages.cuh"
 
-// Kept in shared memory, for want of registers.
-struct Queries {
-  uint4 operands[STRIPS][CELLS][32];
+constexpr float LOG2_E = 1.44269504f;
+
+// A warp's queries as A operands. They stay in shared memory, since the output fills the registers.
+struct QueryFragments {
+  uint4 operands[STRIPS][FRAGMENTS][32];
   float2 factors[STRIPS * 16];
 
-  // Rows from `count` on are zero.
-  __device__ void load(const uint16_t* halves, const float2* given, int count, int lane) {
+  // Loads `count` rows of fp16 queries with their logit factors. The other rows become zero.
+  __device__ void load(const uint16_t* queries, const float2* row_factors, int count, int lane) {
     UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-      UNROLL for (int cell = 0; cell < CELLS; cell++) {
-        uint2 four[2] = {};
+      UNROLL for (int frag = 0; frag < FRAGMENTS; frag++) {
+        uint2 quad[2] = {};  // four channels of each of the lane's two rows
         UNROLL for (int half = 0; half < 2; half++) {
           const int row = 16 * strip + 8 * half + lane / 4;
-          if (row < count) four[half] = ((const uint2*)(halves + row * DIM))[4 * cell + lane % 4];
+          if (row < count) quad[half] = ((const uint2*)(queries + row * DIM))[4 * frag + lane % 4];
         }
-        // Even channels first, as in a cell of keys.
-        operands[strip][cell][lane] = {
-            __byte_perm(four[0].x, four[0].y, 0x5410), __byte_perm(four[1].x, four[1].y, 0x5410),
-            __byte_perm(four[0].x, four[0].y, 0x7632), __byte_perm(four[1].x, four[1].y, 0x7632)};
+        // The even channels come first, as in a fragment of keys.
+        operands[strip][frag][lane] = {
+            __byte_perm(quad[0].x, quad[0].y, 0x5410), __byte_perm(quad[1].x, quad[1].y, 0x5410),
+            __byte_perm(quad[0].x, quad[0].y, 0x7632), __byte_perm(quad[1].x, quad[1].y, 0x7632)};
       }
     }
-    if (lane < STRIPS * 16) factors[lane] = lane < count ? given[lane] : float2{0, 0};
+    if (lane < STRIPS * 16) factors[lane] = lane < count ? row_factors[lane] : float2{0, 0};
   }
 };
 
-// The lane's rows are `16·strip + 8·half + lane / 4`. Logits are in base 2.
+// The lane's rows are `16·strip + 8·half + lane / 4`.
 #define EACH_ROW(strip, half) \
   UNROLL for (int strip = 0; strip < STRIPS; strip++) UNROLL for (int half = 0; half < 2; half++)
 // A row's logits in `logits[strip][n][2·half + e]` are for the keys `8n + 2·(lane % 4) + e`.
 #define EACH_KEY(n, e) UNROLL for (int n = 0; n < 2 * PAGES; n++) UNROLL for (int e = 0; e < 2; e++)
 
-struct Softmax {
-  float values[STRIPS][2 * CELLS][4];
-  float top[STRIPS][2], total[STRIPS][2];  // each lane totals its own keys
+struct OnlineSoftmax {
+  float output[STRIPS][2 * FRAGMENTS][4];
+  float row_max[STRIPS][2], row_sum[STRIPS][2];  // Each lane sums only its own keys until `store`.
 
-  __device__ __forceinline__ Softmax() : values{}, total{} {
-    EACH_ROW(strip, half) top[strip][half] = MINUS_INFINITY;
+  __device__ __forceinline__ OnlineSoftmax() : output{}, row_sum{} {
+    EACH_ROW(strip, half) row_max[strip][half] = MINUS_INFINITY;
   }
 
-  // If `masked`, then `sight(row)` gives a test of whether that row sees the tile's nth key.
-  template <int KEY_FORM, int VALUE_FORM, int PAGES, class Sight>
-  __device__ __forceinline__ void advance(const Queries& queries, const uint8_t* keys,
-                                          const uint8_t* value_pages, float softcap, bool masked,
-                                          Sight sight, int lane) {
+  // Attends to PAGES pages of keys and values. If `masked`, then `row_mask(row)(n)` tells whether
+  // that row sees the tile's nth key.
+  template <int K_FORMAT, int V_FORMAT, int PAGES, class RowMask>
+  __device__ __forceinline__ void add_tile(const QueryFragments& queries, const uint8_t* keys,
+                                           const uint8_t* values, float softcap, bool masked,
+                                           RowMask row_mask, int lane) {
+    // S = Q·Kᵀ
     float logits[STRIPS][2 * PAGES][4] = {};
-    UNROLL for (int cell = 0; cell < CELLS; cell++) {
+    UNROLL for (int frag = 0; frag < FRAGMENTS; frag++) {
       uint4 a[STRIPS];
       UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-        a[strip] = queries.operands[strip][cell][lane];
+        a[strip] = queries.operands[strip][frag][lane];
       }
       UNROLL for (int page = 0; page < PAGES; page++) {
-        const uint4 b = expand<KEY_FORM, KEYS>(keys + page * page_bytes(KEY_FORM), cell, lane);
+        const uint4 b =
+            load_fragment<K_FORMAT, KEYS>(keys + page * page_bytes(K_FORMAT), frag, lane);
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-          multiply_add(logits[strip][2 * page], a[strip], b.x, b.y);
-          multiply_add(logits[strip][2 * page + 1], a[strip], b.z, b.w);
+          mma_m16n8k16(logits[strip][2 * page], a[strip], b.x, b.y);
+          mma_m16n8k16(logits[strip][2 * page + 1], a[strip], b.z, b.w);
         }
       }
     }
@@ -68,85 +81,90 @@ struct Softmax {
       }
     }
     if (softcap > 0) {
-      const float rate = 2 * 1.44269504f / softcap;  // tanh(x) = 1 - 2 / (e^2x + 1)
+      const float rate = 2 * LOG2_E / softcap;  // tanh(x) = 1 - 2 / (e^2x + 1)
       EACH_ROW(strip, half)
         EACH_KEY(n, e) {
           float& logit = logits[strip][n][2 * half + e];
-          logit = softcap - __fdividef(2 * softcap, power_of_two(logit * rate) + 1);
+          logit = softcap - __fdividef(2 * softcap, fast_exp2(logit * rate) + 1);
         }
     }
     if (masked) {
       EACH_ROW(strip, half) {
-        const auto sees = sight(16 * strip + 8 * half + lane / 4);
+        const auto sees = row_mask(16 * strip + 8 * half + lane / 4);
         EACH_KEY(n, e) {
           if (!sees(8 * n + 2 * (lane % 4) + e)) logits[strip][n][2 * half + e] = MINUS_INFINITY;
         }
       }
     }
-    weigh<PAGES>(logits);
+    exponentiate<PAGES>(logits);
+    // O += P·V. The accumulators of S are laid out as A operands are, so P needs no shuffle.
     UNROLL for (int page = 0; page < PAGES; page++) {
       uint4 a[STRIPS];
       UNROLL for (int strip = 0; strip < STRIPS; strip++) {
         const float *low = logits[strip][2 * page], *high = logits[strip][2 * page + 1];
-        a[strip] = {to_pair(low[0], low[1]), to_pair(low[2], low[3]), to_pair(high[0], high[1]),
-                    to_pair(high[2], high[3])};
+        a[strip] = {to_half2(low[0], low[1]), to_half2(low[2], low[3]), to_half2(high[0], high[1]),
+                    to_half2(high[2], high[3])};
       }
-      UNROLL for (int cell = 0; cell < CELLS; cell++) {
+      UNROLL for (int frag = 0; frag < FRAGMENTS; frag++) {
         const uint4 b =
-            expand<VALUE_FORM, VALUES>(value_pages + page * page_bytes(VALUE_FORM), cell, lane);
+            load_fragment<V_FORMAT, VALUES>(values + page * page_bytes(V_FORMAT), frag, lane);
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-          multiply_add(values[strip][2 * cell], a[strip], b.x, b.y);
-          multiply_add(values[strip][2 * cell + 1], a[strip], b.z, b.w);
+          mma_m16n8k16(output[strip][2 * frag], a[strip], b.x, b.y);
+          mma_m16n8k16(output[strip][2 * frag + 1], a[strip], b.z, b.w);
         }
       }
     }
   }
 
-  // Turns logits into weights. A row's `top` is raised only by a logit well above it, which soon
-  // stops happening, so most tiles skip rescaling the values. Weights stay below 2^SLACK.
+  // Turns logits into weights, in place. Rescaling is conditional, as in FlashAttention-4:
+  // `row_max` rises only for a logit more than RESCALE_THRESHOLD above it. That soon stops
+  // happening, so most tiles leave the output alone. In return, weights reach 2^RESCALE_THRESHOLD,
+  // which fp16 must hold.
   template <int PAGES>
-  __device__ __forceinline__ void weigh(float (&logits)[STRIPS][2 * PAGES][4]) {
-    constexpr float SLACK = 6;
+  __device__ __forceinline__ void exponentiate(float (&logits)[STRIPS][2 * PAGES][4]) {
+    constexpr float RESCALE_THRESHOLD = 6;
     float peaks[STRIPS][2];
     bool raised = false;
     EACH_ROW(strip, half) {
       float& peak = peaks[strip][half] = MINUS_INFINITY;
       EACH_KEY(n, e) peak = fmaxf(peak, logits[strip][n][2 * half + e]);
-      raised |= peak - top[strip][half] > SLACK;
+      raised |= peak - row_max[strip][half] > RESCALE_THRESHOLD;
     }
     if (__ballot_sync(ALL_LANES, raised)) {
       EACH_ROW(strip, half) {
-        const float peak = lanes_max<4>(peaks[strip][half]), old = top[strip][half];
-        const bool rises = peak - old > SLACK;
-        const float decay = rises ? power_of_two(old - peak) : 1;
-        top[strip][half] = rises ? peak : old;
-        total[strip][half] *= decay;
-        UNROLL for (int n = 0; n < 2 * CELLS; n++) {
-          values[strip][n][2 * half] *= decay, values[strip][n][2 * half + 1] *= decay;
+        const float peak = warp_max<4>(peaks[strip][half]), old = row_max[strip][half];
+        const bool rises = peak - old > RESCALE_THRESHOLD;
+        const float rescale = rises ? fast_exp2(old - peak) : 1;
+        row_max[strip][half] = rises ? peak : old;
+        row_sum[strip][half] *= rescale;
+        UNROLL for (int n = 0; n < 2 * FRAGMENTS; n++) {
+          output[strip][n][2 * half] *= rescale, output[strip][n][2 * half + 1] *= rescale;
         }
       }
     }
     EACH_ROW(strip, half) {
-      const float base = top[strip][half] == MINUS_INFINITY ? 0 : top[strip][half];
+      // A row that has seen no key yet must not compute -inf - -inf, which is NaN.
+      const float base = row_max[strip][half] == MINUS_INFINITY ? 0 : row_max[strip][half];
       EACH_KEY(n, e) {
         float& logit = logits[strip][n][2 * half + e];
-        total[strip][half] += logit = power_of_two(logit - base);
+        row_sum[strip][half] += logit = fast_exp2(logit - base);
       }
     }
   }
 
-  // The first `count` rows, each `parts` entries after the one before.
-  __device__ __forceinline__ void store(float2* weights, float* partials, int parts, int count,
+  // Writes this split's max, sum and unnormalised output for the first `count` rows. Consecutive
+  // rows lie `splits` entries apart.
+  __device__ __forceinline__ void store(float2* stats, float* outputs, int splits, int count,
                                         int lane) const {
     EACH_ROW(strip, half) {
       const int row = 16 * strip + 8 * half + lane / 4;
-      const float sum = lanes_sum<4>(total[strip][half]);
+      const float sum = warp_sum<4>(row_sum[strip][half]);
       if (row >= count) continue;
-      if (lane % 4 == 0) weights[row * parts] = {top[strip][half], sum};
-      UNROLL for (int cell = 0; cell < CELLS; cell++) {
-        const float *even = values[strip][2 * cell] + 2 * half,
-                    *odd = values[strip][2 * cell + 1] + 2 * half;
-        ((float4*)(partials + row * parts * DIM))[4 * cell + lane % 4] = {even[0], odd[0], even[1],
+      if (lane % 4 == 0) stats[row * splits] = {row_max[strip][half], sum};
+      UNROLL for (int frag = 0; frag < FRAGMENTS; frag++) {
+        const float *even = output[strip][2 * frag] + 2 * half,
+                    *odd = output[strip][2 * frag + 1] + 2 * half;
+        ((float4*)(outputs + row * splits * DIM))[4 * frag + lane % 4] = {even[0], odd[0], even[1],
                                                                           odd[1]};
       }
     }

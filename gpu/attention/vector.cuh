@@ -1,14 +1,18 @@
-// One head's vector, held by a warp: loading it, smoothing it, and coding it in blocks.
-// Reference: attention/formats.py.
+// One head's vector of one token, held by a warp: loading, smoothing and quantising it.
+// Reference: kvcodec/attention/formats.py, whose bits these functions match.
+//
+// All 32 lanes must call each function together. Tensors may have any strides, and need only their
+// elements' alignment. docs/formats/attention.md defines the formats.
 #pragma once
 #include "attention/pages.cuh"
 
-// Lane l has channel l of each block. Channels beyond the head's dimension are 0.
+// Lane l holds channel l of each quantisation block. Channels beyond the head's dimension are 0.
 struct Vector {
   float x[BLOCKS];
 };
 #define LANE ((int)threadIdx.x % 32)
 #define EACH_BLOCK(i) UNROLL for (int i = 0; i < BLOCKS; i++)
+// This loops over the lane's channels that lie within the head.
 #define EACH_HELD(i, channel) \
   EACH_BLOCK(i)               \
     if (const int channel = BLOCK_CHANNELS * i + LANE; channel < DIM)
@@ -38,7 +42,7 @@ INLINE void store(const Vector& v, const StridedTensor& tensor, int sequence, in
       ((float*)tensor.data)[at] = x;
     } else {  // the quantiser's error must not carry a value past fp16's largest
       ((uint16_t*)tensor.data)[at] = tensor.dtype == BFLOAT16 ? to_bfloat(x)
-                                     : fabsf(x) > 65504.0f    ? to_half(copysignf(65504.0f, x))
+                                     : fabsf(x) > FP16_MAX    ? to_half(copysignf(FP16_MAX, x))
                                                               : to_half(x);
     }
   }
@@ -54,16 +58,16 @@ INLINE void store_halves(const Vector& v, uint16_t* row) {
   EACH_HELD(i, c) row[c] = to_half(v.x[i]);
 }
 
-// False for NaN too.
-INLINE bool within(const Vector& v, float limit) {
+// Returns whether every channel is within ±limit, which NaN is not.
+INLINE bool all_within(const Vector& v, float limit) {
   bool fits = true;
   EACH_BLOCK(i) fits &= fabsf(v.x[i]) <= limit;
   return __ballot_sync(ALL_LANES, !fits) == 0;
 }
 
-// The orthonormal Hadamard transform, which is its own inverse, over runs of the largest power of
-// two that divides `DIM`.
-INLINE void rotate(Vector& v) {
+// Applies the orthonormal Hadamard rotation, which is its own inverse, to runs of the largest power
+// of two that divides DIM. The first butterflies cross lanes, and the rest stay in each lane.
+INLINE void hadamard(Vector& v) {
   constexpr int size = DIM & -DIM;
   UNROLL for (int distance = 1; distance < MIN(size, 32); distance *= 2) {
     EACH_BLOCK(i) {
@@ -86,14 +90,15 @@ INLINE float* means_of(const Layer& layer, int kind, int64_t head) {
   return layer.means + (2 * head + kind) * DIM;
 }
 
+// Centres and rotates a vector, so that no outlier channel sets its block's scale.
 INLINE void smooth(Vector& v, const float* means) {
   EACH_HELD(i, c) v.x[i] -= means[c];
-  rotate(v);
+  hadamard(v);
 }
 
 // Undoes `smooth` for a sum of vectors whose weights add up to `weight`.
 INLINE void unsmooth(Vector& v, float weight, const float* means) {
-  rotate(v);
+  hadamard(v);
   EACH_HELD(i, c) v.x[i] += weight * means[c];
 }
 
@@ -101,14 +106,15 @@ INLINE int nearest_code(float x, float d, float low, float high) {
   return d == 0 ? 0 : (int)fminf(fmaxf(rintf(x / d), low), high);
 }
 
-// Gives the lane's code, and the block's scales. Lanes beyond a short block repeat its first half.
-INLINE int code_block(int format, float x, uint16_t* d, uint16_t* m) {
+// Returns this lane's code, and sets the block's scales. In a block of 16 channels, the upper lanes
+// must repeat the values of the lower ones.
+INLINE int quantise_block(int format, float x, uint16_t* d, uint16_t* m) {
   if (format == FORMAT_Q4) {
-    const float low = 0.0f - lanes_max(-x);  // adding to 0 turns -0 into 0
-    *d = to_half((lanes_max(x) + 0.0f - low) / 15), *m = to_half(low);
+    const float low = 0.0f - warp_max(-x);  // adding to 0 turns -0 into 0
+    *d = to_half((warp_max(x) + 0.0f - low) / 15), *m = to_half(low);
     return nearest_code(x - from_half(*m), from_half(*d), 0, 15);
   }
-  const float peak = lanes_max(fabsf(x));
+  const float peak = warp_max(fabsf(x));
   if (format == FORMAT_Q8) {
     *d = to_half(peak / 127);
     return nearest_code(x, from_half(*d), -127, 127);
@@ -118,9 +124,11 @@ INLINE int code_block(int format, float x, uint16_t* d, uint16_t* m) {
   const float scale = __shfl_sync(ALL_LANES, x, first) / -8;
   const float code = x * (scale == 0 ? 0 : 1 / scale) + 8.5f;
   *d = to_half(scale);
-  return fabsf(code) < 256 ? MIN((int)code, 15) : 0;  // a subnormal scale has no inverse
+  // A subnormal scale has no finite inverse, so `code` may be infinite or NaN. That becomes 0.
+  return fabsf(code) < 256 ? MIN((int)code, 15) : 0;
 }
 
+// Writes a vector's codes and scales as the page's `token`.
 INLINE void quantise(const Vector& v, uint8_t* page, int format, int kind, int token) {
   if (format == FORMAT_F16) {
     EACH_HELD(i, c) ((uint16_t*)page)[code_index(format, kind, token, c)] = to_half(v.x[i]);
@@ -130,7 +138,7 @@ INLINE void quantise(const Vector& v, uint8_t* page, int format, int kind, int t
     const int channel = BLOCK_CHANNELS * i + LANE, at = code_index(format, kind, token, channel);
     const float x = __shfl_sync(ALL_LANES, v.x[i], channel < DIM ? LANE : LANE - 16);
     uint16_t d, m = 0;
-    const int code = code_block(format, x, &d, &m), next = __shfl_xor_sync(ALL_LANES, code, 1);
+    const int code = quantise_block(format, x, &d, &m), next = __shfl_xor_sync(ALL_LANES, code, 1);
     if (channel < DIM && format == FORMAT_Q8) page[at] = code;
     if (channel < DIM && format != FORMAT_Q8 && LANE % 2 == 0) page[at / 2] = code | next << 4;
     if (LANE < scale_count(format)) {

@@ -1,4 +1,8 @@
-"""Caches in fixed-width blocks, which attention reads without expanding them first."""
+"""Quantised KV caches, which attention reads without dequantising them first.
+
+A call on a `QuantizedCache` (cache.py) goes through ops.py to cpu.py or to cuda.py. The latter
+launches the kernels of gpu/attention/ as planning.py and tiling.py lay them out.
+"""
 
 from kvcodec.attention.cache import QuantizedCache
 from kvcodec.attention.repeat import repeat_kv

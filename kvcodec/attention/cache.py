@@ -1,14 +1,13 @@
-"""`QuantizedCache`: checks what it is given, and keeps one layer's state."""
+"""`QuantizedCache`, the public face of one layer. It checks arguments and owns the memory."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvcodec.attention import cuda, editing, ops, packed
-from kvcodec.attention.formats import format_named
-from kvcodec.attention.layer import DTYPES, MOST_TOKENS, WARMUP_TOKENS, Call, Layer, Sight
+from kvcodec.attention.formats import format_index
+from kvcodec.attention.layer import DTYPES, MAX_TOKENS, AttentionParams, Call, Layer, LayerSpec
 from kvcodec.attention.tiling import Tiling, check_tiling
 from kvcodec.errors import (
     KVCodecError,
@@ -22,26 +21,30 @@ from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.native import lib
 
 Integers = Sequence[int] | Tensor
-_MOST_HEADS = 1 << 20  # of all sequences
+_MAX_HEADS = 1 << 20  # KV heads of all sequences together
+# The ring holds this many tokens beyond `recent`. That many can be cut off, or attended for after
+# `append`, with no loss.
+_RING_SLACK = 32
 
 
 class QuantizedCache:
-    """One layer's keys and values, in blocks that attention reads directly.
+    """One layer's keys and values, quantised in a form that attention reads directly.
 
     Tensors are `[batch, heads, tokens, dim]` in f32, f16 or bf16, with any strides. A call that is
     refused changes nothing.
 
     Args:
-        dim: a multiple of 16, up to 256.
+        dim: the head dimension, a multiple of 16, up to 256.
         capacity: the most tokens of a sequence. `reserve` raises it.
         format: "f16", "q8", "q4" or "q4_0"; or a pair, for keys and for values.
         sinks: how many first tokens are read from fp16 copies.
         recent: how many latest tokens each query reads from fp16 copies, its own included.
-        smooth: centre and rotate the channels before coding, which more than halves the damage
-            of four bits. The means are those of the first 32 tokens, which become sinks.
+        smooth: subtract each channel's mean and apply a Hadamard rotation before quantising, which
+            more than halves the damage of four bits. The means come from the first 32 tokens,
+            which become sinks.
 
     Attributes:
-        start: the position of its first token. `restore` sets it, and `compress` passes it on.
+        start: the position of the first token. `restore` sets it, and `compress` passes it on.
     """
 
     def __init__(
@@ -57,37 +60,46 @@ class QuantizedCache:
         smooth: bool = False,
         device: object = "cpu",
     ) -> None:
-        batch = whole_number("batch", batch, 1, _MOST_HEADS)
-        kv_heads = whole_number("kv_heads", kv_heads, 1, _MOST_HEADS // batch)
+        batch = whole_number("batch", batch, 1, _MAX_HEADS)
+        kv_heads = whole_number("kv_heads", kv_heads, 1, _MAX_HEADS // batch)
         dim = whole_number("dim", dim, 16, lib.MAX_HEAD_DIM)
         if dim % 16:
             raise KVCodecError(f"dim must be a multiple of 16, not {dim}; pad the heads with zeros")
-        capacity = whole_number("capacity", capacity, 0, MOST_TOKENS)
-        sinks = max(whole_number("sinks", sinks, 0, MOST_TOKENS), WARMUP_TOKENS if smooth else 0)
-        recent = whole_number("recent", recent, 0, MOST_TOKENS)
-        names = (
-            format if isinstance(format, tuple | list) and len(format) == 2 else (format, format)
+        capacity = whole_number("capacity", capacity, 0, MAX_TOKENS)
+        warmup = lib.WARMUP_TOKENS if smooth else 0
+        sinks = max(whole_number("sinks", sinks, 0, MAX_TOKENS), warmup)
+        recent = whole_number("recent", recent, 0, MAX_TOKENS)
+        is_pair = isinstance(format, tuple | list) and len(format) == 2
+        spec = LayerSpec(
+            batch=batch,
+            heads=kv_heads,
+            dim=dim,
+            capacity=capacity,
+            key_format=format_index(format[0] if is_pair else format),
+            value_format=format_index(format[1] if is_pair else format),
+            sinks=sinks,
+            recent=recent,
+            exact_tokens=sinks + (recent + _RING_SLACK if recent else 0),
+            warmup=warmup,
         )
-        formats = format_named(names[0]), format_named(names[1])
-        shape = batch, kv_heads, capacity, dim
-        self._layer = Layer.allocate(shape, formats, sinks, recent, smooth, resolve_device(device))
+        self._layer = Layer.allocate(spec, resolve_device(device))
         self.start = 0
 
     @property
     def batch(self) -> int:
-        return self._layer.batch
+        return self._layer.spec.batch
 
     @property
     def kv_heads(self) -> int:
-        return self._layer.heads
+        return self._layer.spec.heads
 
     @property
     def dim(self) -> int:
-        return self._layer.dim
+        return self._layer.spec.dim
 
     @property
     def capacity(self) -> int:
-        return self._layer.capacity
+        return self._layer.spec.capacity
 
     @property
     def device(self) -> torch.device:
@@ -95,12 +107,12 @@ class QuantizedCache:
 
     @property
     def nbytes(self) -> int:
-        """All the memory that it holds."""
+        """The bytes of all the memory that the cache holds."""
         return sum(tensor.nbytes for tensor in self._layer.tensors)
 
     @property
     def lengths(self) -> list[int]:
-        """Each sequence's tokens. They are counted on the device, so this waits for it."""
+        """The number of tokens in each sequence. The device counts them, so this waits for it."""
         self.check()
         return self._layer.sequences[:, 0].tolist()
 
@@ -108,7 +120,8 @@ class QuantizedCache:
         """Adds tokens to each sequence. See `attend` for `lengths`."""
         if k is None:
             raise KVCodecError("append needs both k and v")
-        ops.step(self._layer, self._call(None, k, v, lengths), Sight(0.0, 0.0, 0, 0), Tiling())
+        unused = AttentionParams(scale=0.0, softcap=0.0, window=0, window_sinks=0, tiling=Tiling())
+        ops.step(self._layer, self._checked_call(None, k, v, lengths), unused)
 
     def attend(
         self,
@@ -123,28 +136,29 @@ class QuantizedCache:
         lengths: Integers | None = None,
         tiling: Tiling | None = None,
     ) -> Tensor:
-        """Causal attention for the newest tokens, after appending `k` and `v` if they are given.
+        """Appends `k` and `v`, if given, and returns causal attention for the newest tokens.
 
         Args:
-            q: with a multiple of `kv_heads` heads. The result has its shape and dtype.
+            q: the queries, with a multiple of `kv_heads` heads (GQA). The result has their shape
+                and dtype.
             scale: multiplies q·k; by default 1/√dim.
             window, window_sinks: the query at `p` sees only the keys `j > p - window`, and
                 `j < window_sinks`.
             softcap: a logit `x` becomes `softcap · tanh(x / softcap)`.
             lengths: for each sequence, how many of these tokens are real. The rest are padding:
                 they may hold anything, are not stored, and give zeros.
+            tiling: overrides how the GPU cuts up the work.
         """
         if q is None:
             raise KVCodecError("attend needs q; append stores keys and values without it")
-        sight = Sight(
-            self.dim**-0.5 if scale is None else finite_number("scale", scale),
-            0.0 if softcap is None else positive_number("softcap", softcap),
-            MOST_TOKENS if window is None else _reach("window", window, 1),
-            _reach("window_sinks", window_sinks, 0),
+        params = AttentionParams(
+            scale=self.dim**-0.5 if scale is None else finite_number("scale", scale),
+            softcap=0.0 if softcap is None else positive_number("softcap", softcap),
+            window=MAX_TOKENS if window is None else _window_tokens("window", window, low=1),
+            window_sinks=_window_tokens("window_sinks", window_sinks, low=0),
+            tiling=Tiling() if tiling is None else check_tiling(tiling),
         )
-        if tiling is not None:
-            check_tiling(tiling)
-        return ops.step(self._layer, self._call(q, k, v, lengths), sight, tiling or Tiling())
+        return ops.step(self._layer, self._checked_call(q, k, v, lengths), params)
 
     def check(self) -> None:
         """Raises if a step was refused in a CUDA graph, where it could not raise.
@@ -161,12 +175,12 @@ class QuantizedCache:
         tokens: tuple[int | None, int | None] | None = None,
         exact: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """Keys and values as the newest query reads them, with zeros beyond a sequence's length.
+        """Returns keys and values as the newest query reads them, with zeros beyond each length.
 
         Args:
             tokens: `(t0, t1)`; by default, up to the longest sequence's end.
-            exact: take sinks and recent tokens from their copies. Without, only smoothing's 32
-                tokens are, since they have no blocks.
+            exact: take sinks and recent tokens from their fp16 copies. If False, only smoothing's
+                first 32 tokens come from those, since they are never quantised.
         """
         if dtype not in DTYPES:
             raise KVCodecError(
@@ -178,11 +192,11 @@ class QuantizedCache:
         t0, t1 = token_range(t0, max(self.lengths) if t1 is None else t1, self.capacity)
         layer = self._layer
         if not exact:
-            layer = layer._replace(sinks=WARMUP_TOKENS if layer.smooth else 0, recent=0)
+            layer = layer._replace(spec=layer.spec._replace(sinks=layer.spec.warmup, recent=0))
         return ops.dequantize(layer, t0, t1, dtype)
 
     def export_packed(self) -> dict[str, Tensor]:
-        """Everything that it holds, in each format's usual packing. safetensors can save it."""
+        """Returns the contents in each format's usual packing, which safetensors can save."""
         return packed.export(self._layer, self.lengths)
 
     def import_packed(self, tensors: Mapping[str, Tensor]) -> None:
@@ -193,80 +207,85 @@ class QuantizedCache:
     def truncate(self, lengths: int | Integers) -> None:
         """Keeps the first `lengths` tokens, of all sequences or of each.
 
-        Recent tokens whose copies have left the ring come back from their blocks. That takes a cut
-        of more than 32 tokens.
+        Recent tokens whose copies have left the ring are dequantised back into it. That happens
+        only after a cut of more than 32 tokens.
         """
         held = self.lengths
         if isinstance(lengths, int):
-            lengths = [
-                min(length, whole_number("lengths", lengths, 0, max(held))) for length in held
-            ]
-        wanted = self._integers("lengths", lengths, self.batch).tolist()
-        for length, most in zip(wanted, held, strict=True):
-            whole_number("a sequence's new length", length, 0, most)
+            keep = whole_number("lengths", lengths, 0, max(held))
+            lengths = [min(length, keep) for length in held]
+        wanted = self._int32_tensor("lengths", lengths, self.batch).tolist()
+        for length, old_length in zip(wanted, held, strict=True):
+            whole_number("a sequence's new length", length, 0, old_length)
         editing.truncate(self._layer, wanted)
 
     def select(self, indices: Integers) -> None:
-        """Makes sequence `i` a copy of sequence `indices[i]`; in place, at the same batch."""
-        chosen = self._integers("indices", indices, None)
-        whole_number("the number of indices", len(chosen), 1, _MOST_HEADS // self.kv_heads)
+        """Makes sequence `i` a copy of sequence `indices[i]`.
+
+        The cache moves only if the batch size changes; capture graphs again after that.
+        """
+        chosen = self._int32_tensor("indices", indices, count=None)
+        whole_number("the number of indices", len(chosen), 1, _MAX_HEADS // self.kv_heads)
         for index in chosen.tolist():
             whole_number("an index", index, 0, self.batch - 1)
-        self._layer = editing.selected(self._layer, chosen.long())
+        self._layer = editing.select(self._layer, chosen.long())
 
     def reserve(self, capacity: int) -> None:
         """Makes room for `capacity` tokens. If the cache has to move, capture graphs again."""
-        if whole_number("capacity", capacity, 0, MOST_TOKENS) > self.capacity:
-            self._layer = editing.grown(self._layer, capacity)
+        if (capacity := whole_number("capacity", capacity, 0, MAX_TOKENS)) > self.capacity:
+            larger = editing.empty_like(self._layer, capacity=capacity)
+            self._layer = editing.copy_into(larger, self._layer)
 
     def __repr__(self) -> str:
-        formats = "/".join(dict.fromkeys(each.name for each in self._layer.formats))
+        formats = "/".join(dict.fromkeys(each.name for each in self._layer.spec.formats))
         shape = [self.batch, self.kv_heads, self.capacity, self.dim]
         return f"QuantizedCache({shape} {formats} on {self.device})"
 
-    def _call(self, q: Any, k: Any, v: Any, lengths: Integers | None) -> Call:
+    def _checked_call(
+        self, q: Tensor | None, k: Tensor | None, v: Tensor | None, lengths: Integers | None
+    ) -> Call:
+        """Checks types, devices and shapes. The values are checked as the call runs."""
         if (k is None) != (v is None):
             raise KVCodecError("give both k and v, or neither")
-        batch, heads, _, _, dim = self._layer.exact.shape
-        tokens = None
+        spec, device, tokens = self._layer.spec, self.device, None
+        batch, heads, dim = spec.batch, spec.heads, spec.dim
         for name, x in (("k", k), ("v", v), ("q", q)):
             if x is None:
                 continue
             if not isinstance(x, Tensor) or x.dtype not in DTYPES or x.layout != torch.strided:
                 found = x.dtype if isinstance(x, Tensor) else type(x).__name__
                 raise KVCodecError(f"{name} must be a dense f32, f16 or bf16 tensor, not {found}")
-            if x.device != self.device:
-                raise KVCodecError(f"{name} is on {x.device}, but the cache is on {self.device}")
+            if x.device != device:
+                raise KVCodecError(f"{name} is on {x.device}, but the cache is on {device}")
             shape = x.shape
             if len(shape) == 4:
                 tokens = shape[2] if tokens is None else tokens
                 group = max(shape[1] // heads, 1) if name == "q" else 1
-                if shape == (batch, group * heads, tokens, dim) and tokens <= MOST_TOKENS:
+                if shape == (batch, group * heads, tokens, dim) and tokens <= MAX_TOKENS:
                     continue
             wanted = f"a multiple of {heads}" if name == "q" else heads
             form = f"[{batch}, {wanted}, {'tokens' if tokens is None else tokens}, {dim}]"
             raise KVCodecError(f"{name} must be {form}, not {list(shape)}")
-        return Call(q, k, v, None if lengths is None else self._integers("lengths", lengths, batch))
+        counts = None if lengths is None else self._int32_tensor("lengths", lengths, batch)
+        return Call(q, k, v, counts)
 
-    def _integers(self, name: str, given: Any, count: int | None) -> Tensor:
-        """int32 on the cache's device."""
+    def _int32_tensor(self, name: str, given: object, count: int | None) -> Tensor:
+        """Checks a list or tensor of `count` integers, and returns it on the cache's device."""
         try:
             tensor = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
         except (TypeError, ValueError, RuntimeError):
-            tensor = torch.empty((), device="cpu")
-        if (
-            tensor.dtype not in (torch.int32, torch.int64)
-            or tensor.ndim != 1
-            or count not in (None, tensor.shape[0])
-        ):
+            tensor = torch.empty((), device="cpu")  # The check below refuses this.
+        is_integer = tensor.dtype in (torch.int32, torch.int64)
+        if not is_integer or tensor.ndim != 1 or count not in (None, tensor.shape[0]):
             size = "" if count is None else f"{count} "
             raise KVCodecError(
                 f"{name} must be a list or tensor of {size}integers, not {brief(given)}"
             )
-        if tensor.dtype == torch.int64:  # what is out of range stays so
-            tensor = tensor.clamp(-1, MOST_TOKENS + 1)
+        if tensor.dtype == torch.int64:  # What is out of range must stay so in int32.
+            tensor = tensor.clamp(-1, MAX_TOKENS + 1)
         return tensor.to(self.device, torch.int32).contiguous()
 
 
-def _reach(name: str, tokens: int, least: int) -> int:
-    return min(whole_number(name, tokens, least, (1 << 63) - 1), MOST_TOKENS)
+def _window_tokens(name: str, tokens: int, low: int) -> int:
+    """Checks a number of tokens that may exceed any length, and caps it for the kernels."""
+    return min(whole_number(name, tokens, low, (1 << 63) - 1), MAX_TOKENS)

@@ -1,7 +1,8 @@
-"""A call on the CPU, a sequence at a time. As on the GPU, nothing counts until it is committed.
+"""Runs a call on the CPU, a sequence at a time. It is the reference for gpu/attention/rows.cu.
 
-Attention is computed in f64, the one type whose matrix products neither autocast nor
-`torch.set_float32_matmul_precision` rounds.
+As on the GPU, new tokens are first written beyond a sequence's length and are committed last, so a
+refused call changes nothing. Attention is computed in f64, the one type whose matrix products
+neither autocast nor `torch.set_float32_matmul_precision` rounds.
 """
 
 from functools import partial
@@ -9,159 +10,160 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvcodec.attention.formats import HALF_MAX, rotate
-from kvcodec.attention.layer import WARMUP_TOKENS, Call, Layer, Sight
+from kvcodec.attention.formats import FP16_MAX, hadamard
+from kvcodec.attention.layer import AttentionParams, Call, Layer
 from kvcodec.attention.pages import write_rows
 from kvcodec.runtime.native import lib
 
-_QUERIES = 64  # tokens whose logits are held at once
+_QUERY_TOKENS = 64  # This many tokens' logits are held at once, which bounds a prompt's memory.
 
-_arange = partial(torch.arange, device="cpu")  # whatever torch's default device is
+_arange = partial(torch.arange, device="cpu")  # torch's default device may be another.
 
 
-def step(layer: Layer, call: Call, sight: Sight, out: Tensor | None) -> None:
-    counts = [call.tokens] * layer.batch if call.counts is None else call.counts.tolist()
-    starts = [_start(layer, call, *each) for each in enumerate(counts)]
-    fresh: list[Tensor | None] = [None] * layer.batch
+def step(layer: Layer, call: Call, params: AttentionParams, out: Tensor) -> None:
+    """Appends the call's keys and values, and writes attention for its queries to `out`."""
+    counts = [call.tokens] * layer.spec.batch if call.counts is None else call.counts.tolist()
+    starts = [_start(layer, call, sequence, count) for sequence, count in enumerate(counts)]
+    staged = {}  # each sequence's new tokens in fp16, until they enter the ring
     if call.k is not None and call.v is not None:
-        for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        for sequence, count in enumerate(counts):
             x = torch.stack([each[sequence, :, :count].float() for each in (call.k, call.v)], 1)
-            if count and not _write(layer, sequence, start, x):
+            if count and not _write(layer, sequence, starts[sequence], x):
                 raise call.refusal(layer, lib.REFUSED_BAD_VALUE)
-            fresh[sequence] = x.half()
-    for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
-        if call.q is not None and out is not None:
+            staged[sequence] = x.half()
+    if call.q is not None:
+        for sequence, count in enumerate(counts):
             out[sequence, :, count:] = 0
-            q, into = call.q[sequence, :, :count], out[sequence, :, :count]
-            _attend(layer, sequence, start, q, fresh[sequence], sight, into)
-    for sequence, copies in enumerate(fresh):
-        if copies is not None:
-            _commit(layer, sequence, starts[sequence], copies)
+            if count:
+                start, q, kv = starts[sequence], call.q[sequence, :, :count], staged.get(sequence)
+                out[sequence, :, :count] = _attend(layer, sequence, start, q, kv, params)
+    for sequence, new_kv in staged.items():
+        _commit(layer, sequence, starts[sequence], new_kv)
 
 
 def dequantize(layer: Layer, t0: int, outs: tuple[Tensor, Tensor]) -> None:
+    """Fills `outs` with the keys and values from position `t0` on."""
     for sequence, length in enumerate(layer.sequences[:, 0].tolist()):
         t1 = max(min(t0 + outs[0].shape[2], length), t0)
         positions = _arange(t0, t1)
-        exact = (positions < layer.sinks) | (positions >= length - layer.recent)
+        is_exact = (positions < layer.spec.sinks) | (positions >= length - layer.spec.recent)
+        exact = layer.exact[sequence][:, :, layer.exact_index(positions[is_exact])]
         for kind, out in enumerate(outs):
             out[sequence, :, t1 - t0 :] = 0
             if t0 < t1:
-                x = layer.unsmoothed(layer.coded(sequence, kind, t0, t1), sequence, kind)
-                x[:, exact] = layer.exact[sequence, :, kind][
-                    :, layer.slots(positions[exact])
-                ].float()
-                out[sequence, :, : t1 - t0] = _fitting(x, out)
+                x = layer.unsmooth(layer.read(sequence, kind, t0, t1), sequence, kind)
+                x[:, is_exact] = exact[:, kind].float()
+                out[sequence, :, : t1 - t0] = _saturate(x, out.dtype)
 
 
-def _fitting(x: Tensor, out: Tensor) -> Tensor:
-    """The quantiser's error must not carry a value past fp16's largest."""
-    return x.clamp(-HALF_MAX, HALF_MAX) if out.dtype == torch.float16 else x
+def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keeps the quantiser's error from carrying a value past fp16's largest."""
+    return x.clamp(-FP16_MAX, FP16_MAX) if dtype == torch.float16 else x
 
 
 def _start(layer: Layer, call: Call, sequence: int, count: int) -> int:
-    """The position of the call's first token."""
-    length, oldest = layer.sequences[sequence].tolist()
+    """Returns the position of the call's first token in a sequence, or refuses the call."""
+    spec, (length, ring_start) = layer.spec, layer.sequences[sequence].tolist()
     if not 0 <= count <= call.tokens:
         raise layer.refusal(lib.REFUSED_BAD_COUNT)
     if call.k is not None:
-        if length + count > layer.capacity:
+        if length + count > spec.capacity:
             raise layer.refusal(lib.REFUSED_FULL)
         return length
     if count > length:
         raise layer.refusal(lib.REFUSED_TOO_FEW_KEYS)
-    if layer.recent and max(length - count - layer.recent + 1, layer.sinks) < oldest:
+    if spec.recent and max(length - count - spec.recent + 1, spec.sinks) < ring_start:
         raise layer.refusal(lib.REFUSED_LEFT_RING)
     return length - count
 
 
 def _write(layer: Layer, sequence: int, start: int, x: Tensor) -> bool:
-    """Stores `[heads, kind, tokens, dim]` beyond the length, or finds that it cannot be held."""
+    """Quantises `[heads, kind, tokens, dim]` into the pages. Returns False for a bad value."""
 
     def fits(x: Tensor) -> bool:
         peaks = x.abs().amax((0, 2, 3)).tolist()
-        return all(peak <= each.limit for peak, each in zip(peaks, layer.formats, strict=True))
+        return all(peak <= each.limit for peak, each in zip(peaks, layer.spec.formats, strict=True))
 
     if not fits(x):
         return False
-    end, exact = start + x.shape[2], layer.exact[sequence]
-    if start < layer.sinks:
-        exact[:, :, start : min(end, layer.sinks)] = x[:, :, : layer.sinks - start]
-    if layer.smooth:
-        if (
-            start < WARMUP_TOKENS <= end
-        ):  # summed in the kernel's order, and without the odd first token
-            layer.means[sequence] = sum(exact[:, :, 1:WARMUP_TOKENS].float().unbind(2)) / (
-                WARMUP_TOKENS - 1
-            )
-        if end <= WARMUP_TOKENS:
+    spec, end, exact = layer.spec, start + x.shape[2], layer.exact[sequence]
+    if start < spec.sinks:
+        exact[:, :, start : min(end, spec.sinks)] = x[:, :, : spec.sinks - start]
+    if warmup := spec.warmup:
+        if start < warmup <= end:
+            # The sum is in the kernel's order. It leaves out token 0, which is unlike the rest.
+            layer.means[sequence] = sum(exact[:, :, 1:warmup].float().unbind(2)) / (warmup - 1)
+        if end <= warmup:
             return True
-        x = rotate(x[:, :, max(WARMUP_TOKENS - start, 0) :] - layer.means[sequence, :, :, None])
+        x = hadamard(x[:, :, max(warmup - start, 0) :] - layer.means[sequence, :, :, None])
         if not fits(x):
             return False
-    for kind, (pages, format) in enumerate(zip(layer.pages, layer.formats, strict=True)):
+    for kind, format in enumerate(spec.formats):
         rows = format.encode(x[:, kind])
-        write_rows(pages[sequence], format, kind, layer.dim, end - x.shape[2], rows)
+        write_rows(layer.pages[kind][sequence], format, kind, spec.dim, end - x.shape[2], rows)
     return True
 
 
-def _commit(layer: Layer, sequence: int, start: int, copies: Tensor) -> None:
-    end = start + copies.shape[2]
-    first = max(start, end - layer.ring, layer.sinks)
+def _commit(layer: Layer, sequence: int, start: int, staged: Tensor) -> None:
+    """Moves the newest tokens into the ring, and advances the sequence's length."""
+    end = start + staged.shape[2]
+    first = max(start, end - layer.spec.ring, layer.spec.sinks)
     if first < end:
-        layer.exact[sequence][:, :, layer.slots(_arange(first, end))] = copies[
-            :, :, first - start :
-        ]
+        index = layer.exact_index(_arange(first, end))
+        layer.exact[sequence][:, :, index] = staged[:, :, first - start :]
     layer.sequences[sequence, 0] = end
-    layer.sequences[sequence, 1].clamp_(min=end - layer.ring)
+    layer.sequences[sequence, 1].clamp_(min=end - layer.spec.ring)
 
 
 def _attend(
-    layer: Layer,
-    sequence: int,
-    start: int,
-    q: Tensor,
-    fresh: Tensor | None,
-    sight: Sight,
-    out: Tensor,
-) -> None:
-    end, heads = start + q.shape[1], layer.heads
-    if start == end:
-        return
-    first = 0 if sight.window_sinks else max(start - sight.window + 1, 0)
-    keys, values = (layer.coded(sequence, kind, first, end).double() for kind in range(2))
-    for low in range(start, end, _QUERIES):
-        high = min(low + _QUERIES, end)
-        rows = q[:, low - start : high - start].double().reshape(heads, -1, layer.dim) * sight.scale
-        if layer.smooth:
-            offsets = rows @ layer.means[sequence, :, lib.KEYS, :, None].double()
-            coded = rotate(rows) @ keys[:, : high - first].mT + offsets
-        else:
-            coded = rows @ keys[:, : high - first].mT
-        kept, copies = _copies(layer, sequence, start, low, high, fresh)
-        logits = torch.cat([coded, rows @ copies[:, lib.KEYS].mT], -1)
-        if sight.softcap:
-            logits = sight.softcap * torch.tanh(logits / sight.softcap)
-        j, p = torch.cat([_arange(first, high), kept]), _arange(low, high)[:, None]
-        seen = (j <= p) & ((j > p - sight.window) | (j < sight.window_sinks))
-        seen &= ((j < layer.sinks) | (j > p - layer.recent)) == (_arange(len(j)) >= high - first)
+    layer: Layer, sequence: int, start: int, q: Tensor, kv: Tensor | None, params: AttentionParams
+) -> Tensor:
+    """Returns attention for one sequence's queries from position `start` on, given the staged `kv`.
+
+    The logits' columns are the quantised keys and then the exact copies. A key may be among both,
+    and the mask leaves each query just one of the two.
+    """
+    spec, end, out = layer.spec, start + q.shape[1], torch.empty_like(q)
+    first = 0 if params.window_sinks else max(start - params.window + 1, 0)
+    keys, values = (layer.read(sequence, kind, first, end).double() for kind in range(2))
+    for low in range(start, end, _QUERY_TOKENS):
+        high = min(low + _QUERY_TOKENS, end)
+        # With GQA, a KV head's rows are all the queries of its group.
+        rows = q[:, low - start : high - start].double().reshape(spec.heads, -1, spec.dim)
+        rows = rows * params.scale
+        logits = (hadamard(rows) if spec.warmup else rows) @ keys[:, : high - first].mT
+        if spec.warmup:  # For the rotation H, q·k = Hq·H(k - mean) + q·mean.
+            logits += rows @ layer.means[sequence, :, lib.KEYS, :, None].double()
+        exact_positions, exact = _exact_copies(layer, sequence, start, low, high, staged=kv)
+        logits = torch.cat([logits, rows @ exact[:, lib.KEYS].mT], -1)
+        if params.softcap:
+            logits = params.softcap * torch.tanh(logits / params.softcap)
+
+        j, p = torch.cat([_arange(first, high), exact_positions]), _arange(low, high)[:, None]
+        seen = (j <= p) & ((j > p - params.window) | (j < params.window_sinks))
+        seen &= ((j < spec.sinks) | (j > p - spec.recent)) == (_arange(len(j)) >= high - first)
         logits.unflatten(1, (-1, high - low)).masked_fill_(~seen, -torch.inf)
-        of_coded, of_kept = logits.softmax(-1).split([high - first, len(kept)], -1)
-        x = of_coded @ values[:, : high - first]
-        if high > WARMUP_TOKENS:  # there are no means before
-            x = layer.unsmoothed(x, sequence, lib.VALUES, of_coded.sum(-1, keepdim=True))
-        x += of_kept @ copies[:, lib.VALUES]
-        out[:, low - start : high - start] = _fitting(x, out).reshape(-1, high - low, layer.dim)
+        weights, exact_weights = logits.softmax(-1).split([high - first, len(exact_positions)], -1)
+
+        x = weights @ values[:, : high - first]
+        if high > spec.warmup:  # There are no means before that.
+            x = layer.unsmooth(x, sequence, lib.VALUES, weight=weights.sum(-1, keepdim=True))
+        x = _saturate(x + exact_weights @ exact[:, lib.VALUES], out.dtype)
+        out[:, low - start : high - start] = x.reshape(-1, high - low, spec.dim)
+    return out
 
 
-def _copies(
-    layer: Layer, sequence: int, start: int, low: int, high: int, fresh: Tensor | None
+def _exact_copies(
+    layer: Layer, sequence: int, start: int, low: int, high: int, staged: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The positions that queries `low` to `high` read exactly, and f64 `[heads, kind, n, dim]`."""
-    sinks = min(layer.sinks, high)
-    first = max(low - layer.recent + 1, sinks) if layer.recent else high
-    kept = torch.cat([_arange(sinks), _arange(first, high)])
-    copies = layer.exact[sequence][:, :, layer.slots(kept)]
-    if fresh is not None:
-        copies[:, :, kept >= start] = fresh[:, :, kept[kept >= start] - start]
-    return kept, copies.double()
+    """Returns the positions that the queries `[low, high)` read exactly, and their copies.
+
+    The copies are f64 `[heads, kind, positions, dim]`. `staged` has those from `start` on.
+    """
+    sinks = min(layer.spec.sinks, high)
+    first = max(low - layer.spec.recent + 1, sinks) if layer.spec.recent else high
+    positions = torch.cat([_arange(sinks), _arange(first, high)])
+    copies = layer.exact[sequence][:, :, layer.exact_index(positions)]
+    if staged is not None:
+        copies[:, :, positions >= start] = staged[:, :, positions[positions >= start] - start]
+    return positions, copies.double()

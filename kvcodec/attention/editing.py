@@ -1,56 +1,52 @@
-"""Cuts, reorders and grows a layer's cache, with torch's own operations on either device."""
+"""Truncates, reorders and copies a layer's cache, with torch's own operations on either device."""
 
 import torch
 from torch import Tensor
 
-from kvcodec.attention.formats import HALF_MAX
+from kvcodec.attention.formats import FP16_MAX
 from kvcodec.attention.layer import Layer
 
 
 def truncate(layer: Layer, lengths: list[int]) -> None:
-    for sequence, (_, oldest) in enumerate(layer.sequences.tolist()):
+    """Keeps each sequence's first tokens, and refills its ring if the cut reaches beyond it."""
+    for sequence, ring_start in enumerate(layer.sequences[:, 1].tolist()):
         length = lengths[sequence]
-        needed = max(length - layer.recent, 0)
-        copy_from_blocks(layer, sequence, max(needed, layer.sinks), min(oldest, length))
-        layer.sequences[sequence, 0], layer.sequences[sequence, 1] = length, min(oldest, needed)
+        needed = max(length - layer.spec.recent, 0)
+        refill_exact(layer, sequence, max(needed, layer.spec.sinks), min(ring_start, length))
+        layer.sequences[sequence, 0], layer.sequences[sequence, 1] = length, min(ring_start, needed)
 
 
-def copy_from_blocks(layer: Layer, sequence: int, t0: int, t1: int) -> None:
-    """Stands in for exact copies that are lost."""
+def refill_exact(layer: Layer, sequence: int, t0: int, t1: int) -> None:
+    """Replaces the lost exact copies of the positions `[t0, t1)` with their dequantised values."""
     if t0 < t1:
-        slots = layer.slots(torch.arange(t0, t1, device=layer.exact.device))
+        index = layer.exact_index(torch.arange(t0, t1, device=layer.exact.device))
         for kind in range(2):
-            x = layer.unsmoothed(layer.coded(sequence, kind, t0, t1), sequence, kind)
-            layer.exact[sequence, :, kind][:, slots] = x.clamp(-HALF_MAX, HALF_MAX).half()
+            x = layer.unsmooth(layer.read(sequence, kind, t0, t1), sequence, kind)
+            layer.exact[sequence, :, kind][:, index] = x.clamp(-FP16_MAX, FP16_MAX).half()
 
 
-def selected(layer: Layer, indices: Tensor) -> Layer:
-    target = layer if len(indices) == layer.batch else resized(layer, len(indices), layer.capacity)
-    for new, old in zip(_by_sequence(target), _by_sequence(layer), strict=True):
+def select(layer: Layer, indices: Tensor) -> Layer:
+    """Returns a layer of the sequences at `indices`. At the same batch size, it is `layer`."""
+    target = layer if len(indices) == layer.spec.batch else empty_like(layer, batch=len(indices))
+    for new, old in zip(_batched_tensors(target), _batched_tensors(layer), strict=True):
         new.copy_(old[indices])
     target.refusals.copy_(layer.refusals)
     return target
 
 
-def grown(layer: Layer, capacity: int) -> Layer:
-    target = resized(layer, layer.batch, capacity)
-    copy_contents(layer, target)
+def copy_into(target: Layer, source: Layer) -> Layer:
+    """Fills and returns `target`, which has the source's settings and at least its capacity."""
+    for new, old in zip(_batched_tensors(target), _batched_tensors(source), strict=True):
+        new[tuple(map(slice, old.shape))] = old
+    target.refusals.copy_(source.refusals)
     return target
 
 
-def copy_contents(source: Layer, target: Layer) -> None:
-    """Into a layer with the same settings, and at least the capacity."""
-    for new, old in zip(_by_sequence(target), _by_sequence(source), strict=True):
-        new[tuple(map(slice, old.shape))] = old
-    target.refusals.copy_(source.refusals)
+def empty_like(layer: Layer, **changes: int) -> Layer:
+    """Returns an empty layer on the same device, with these fields of its spec changed."""
+    return Layer.allocate(layer.spec._replace(**changes), layer.exact.device)
 
 
-def resized(layer: Layer, batch: int, capacity: int) -> Layer:
-    """An empty layer with the same settings."""
-    shape, device = (batch, layer.heads, capacity, layer.dim), str(layer.exact.device)
-    return Layer.allocate(shape, layer.formats, layer.sinks, layer.recent, layer.smooth, device)
-
-
-def _by_sequence(layer: Layer) -> tuple[Tensor, ...]:
-    """The tensors whose first axis is the batch."""
+def _batched_tensors(layer: Layer) -> tuple[Tensor, ...]:
+    """Returns the tensors whose first axis is the batch."""
     return (*layer.pages, layer.exact, layer.means, layer.sequences)

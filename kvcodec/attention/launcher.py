@@ -1,32 +1,33 @@
-"""Runs kernels on torch's current stream, and learns of a refusal without draining it."""
+"""Queues kernels on torch's current stream, and learns of a refusal without draining that stream.
+
+The tests' emulator takes the place of `launcher_for`, so all calls into CUDA belong here.
+"""
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arrays import Records
-from kvcodec.runtime.cuda import Launch
 
-_local = threading.local()
+_thread_flags = threading.local()  # Each thread has an ErrorFlag for each device, until it ends.
 
 
-class Alarm:
-    """A word of host memory that a kernel sets when it refuses a call."""
+class ErrorFlag:
+    """A word of pinned host memory that a kernel sets when it refuses a call."""
 
     def __init__(self) -> None:
         word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
         self.address, self._word, self._event = word.data_ptr(), word.numpy(), torch.cuda.Event()
 
-    def mark(self, stream: Any) -> None:
-        """Notes the point by which it is set, if it will be."""
+    def record(self, stream: torch.cuda.Stream) -> None:
+        """Marks the point in the stream after which no kernel of this call sets the flag."""
         self._event.record(stream)
 
-    def rang(self) -> bool:
-        """Waits for that point only, so the kernels queued after it keep the GPU busy."""
+    def is_set(self) -> bool:
+        """Waits only for the recorded point, so the kernels queued after it keep the GPU busy."""
         self._event.synchronize()
         return bool(self._word[0])
 
@@ -35,22 +36,24 @@ class Alarm:
 
 
 class Launcher:
+    """One GPU, and the stream that is current on it for one call."""
+
     def __init__(self, index: int) -> None:
         self._device, self.stream = f"cuda:{index}", torch.cuda.current_stream(index)
         self.gpu = cuda.gpu(self._device)
 
-    def launch(self, launches: Sequence[Launch], *parameters: Records) -> None:
+    def launch(self, launches: Sequence[cuda.Launch], *parameters: Records) -> None:
         cuda.launch_all(self._device, self.stream.cuda_stream, launches, parameters)
 
-    def alarm(self) -> Alarm | None:
-        """None while a graph is captured, when nothing can be waited for."""
+    def error_flag(self) -> ErrorFlag | None:
+        """Returns this thread's flag, or None while a graph is captured, when nothing may wait."""
         if torch.cuda.is_current_stream_capturing():
             return None
-        if self._device not in _local.__dict__:
-            _local.__dict__[self._device] = Alarm()
-        return _local.__dict__[self._device]
+        if self._device not in _thread_flags.__dict__:
+            _thread_flags.__dict__[self._device] = ErrorFlag()
+        return _thread_flags.__dict__[self._device]
 
 
 def launcher_for(tensor: Tensor) -> Launcher | None:
-    """None for a tensor on the CPU."""
+    """Returns a launcher for the tensor's GPU, or None for a tensor on the CPU."""
     return Launcher(tensor.get_device()) if tensor.is_cuda else None

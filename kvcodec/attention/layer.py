@@ -1,93 +1,83 @@
-"""What one layer's cache holds, what a call asks of it, and why a call may be refused."""
+"""The state of one layer's cache, the arguments of a call, and the errors that refuse a call.
+
+Every token is quantised into pages (pages.py). The first tokens, the *sinks*, and a *ring* of the
+latest ones also have *exact* copies in fp16. gpu/attention/call.h has the tensors' shapes.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvcodec.attention.formats import FORMATS, Format, rotate
-from kvcodec.attention.pages import PAGE, read_rows
+from kvcodec.attention.formats import FORMATS, Format, hadamard
+from kvcodec.attention.pages import PAGE_TOKENS, read_rows
+from kvcodec.attention.tiling import Tiling
 from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.native import lib
 
-WARMUP_TOKENS: int = lib.WARMUP_TOKENS
-RING_SLACK = 32  # tokens that can be cut off, or attended for after `append`, with no loss
-MOST_TOKENS = 1 << 29
+MAX_TOKENS = 1 << 29  # This leaves the kernels room to add positions and windows in int32.
 KINDS = ("keys", "values")
-DTYPES = (
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-)  # in the order of the enum in gpu/common/place.h
+DTYPES = {torch.float32: lib.FLOAT32, torch.float16: lib.FLOAT16, torch.bfloat16: lib.BFLOAT16}
+
+
+class LayerSpec(NamedTuple):
+    """A layer's sizes and settings. All are integers, so that a custom op takes them as a list."""
+
+    batch: int
+    heads: int  # KV heads
+    dim: int
+    capacity: int
+    key_format: int  # an index into FORMATS
+    value_format: int
+    sinks: int
+    recent: int
+    exact_tokens: int  # the room for exact copies: the sinks, and then the ring
+    warmup: int  # the first tokens, from which smoothing takes its means; 0 without smoothing
+
+    @property
+    def ring(self) -> int:
+        return self.exact_tokens - self.sinks
+
+    @property
+    def formats(self) -> tuple[Format, Format]:
+        return FORMATS[self.key_format], FORMATS[self.value_format]
 
 
 class Layer(NamedTuple):
-    """Tensors and then integers, as a custom op takes them. See `Layer` in gpu/attention/call.h."""
+    """The tensors of one layer's cache, as `Layer` in gpu/attention/call.h describes them."""
 
     key_pages: Tensor
     value_pages: Tensor
     exact: Tensor
-    means: Tensor  # with no channels if there is no smoothing
-    sequences: Tensor
+    means: Tensor  # It has no channels if there is no smoothing.
+    sequences: Tensor  # [batch, (length, ring_start)]
     refusals: Tensor
-    key_format: int
-    value_format: int
-    capacity: int
-    sinks: int
-    recent: int
+    spec: LayerSpec
 
     @staticmethod
-    def allocate(
-        shape: tuple[int, int, int, int],
-        formats: tuple[Format, Format],
-        sinks: int,
-        recent: int,
-        smooth: bool,
-        device: str,
-    ) -> "Layer":
-        batch, heads, capacity, dim = shape
+    def allocate(spec: LayerSpec, device: str | torch.device) -> "Layer":
+        """Returns an empty layer."""
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
-            with torch.inference_mode(False):  # or they could be written in that mode only
+            with torch.inference_mode(False):  # An inference tensor is read-only outside that mode.
                 tensor = torch.zeros(shape, dtype=dtype, device=device)
-            torch._dynamo.mark_static_address(tensor)  # lets torch.compile's graphs write to it
+            torch._dynamo.mark_static_address(
+                tensor
+            )  # torch.compile's graphs may then write to it.
             return tensor
 
-        pages = -(-capacity // PAGE)
-        ring = recent + RING_SLACK if recent else 0
+        heads, pages = (spec.batch, spec.heads), ceil_div(spec.capacity, PAGE_TOKENS)
+        key_bytes, value_bytes = (PAGE_TOKENS * each.row_bytes(spec.dim) for each in spec.formats)
         return Layer(
-            zeros(batch, heads, pages, PAGE * formats[0].row_bytes(dim), dtype=torch.uint8),
-            zeros(batch, heads, pages, PAGE * formats[1].row_bytes(dim), dtype=torch.uint8),
-            zeros(batch, heads, 2, sinks + ring, dim, dtype=torch.float16),
-            zeros(batch, heads, 2, dim if smooth else 0, dtype=torch.float32),
-            zeros(batch, 2, dtype=torch.int32),
-            zeros(1, dtype=torch.int32),
-            FORMATS.index(formats[0]),
-            FORMATS.index(formats[1]),
-            capacity,
-            sinks,
-            recent,
+            key_pages=zeros(*heads, pages, key_bytes, dtype=torch.uint8),
+            value_pages=zeros(*heads, pages, value_bytes, dtype=torch.uint8),
+            exact=zeros(*heads, 2, spec.exact_tokens, spec.dim, dtype=torch.float16),
+            means=zeros(*heads, 2, spec.dim if spec.warmup else 0, dtype=torch.float32),
+            sequences=zeros(spec.batch, 2, dtype=torch.int32),
+            refusals=zeros(1, dtype=torch.int32),
+            spec=spec,
         )
-
-    @property
-    def batch(self) -> int:
-        return self.exact.shape[0]
-
-    @property
-    def heads(self) -> int:
-        return self.exact.shape[1]
-
-    @property
-    def dim(self) -> int:
-        return self.exact.shape[4]
-
-    @property
-    def ring(self) -> int:
-        return self.exact.shape[3] - self.sinks
-
-    @property
-    def smooth(self) -> bool:
-        return self.means.shape[3] > 0
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -97,31 +87,29 @@ class Layer(NamedTuple):
     def pages(self) -> tuple[Tensor, Tensor]:
         return self.key_pages, self.value_pages
 
-    @property
-    def formats(self) -> tuple[Format, Format]:
-        return FORMATS[self.key_format], FORMATS[self.value_format]
+    def exact_index(self, positions: Tensor) -> Tensor:
+        """Returns where the copies of these tokens lie along the token axis of `exact`."""
+        sinks, ring = self.spec.sinks, self.spec.ring
+        return positions.where(positions < sinks, sinks + positions % max(ring, 1))
 
-    def slots(self, positions: Tensor) -> Tensor:
-        """Where in `exact` the copies of these tokens are."""
-        return positions.where(positions < self.sinks, self.sinks + positions % max(self.ring, 1))
+    def read(self, sequence: int, kind: int, t0: int, t1: int) -> Tensor:
+        """Dequantises tokens from the pages to f32 `[heads, t1 - t0, dim]`, still smoothed."""
+        format, dim = self.spec.formats[kind], self.spec.dim
+        return format.decode(read_rows(self.pages[kind][sequence], format, kind, dim, t0, t1), dim)
 
-    def coded(self, sequence: int, kind: int, t0: int, t1: int) -> Tensor:
-        """f32 `[heads, t1 - t0, dim]` from the blocks, still smoothed."""
-        format = self.formats[kind]
-        rows = read_rows(self.pages[kind][sequence], format, kind, self.dim, t0, t1)
-        return format.decode(rows, self.dim)
-
-    def unsmoothed(self, x: Tensor, sequence: int, kind: int, weight: Tensor | int = 1) -> Tensor:
-        """For `[heads, tokens, dim]`, or sums of tokens whose weights add up to `weight`."""
-        return rotate(x) + weight * self.means[sequence, :, kind, None] if self.smooth else x
+    def unsmooth(self, x: Tensor, sequence: int, kind: int, weight: Tensor | int = 1) -> Tensor:
+        """Undoes smoothing for `[heads, tokens, dim]`, or for sums whose weights total `weight`."""
+        return hadamard(x) + weight * self.means[sequence, :, kind, None] if self.spec.warmup else x
 
     def refusal(self, causes: int) -> KVCodecError:
-        longest, limit = int(self.sequences[:, 0].max()), min(each.limit for each in self.formats)
-        rotated = ", after smoothing's rotation too" * self.smooth
+        """Returns the error for a set of the kernels' REFUSED_ bits."""
+        longest = int(self.sequences[:, 0].max())
+        limit = min(each.limit for each in self.spec.formats)
+        rotated = ", after smoothing's rotation too" if self.spec.warmup else ""
         reasons = {
             lib.REFUSED_BAD_COUNT: "each of `lengths` must be from 0 to the number of tokens given",
             lib.REFUSED_FULL: f"the cache is full: the new tokens do not fit beside {longest} "
-            f"in a capacity of {self.capacity}; call reserve",
+            f"in a capacity of {self.spec.capacity}; call reserve",
             lib.REFUSED_BAD_VALUE: f"a key or value is NaN, or beyond the ±{limit:g} that fp16 "
             f"scales can hold{rotated}; keep this layer in bf16",
             lib.REFUSED_TOO_FEW_KEYS: "there are more queries than cached tokens; pass k and v too",
@@ -131,20 +119,18 @@ class Layer(NamedTuple):
         return KVCodecError("; ".join(text for cause, text in reasons.items() if causes & cause))
 
 
-TENSORS = Layer._fields.index("key_format")
-
-
-class Sight(NamedTuple):
-    """How a query weighs the keys."""
+class AttentionParams(NamedTuple):
+    """The options of `QuantizedCache.attend`, checked and with their defaults filled in."""
 
     scale: float
     softcap: float  # 0 for none
     window: int
     window_sinks: int
+    tiling: Tiling
 
 
 class Call(NamedTuple):
-    """`[batch, heads, tokens, dim]` each. Either q, or k and v, may be None."""
+    """A call's tensors, each `[batch, heads, tokens, dim]`. Either q, or k and v, may be None."""
 
     q: Tensor | None
     k: Tensor | None
@@ -153,25 +139,19 @@ class Call(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return next(x for x in self[:2] if x is not None).shape[2]
+        given = self.k if self.q is None else self.q
+        return 0 if given is None else given.shape[2]
 
     def refusal(self, layer: Layer, causes: int) -> KVCodecError:
-        """The layer's, with the place of the first value at fault."""
+        """Returns the layer's error for these causes, with the place of the first bad value."""
         error = layer.refusal(causes)
-        if causes != lib.REFUSED_BAD_VALUE:
-            return error
-        for name, x, format in zip(KINDS, (self.k, self.v), layer.formats, strict=True):
-            if x is not None:
+        for name, x, format in zip(KINDS, (self.k, self.v), layer.spec.formats, strict=True):
+            if causes == lib.REFUSED_BAD_VALUE and x is not None:
                 bad = ~(x.float().abs() <= format.limit).all(-1)
                 if self.counts is not None:
                     bad &= torch.arange(self.tokens, device=x.device) < self.counts[:, None, None]
-                for sequence, head, token in bad.nonzero()[:1].tolist():
+                if bad.any():
+                    sequence, head, token = bad.nonzero()[0].tolist()
                     place = f"sequence {sequence}, head {head}, new token {token}"
                     return KVCodecError(f"{name} of {place}: {error}")
         return error
-
-    def result(self) -> Tensor:
-        """Token-major underneath, which is how the output projection wants it."""
-        assert self.q is not None
-        batch, heads, tokens, dim = self.q.shape
-        return self.q.new_empty(batch, tokens, heads, dim).transpose(1, 2)

@@ -1,47 +1,54 @@
-"""Sends a call to the CPU or the GPU, as a custom op where torch has to see it.
+"""Sends a call to the CPU or the GPU, as a custom op where autograd or torch.compile must see it.
 
-Plain eager calls go round the dispatcher, which costs more than a short decoding step.
+Plain eager calls bypass torch's dispatcher, which costs more than a short decoding step. An op
+takes only tensors and numbers, so the records of layer.py are taken apart and rebuilt around it.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvcodec.attention import cpu, cuda, launcher
-from kvcodec.attention.layer import TENSORS, Call, Layer, Sight
+from kvcodec.attention.layer import AttentionParams, Call, Layer, LayerSpec
 from kvcodec.attention.tiling import Tiling
 
+_LAYER_TENSORS = [name for name in Layer._fields if name != "spec"]
 
-def step(layer: Layer, call: Call, sight: Sight, tiling: Tiling) -> Tensor:
-    """Attention's result, or an empty tensor if there are no queries."""
+
+def step(layer: Layer, call: Call, params: AttentionParams) -> Tensor:
+    """Runs a call, and returns attention's result, or an empty tensor if there are no queries."""
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call)
-    if tracked or torch.compiler.is_compiling():  # the op refuses a backward pass
-        return _step_op(*call, *layer.tensors, layer[TENSORS:], *sight, tuple(tiling))
-    return _step(layer, call, sight, tiling)
+    if tracked or torch.compiler.is_compiling():  # The op refuses a backward pass.
+        *options, tiling = params
+        return _step_op(*call, *layer.tensors, tuple(layer.spec), *options, tuple(tiling))
+    return _step(layer, call, params)
 
 
 def dequantize(layer: Layer, t0: int, t1: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return _dequantize_op(layer.tensors, layer[TENSORS:], t0, t1, dtype)
+    """Returns the keys and values of the positions `[t0, t1)`."""
+    return _dequantize_op(layer.tensors, tuple(layer.spec), t0, t1, dtype)
 
 
-def _result(layer: Layer, call: Call) -> Tensor:
-    return layer.exact.new_empty(0) if call.q is None else call.result()
+def _empty_result(q: Tensor | None, k: Tensor | None, *_: object) -> Tensor:
+    """Allocates a step's result. It is token-major in memory, as the output projection wants."""
+    if q is None:
+        assert k is not None
+        return k.new_empty(0)
+    _, heads, tokens, dim = shape = q.shape
+    return q.new_empty_strided(shape, (tokens * heads * dim, dim, heads * dim, 1))
 
 
-def _step(layer: Layer, call: Call, sight: Sight, tiling: Tiling) -> Tensor:
-    result = _result(layer, call)
-    out = None if call.q is None else result
+def _step(layer: Layer, call: Call, params: AttentionParams) -> Tensor:
+    out = _empty_result(call.q, call.k)
     if not call.tokens:
-        return result
+        return out
     if gpu := launcher.launcher_for(layer.exact):
-        cuda.step(gpu, layer, call, sight, tiling, out)
+        cuda.step(gpu, layer, call, params, out)
     else:
-        cpu.step(layer, call, sight, out)
-    return result
+        cpu.step(layer, call, params, out)
+    return out
 
 
-@torch.library.custom_op("kvcodec::attention_step", mutates_args=Layer._fields[:TENSORS])
+@torch.library.custom_op("kvcodec::attention_step", mutates_args=_LAYER_TENSORS)
 def _step_op(
     q: Tensor | None,
     k: Tensor | None,
@@ -53,37 +60,32 @@ def _step_op(
     means: Tensor,
     sequences: Tensor,
     refusals: Tensor,
-    numbers: list[int],
+    spec: list[int],
     scale: float,
     softcap: float,
     window: int,
     window_sinks: int,
     tiling: list[int],
 ) -> Tensor:
-    layer = Layer(key_pages, value_pages, exact, means, sequences, refusals, *numbers)
-    sight = Sight(scale, softcap, window, window_sinks)
-    return _step(layer, Call(q, k, v, counts), sight, Tiling(*tiling))
+    layer = Layer(key_pages, value_pages, exact, means, sequences, refusals, LayerSpec(*spec))
+    params = AttentionParams(scale, softcap, window, window_sinks, Tiling(*tiling))
+    return _step(layer, Call(q, k, v, counts), params)
 
 
-@_step_op.register_fake
-def _(*arguments: Any) -> Tensor:
-    tensors, numbers = arguments[4 : 4 + TENSORS], arguments[4 + TENSORS]
-    return _result(Layer(*tensors, *numbers), Call(*arguments[:4]))
-
-
-def _rows(
-    tensors: list[Tensor], numbers: list[int], t0: int, t1: int, dtype: torch.dtype
+def _empty_rows(
+    tensors: list[Tensor], spec: list[int], t0: int, t1: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    layer = Layer._make([*tensors, *numbers])
-    keys = layer.exact.new_empty((layer.batch, layer.heads, t1 - t0, layer.dim), dtype=dtype)
+    sizes = LayerSpec(*spec)
+    keys = tensors[0].new_empty((sizes.batch, sizes.heads, t1 - t0, sizes.dim), dtype=dtype)
     return keys, torch.empty_like(keys)
 
 
 @torch.library.custom_op("kvcodec::dequantize", mutates_args=())
 def _dequantize_op(
-    tensors: list[Tensor], numbers: list[int], t0: int, t1: int, dtype: torch.dtype
+    tensors: list[Tensor], spec: list[int], t0: int, t1: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    layer, outs = Layer._make([*tensors, *numbers]), _rows(tensors, numbers, t0, t1, dtype)
+    layer = Layer._make([*tensors, LayerSpec(*spec)])
+    outs = _empty_rows(tensors, spec, t0, t1, dtype)
     if t0 == t1:
         return outs
     if gpu := launcher.launcher_for(layer.exact):
@@ -93,4 +95,5 @@ def _dequantize_op(
     return outs
 
 
-_dequantize_op.register_fake(_rows)
+_step_op.register_fake(_empty_result)
+_dequantize_op.register_fake(_empty_rows)

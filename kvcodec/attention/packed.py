@@ -1,4 +1,4 @@
-"""A layer's contents in each format's usual packing, as docs/formats/attention.md lists them."""
+"""Exports and imports a layer in each format's usual packing; see docs/formats/attention.md."""
 
 from collections.abc import Mapping
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kvcodec.attention import editing
-from kvcodec.attention.formats import BLOCK, HALF_MAX, Format, nibbles
-from kvcodec.attention.layer import KINDS, WARMUP_TOKENS, Layer
+from kvcodec.attention.formats import BLOCK_CHANNELS, FP16_MAX, Format, pack_nibbles, unpack_nibbles
+from kvcodec.attention.layer import KINDS, Layer
 from kvcodec.attention.pages import read_rows, write_rows
 from kvcodec.errors import KVCodecError, brief, whole_number
 
@@ -15,78 +15,72 @@ _OPTIONAL = ("lengths", "sinks", "recent")
 
 
 def export(layer: Layer, lengths: list[int]) -> dict[str, Tensor]:
-    longest, device = max(lengths), layer.exact.device
+    """Returns all that the next query reads. What lies beyond a sequence's length is zero."""
+    spec, longest, device = layer.spec, max(lengths), layer.exact.device
     ends = torch.tensor(lengths, device=device)
     tensors = {"lengths": ends}
     unused = (torch.arange(longest, device=device) >= ends[:, None])[:, None, :, None]
-    for kind, (name, format) in enumerate(zip(KINDS, layer.formats, strict=True)):
-        rows = read_rows(layer.pages[kind], format, kind, layer.dim, 0, longest)
-        for suffix, part in _packed(format, rows.masked_fill(unused, 0), layer.dim).items():
+    for kind, (name, format) in enumerate(zip(KINDS, spec.formats, strict=True)):
+        rows = read_rows(layer.pages[kind], format, kind, spec.dim, 0, longest)
+        for suffix, part in _pack(format, rows.masked_fill(unused, 0), spec.dim).items():
             tensors[name + suffix] = part.contiguous()
-    for name, positions in _copied(layer, ends).items():
-        slots = layer.slots(positions.clamp(min=0))[:, None, None, :, None]
-        copies = layer.exact.take_along_dim(slots, 3)
+    for name, positions in _exact_positions(layer, ends).items():
+        index = layer.exact_index(positions.clamp(min=0))[:, None, None, :, None]
+        copies = layer.exact.take_along_dim(index, 3)
         tensors[name] = copies.masked_fill((positions < 0)[:, None, None, :, None], 0)
-    if layer.smooth:
-        tensors["means"] = layer.means.masked_fill((ends < WARMUP_TOKENS)[:, None, None, None], 0)
+    if spec.warmup:
+        tensors["means"] = layer.means.masked_fill((ends < spec.warmup)[:, None, None, None], 0)
     return tensors
 
 
 def load(layer: Layer, tensors: Mapping[str, Tensor]) -> None:
-    """Fills a scratch layer first, so that a refusal leaves this one as it was."""
-    longest = _check_forms(layer, tensors)
-    given = {name: tensor.detach().to(layer.exact.device) for name, tensor in tensors.items()}
-    lengths = given["lengths"].tolist() if "lengths" in given else [longest] * layer.batch
-    new, ends = (
-        editing.resized(layer, layer.batch, longest),
-        layer.sequences.new_tensor(
-            [whole_number("a length", length, 0, longest) for length in lengths], dtype=torch.int64
-        ),
-    )
-    if layer.smooth:
+    """Replaces a layer's contents. A new layer is filled first, so a refusal changes nothing."""
+    spec, longest, device = layer.spec, _check_shapes(layer, tensors), layer.exact.device
+    given = {name: tensor.detach().to(device) for name, tensor in tensors.items()}
+    lengths = given["lengths"].tolist() if "lengths" in given else [longest] * spec.batch
+    ends = torch.tensor([whole_number("a length", n, 0, longest) for n in lengths], device=device)
+    new = editing.empty_like(layer, capacity=longest)
+    if spec.warmup:
         new.means.copy_(_finite("means", given["means"]))
     for sequence, length in enumerate(lengths):
-        first = min(WARMUP_TOKENS if layer.smooth else 0, length)
-        for kind, (name, format) in enumerate(zip(KINDS, layer.formats, strict=True)):
-            parts = [
-                given[key][sequence, :, first:length]
-                for key in (name, f"{name}.scales")
-                if key in given
-            ]
-            rows = _rows(format, parts)
-            _finite(name, format.decode(rows, layer.dim))
-            write_rows(new.pages[kind][sequence], format, kind, layer.dim, first, rows)
-        editing.copy_from_blocks(new, sequence, 0, min(layer.sinks, length))
-        editing.copy_from_blocks(new, sequence, max(length - layer.recent, layer.sinks), length)
-    for name, positions in _copied(layer, ends).items():
-        for sequence, (copies, at) in enumerate(zip(given.get(name, ()), positions, strict=False)):
-            new.exact[sequence][:, :, layer.slots(at[at >= 0])] = _finite(
-                name, copies[:, :, at >= 0]
-            )
-    new.sequences.copy_(torch.stack([ends, (ends - layer.recent).clamp(min=0)], 1))
-    editing.copy_contents(new, layer)
+        first = min(spec.warmup, length)  # The warm-up's tokens have exact copies, but no codes.
+        for kind, (name, format) in enumerate(zip(KINDS, spec.formats, strict=True)):
+            parts = [given[key] for key in (name, f"{name}.scales") if key in given]
+            rows = _unpack(format, [part[sequence, :, first:length] for part in parts])
+            _finite(name, format.decode(rows, spec.dim))
+            write_rows(new.pages[kind][sequence], format, kind, spec.dim, first, rows)
+        # Another program's tensors may have no exact copies. Those that are given overwrite these.
+        editing.refill_exact(new, sequence, 0, min(spec.sinks, length))
+        editing.refill_exact(new, sequence, max(length - spec.recent, spec.sinks), length)
+    for name, positions in _exact_positions(layer, ends).items():
+        for sequence, copies in enumerate(given.get(name, ())):
+            held = positions[sequence] >= 0
+            index = layer.exact_index(positions[sequence, held])
+            new.exact[sequence][:, :, index] = _finite(name, copies[:, :, held])
+    new.sequences.copy_(torch.stack([ends, (ends - spec.recent).clamp(min=0)], 1))
+    editing.copy_into(layer, new)
 
 
-def _copied(layer: Layer, ends: Tensor) -> dict[str, Tensor]:
-    """`[batch, tokens]`: the positions of the sinks and of the recent tokens, or -1."""
-    sinks = torch.arange(layer.sinks, device=ends.device)
-    recent = ends[:, None] + torch.arange(-layer.recent, 0, device=ends.device)
+def _exact_positions(layer: Layer, ends: Tensor) -> dict[str, Tensor]:
+    """Returns the positions `[batch, tokens]` of the sinks and recent tokens, with -1 for none."""
+    sinks = torch.arange(layer.spec.sinks, device=ends.device)
+    recent = ends[:, None] + torch.arange(-layer.spec.recent, 0, device=ends.device)
     both = {"sinks": sinks.where(sinks < ends[:, None], -1), "recent": recent.clamp(min=-1)}
     return {name: positions for name, positions in both.items() if positions.shape[1]}
 
 
 def _finite(name: str, x: Tensor) -> Tensor:
-    if not (x.abs() <= HALF_MAX).all():
+    if not (x.abs() <= FP16_MAX).all():
         raise KVCodecError(f"the packed {name} hold NaN, or a value beyond fp16's range")
     return x
 
 
-def _check_forms(layer: Layer, tensors: Mapping[str, Tensor]) -> int:
-    """Holds the tensors against those of an empty export. Gives how many tokens they have."""
+def _check_shapes(layer: Layer, tensors: Mapping[str, Tensor]) -> int:
+    """Compares the tensors with those of an empty export, and returns their number of tokens."""
     if not isinstance(tensors, Mapping):
         raise KVCodecError(f"expected a dict of tensors, not {type(tensors).__name__}")
-    empty = export(layer, [0] * layer.batch)
-    needed = set(empty) - set(_OPTIONAL) | ({"sinks"} if layer.smooth else set())
+    empty = export(layer, [0] * layer.spec.batch)
+    needed = set(empty) - set(_OPTIONAL) | ({"sinks"} if layer.spec.warmup else set())
     if not needed <= set(tensors) <= set(empty):
         raise KVCodecError(
             f"this cache needs tensors {sorted(needed)} and takes {sorted(set(empty) - needed)} "
@@ -99,15 +93,13 @@ def _check_forms(layer: Layer, tensors: Mapping[str, Tensor]) -> int:
             shape[2] = longest
         if not isinstance(tensor, Tensor) or (list(tensor.shape), tensor.dtype) != (shape, dtype):
             raise KVCodecError(f"{name} must be a tensor {shape} of {dtype}")
-    if longest > layer.capacity:
-        raise KVCodecError(
-            f"{longest} tokens exceed the capacity of {layer.capacity}; call reserve"
-        )
+    if longest > (capacity := layer.spec.capacity):
+        raise KVCodecError(f"{longest} tokens exceed the capacity of {capacity}; call reserve")
     return longest
 
 
-def _packed(format: Format, rows: Tensor, dim: int) -> dict[str, Tensor]:
-    """By the suffix of each tensor's name."""
+def _pack(format: Format, rows: Tensor, dim: int) -> dict[str, Tensor]:
+    """Returns the rows as the tensors of an export, by the suffix of each tensor's name."""
     if not format.scales:
         return {"": rows.contiguous().view(torch.float16)}
     codes, scales = format.split(rows, dim)
@@ -115,17 +107,17 @@ def _packed(format: Format, rows: Tensor, dim: int) -> dict[str, Tensor]:
         return {"": codes.view(torch.int8), ".scales": scales[..., 0]}
     if format.name == "q4":
         return {"": codes, ".scales": scales}
-    parts = []
-    for index, block in enumerate(nibbles(codes).split(BLOCK, -1)):
+    parts = []  # A block of ggml's is its scale, then its first half in the low nibbles.
+    for index, block in enumerate(unpack_nibbles(codes).split(BLOCK_CHANNELS, -1)):
         low, high = block.chunk(2, -1)
         parts += [scales[..., index, :].view(torch.uint8), low | high << 4]
     return {"": torch.cat(parts, -1)}
 
 
-def _rows(format: Format, parts: list[Tensor]) -> Tensor:
-    """The reverse of `_packed`."""
+def _unpack(format: Format, parts: list[Tensor]) -> Tensor:
+    """Returns the rows for the tensors that `_pack` made."""
     if format.name != "q4_0":
         return torch.cat([part.flatten(2).contiguous().view(torch.uint8) for part in parts], -1)
-    blocks = parts[0].split(2 + BLOCK // 2, -1)
+    blocks = parts[0].split(2 + BLOCK_CHANNELS // 2, -1)
     codes = torch.cat([half for b in blocks for half in (b[..., 2:] & 15, b[..., 2:] >> 4)], -1)
-    return torch.cat([codes[..., ::2] | codes[..., 1::2] << 4, *(b[..., :2] for b in blocks)], -1)
+    return torch.cat([pack_nibbles(codes), *(b[..., :2] for b in blocks)], -1)

@@ -1,51 +1,57 @@
-"""Moves tokens' rows in and out of pages, whose layout gpu/attention/pages.cuh explains."""
+"""Moves tokens' rows (see `Format`) in and out of pages, whose bytes are in MMA fragment order.
+
+gpu/attention/pages.cuh explains that layout, and the letters j, c and h.
+"""
 
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvcodec.attention.formats import Format
+from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arrays import Integers
 from kvcodec.runtime.native import lib
 
-PAGE: int = lib.PAGE_TOKENS
+PAGE_TOKENS: int = lib.PAGE_TOKENS
 
 
 @cache
-def _offsets(format: Format, kind: int, dim: int, device: torch.device) -> Tensor:
-    """`[token, byte]`: where in its page each byte of a row lies."""
-    token, byte = (
-        torch.arange(PAGE, device=device)[:, None],
-        torch.arange(format.code_bytes(dim), device=device),
-    )
-    channel = byte * 8 // format.code_bits
+def _page_offsets(format: Format, kind: int, dim: int) -> Integers:
+    """Returns `[token, byte]`: where in its page each byte of each token's row lies.
+
+    The table stays in host memory, so that nothing remains on a GPU once a cache is dropped.
+    """
+    bits, code_bytes = format.code_bits, format.code_bytes(dim)
+    token, byte = np.ogrid[:PAGE_TOKENS, :code_bytes]
+    channel = byte * 8 // bits
     j, c = token // 8, channel % 2
     if kind == lib.KEYS:
         h, lane = channel // 2 % 2, 4 * (token % 8) + channel // 4 % 4
     else:
         h, lane = token % 2, 4 * (channel // 2 % 8) + token // 2 % 4
-    pair = 2 * c + j if kind == lib.VALUES and format.code_bits == 16 else 2 * j + c
-    code = (
-        channel // 16 * 256 + lane * 8 + (pair + 4 * h if format.code_bits == 4 else 2 * pair + h)
-    )
-    codes = code * format.code_bits // 8 + (byte % 2 if format.code_bits == 16 else 0)
-    byte = torch.arange(format.row_bytes(dim) - format.code_bytes(dim), device=device)
-    scales = PAGE * format.code_bytes(dim) + 2 * (byte // 2 * PAGE + token) + byte % 2
-    return torch.cat([codes, scales], 1)
+    pair = 2 * c + j if kind == lib.VALUES and bits == 16 else 2 * j + c
+    # A fragment has 16 channels and 256 codes, eight for each lane.
+    code = channel // 16 * 256 + lane * 8 + (pair + 4 * h if bits == 4 else 2 * pair + h)
+    codes = code * bits // 8 + (byte % 2 if bits == 16 else 0)
+    scale, scale_byte = np.divmod(np.arange(format.row_bytes(dim) - code_bytes), 2)
+    scales = PAGE_TOKENS * code_bytes + 2 * (scale * PAGE_TOKENS + token) + scale_byte
+    return np.concatenate([codes, scales], 1)
 
 
 def read_rows(pages: Tensor, format: Format, kind: int, dim: int, t0: int, t1: int) -> Tensor:
-    """`[..., t1 - t0, bytes]` from `[..., pages, bytes]`."""
-    offsets = _offsets(format, kind, dim, pages.device)
-    held = pages[..., t0 // PAGE : -(-t1 // PAGE), :]
+    """Returns the rows `[..., t1 - t0, bytes]` of some positions, from `[..., pages, bytes]`."""
+    offsets = torch.as_tensor(_page_offsets(format, kind, dim), device=pages.device)
+    held, skipped = pages[..., t0 // PAGE_TOKENS : ceil_div(t1, PAGE_TOKENS), :], t0 % PAGE_TOKENS
     rows = held.gather(-1, offsets.flatten().expand(held.shape)).unflatten(-1, offsets.shape)
-    return rows.flatten(-3, -2)[..., t0 % PAGE : t0 % PAGE + t1 - t0, :]
+    return rows.flatten(-3, -2)[..., skipped : skipped + t1 - t0, :]
 
 
 def write_rows(pages: Tensor, format: Format, kind: int, dim: int, t0: int, rows: Tensor) -> None:
-    """The reverse, from position `t0` on."""
-    offsets = _offsets(format, kind, dim, pages.device)
+    """Writes the rows `[..., tokens, bytes]` into the pages, from position `t0` on."""
+    offsets = torch.as_tensor(_page_offsets(format, kind, dim), device=pages.device)
     positions = torch.arange(t0, t0 + rows.shape[-2], device=pages.device)
-    at = (positions // PAGE * pages.shape[-1])[:, None] + offsets[positions % PAGE]
+    at = (positions // PAGE_TOKENS * pages.shape[-1])[:, None] + offsets[positions % PAGE_TOKENS]
     rows = rows.flatten(-2)
     pages.flatten(-2).scatter_(-1, at.flatten().expand(rows.shape), rows)

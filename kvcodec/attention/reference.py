@@ -1,4 +1,4 @@
-"""Attention in float64, written for plainness. Tests and benchmarks hold the rest against it."""
+"""Attention in float64, written for plainness. Tests and benchmarks compare the rest with it."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 
 def attention(
     q: Tensor,
-    coded: tuple[Tensor, Tensor],
+    quantised: tuple[Tensor, Tensor],
     exact: tuple[Tensor, Tensor] | None = None,
     *,
     sinks: int = 0,
@@ -16,22 +16,23 @@ def attention(
     window_sinks: int = 0,
     softcap: float | None = None,
 ) -> Tensor:
-    """For one sequence's newest tokens. All tensors are `[heads, tokens, dim]`.
+    """Returns causal attention for one sequence's newest tokens.
+
+    All tensors are `[heads, tokens, dim]`. The options are those of `QuantizedCache` and `attend`.
 
     Args:
-        coded: all keys and values, as their blocks give them.
-        exact: as they were appended.
+        quantised: all keys and values, dequantised.
+        exact: all keys and values as they were appended. Sinks and recent tokens come from these.
     """
-    heads, length, dim = coded[0].shape
+    heads, length, dim = quantised[0].shape
     rows = q.double().unflatten(0, (heads, -1))
-    keys, values = (x.double()[:, None] for x in coded)
-    kept_keys, kept_values = (
-        (x.half().double()[:, None] for x in exact) if exact else (keys, values)
-    )
+    keys, values = (x.double()[:, None] for x in quantised)
+    copies = [x.half() for x in exact] if exact else quantised
+    exact_keys, exact_values = (x.double()[:, None] for x in copies)
     j = torch.arange(length, device=q.device)
     p = j[length - q.shape[1] :, None]
-    kept = (j < sinks) | (j > p - recent)
-    logits = torch.where(kept, rows @ kept_keys.mT, rows @ keys.mT)
+    is_exact = (j < sinks) | (j > p - recent)
+    logits = torch.where(is_exact, rows @ exact_keys.mT, rows @ keys.mT)
     logits *= dim**-0.5 if scale is None else scale
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
@@ -39,4 +40,4 @@ def attention(
     if window is not None:
         seen &= (j > p - window) | (j < window_sinks)
     weights = logits.where(seen, -torch.inf).softmax(-1)
-    return ((weights * kept) @ kept_values + (weights * ~kept) @ values).flatten(0, 1)
+    return ((weights * is_exact) @ exact_values + (weights * ~is_exact) @ values).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""Between quantised caches and compressed bytes."""
+"""Restores quantised caches from compressed bytes, and compresses them again."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
@@ -16,13 +16,14 @@ from kvcodec.rope.layers import each_layer
 
 if TYPE_CHECKING:
     from kvcodec.profile import Profile
+    from kvcodec.runtime.arrays import Buffer
 
-_SLICES = 32  # so a slice in f32 is a sixteenth of the cache in bf16
-_LEAST_SLICE = 64
+_SLICES = 32  # A slice in f32 then takes at most a sixteenth of the cache's memory in bf16.
+_MIN_SLICE_TOKENS = 64  # Smaller slices would save little memory, and take more calls.
 
 
 def restore(
-    data: Any,
+    data: "Buffer | Sequence[Buffer]",
     *,
     capacity: int | None = None,
     device: object = "cpu",
@@ -30,11 +31,11 @@ def restore(
     verify: bool = True,
     **settings: Any,
 ) -> list[QuantizedCache]:
-    """A `QuantizedCache` for each layer, filled a slice of tokens at a time.
+    """Returns a `QuantizedCache` for each layer, filled a slice of tokens at a time.
 
     Args:
         data: compressed bytes, or a list of consecutive chunks.
-        capacity: by default, just the tokens that are stored.
+        capacity: the most tokens of a sequence; by default, just those that are stored.
         settings: `format`, `sinks`, `recent` and `smooth`, as for `QuantizedCache`.
     """
     layout = Selection(data).result(None)
@@ -49,15 +50,16 @@ def restore(
         room = tokens if capacity is None else whole_number("capacity", capacity, tokens, 1 << 31)
         layers.append(QuantizedCache(batch, heads, dim, room, device=device, **settings))
         layers[-1].start = starts[index]
-    size = max(_LEAST_SLICE, 1 << (layout.tokens // _SLICES).bit_length() >> 1)
+    # A slice's share of the tokens is rounded down to a power of two.
+    size = max(_MIN_SLICE_TOKENS, 1 << (layout.tokens // _SLICES).bit_length() >> 1)
     for t0 in range(0, layout.tokens, size):
-        tokens_at_hand = t0, min(t0 + size, layout.tokens)
+        wanted = t0, min(t0 + size, layout.tokens)
         part = codec.decompress(
-            data, device=device, dtype="f32", tokens=tokens_at_hand, profile=profile, verify=verify
+            data, device=device, dtype="f32", tokens=wanted, profile=profile, verify=verify
         )
         for layer, *pair in zip(layers, part.keys, part.values or (), strict=True):
             layer.append(*(x if x.ndim == 4 else x[None] for x in pair))
-        del part, pair  # before the next slice is made
+        del part, pair  # This frees the slice before the next one is made.
     return layers
 
 
@@ -65,11 +67,11 @@ def to_cache(
     layers: QuantizedCache | Sequence[QuantizedCache],
     *,
     rope: Rope | Sequence[Rope | None] | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
     dtype: torch.dtype = torch.float16,
     sequence: int | None = None,
-) -> KVCache:
-    """The layers dequantised: all sequences, which must be equally long, or just `sequence`."""
+) -> KVCache[torch.Tensor]:
+    """Dequantises the layers: all sequences, which must be equally long, or just `sequence`."""
     layers = [layers] if isinstance(layers, QuantizedCache) else layers
     if not isinstance(layers, Sequence) or not all(isinstance(x, QuantizedCache) for x in layers):
         raise KVCodecError("expected a QuantizedCache, or a list with one for each layer")
@@ -90,10 +92,10 @@ def compress(
     layers: QuantizedCache | Sequence[QuantizedCache],
     *,
     rope: Rope | Sequence[Rope | None] | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
     sequence: int | None = None,
     **options: Unpack[Options],
 ) -> bytes:
-    """`kvcodec.compress` of `to_cache`. Its loss comes on top of the blocks'."""
+    """Runs `kvcodec.compress` on `to_cache(layers)`. Its loss adds to that of quantisation."""
     cache = to_cache(layers, rope=rope, metadata=metadata, sequence=sequence)
     return codec.compress(cache, **options)

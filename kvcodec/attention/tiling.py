@@ -1,93 +1,122 @@
-"""How attention is cut into thread blocks. The defaults come from benchmarks/attention_sweep.py."""
+"""Chooses how gpu/attention/tiles.cu cuts attention into thread blocks, tiles and splits.
+
+The defaults come from benchmarks/attention_sweep.py. Nothing here needs a GPU.
+"""
 
 from typing import NamedTuple
 
 from kvcodec.attention.formats import FORMATS
-from kvcodec.attention.pages import PAGE
+from kvcodec.attention.pages import PAGE_TOKENS
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.runtime.cuda import Gpu, Launch
+from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Launch
+from kvcodec.runtime.native import lib
 
-_MOST_SPLITS = 128
-_BUSY_WARPS = 8  # on each processor; more only lengthen the merge
-_RESERVED_SHARED = 1024  # the driver's, in each block
+_STRIP_ROWS = 16  # the rows of one MMA
+_MAX_SPLITS = 128  # More splits would fill a large GPU with fewer heads, but lengthen the merge.
+_BUSY_WARPS = 8  # This many keep an SM busy; splitting the keys for more only lengthens the merge.
+_RESERVED_SHARED = 1024  # The driver takes these bytes of shared memory in each thread block.
+# An SM has four partitions. The warps of one share 512 registers a lane, and each may have 255.
+_SM_PARTITIONS, _PARTITION_REGISTERS, _MAX_REGISTERS = 4, 512, 255
+# A thread is allowed this many registers beside its accumulators. With fewer, more thread blocks
+# would fit an SM, but the compiler might spill.
+_OTHER_REGISTERS = 88
 
 
 class Tiling(NamedTuple):
-    """Overrides the GPU's choices; 0 leaves one as it is. The CPU ignores it.
+    """Overrides how the GPU cuts up attention. A field of 0 keeps its default.
 
-    With the same `keys` and `splits`, all tilings give the same bits.
+    With the same `keys` and `splits`, all tilings give the same bits. The CPU ignores a tiling.
+
+    Attributes:
+        warps: the warps in a thread block: 1, 2, 4 or 8.
+        strips: the strips of 16 query rows that each warp takes: 1 or 2.
+        keys: the keys in a tile: 16, 32 or 64.
+        stages: the tiles in shared memory at once, as stages of the cp.async pipeline: 2 to 4.
+        expand: where a tile is dequantised: in each warp's REGISTERS, or once in SHARED memory.
+        splits: how many thread blocks share a sequence's keys (split-KV): up to 1,024.
     """
 
-    warps: int = 0  # in a block: 1, 2, 4 or 8
-    strips: int = 0  # of 16 rows, for each warp: 1 or 2
-    keys: int = 0  # in a tile: 16, 32 or 64
-    stages: int = 0  # tiles in shared memory at once: 2 to 4
-    expand: int = 0  # REGISTERS: by each warp as it goes. SHARED: once for the block
-    splits: int = 0  # of a sequence's keys
+    warps: int = 0
+    strips: int = 0
+    keys: int = 0
+    stages: int = 0
+    expand: int = 0
+    splits: int = 0
 
 
 REGISTERS, SHARED = 1, 2
 _CHOICES = ((1, 2, 4, 8), (1, 2), (16, 32, 64), (2, 3, 4), (REGISTERS, SHARED), range(1, 1025))
 
 
-def check_tiling(tiling: Tiling) -> None:
+def check_tiling(tiling: object) -> Tiling:
+    """Returns a checked copy, so that the cache of plans never holds the caller's object."""
     if not isinstance(tiling, Tiling):
         raise KVCodecError(f"tiling must be a Tiling, not {brief(tiling)}")
     for name, value, choices in zip(Tiling._fields, tiling, _CHOICES, strict=True):
         if type(value) is not int or (value and value not in choices):
             raise KVCodecError(f"a tiling's {name} must be in {choices}, not {brief(value)}")
+    return Tiling(*tiling)
 
 
-class Tiles(NamedTuple):
+class TileKernel(NamedTuple):
+    """One compiled variant of `attend_tiles`, and the shape of its thread blocks."""
+
     defines: tuple[str, ...]
     threads: int
-    shared: int
-    rows: int  # in a block
-    slots: int  # blocks that keep the GPU busy
+    shared: int  # bytes
+    rows: int  # query rows
+    busy_blocks: int  # This many thread blocks keep the whole GPU busy.
 
     def splits(self, heads: int, rows: int) -> int:
-        """As many as fill the GPU once."""
-        return max(1, min(self.slots // (heads * -(-rows // self.rows)), _MOST_SPLITS))
+        """Returns as many splits of the keys as fill the GPU once, for `rows` to each KV head."""
+        return max(1, min(self.busy_blocks // (heads * ceil_div(rows, self.rows)), _MAX_SPLITS))
 
-    def launch(self, columns: int, rows: int) -> Launch:
-        """A column is one part of one KV head's keys."""
-        shape = columns * -(-rows // self.rows), self.threads, self.shared
-        return Launch("attention/tiles.cu", "attend_tiles", self.defines, *shape)
+    def launch(self, heads: int, splits: int, rows: int) -> Launch:
+        blocks = heads * splits * ceil_div(rows, self.rows)
+        file, name = "attention/tiles.cu", "attend_tiles"
+        return Launch(file, name, self.defines, blocks, threads=self.threads, shared=self.shared)
 
 
-def tiles_for(gpu: Gpu, dim: int, formats: tuple[int, int], rows: int, given: Tiling) -> Tiles:
-    """For `rows` queries to each KV head."""
-    if rows <= 16:
-        chosen = Tiling(1, 1, 32, 2, REGISTERS)
-    else:
-        wide = rows > 64 and dim <= 128
-        chosen = Tiling(4, 2 if wide else 1, 64, 2, SHARED if any(formats) else REGISTERS)
-    warps, strips, keys, stages, expand, _ = (a or b for a, b in zip(given, chosen, strict=True))
-    coded, halves = sum(FORMATS[each].row_bytes(dim) for each in formats), 4 * dim
+def tiles_for(gpu: Gpu, dim: int, formats: tuple[int, int], rows: int, given: Tiling) -> TileKernel:
+    """Chooses the kernel for `rows` query rows to each KV head, where `given` leaves it open."""
+    if rows <= _STRIP_ROWS:  # A decoding step's rows fit one warp, which has nobody to share with.
+        default = Tiling(warps=1, strips=1, keys=32, stages=2, expand=REGISTERS)
+    else:  # A second strip needs rows to fill it, and registers for its output.
+        strips = 2 if rows > 4 * _STRIP_ROWS and 2 * dim <= lib.MAX_HEAD_DIM else 1
+        expand = REGISTERS if formats == (lib.FORMAT_F16, lib.FORMAT_F16) else SHARED
+        default = Tiling(warps=4, strips=strips, keys=64, stages=2, expand=expand)
+    warps, strips, keys, stages, expand, _ = (a or b for a, b in zip(given, default, strict=True))
+    block_rows = warps * strips * _STRIP_ROWS
+    # These are the bytes of one token's key and value, in their formats and in fp16.
+    quantised, fp16 = sum(FORMATS[each].row_bytes(dim) for each in formats), 2 * 2 * dim
 
-    def shared() -> int:
-        tiles = keys * (stages * coded + (halves if expand == SHARED else 0))
-        return warps * strips * 16 * (2 * dim + 8) + max(tiles, PAGE * halves)
+    def shared_bytes(keys: int) -> int:
+        """Mirrors the layout at the top of tiles.cu. A query is fp16, with two f32 factors."""
+        tiles = keys * (stages * quantised + (fp16 if expand == SHARED else 0))
+        return block_rows * (2 * dim + 8) + max(tiles, PAGE_TOKENS * fp16)
 
-    while not given.keys and keys > PAGE and 2 * shared() > gpu.shared_per_processor:
+    # A default tile shrinks until two thread blocks fit an SM.
+    min_keys = given.keys or PAGE_TOKENS
+    while keys > min_keys and 2 * shared_bytes(keys) > gpu.shared_per_processor:
         keys //= 2
-    if shared() > gpu.shared_per_block or strips * dim > 256:
+    shared = shared_bytes(keys)
+    if shared > gpu.shared_per_block or strips * dim > lib.MAX_HEAD_DIM:
         raise KVCodecError(f"{given} is too large for this GPU at dim {dim}; take smaller tiles")
-    registers = min(strips * (dim + keys) // 2 + 88, 255)
-    resident = min(
-        4 * (512 // registers) // warps, gpu.shared_per_processor // (shared() + _RESERVED_SHARED)
+    accumulators = strips * _STRIP_ROWS * (dim + keys) // WARP_THREADS  # the output and the logits
+    registers = min(accumulators + _OTHER_REGISTERS, _MAX_REGISTERS)
+    by_registers = _SM_PARTITIONS * (_PARTITION_REGISTERS // registers) // warps
+    resident = min(by_registers, gpu.shared_per_processor // (shared + _RESERVED_SHARED))
+    defines = (
+        f"DIM={dim}",
+        f"KEY_FORMAT={formats[0]}",
+        f"VALUE_FORMAT={formats[1]}",
+        f"WARPS={warps}",
+        f"STRIPS={strips}",
+        f"TILE_KEYS={keys}",
+        f"STAGES={stages}",
+        f"EXPAND_IN_SHARED={int(expand == SHARED)}",
+        f"RESIDENT_BLOCKS={resident}",
     )
-    values = {
-        "DIM": dim,
-        "KEY_FORMAT": formats[0],
-        "VALUE_FORMAT": formats[1],
-        "WARPS": warps,
-        "STRIPS": strips,
-        "TILE_KEYS": keys,
-        "STAGES": stages,
-        "SHARE_KEYS": int(expand == SHARED),
-        "RESIDENT": resident,
-    }
-    defines = tuple(f"{name}={value}" for name, value in values.items())
-    slots = min(resident, _BUSY_WARPS // warps) * gpu.processors
-    return Tiles(defines, 32 * warps, shared(), 16 * warps * strips, slots)
+    busy, threads = min(resident, _BUSY_WARPS // warps) * gpu.processors, WARP_THREADS * warps
+    return TileKernel(defines, threads=threads, shared=shared, rows=block_rows, busy_blocks=busy)

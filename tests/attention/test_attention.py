@@ -9,14 +9,14 @@ from support.attention import (
     cache_for,
     error,
     expected,
-    in_chunks,
+    in_calls,
     same_contents,
     tensors,
     worst_error,
 )
 
 from kvcodec import KVCodecError
-from kvcodec.attention import Tiling, cuda
+from kvcodec.attention import Tiling, cuda, planning
 from kvcodec.attention.tiling import REGISTERS, SHARED
 from kvcodec.runtime import cuda as runtime_cuda
 
@@ -34,7 +34,7 @@ from kvcodec.runtime import cuda as runtime_cuda
 def test_a_prompt_and_decoding_steps_match_float64(dim, format, group, backend):
     q, k, v = tensors(2, 1, group, 75, dim, backend)
     layer = cache_for(k, format=format)
-    out = in_chunks(layer, q, k, v, [72, 1, 1, 1])
+    out = in_calls(layer, q, k, v, [72, 1, 1, 1])
     assert worst_error(layer, out, q, k, v) < TOLERANCE
 
 
@@ -44,7 +44,7 @@ def test_a_prompt_and_decoding_steps_match_float64(dim, format, group, backend):
 def test_every_format_and_dimension_at_length(dim, format):
     q, k, v = tensors(2, 2, 4, 1500, dim, "cuda")
     layer = cache_for(k, format=format, sinks=4, recent=40, smooth=format == "q4")
-    out = in_chunks(layer, q, k, v, [1200, 296, 3, 1])
+    out = in_calls(layer, q, k, v, [1200, 296, 3, 1])
     # Over this many rows, rounding the inputs to fp16 alone moves the reference by 4.3e-3.
     assert worst_error(layer, out, q, k, v) < 2 * TOLERANCE
 
@@ -63,12 +63,12 @@ def test_every_format_and_dimension_at_length(dim, format):
     ],
     ids=str,
 )
-def test_sinks_rings_and_windows_whatever_the_chunks(settings, options, backend):
+def test_sinks_rings_and_windows_however_the_calls_are_cut(settings, options, backend):
     q, k, v = tensors(1, 2, 2, 200, 64, backend)
     contents = []
-    for sizes in ([200], [1, 2, 40, 150, 1, 1, 5]):  # a chunk outruns the ring
+    for sizes in ([200], [1, 2, 40, 150, 1, 1, 5]):  # One call outruns the ring.
         layer = cache_for(k, **settings)
-        out = in_chunks(layer, q, k, v, sizes, **options)
+        out = in_calls(layer, q, k, v, sizes, **options)
         assert worst_error(layer, out, q, k, v, **options) < TOLERANCE
         contents.append(layer.export_packed())
     assert same_contents(*contents)
@@ -77,12 +77,12 @@ def test_sinks_rings_and_windows_whatever_the_chunks(settings, options, backend)
 @pytest.mark.parametrize(
     "backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
-def test_a_kernel_that_ignores_the_recent_window_fails_the_comparison(
+def test_a_kernel_that_ignores_the_recent_tokens_fails_the_comparison(
     backend, tmp_path, monkeypatch
 ):
     shutil.copytree(runtime_cuda.source_folder(), tmp_path / "gpu")
     kernel = tmp_path / "gpu/attention/tiles.cu"
-    right, wrong = "sight = {layer.sinks, layer.recent,", "sight = {layer.sinks, 0,"
+    right, wrong = "mask = {layer.sinks, layer.recent,", "mask = {layer.sinks, 0,"
     assert right in kernel.read_text()
     kernel.write_text(kernel.read_text().replace(right, wrong))
     monkeypatch.setattr(runtime_cuda, "source_folder", lambda: tmp_path / "gpu")
@@ -131,18 +131,18 @@ def test_attending_after_append_needs_the_ring_to_cover_the_queries(backend):
 
 
 def test_long_prompts_are_attended_in_slices(backend, monkeypatch):
-    monkeypatch.setattr(cuda, "_ROWS_AT_ONCE", 70)
-    monkeypatch.setattr(cuda, "_plan", cuda._plan.__wrapped__)
+    monkeypatch.setattr(planning, "_ROWS_PER_SLICE", 70)
+    monkeypatch.setattr(cuda, "plan_step", planning.plan_step.__wrapped__)
     q, k, v = tensors(1, 1, 2, 140, 64, backend)
     layer = cache_for(k, recent=7, smooth=True)
-    assert worst_error(layer, in_chunks(layer, q, k, v, [10, 130]), q, k, v) < TOLERANCE
+    assert worst_error(layer, in_calls(layer, q, k, v, [10, 130]), q, k, v) < TOLERANCE
     assert layer.lengths == [140]
 
 
 def test_the_bits_depend_on_neither_the_capacity_nor_the_run(backend):
     q, k, v = tensors(1, 1, 4, 130, 64, backend)
     outs = [
-        in_chunks(cache_for(k, capacity, recent=3), q, k, v, [129, 1])
+        in_calls(cache_for(k, capacity, recent=3), q, k, v, [129, 1])
         for capacity in (130, 130, 4000)
     ]
     assert torch.equal(outs[0], outs[1])

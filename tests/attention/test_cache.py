@@ -11,7 +11,7 @@ from support.attention import (
     FORMATS,
     TOLERANCE,
     cache_for,
-    in_chunks,
+    in_calls,
     same_contents,
     tensors,
     worst_error,
@@ -30,7 +30,7 @@ def filled(k, v, **settings):
 
 
 def awkward(dim, device):
-    """Real keys, and rows that are zero, constant, tiny, huge, or full of ties."""
+    """Returns real keys, and rows that are zero, constant, tiny, huge, or full of ties."""
     k = tensors(1, 2, 1, 40, dim)[1].contiguous()
     k[0, 0, 0], k[0, 0, 1], k[0, 0, 2] = 0, 2.5, -0.0
     k[0, 0, 3:7] *= torch.tensor([1e-7, 1e-40, 1e-5, 5000])[:, None]
@@ -40,8 +40,8 @@ def awkward(dim, device):
     return k.to(device)
 
 
-def by_the_book(x, format):
-    """The codes, scales and values of docs/formats/attention.md, a block at a time in NumPy."""
+def by_definition(x, format):
+    """Computes the codes, scales and values of docs/formats/attention.md, a block at a time."""
     codes, scales, values = [], [], []
     for block in np.split(x, range(32, x.shape[-1], 32), -1):
         low, high = block.min(-1, keepdims=True), block.max(-1, keepdims=True)
@@ -66,7 +66,7 @@ def test_codes_scales_and_values_follow_the_definition(format, dim, backend):
     k = awkward(dim, backend)
     layer = filled(k, k, format=format)
     packed = {name: x.cpu().numpy() for name, x in layer.export_packed().items()}
-    codes, scales, values = by_the_book(k.cpu().numpy(), format)
+    codes, scales, values = by_definition(k.cpu().numpy(), format)
     if format == "q4":
         codes = codes[..., ::2].astype("u1") | codes[..., 1::2].astype("u1") << 4
     for name, back in zip(("keys", "values"), layer.dequantize(), strict=True):
@@ -252,7 +252,7 @@ def test_selecting_and_growing_keep_each_sequence(device):
     layer.select([0, 0, 1, 2])
     layer.reserve(70)
     q, k, v = (x[[2, 2, 0, 1]] for x in (q, k, v))
-    out = in_chunks(layer, *(x[:, :, 40:] for x in (q, k, v)), [29, 1])
+    out = in_calls(layer, *(x[:, :, 40:] for x in (q, k, v)), [29, 1])
     assert worst_error(layer, out, q[:, :, 40:], k, v) < TOLERANCE
 
 

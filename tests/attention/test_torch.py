@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import emulator
-from support.attention import TOLERANCE, cache_for, in_chunks, tensors, worst_error
+from support.attention import TOLERANCE, cache_for, in_calls, tensors, worst_error
 from support.caches import real
 
 from kvcodec import KVCodecError
@@ -80,7 +80,7 @@ def test_one_compiled_graph_serves_every_step(device):
 @pytest.mark.gpu
 def test_one_captured_graph_serves_every_step():
     q, k, v = tensors(2, 2, 4, 300, 128, "cuda", torch.bfloat16)
-    wanted = in_chunks(cache_for(k, 5000, recent=8, smooth=True), q, k, v, 1)
+    wanted = in_calls(cache_for(k, 5000, recent=8, smooth=True), q, k, v, 1)
     layer, graph = cache_for(k, recent=8, smooth=True), torch.cuda.CUDAGraph()
     token = [x[:, :, :1].clone() for x in (q, k, v)]
     with torch.cuda.graph(graph):
@@ -125,4 +125,4 @@ def test_calls_follow_the_current_stream():
 def test_a_cache_of_more_than_2_to_the_32_bytes():
     q, k, v = tensors(1, 2, 4, 50, 128, "cuda")
     layer = QuantizedCache(1, 2, 128, 2**25, format="q8", device="cuda")
-    assert worst_error(layer, in_chunks(layer, q, k, v, [49, 1]), q, k, v) < TOLERANCE
+    assert worst_error(layer, in_calls(layer, q, k, v, [49, 1]), q, k, v) < TOLERANCE

@@ -183,7 +183,7 @@ def test_any_use_of_the_mask_outside_attention_is_refused(use):
 
 
 def test_a_mask_that_no_layer_uses_is_not_refused():
-    """Qwen2-MoE makes one for a window of no tokens."""
+    """Qwen2-MoE makes such a mask, for a window of no tokens."""
     experts = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
     model, inputs = tiny("qwen2_moe", **experts), prompts([9])
     stock = generate(model, **inputs)

@@ -48,7 +48,7 @@ def test_default_tilings_fit_the_smallest_shared_memory(dim):
     for *formats, rows in product(range(4), range(4), (1, 17, 65)):
         launch = tiles_for(gpu, dim, tuple(formats), rows, Tiling())
         assert launch.shared <= gpu.shared_per_block
-        assert launch.slots >= gpu.processors
+        assert launch.busy_blocks >= gpu.processors
 
 
 def test_the_disk_cache_follows_headers_and_survives_damage(kernel_cache, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Real tensors for attention, and the comparison with float64."""
+"""Real tensors for the tests of attention, and the comparison with the float64 reference."""
 
 import torch
 
@@ -6,12 +6,12 @@ from kvcodec.attention import QuantizedCache, reference
 from support.caches import real
 
 FORMATS = ["f16", "q8", "q4", "q4_0"]
-# Of the values' spread. The kernels round keys, values and weights to fp16.
+# This is relative to the values' spread. The kernels round keys, values and weights to fp16.
 TOLERANCE = 4e-3
 
 
 def tensors(batch, heads, group, tokens, dim, device="cpu", dtype=torch.float32):
-    """q, k and v, strided as a model's are. Keys have a few large channels."""
+    """Returns q, k and v, strided as a model's are. Keys have a few large channels."""
     q, k, v = (
         real(batch, n, tokens, dim, skip=skip)
         for n, skip in ((heads * group, 0), (heads, 1777), (heads, 3001))
@@ -29,20 +29,21 @@ def cache_for(k, capacity=None, **settings):
     return QuantizedCache(batch, heads, dim, capacity or tokens, device=k.device, **settings)
 
 
-def in_chunks(layer, q, k, v, sizes, **options):
-    chunks = zip(*(x.split(sizes, 2) for x in (q, k, v)), strict=True)
-    return torch.cat([layer.attend(*chunk, **options) for chunk in chunks], 2)
+def in_calls(layer, q, k, v, sizes, **options):
+    """Attends in several calls, of `sizes` tokens each, and joins the results."""
+    calls = zip(*(x.split(sizes, 2) for x in (q, k, v)), strict=True)
+    return torch.cat([layer.attend(*call, **options) for call in calls], 2)
 
 
 def expected(layer, q, k, v, sequence=0, **options):
-    """For the newest tokens of one sequence, which has had `k` and `v` appended."""
-    length, state = layer.lengths[sequence], layer._layer
-    coded = [x[sequence, :, :length] for x in layer.dequantize(exact=False)]
-    return reference.attention(q, coded, (k, v), sinks=state.sinks, recent=state.recent, **options)
+    """Returns the reference's result for the newest tokens of a sequence that holds `k` and `v`."""
+    length, spec = layer.lengths[sequence], layer._layer.spec
+    held = [x[sequence, :, :length] for x in layer.dequantize(exact=False)]
+    return reference.attention(q, held, (k, v), sinks=spec.sinks, recent=spec.recent, **options)
 
 
 def error(out, wanted):
-    """NaN counts as infinite."""
+    """Returns the largest difference. NaN counts as infinite."""
     return (out.double() - wanted).abs().nan_to_num(torch.inf).max().item()
 
 

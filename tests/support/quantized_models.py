@@ -27,6 +27,7 @@ CONFIGS = {
 
 
 def tiny(kind="llama", device="cpu", **settings):
+    """Returns a random model of two layers. `kind` is in CONFIGS, or is any `model_type`."""
     config = CONFIGS.get(kind, lambda: transformers.AutoConfig.for_model(kind, **SHAPE))()
     config.update(settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
@@ -34,5 +35,6 @@ def tiny(kind="llama", device="cpu", **settings):
 
 
 def quantized(model, **settings):
+    """Switches the model to our attention, and returns a new cache for it."""
     model.set_attn_implementation("kvcodec")
     return QuantizedModelCache(model.config, **settings)

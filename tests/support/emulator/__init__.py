@@ -21,6 +21,7 @@ GUARD = 4096  # bytes after shared memory that must stay as they are
 
 @cache
 def available():
+    """Returns whether there is a g++ that can compile device.h."""
     probe = "_Float16 half; auto bits = __builtin_bit_cast(short, half);"
     try:
         return not subprocess.run(
@@ -32,6 +33,7 @@ def available():
 
 @cache
 def library(folder, file, defines):
+    """Compiles a kernel file for the CPU. Each kernel NAME becomes a function `run_NAME`."""
     names = re.findall(
         r"(?:^KERNEL|__global__ void(?: __launch_bounds__\(.*\)\n)?) +(?!__)(\w+)\(",
         (folder / file).read_text(),
@@ -41,35 +43,29 @@ def library(folder, file, defines):
     source += "".join(f"ENTRY({name})\n" for name in names)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "kernels.so"
-        command = [
-            "g++",
-            *FLAGS,
-            f"-I{folder}",
-            *(f"-D{each}" for each in defines),
-            "-xc++",
-            "-",
-            "-o",
-            out,
-        ]
+        macros = [f"-D{each}" for each in defines]
+        command = ["g++", *FLAGS, f"-I{folder}", *macros, "-xc++", "-", "-o", out]
         subprocess.run(command, input=source, text=True, check=True)
         return ctypes.CDLL(str(out))
 
 
-class Alarm:
+class ErrorFlag:
+    """Stands in for `launcher.ErrorFlag`, and checks that no kernel sets it after `record`."""
+
     def __init__(self):
-        self._word, self._marked = torch.zeros(1, dtype=torch.int32), None
+        self._word, self._recorded = torch.zeros(1, dtype=torch.int32), None
         self.address, self.clear = self._word.data_ptr(), self._word.zero_
 
-    def mark(self, stream):
-        self._marked = bool(self._word)
+    def record(self, stream):
+        self._recorded = bool(self._word)
 
-    def rang(self):
-        assert self._marked == bool(self._word)
-        return self._marked
+    def is_set(self):
+        assert self._recorded == bool(self._word)
+        return self._recorded
 
 
 class Launcher:
-    """Stands in for `attention.launcher.Launcher`, as a GPU with two processors."""
+    """Stands in for `attention.launcher.Launcher`, as a GPU with two SMs."""
 
     gpu, stream, capturing = cuda.Gpu(None, 90, 2, 228 << 10, 227 << 10), None, False
 
@@ -84,8 +80,8 @@ class Launcher:
         addresses = np.array([each.ctypes.data for each in parameters], np.uint64)
         pointers = [ctypes.c_void_p(each) for each in (shared.data_ptr(), addresses.ctypes.data)]
         assert blocks > 0
-        assert run(blocks, threads, pointers[0], size, pointers[1]), "a warp's lanes parted ways"
+        assert run(blocks, threads, pointers[0], size, pointers[1]), "a warp's lanes diverged"
         assert not shared[size:].any(), "a write beyond shared memory"
 
-    def alarm(self):
-        return None if self.capturing else Alarm()
+    def error_flag(self):
+        return None if self.capturing else ErrorFlag()

@@ -1,6 +1,6 @@
-// Just enough of CUDA, and of gpu/attention/halves.cuh, to run the attention kernels on a CPU.
+// This is just enough of CUDA, and of gpu/attention/ptx.cuh, to run the attention kernels on a CPU.
 //
-// Threads are fibres. A warp runs as far ahead of the others as barriers allow, background copies
+// Threads are fibres. A warp runs as far ahead of the others as barriers allow, cp.async copies
 // land as late as they may, and shared memory starts as NaN, so that missing waits show.
 #include <math.h>
 #include <setjmp.h>
@@ -37,7 +37,7 @@ static struct {
 static uint8_t* shared_memory;
 
 enum State { NEW, AT_WARP, AT_BLOCK, FINISHED };
-struct Fetch {
+struct AsyncCopy {
   void* to;
   const void* from;
   int group;
@@ -45,7 +45,7 @@ struct Fetch {
 static struct Fibre {
   State state;
   jmp_buf jump;
-  std::vector<Fetch> fetches;
+  std::vector<AsyncCopy> copies;
   int groups, exchanges;
   alignas(16) char stack[1 << 16];
 } fibres[256];
@@ -58,11 +58,11 @@ static __attribute__((noinline)) void pause(State state) {
 }
 static void __syncthreads() { pause(AT_BLOCK); }
 
-// What each of the warp's lanes gave.
+// Waits for the whole warp, and returns the value that each of its lanes passed.
 template <class T>
 static const T* exchange(T mine) {
-  static T slots[8][2][32];
-  T* all = slots[threadIdx.x / 32][SELF.exchanges++ % 2];
+  static T values[8][2][32];
+  T* all = values[threadIdx.x / 32][SELF.exchanges++ % 2];
   all[threadIdx.x % 32] = mine;
   pause(AT_WARP);
   return all;
@@ -91,28 +91,29 @@ static uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t choice) {
   return word;
 }
 
+// These are the plain twins of the instructions in ptx.cuh.
 static float from_half(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 static uint16_t to_half(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
 static uint16_t to_bfloat(float x) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
-static uint32_t to_pair(float low, float high) {
+static uint32_t to_half2(float low, float high) {
   return to_half(low) | (uint32_t)to_half(high) << 16;
 }
-static uint32_t twice(uint16_t half) { return half * 0x10001u; }
-static uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
-  return to_pair(from_half(a) * from_half(b) + from_half(c),
-                 from_half(a >> 16) * from_half(b >> 16) + from_half(c >> 16));
+static uint32_t splat_half2(uint16_t half) { return half * 0x10001u; }
+static uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c) {
+  return to_half2(from_half(a) * from_half(b) + from_half(c),
+                  from_half(a >> 16) * from_half(b >> 16) + from_half(c >> 16));
 }
-static uint32_t pair_subtract(uint32_t a, uint32_t b) { return pair_fma(b, twice(to_half(-1)), a); }
-static uint32_t pair_multiply(uint32_t a, uint32_t b) { return pair_fma(a, b, 0); }
-static uint32_t mask_and_fill(uint32_t word, uint32_t mask, uint32_t fill) {
-  return word & mask | fill;
+static uint32_t sub_half2(uint32_t a, uint32_t b) {
+  return fma_half2(b, splat_half2(to_half(-1)), a);
 }
-static float power_of_two(float exponent) { return exp2f(exponent); }
+static uint32_t mul_half2(uint32_t a, uint32_t b) { return fma_half2(a, b, 0); }
+static uint32_t and_or(uint32_t word, uint32_t mask, uint32_t fill) { return word & mask | fill; }
+static float fast_exp2(float exponent) { return exp2f(exponent); }
 
-static __attribute__((noinline)) void multiply_add(float (&c)[4], uint4 a, uint32_t b0,
+static __attribute__((noinline)) void mma_m16n8k16(float (&c)[4], uint4 a, uint32_t b0,
                                                    uint32_t b1) {
   struct Operands {
     float rows[2][4], column[4];
@@ -132,15 +133,15 @@ static __attribute__((noinline)) void multiply_add(float (&c)[4], uint4 a, uint3
   }
 }
 
-static void fetch(void* to, const void* from) {
+static void cp_async_16(void* to, const void* from) {
   memset(to, 0xff, 16);
-  SELF.fetches.push_back({to, from, SELF.groups});
+  SELF.copies.push_back({to, from, SELF.groups});
 }
-static void close_fetches() { SELF.groups++; }
-template <int LEFT_OPEN>
-static void await_fetches() {
-  std::erase_if(SELF.fetches, [](Fetch f) {
-    return f.group < SELF.groups - LEFT_OPEN && (*(uint4*)f.to = *(const uint4*)f.from, true);
+static void cp_async_commit() { SELF.groups++; }
+template <int PENDING>
+static void cp_async_wait() {
+  std::erase_if(SELF.copies, [](AsyncCopy f) {
+    return f.group < SELF.groups - PENDING && (*(uint4*)f.to = *(const uint4*)f.from, true);
   });
 }
 
@@ -157,10 +158,10 @@ static __attribute__((noinline)) void resume(int thread) {
   setcontext(&start);
 }
 
-// False if a warp's lanes part ways at an exchange or a barrier.
+// Runs one thread block. Returns false if a warp's lanes diverge at an exchange or a barrier.
 static bool run_block() {
   for (unsigned i = 0; i < blockDim.x; i++) {
-    fibres[i].state = NEW, fibres[i].groups = fibres[i].exchanges = 0, fibres[i].fetches.clear();
+    fibres[i].state = NEW, fibres[i].groups = fibres[i].exchanges = 0, fibres[i].copies.clear();
   }
   for (bool busy = true; std::exchange(busy, false);) {
     for (Fibre* warp = fibres; warp < fibres + blockDim.x; warp += 32) {

@@ -1,0 +1,112 @@
+"""Works out the launches of a call on the GPU from its shapes alone, with no need of a GPU.
+
+A decoding step takes the GPU about 0.1 ms, so a plan is made once and serves all later steps and
+layers of that shape. It holds only numbers and names; cuda.py adds the addresses for each call.
+The counts of jobs here mirror those in gpu/attention/rows.cu.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from kvcodec.attention.layer import AttentionParams, LayerSpec
+from kvcodec.attention.pages import PAGE_TOKENS
+from kvcodec.attention.tiling import tiles_for
+from kvcodec.runtime.arithmetic import ceil_div, round_up
+from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Launch
+from kvcodec.runtime.native import lib
+
+_ROWS_PER_SLICE = 1 << 17  # of all heads together; this bounds the workspace of a long prompt
+# Up to this many rows, a whole thread block merges each one, which shortens a decoding step. With
+# more rows, one warp for each is enough to fill the GPU.
+_FEW_ROWS = 2048
+# The exact copies get up to one split for this many splits of the quantised keys. More of them
+# would gather the copies sooner, but lengthen the merge.
+_SPLITS_PER_EXACT_SPLIT = 4
+_ALIGNMENT = 256  # of each array in the workspace, as cudaMalloc would give it
+_LOG2_E = math.log2(math.e)
+
+
+class Slice(NamedTuple):
+    """The launches for some consecutive tokens' queries. Only a long prompt has several slices."""
+
+    fields: dict[str, float]  # the numbers in `Step` of gpu/attention/call.h
+    prepare: list[Launch]  # These may refuse the call.
+    finish: list[Launch]  # These attend, merge the splits, and commit the new tokens.
+
+
+class StepPlan(NamedTuple):
+    slices: list[Slice]
+    offsets: dict[str, int]  # where each of `Step`'s pointers into the workspace points
+    workspace_bytes: int
+
+
+@lru_cache(maxsize=1024)
+def plan_step(
+    gpu: Gpu, spec: LayerSpec, params: AttentionParams, *, tokens: int, group: int, appends: bool
+) -> StepPlan:
+    """Plans a call of `tokens` tokens. Callers share the result, and must not change it.
+
+    Args:
+        group: the query heads to a KV head, or 0 if there are no queries.
+        appends: whether the call brings keys and values.
+    """
+    heads, dim = spec.batch * spec.heads, spec.dim
+    slice_tokens, splits, exact_splits = tokens, 0, 0
+    if group:
+        slice_tokens = min(tokens, max(_ROWS_PER_SLICE // (heads * group), 1))
+        formats = spec.key_format, spec.value_format
+        tiles = tiles_for(gpu, dim, formats, slice_tokens * group, params.tiling)
+        splits = params.tiling.splits or tiles.splits(heads, slice_tokens * group)
+        exact_pages = ceil_div(spec.sinks, PAGE_TOKENS) + ceil_div(spec.recent, PAGE_TOKENS)
+        exact_splits = min(exact_pages, ceil_div(splits, _SPLITS_PER_EXACT_SPLIT))
+    max_rows, all_splits = heads * slice_tokens * group, splits + exact_splits
+    merge_warps = lib.ROW_WARPS if splits >= lib.ROW_WARPS and max_rows <= _FEW_ROWS else 1
+
+    slices = []
+    for first in range(0, tokens, slice_tokens):
+        rows = min(slice_tokens, tokens - first) * group
+        writes, commits = appends and first == 0, appends and first + slice_tokens >= tokens
+        write_jobs = 2 * heads * tokens if writes else 0
+        merge_jobs = round_up(heads * rows * merge_warps, lib.ROW_WARPS)
+        commit_jobs = 2 * heads * min(tokens, spec.ring) + spec.batch if commits else 0
+        prepare = [row_launch("fit_means", dim, 2 * heads)] if writes and spec.warmup else []
+        prepare.append(row_launch("begin_step", dim, write_jobs + heads * rows + spec.batch))
+        finish = [tiles.launch(heads, all_splits, rows)] if group else []
+        finish.append(row_launch("end_step", dim, merge_jobs + commit_jobs))
+        fields = {
+            "tokens": tokens,
+            "group": group,
+            "first_token": first,
+            "rows": rows,
+            "writes": writes,
+            "commits": commits,
+            "window": params.window,
+            "window_sinks": params.window_sinks,
+            "scale": params.scale * _LOG2_E,
+            "softcap": params.softcap * _LOG2_E,
+            "splits": splits,
+            "exact_splits": exact_splits,
+            "merge_warps": merge_warps,
+        }
+        slices.append(Slice(fields=fields, prepare=prepare, finish=finish))
+
+    query_forms = 2 if spec.warmup else 1
+    sizes = {  # Each is the bytes of an element, times the shape that call.h gives.
+        "spans": 8 * spec.batch,
+        "staged_kv": 2 * heads * 2 * tokens * dim if appends and spec.recent else 0,
+        "fp16_queries": 2 * query_forms * max_rows * dim,
+        "logit_factors": 4 * query_forms * max_rows * 2,
+        "split_stats": 4 * max_rows * all_splits * 2,
+        "split_outputs": 4 * max_rows * all_splits * dim,
+    }
+    offsets, end = {}, 0
+    for name, size in sizes.items():
+        offsets[name], end = end, end + round_up(size, _ALIGNMENT)
+    return StepPlan(slices=slices, offsets=offsets, workspace_bytes=end)
+
+
+def row_launch(name: str, dim: int, jobs: int) -> Launch:
+    """Returns the launch of a kernel in rows.cu, with a warp for each job."""
+    blocks, threads = ceil_div(jobs, lib.ROW_WARPS), WARP_THREADS * lib.ROW_WARPS
+    return Launch("attention/rows.cu", name, (f"DIM={dim}",), blocks=blocks, threads=threads)
