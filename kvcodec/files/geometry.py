@@ -1,17 +1,14 @@
 """Settles what a file may not say: its RoPE and, for llama.cpp, how its rows divide into heads."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, brief
 from kvcodec.files.contents import Contents
 from kvcodec.rope import Rope
 from kvcodec.rope.config import key_width
 from kvcodec.rope.layers import each_layer
 from kvcodec.rope_search import Ropes, checked_rope, find_rope
-
-if TYPE_CHECKING:  # Importing it imports torch.
-    from kvcodec.profile import Profile
 
 RopeChoice: TypeAlias = Ropes | Literal["auto"]
 # The widths of head that the search tries. Of two that fit equally well, it takes the earlier.
@@ -35,7 +32,7 @@ class Geometry(NamedTuple):
 
 
 def settle(
-    staged: Contents, rope: RopeChoice, config: object = None, profile: "Profile | None" = None
+    staged: Contents, rope: RopeChoice, config: object = None, profile: object = None
 ) -> Geometry:
     """Takes the RoPE from the first that has one: profile, `rope`, config, file or keys."""
     if profile is not None:
@@ -83,7 +80,11 @@ def _of_config(staged: Contents, config: object) -> Geometry:
     return _checked(staged, Geometry(rope, "config", dim if staged.merged_heads else None))
 
 
-def _of_profile(staged: Contents, profile: "Profile") -> Geometry:
+def _of_profile(staged: Contents, profile: object) -> Geometry:
+    from kvcodec.profile import Profile  # Importing it imports torch.
+
+    if not isinstance(profile, Profile):
+        raise KVCodecError(f"profile must be a Profile, not {brief(profile)}; see Profile.load")
     own = profile.layout
     geometry = Geometry(None, "profile", own.arrays[0].dim if staged.merged_heads else None)
     profile.require_fits(geometry.applied(staged).layout())

@@ -88,6 +88,12 @@ def test_a_file_that_could_not_be_loaded_is_not_saved(name, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_path_in_place_of_a_profile_is_refused(small, tmp_path):
+    save(small, path := tmp_path / "a.safetensors")
+    with pytest.raises(KVCodecError, match="must be a Profile"):
+        compress_file(path, tmp_path / "a.kvc", profile="profile.safetensors")
+
+
 def test_files_of_other_writers(tmp_path):
     tensors = {
         f"layers.{i}.{k}": real(1, 3, 4, skip=i) for i in range(11) for k in ("keys", "values")
