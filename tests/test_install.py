@@ -1,13 +1,16 @@
-"""The package as users get it, run outside the checkout."""
+"""The package as users get it, run outside the checkout and in a fresh clone."""
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
+from support import manual
 from support.caches import ROOT, SAMPLE
 
 from kvcodec import _c
@@ -36,13 +39,41 @@ def names_in(folder, pattern):
     return {path.relative_to(folder) for path in folder.glob(pattern)}
 
 
+def copy_checkout(target, without):
+    """Copies what a clone would have, and so nothing that was built."""
+    for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists() and not name.startswith(without):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, target / name)
+
+
+def test_the_readme_runs_in_a_clone_after_its_own_install(tmp_path):
+    clone, venv, readme = tmp_path / "clone", tmp_path / "venv", ROOT / "README.md"
+    copy_checkout(clone, without=("tests/",))
+    # The new environment borrows our dependencies. A folder that a .pth file adds is not searched
+    # for further .pth files, so our own editable kvcodec stays out of it.
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    (site,) = venv.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    python = venv / "bin/python"
+    in_clone = {"cwd": clone, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+
+    install = shlex.split(manual.blocks(readme, "sh")[0], comments=True)
+    offline = ["--no-deps", "--no-build-isolation", "--ignore-installed"]
+    call(python, "-m", *install, *offline, **in_clone)
+    extension = call(python, "-c", "from kvcodec import _c; print(_c.__file__)", **in_clone)
+    assert Path(extension).is_relative_to(clone)
+    for command, shown in manual.sessions(readme):
+        program, *arguments = shlex.split(command)
+        assert call(venv / "bin" / program, *arguments, **in_clone) == shown
+    (example,) = manual.blocks(readme, "python")
+    assert call(python, "-c", example, **in_clone) == "3.9 times smaller; 256 tokens found\n"
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_the_main_job_runs_from_an_installed_copy(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).exists() and not name.startswith(("tests/", "samples/")):
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, source / name)
+    copy_checkout(source, without=("tests/", "samples/"))
     if route == "wheel":  # built from the sdist, so that is tested too
         call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
         (package,) = source.glob("dist/*-cp311-abi3-*.whl")
