@@ -28,7 +28,7 @@ from kvcodec.evaluation.texts import look_up_text, python_source, read_text
 CONTEXT, CONTINUATION = 1024, 256
 # The character at which each module is entered, which skips its licence or long docstring.
 CODE = {"heapq.py": 6000, "shutil.py": 0, "random.py": 5000, "ftplib.py": 5000}
-# These settings reach from under fp8's divergence to over q4_0's, on every kind of text.
+# These settings reach from under fp8's divergence to about q4_0's.
 ERRORS = [0.035, 0.07, 0.14, 0.28]
 KLS = [0.0005, 0.002, 0.004, 0.01, 0.04, 0.16]
 
@@ -81,9 +81,11 @@ def curves_of(arguments):
 
 
 def bits_at(kl, scores):
-    """Interpolates the bits a value over log KL. It is NaN beyond the settings that were tried."""
+    """Interpolates the bits a value over log KL. Returns None beyond the settings tried."""
     log_kl, bits = np.array(sorted((np.log(s.kl), s.bits_per_value) for s in scores)).T
-    return np.interp(np.log(kl), log_kl, bits, left=np.nan, right=np.nan)
+    if not log_kl[0] <= np.log(kl) <= log_kl[-1]:
+        return None
+    return np.interp(np.log(kl), log_kl, bits)
 
 
 def report(scores, curves, more_kls):
@@ -95,7 +97,10 @@ def report(scores, curves, more_kls):
     for name, curve in curves.items():
         for target, kl in targets.items():
             bits = bits_at(kl, [scores[method] for method in curve])
-            print(f"{name}, at {target}: {bits:.3f} bits/value, {16 / bits:.1f}x", flush=True)
+            size = (
+                f"{bits:.3f} bits/value, {16 / bits:.1f}x" if bits else "beyond the settings tried"
+            )
+            print(f"{name}, at {target}: {size}", flush=True)
 
 
 def main():

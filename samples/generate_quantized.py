@@ -8,19 +8,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from kvcodec.integrations import hf
 from kvcodec.integrations.hf_attention import QuantizedModelCache
 
-NAME, NEW = "HuggingFaceTB/SmolLM2-135M", 16
+NAME, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M", 16
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype).to(device)
-inputs = tokenizer(Path(__file__).with_name("prompt.txt").read_text(), return_tensors="pt").to(
-    device
-)
+prompt = Path(__file__).with_name("prompt.txt").read_text()
+inputs = tokenizer(prompt, return_tensors="pt").to(device)
 
 model.set_attn_implementation("kvcodec")
 stock = DynamicCache(config=model.config)
-ours = QuantizedModelCache(model.config, capacity=inputs.input_ids.shape[1] + NEW)
+ours = QuantizedModelCache(model.config, capacity=inputs.input_ids.shape[1] + NEW_TOKENS)
 for past in (stock, ours):
-    ids = model.generate(**inputs, **{hf.cache_keyword(model): past}, max_new_tokens=NEW)
-    print(f"{type(past).__name__:20} {tokenizer.decode(ids[0, -NEW:])!r}")
+    ids = model.generate(**inputs, **{hf.cache_keyword(model): past}, max_new_tokens=NEW_TOKENS)
+    print(f"{type(past).__name__:20} {tokenizer.decode(ids[0, -NEW_TOKENS:])!r}")
 print(f"stock: {hf.from_transformers(stock, model.config).nbytes:,} bytes of {dtype}")
 print(f"ours:  {sum(layer.nbytes for layer in ours.quantized):,} bytes")

@@ -1,6 +1,6 @@
 """Stores a real cache through LMCache's storage manager, restarts it, and loads the cache again.
 
-Usage: python lmcache_serde.py     (needs lmcache; no GPU or engine)
+Usage: python samples/lmcache_serde.py     (needs lmcache; no GPU or engine)
 
 Each adapter below is also what `--l2-adapter` takes on the command line of LMCache's server.
 """
@@ -66,7 +66,7 @@ def stored_bytes(manager):
 
 
 def prefetch(manager, key, layout):
-    """Whether the adapter had the object, which is then in memory."""
+    """Loads the object into memory, and returns whether the adapter had it."""
     spec = api.PrefetchTaskSpec([api.GroupedObjectKeys([key], 0, layout)])
     handle = manager.submit_prefetch_task(spec)
     manager.wait_prefetch_status(handle, timeout=30)
@@ -83,7 +83,7 @@ def store(adapter, key, chunk):
 
 
 def load(adapter, key, like):
-    """The chunk, or None on a miss."""
+    """Returns the chunk, or None on a miss."""
     with storage(adapter) as manager:
         if not prefetch(manager, key, api.MemoryLayoutDesc([like.shape], [like.dtype])):
             return None

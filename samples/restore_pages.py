@@ -1,6 +1,6 @@
 """Expands a .kvc file straight into a paged attention cache, on the GPU if there is one.
 
-Usage: python restore_pages.py CACHE.kvc ORIGINAL.safetensors
+Usage: python samples/restore_pages.py CACHE.kvc ORIGINAL.safetensors
 """
 
 import sys
@@ -21,9 +21,8 @@ ready = kvcodec.plan(data)  # parses, checks, packs the tables and uploads them
 shape = (2, described.layers, PAGES, heads, PAGE_SIZE, dim)
 keys, values = torch.zeros(shape, dtype=torch.bfloat16, device=ready.device)
 pages = torch.randperm(PAGES, device=ready.device)
-slots = (pages[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=ready.device)).flatten()[
-    :tokens
-]
+positions = torch.arange(tokens, device=ready.device)
+slots = pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
 ready.run(keys, values, slots=slots)  # one launch for all layers
 ready.check()

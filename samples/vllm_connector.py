@@ -1,7 +1,7 @@
 """Starts vLLM with the connector and answers one long prompt. Run it twice: the second time, the
 prompt's cache comes from the store.
 
-Usage: python vllm_connector.py DIRECTORY [DTYPE]     (needs vllm; the CPU build will do)
+Usage: python samples/vllm_connector.py DIRECTORY [DTYPE]     (needs vllm; the CPU build will do)
 """
 
 import sys
