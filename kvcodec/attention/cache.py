@@ -58,7 +58,7 @@ class QuantizedCache:
         sinks: int = 0,
         recent: int = 0,
         smooth: bool = False,
-        device: object = "cpu",
+        device: torch.types.Device = "cpu",
     ) -> None:
         batch = whole_number("batch", batch, 1, _MAX_HEADS)
         kv_heads = whole_number("kv_heads", kv_heads, 1, _MAX_HEADS // batch)

@@ -28,7 +28,7 @@ def dequantize(layer: Layer, t0: int, t1: int, dtype: torch.dtype) -> tuple[Tens
     return _dequantize_op(layer.tensors, tuple(layer.spec), t0, t1, dtype)
 
 
-def _empty_result(q: Tensor | None, k: Tensor | None, *_: object) -> Tensor:
+def _empty_result(q: Tensor | None, k: Tensor | None, *others: object) -> Tensor:
     """Allocates a step's result. It is token-major in memory, as the output projection wants."""
     if q is None:
         assert k is not None

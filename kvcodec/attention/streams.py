@@ -26,7 +26,7 @@ def restore(
     data: "Buffer | Sequence[Buffer]",
     *,
     capacity: int | None = None,
-    device: object = "cpu",
+    device: torch.types.Device = "cpu",
     profile: "Profile | None" = None,
     verify: bool = True,
     **settings: Any,
@@ -58,7 +58,7 @@ def restore(
             data, device=device, dtype="f32", tokens=wanted, profile=profile, verify=verify
         )
         for layer, *pair in zip(layers, part.keys, part.values or (), strict=True):
-            layer.append(*(x if x.ndim == 4 else x[None] for x in pair))
+            layer.append(*(x if x.ndim == 4 else x[None] for x in pair if x is not None))
         del part, pair  # This frees the slice before the next one is made.
     return layers
 

@@ -33,15 +33,9 @@ if TYPE_CHECKING:
 
 NAME = "kvcodec"
 _MIN_GROWTH = 256  # A cache grows by this many tokens, or by an eighth if that is more.
-_UNSUPPORTED_OPTIONS = (
-    "s_aux",
-    "position_bias",
-    "head_mask",
-    "alibi",
-    "output_attentions",
-    "dropout",
-)
-_transformers = import_transformers()
+# Models pass these options to an attention function. `s_aux` has gpt-oss's learned sinks.
+_UNSUPPORTED = ("s_aux", "position_bias", "head_mask", "alibi", "output_attentions", "dropout")
+_transformers: Any = import_transformers()
 
 
 class _KvLength(int):
@@ -74,7 +68,13 @@ class _PaddingMask:
 
     __getitem__ = __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
-    __getattr__, __torch_function__ = _refuse, classmethod(_refuse)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MaskReadError
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        raise _MaskReadError
 
     @cached_property
     def packing(self) -> tuple[Tensor, Tensor] | None:
@@ -203,8 +203,8 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         smooth: bool = True,
     ) -> None:
         self._config, self._capacity = config.get_text_config(decoder=True), capacity
-        settings = {"format": format, "sinks": sinks, "recent": recent, "smooth": smooth}
-        self._settings: dict[str, Any] = settings
+        self._settings: dict[str, Any]
+        self._settings = {"format": format, "sinks": sinks, "recent": recent, "smooth": smooth}
         # An empty cache refuses bad settings now, rather than in `generate`.
         QuantizedCache(batch=1, kv_heads=1, dim=16, capacity=0, **self._settings)
         stock = _transformers.DynamicCache(config=config).layers
@@ -215,7 +215,9 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
                 "only decoders whose layers each keep plain keys and values can use this cache"
             )
         windows = [getattr(layer, "sliding_window", None) for layer in stock]
-        super().__init__(layers=[_QuantizedLayer(window, capacity, settings) for window in windows])
+        super().__init__(
+            layers=[_QuantizedLayer(window, capacity, self._settings) for window in windows]
+        )
 
     @property
     def quantized(self) -> list[QuantizedCache]:
@@ -223,7 +225,7 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         return [layer.quantized for layer in self.layers if layer.quantized is not None]
 
     def restore(
-        self, data: Buffer, *, device: object = "cpu", profile: "Profile | None" = None
+        self, data: Buffer, *, device: torch.types.Device = "cpu", profile: "Profile | None" = None
     ) -> None:
         """Replaces the contents with those of compressed bytes."""
         stored = info(data)
@@ -320,7 +322,7 @@ def _attention(
         )
     if not mask.is_causal:  # It is refused only here, since some models make unused masks.
         raise KVCodecError("this cache serves causal and sliding-window masks only")
-    for name in _UNSUPPORTED_OPTIONS:
+    for name in _UNSUPPORTED:
         if isinstance(value := options.get(name), Tensor) or value:
             raise KVCodecError(f"attention over this cache does not support {name}")
     out = layer.attend(q, k, v, mask, scale=options.get("scaling"), softcap=options.get("softcap"))
