@@ -11,6 +11,7 @@ from kvcodec.coding.protocols import Transform
 from kvcodec.container import Container, Header
 from kvcodec.layout import ArrayLayout
 from kvcodec.runtime.arrays import ITEM_SIZES, Buffer
+from kvcodec.runtime.mappings import release_mapped_memory
 from kvcodec.runtime.threads import Progress
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ def require_decodable(
     stored = _without_metadata(data)
     for cut in chain([_Cut((0, 0), [0])], _cuts(stored.header, tokens)):  # even with no tokens
         plan(stored, device="cpu", profile=profile, verify=False, **cut._asdict())
+        release_mapped_memory()
 
 
 def _without_metadata(data: Buffer) -> Container:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import TypeAlias, TypeVar
 
 from kvcodec.errors import whole_number
+from kvcodec.runtime.mappings import release_mapped_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -52,15 +53,21 @@ def thread_count(threads: int | None) -> int:
 def in_order(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> Iterator[Result]:
-    """Maps in threads. It runs only a little ahead of its reader, which bounds the memory held."""
+    """Maps in threads. It runs only a little ahead of its reader, which bounds the memory held.
+
+    The items may lie in a mapped file, so it releases that memory too as it goes.
+    """
     if threads == 1 or len(items) <= 1 or python_is_exiting():  # when a pool refuses work
-        yield from map(work, items)
+        for item in items:
+            release_mapped_memory()
+            yield work(item)
         return
     # A pool for each call leaves no threads behind for a forked child to miss.
     pool = ThreadPoolExecutor(threads)
     try:
         running: deque[Future[Result]] = deque()
         for item in items:
+            release_mapped_memory()
             running.append(pool.submit(work, item))
             if len(running) > 2 * threads:
                 yield running.popleft().result()
