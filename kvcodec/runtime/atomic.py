@@ -72,6 +72,7 @@ def atomic_file(
                 os.fsync(file)
                 if not overwrite:
                     check_writable(target, overwrite)  # Another writer may have been faster.
+                    target.touch(exist_ok=False)  # Of two that get this far, only one succeeds.
                 partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
