@@ -25,7 +25,7 @@ class Plan:
         self.device, self.tokens = options.device, selection.tokens
         self._decoder = coder_for_reading(selection.headers[0], profile).decoder(selection, options)
         self._checksums = [stored.checksums for stored in selection.containers]
-        self._selection = selection.without_bytes()
+        self._selection, selection.containers = selection, []  # the caller may free its bytes
 
     def run(
         self,

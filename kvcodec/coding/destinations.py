@@ -1,6 +1,8 @@
 """Checks the caller's tensors against what is to be decoded, and describes them to the decoders."""
 
 from collections.abc import Hashable, Sequence
+from itertools import product
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +11,10 @@ from kvcodec.coding.placement import PLACE, Place, Slots, check_destination, pla
 from kvcodec.container.selection import Selection, derived
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout
-from kvcodec.runtime.arrays import Array, Records, is_array
+from kvcodec.runtime.arrays import Array, Records, is_array, is_tensor
 
 Layers: TypeAlias = Sequence[Array | None] | Array  # one for each layer, or all of them stacked
+_FORM_AND_DEVICE = attrgetter("shape", "dtype", "device")
 
 
 def places_for(
@@ -22,24 +25,26 @@ def places_for(
     slots: Slots | None,
 ) -> Records:
     """Returns a Place struct for each selected array, if the caller's tensors suit them."""
-    arrays, given = selection.arrays, {"keys": _by_layer(selection, "keys", keys)}
-    if len(arrays) > len(selection.layers) or _is_given(values):
-        given["values"] = _by_layer(selection, "values", values)
-        if len(arrays) < 2 * len(selection.layers):
-            _refuse_unfilled(selection, given["values"])
-    outs = [given[array.kind][array.layer] for array in arrays]
-    description, accepted = _description(device, outs, slots), _last_accepted(selection)
+    arrays, layers = selection.arrays, len(selection.layers)
+    outs = _selected(selection, "keys", keys)
+    if len(arrays) > layers or _is_given(values):
+        keys, values = outs, _selected(selection, "values", values)
+        outs = [None] * 2 * layers
+        outs[::2], outs[1::2] = keys, values
+        if len(arrays) < 2 * layers:
+            outs = _without_unfilled(selection, outs)
+    (addresses, description), accepted = _described(device, outs, slots), _last_accepted(selection)
     last_description, places = accepted[0]
     if description is None or description != last_description:
         pairs = zip(arrays, outs, strict=True)
         places = np.array([_place(selection, device, *pair, slots) for pair in pairs], PLACE)
         accepted[0] = description, places
+    else:
+        places = np.frombuffer(bytearray(places.tobytes()), PLACE)  # faster than copying records
+        places["data"] = addresses
     if slots is not None and slots.highest is not None:
         smallest = int((places["pages"].astype(np.int64) * places["page_size"]).argmin())
         slots.check_within(outs[smallest], arrays[smallest].name)
-    if description is not None:
-        places = places.view(np.uint8).copy().view(PLACE)  # NumPy copies records far more slowly
-        places["data"] = [out.data_ptr() for out in outs]
     return places
 
 
@@ -49,15 +54,21 @@ def _last_accepted(selection: Selection) -> list[tuple[object, Records]]:
     return [(None, np.empty(0, PLACE))]
 
 
-def _description(device: str, outs: list[Any], slots: Slots | None) -> object:
-    """Returns all that `_place` looks at but the addresses, or None unless `outs` are tensors."""
+def _described(device: str, outs: list[Any], slots: Slots | None) -> tuple[list[int], object]:
+    """Returns the tensors' addresses, and all else that `_place` looks at.
+
+    That is None unless all are dense tensors with memory. Asking each tensor is a large part of the
+    time for one chunk on a GPU, so `map` does the looping.
+    """
+    if not is_tensor(outs[0]):
+        return [], None
+    tensor = type(outs[0])
     try:
-        each = [
-            (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), not x.data_ptr()) for x in outs
-        ]
-    except (AttributeError, RuntimeError):  # the latter for a sparse tensor
-        return None
-    return device, None if slots is None else len(slots.array), each
+        addresses = list(map(tensor.data_ptr, outs))
+        each = [list(map(ask, outs)) for ask in (_FORM_AND_DEVICE, tensor.stride, tensor.is_neg)]
+    except (TypeError, RuntimeError):
+        return [], None
+    return addresses, (device, slots and len(slots.array), each) if all(addresses) else None
 
 
 def refuse_shared(selection: Selection, checksums: Sequence[Records], places: Records) -> None:
@@ -90,25 +101,27 @@ def _is_given(values: Layers | None) -> bool:
     return values is not None
 
 
-def _refuse_unfilled(selection: Selection, values: dict[int, Any]) -> None:
-    """A caller who passes a tensor will take it for filled."""
-    stored = {array.layer for array in selection.arrays if array.kind == "values"}
-    for layer in selection.layers:
-        if layer not in stored and values[layer] is not None:
+def _without_unfilled(selection: Selection, outs: list[Any]) -> list[Any]:
+    """Drops the values of layers that have none. A caller would take a tensor there for filled."""
+    stored = {(array.layer, array.kind) for array in selection.arrays}
+    given = dict(zip(product(selection.layers, ("keys", "values")), outs, strict=True))
+    for (layer, kind), out in given.items():
+        if out is not None and (layer, kind) not in stored:
             raise KVCodecError(
                 f"the cache has no values in layer {layer}, so their destination would stay "
                 "unfilled; pass None in its place"
             )
+    return [out for name, out in given.items() if name in stored]
 
 
-def _by_layer(selection: Selection, kind: str, tensors: Layers | None) -> dict[int, Any]:
-    """Takes a tensor for each selected layer, or one for each of the cache's. None is checked."""
-    if isinstance(tensors, Sequence) or (is_array(tensors) and tensors.ndim > 3):
-        if len(tensors) == len(selection.layers):
-            return dict(zip(selection.layers, tensors, strict=True))
-        if len(tensors) == len(selection.whole.keys):
-            return {layer: tensors[layer] for layer in selection.layers}
+def _selected(selection: Selection, kind: str, tensors: Layers | None) -> list[Any]:
+    """Takes a tensor for each selected layer, or one for each of the cache's. They are unchecked."""
     count = len(selection.layers)
+    if isinstance(tensors, (list, Sequence)) or (is_array(tensors) and tensors.ndim > 3):
+        if len(tensors) == count:
+            return list(tensors)
+        if len(tensors) == len(selection.whole.keys):
+            return [tensors[layer] for layer in selection.layers]
     raise KVCodecError(f"{kind} must be a list of {count} tensors, one for each layer")
 
 

@@ -105,7 +105,7 @@ class SmallRows:
     """
 
     def __init__(self, selection: Selection, options: DecodingOptions) -> None:
-        self._selection, device = selection.without_bytes(), options.device
+        self._selection, device = selection, options.device
         self._gpu = None if device == "cpu" else DeviceWork(device, len(selection.arrays))
         self._pieces: dict[tuple[int, int], Bytes] = {}  # by chunk, and by first token there
         for chunk, t0, t1 in _chunk_ranges(selection):

@@ -51,7 +51,7 @@ def derived(
 
     @wraps(compute)
     def kept(selection: "Selection", /, *args: Arguments.args, **named: Arguments.kwargs) -> Result:
-        key = (compute, *args, *named.items())
+        key = (compute, *args, *named.items()) if args or named else compute
         if key not in selection._derived:
             selection._derived[key] = compute(selection, *args, **named)
         return selection._derived[key]
@@ -63,6 +63,7 @@ class Selection:
     """Tokens `[t0, t1)` of some layers of consecutive chunks.
 
     Attributes:
+        containers: the chunks. A plan lets go of them once its decoder has what it needs.
         whole: the layout of all the chunks, joined.
         indices: the numbers of the selected arrays in `whole`, in the order of `layers`. An array's
             *place* is its position in this list.
@@ -103,12 +104,6 @@ class Selection:
         coded._join([header.coded for header in self.headers], check=False)
         coded._choose(tuple(range(layer_count)))
         return coded
-
-    def without_bytes(self) -> "Selection":
-        """The same selection, for an owner that must not keep the caller's buffers alive."""
-        bare = copy.copy(self)
-        bare.containers = []
-        return bare
 
     @property
     def tokens(self) -> int:

@@ -54,7 +54,7 @@ def new_struct(name: str, /, **fields: object) -> Records:
 def fill(structs: Records, /, **fields: object) -> Records:
     """Sets fields by name, and returns `structs`. A dict sets those of a nested struct."""
     for name, value in fields.items():
-        if isinstance(value, dict):
+        if type(value) is dict:
             fill(structs[name], **value)
         else:
             structs[name] = value

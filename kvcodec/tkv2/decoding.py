@@ -27,10 +27,10 @@ class DecodingJobs(NamedTuple):
     def offsets_for(self, sizes: Integers) -> Integers:
         """Returns where each piece starts if they lie back to back, and lastly where they end."""
         # The mask refuses a size that is too large, or not aligned.
-        if ((sizes < self.min_sizes) | (sizes & ~MAX_PIECE_BYTES != 0)).any():
+        if np.count_nonzero(sizes < self.min_sizes) or np.count_nonzero(sizes & ~MAX_PIECE_BYTES):
             raise damaged("a piece's size cannot be that of the values it claims")
         offsets = np.zeros(len(sizes) + 1, np.int64)
-        sizes.cumsum(out=offsets[1:])
+        np.add.accumulate(sizes, out=offsets[1:])
         return offsets
 
     def table_for(self, offsets: Integers, sizes: Integers) -> Records:
