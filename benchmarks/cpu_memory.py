@@ -1,4 +1,4 @@
-"""The most memory that each call holds on the CPU beyond its input and output. Linux only."""
+"""Measures each call's peak memory on the CPU, beyond its input and output. It needs Linux."""
 
 import ctypes
 import re

@@ -1,6 +1,8 @@
-"""Time and memory of the commands on safetensors files of up to 4 GB, beside zstd. Linux only.
+"""Measures the commands' time and memory on safetensors files of up to 4 GB, beside zstd.
 
-The argument is a folder with 12 GB free; by default the temporary one.
+Usage: python benchmarks/large_files.py [FOLDER]
+
+It needs Linux, and 12 GB free in the folder, which is by default the temporary one.
 """
 
 import filecmp
@@ -29,7 +31,7 @@ with open(sys.argv[1], "rb") as source, open(sys.argv[2], "wb") as out:
 
 
 def run(name, *arguments):
-    """Peaks: of anonymous memory, sampled; and of all resident pages, mapped files' included."""
+    """Runs Python, and prints its peak private memory and its peak with mapped files included."""
     before = sum(os.times()[2:4])
     started, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as process:
@@ -64,6 +66,7 @@ def measure(folder, layers, tokens, lossless):
         run("zstd -1, compressing", "-c", ZSTD, source, back)
 
 
+parent = sys.argv[1] if len(sys.argv) > 1 else None
 for layers, tokens in [(32, 8192), (32, 16384), (32, 32768), (4, 262144)]:
-    with tempfile.TemporaryDirectory(dir=(sys.argv[1:] or [None])[0]) as folder:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
         measure(folder, layers, tokens, lossless=tokens == 32768)

@@ -1,10 +1,10 @@
-"""The default setting beside fp8, window by window, since a mean would hide one ruined window.
+"""Compares the default setting with fp8 on each text, since a mean would hide one ruined text.
 
 Usage: python benchmarks/late_sinks.py MODEL --text FILE... --chat FILE...
 
-Each file gives one window of the yardstick. A chat is its file's paragraphs, as the turns of a user
-and an assistant in the model's template. Try it on SmolLM2-1.7B-Instruct, which has attention sinks
-far from the start.
+Each file gives one text window. A chat is its file's paragraphs, as the turns of a user and an
+assistant in the model's template. Try it on SmolLM2-1.7B-Instruct, which has attention sinks far
+from the start.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from kvcodec.evaluation import yardstick
 from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import read_text
 
-CONTEXT, CONTINUATION, MOST_TURNS = 1024, 256, 100
+CONTEXT, CONTINUATION, MAX_TURNS = 1024, 256, 100
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -28,7 +28,7 @@ model = Model.load(arguments.model, "cpu")
 
 
 def as_chat(text):
-    paragraphs = [part.strip() for part in re.split(r"\n\s*\n", text) if part.strip()][:MOST_TURNS]
+    paragraphs = [part.strip() for part in re.split(r"\n\s*\n", text) if part.strip()][:MAX_TURNS]
     turns = [
         {"role": "assistant" if number % 2 else "user", "content": paragraph}
         for number, paragraph in enumerate(paragraphs)

@@ -1,4 +1,4 @@
-"""How often a model still finds facts in a 4,096-token context whose cache was compressed.
+"""Counts how often a model still finds facts in a 4,096-token context whose cache was compressed.
 
 Usage: python benchmarks/look_up.py MODEL PROFILE
 
@@ -37,6 +37,7 @@ for seed in range(100, 100 + CONTEXTS):
     ids = torch.cat([model.tokens(line) for line in asked], 1)
     codes, at = [], 0
     for line in asked:
+        # A line ends with a space, five digits, a full stop and a newline.
         before, through = (model.tokens(part).shape[1] for part in (line[:-8], line[:-2]))
         codes.append(slice(at + before - 1, at + through - 1))  # the predictions of its tokens
         at += model.tokens(line).shape[1]

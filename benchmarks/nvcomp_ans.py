@@ -1,4 +1,4 @@
-"""TKV2 beside nvCOMP's ANS, on the same GPU and the same cache.
+"""Times TKV2 beside nvCOMP's ANS, on the same GPU and the same cache.
 
 nvCOMP is handed ready-made bytes, the rounded values less their means, and gives bytes back. TKV2
 also measures, un-rotates, rounds and predicts, and restores rotated bf16.
@@ -17,9 +17,10 @@ import kvcodec
 from kvcodec.bench.timing import Result, gpu_time
 from kvcodec.bench.workload import grown, require_sound
 from kvcodec.codec.compression import Compression
+from kvcodec.runtime.arithmetic import round_up
 
 SAMPLE = Path(__file__).parent.parent / "samples/smollm2-135m.safetensors"
-CHUNK = 1 << 16
+CHUNK = 1 << 16  # the bytes of what nvCOMP calls a chunk, which it codes independently
 library = ctypes.CDLL(str(Path(nvidia.libnvcomp.__path__[0]) / "lib64/libnvcomp.so.6"))
 
 
@@ -47,13 +48,15 @@ def addresses(rows):
 
 
 def residuals(x):
+    """Rounds an array at the default error, and subtracts each channel's mean."""
     n = (x.float() / (0.07 * 12**0.5 * x.float().var(1).mean().sqrt())).round()
     return (n - n.mean(1, keepdim=True).round()).clamp(-128, 127).to(torch.int8)
 
 
 def nvcomp(symbols):
+    """Returns a call that encodes, one that decodes, and the compressed size."""
     chunks, total, stream = len(symbols), symbols.numel(), torch.cuda.current_stream().cuda_stream
-    room = -(-size_from("CompressGetMaxOutputChunkSize", CHUNK) // 16) * 16
+    room = round_up(size_from("CompressGetMaxOutputChunkSize", CHUNK), 16)
     needs = (
         size_from(f"{way}GetTempSize", chunks, CHUNK, after=(total, stream))
         for way in ("Compress", "Decompress")

@@ -1,4 +1,4 @@
-"""Restoring with a profile on a GPU, at Llama-3-8B's shape, beside copying the raw cache.
+"""Times restoring with a profile on a GPU, at Llama-3-8B's shape, beside copying the raw cache.
 
 Usage: python benchmarks/profile_speed.py PROFILE...    (profiles of SmolLM2-135M)
 
@@ -23,6 +23,7 @@ LAYERS, TOKENS, FEATURES = 32, 8192, 2 * HEADS * DIM
 
 
 def widened(small):
+    """Returns a cache of Llama-3-8B's shape, and a profile for it that is made from `small`."""
     real = kvcodec.load(SAMPLE)
     matrices, analysis = small.matrices("cuda:0", torch.float32), small.analysis("cuda:0")
     width, mean = small.columns[1], small.mean("cuda:0").split(small.columns[1])

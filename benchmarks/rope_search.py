@@ -1,6 +1,8 @@
-"""Sizes with the RoPE that is found from the keys, and with none, against the true one.
+"""Compares sizes with the RoPE that is found from the keys, and with none, against the true one.
 
-Arguments: text files to take tokens from. Scaled RoPEs are put on SmolLM2's own keys.
+Usage: python benchmarks/rope_search.py [TEXT_FILE...]
+
+A scaled RoPE is tried by putting it on SmolLM2's own keys.
 """
 
 import sys
@@ -36,7 +38,9 @@ def report(name, cache):
     print(f"{name:32} {cache.tokens:6}  {ours}  {without}  {seconds:4.2f} s  {str(found)[:60]}")
 
 
-def turned(cache, rope, repeats):
+def with_rope(cache, rope, repeats):
+    """Repeats each layer's first head along the tokens, and rotates its keys by another RoPE."""
+
     def again(keys):
         plain = cache.rope.rotate(keys.float().numpy(), inverse=True)
         return torch.from_numpy(rope.rotate(plain.repeat(repeats, 0).reshape(1, -1, 64)))
@@ -52,4 +56,4 @@ for name in ("HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-160m", "openai-com
         report(name, cache := model.prefill(model.tokens(TEXT[:40_000])[:, :tokens]))
     if "Smol" in name:
         rope = Rope.from_config({"head_dim": 64, "rope_parameters": LLAMA3})
-        report("the same, with Llama 3.1's RoPE", turned(cache, rope, 16))
+        report("the same, with Llama 3.1's RoPE", with_rope(cache, rope, 16))

@@ -1,4 +1,4 @@
-"""How long the light commands take, and how long it takes to refuse a file past a limit.
+"""Times the commands that need no torch, and the refusal of files that are past a limit.
 
 Bytecode is cached, as it is in an installed copy. Times are the best of several runs.
 """

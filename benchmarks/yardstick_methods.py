@@ -6,7 +6,7 @@ CHUNK = 256
 
 
 def in_chunks(**options):
-    """Compresses each chunk of a cache on its own, as a store does."""
+    """Returns a method that compresses each chunk of a cache on its own, as a store does."""
 
     def method(cache):
         chunks = []
