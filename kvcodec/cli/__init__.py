@@ -3,6 +3,8 @@
 Every start imports all of these modules, so whatever needs torch is imported inside its command.
 """
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -41,6 +43,11 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> int:
     """Runs a command. The status is 0, or 1 for a refusal, 2 for misuse and 130 for Ctrl-C."""
+    if arguments is None:
+        # The process is ours. Searching the imported modules for garbage, now and at exit, would
+        # take a good part of a short command's time.
+        gc.freeze()
+        atexit.register(gc.freeze)
     terminal.open_closed_streams()
     try:
         try:
