@@ -1,5 +1,6 @@
-// Watches the lease on a mapped input (kvcodec/files/inputs.py). This is C so that it runs without
-// the GIL, which a writer in our own process, such as torch.save, holds while it waits for us.
+// Watches the lease on a mapped input (kvcodec/runtime/inputs.py). This is C so that it runs
+// without the GIL, which a writer in our own process, such as torch.save, holds while it
+// waits for us.
 #pragma once
 #include <stdint.h>
 

@@ -115,7 +115,7 @@ def _without_unfilled(selection: Selection, outs: list[Any]) -> list[Any]:
 
 
 def _selected(selection: Selection, kind: str, tensors: Layers | None) -> list[Any]:
-    """Takes a tensor for each selected layer, or one for each of the cache's. They are unchecked."""
+    """Takes a tensor for each selected layer, or one for each of the whole cache."""
     count = len(selection.layers)
     if isinstance(tensors, (list, Sequence)) or (is_array(tensors) and tensors.ndim > 3):
         if len(tensors) == count:
