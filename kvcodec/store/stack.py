@@ -286,7 +286,7 @@ class TierStack:
     def close(self) -> None:
         """Waits for the queue, and frees all but the counters."""
         self.queue.flush()
-        for kept in (self.trusted, self.suspects, self._headers):
-            kept.clear()
+        for kept in (self.trusted, self.suspects, self._headers, self._queued):
+            kept.clear()  # Even an empty dict keeps its table until it is cleared.
         for tier in self._tiers:
             tier.close()
