@@ -102,6 +102,14 @@ class KVCache(Generic[ArrayT]):
         return f"KVCache({len(layout.keys)} layers, {layout.tokens} tokens, {list(shape)} {dtype})"
 
 
+def require_cache(cache: object) -> None:
+    if not isinstance(cache, KVCache):
+        raise KVCodecError(
+            f"expected a KVCache, not {type(cache).__name__}; "
+            "for a transformers cache, see kvcodec.integrations.hf"
+        )
+
+
 def keys_and_values(
     layout: Layout, make: Callable[[ArrayLayout], Made]
 ) -> tuple[list[Made], list[Made | None] | None]:

@@ -5,18 +5,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from kvcodec import errors
 from kvcodec.attention import cuda, editing, ops, packed
 from kvcodec.attention.formats import format_index
 from kvcodec.attention.layer import DTYPES, MAX_TOKENS, AttentionParams, Call, Layer, LayerSpec
 from kvcodec.attention.tiling import Tiling, check_tiling
-from kvcodec.errors import (
-    KVCodecError,
-    brief,
-    finite_number,
-    positive_number,
-    token_range,
-    whole_number,
-)
+from kvcodec.errors import KVCodecError, brief, token_range, whole_number
 from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.native import lib
 
@@ -152,8 +146,8 @@ class QuantizedCache:
         if q is None:
             raise KVCodecError("attend needs q; append stores keys and values without it")
         params = AttentionParams(
-            scale=self.dim**-0.5 if scale is None else finite_number("scale", scale),
-            softcap=0.0 if softcap is None else positive_number("softcap", softcap),
+            scale=self.dim**-0.5 if scale is None else errors.finite_number("scale", scale),
+            softcap=0.0 if softcap is None else errors.positive_number("softcap", softcap),
             window=MAX_TOKENS if window is None else _window_tokens("window", window, low=1),
             window_sinks=_window_tokens("window_sinks", window_sinks, low=0),
             tiling=Tiling() if tiling is None else check_tiling(tiling),

@@ -13,7 +13,7 @@ from kvcodec.attention.layer import AttentionParams, LayerSpec
 from kvcodec.attention.pages import PAGE_TOKENS
 from kvcodec.attention.tiling import tiles_for
 from kvcodec.runtime.arithmetic import ceil_div, round_up
-from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Launch
+from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid, Launch
 from kvcodec.runtime.native import lib
 
 _ROWS_PER_SLICE = 1 << 17  # of all heads together; this bounds the workspace of a long prompt
@@ -108,5 +108,5 @@ def plan_step(
 
 def row_launch(name: str, dim: int, jobs: int) -> Launch:
     """Returns the launch of a kernel in rows.cu, with a warp for each job."""
-    blocks, threads = ceil_div(jobs, lib.ROW_WARPS), WARP_THREADS * lib.ROW_WARPS
-    return Launch("attention/rows.cu", name, (f"DIM={dim}",), blocks=blocks, threads=threads)
+    grid = Grid(ceil_div(jobs, lib.ROW_WARPS), threads=WARP_THREADS * lib.ROW_WARPS)
+    return Launch("attention/rows.cu", name, (f"DIM={dim}",), grid)

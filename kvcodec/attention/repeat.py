@@ -11,7 +11,7 @@ from kvcodec.attention import launcher
 from kvcodec.attention.layer import DTYPES
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.cuda import Launch
+from kvcodec.runtime.cuda import Grid, Launch
 
 _THREADS = 256
 _MAX_WIDTH = 1 << 30  # The kernels count a token's elements in 32 bits.
@@ -57,7 +57,7 @@ def _regroup(x: Tensor, heads: int, kv_heads: int, widen: bool) -> Tensor:
         defines = (*element, f"GROUP={group}", f"WIDTH={width}")
         name = "repeat_heads" if widen else "sum_heads"
         blocks = ceil_div(narrow.numel() // width, _THREADS)
-        launch = Launch("attention/repeat_kv.cu", name, defines, blocks=blocks, threads=_THREADS)
+        launch = Launch("attention/repeat_kv.cu", name, defines, Grid(blocks, _THREADS))
         addresses = (np.array([each.data_ptr()], np.uint64) for each in (narrow, wide))
         size_head_queries = np.array([narrow.numel(), dim, heads * dim], np.int64) // width
         gpu.launch([launch], *addresses, size_head_queries)

@@ -9,7 +9,7 @@ from kvcodec.attention.formats import FORMATS
 from kvcodec.attention.pages import PAGE_TOKENS
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Launch
+from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid, Launch
 from kvcodec.runtime.native import lib
 
 _STRIP_ROWS = 16  # the rows of one MMA
@@ -73,9 +73,8 @@ class TileKernel(NamedTuple):
         return max(1, min(self.busy_blocks // (heads * ceil_div(rows, self.rows)), _MAX_SPLITS))
 
     def launch(self, heads: int, splits: int, rows: int) -> Launch:
-        blocks = heads * splits * ceil_div(rows, self.rows)
-        file, name = "attention/tiles.cu", "attend_tiles"
-        return Launch(file, name, self.defines, blocks, threads=self.threads, shared=self.shared)
+        grid = Grid(heads * splits * ceil_div(rows, self.rows), self.threads, self.shared)
+        return Launch("attention/tiles.cu", "attend_tiles", self.defines, grid)
 
 
 def tiles_for(gpu: Gpu, dim: int, formats: tuple[int, int], rows: int, given: Tiling) -> TileKernel:

@@ -8,17 +8,9 @@ import numpy as np
 
 from kvcodec.errors import KVCodecError
 from kvcodec.rope import Rope
+from kvcodec.runtime import arrays
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import (
-    DTYPE_CODES,
-    Array,
-    Records,
-    SlotMap,
-    address_of,
-    device_of,
-    dtype_name,
-    is_tensor,
-)
+from kvcodec.runtime.arrays import Array, Records, SlotMap, address_of, device_of, is_tensor
 from kvcodec.runtime.native import struct_dtype
 
 PLACE, PAIR = struct_dtype("Place"), struct_dtype("Pair")
@@ -46,16 +38,11 @@ def nowhere(count: int) -> Records:
     return np.array([Place()], PLACE).repeat(count)
 
 
-@lru_cache(maxsize=64)
-def _dtype_code(dtype: object) -> int:
-    return DTYPE_CODES[dtype_name(dtype)]
-
-
 def place_of(
     array: Array, *, paged: bool = False, shift: int = 0, scale: float | None = None
 ) -> Place:
     """Describes an array of three or four axes. `scale` applies unless the array is fp8."""
-    dtype, shape, item = _dtype_code(array.dtype), array.shape, array.itemsize
+    dtype, shape, item = arrays.dtype_code(array.dtype), array.shape, array.itemsize
     if isinstance(array, np.ndarray):
         strides, unit = array.strides, 1
     elif array.is_neg() or array.is_sparse:

@@ -5,21 +5,12 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from kvcodec.cache import KVCache
+from kvcodec.cache import KVCache, require_cache
 from kvcodec.coding.placement import PLACE, Slots, pairs_of, place_of, slot_map
 from kvcodec.coding.rate import SINKS
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.runtime.arrays import (
-    Array,
-    Floats,
-    Halves,
-    Integers,
-    SlotMap,
-    as_tensor,
-    device_of,
-    is_tensor,
-)
+from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, SlotMap, as_tensor, device_of
 from kvcodec.runtime.native import checked, lib, pointer
 
 
@@ -75,7 +66,7 @@ class Source(NamedTuple):
         if not len(heads):
             return np.empty((0, self.layout.dim), np.float32)
         rows = self._gathered(heads, tokens)
-        return rows.float().numpy() if is_tensor(rows) else rows.astype(np.float32)
+        return rows.astype(np.float32) if isinstance(rows, np.ndarray) else rows.float().numpy()
 
     def elements(self, t0: int, t1: int) -> bytes:
         """Returns tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
@@ -89,16 +80,16 @@ class Source(NamedTuple):
 
     def _gathered(self, heads: Integers, tokens: Integers) -> Array:
         """Copies rows to the host. The slots were checked when the array was measured."""
-        array = self.array.detach() if is_tensor(self.array) else self.array
+        array = self.array if isinstance(self.array, np.ndarray) else self.array.detach()
         if self.slots is None:
             array = array if array.ndim == 4 else array[None]
             outer, heads = np.divmod(heads, array.shape[1])
         else:
             slots = self.slots.array
-            slots = slots.cpu().numpy() if is_tensor(slots) else slots
+            slots = slots if isinstance(slots, np.ndarray) else slots.cpu().numpy()
             outer, tokens = np.divmod(slots[tokens].astype(np.int64), array.shape[2])
         indices = np.stack(np.broadcast_arrays(outer, heads, tokens))
-        if not is_tensor(array):
+        if isinstance(array, np.ndarray):
             return array[tuple(indices)]
         import torch
 
@@ -108,7 +99,7 @@ class Source(NamedTuple):
         x = self._replace(layout=self.layout._replace(rope=None)).unrotated()
         head, token, _ = np.unravel_index(np.isfinite(x).argmin(), x.shape)
         sequence, head = divmod(head, self.layout.shape[-3])
-        where = f"sequence {sequence}, " * (len(self.layout.shape) == 4)
+        where = f"sequence {sequence}, " if len(self.layout.shape) == 4 else ""
         raise KVCodecError(
             f"NaN or infinity in layer {self.layout.layer}, {where}head {head}, token {token} of "
             f"the {self.layout.kind}; only lossless mode keeps those"
@@ -117,11 +108,7 @@ class Source(NamedTuple):
 
 def sources_of(cache: KVCache, slots: SlotMap | None) -> tuple[Layout, list[Source]]:
     """Checks a caller's cache and slots, and returns the arrays in the order of storage."""
-    if not isinstance(cache, KVCache):
-        raise KVCodecError(
-            f"expected a KVCache, not {type(cache).__name__}; "
-            "for a transformers cache, see kvcodec.integrations.hf"
-        )
+    require_cache(cache)
     if slots is None:
         layout = cache.layout()
         return layout, [Source(array, cache.array(array), None) for array in layout.arrays]

@@ -22,7 +22,7 @@ from kvcodec.errors import KVCodecError, damaged
 from kvcodec.layout import MAX_TOKENS, Layout
 from kvcodec.profile.quantising import AXES_AT_A_TIME
 from kvcodec.runtime import cuda
-from kvcodec.runtime.arrays import DTYPE_CODES, Floats, Integers, Records, dtype_name
+from kvcodec.runtime.arrays import Floats, Integers, Records, dtype_code
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import fill, lib, new_struct, pointer
 from kvcodec.runtime.threads import Progress
@@ -106,7 +106,7 @@ class ProfileDecoder(Decoder):
             channel_stride=item,
             heads=sequences,
             shift=-selection.t0,
-            dtype=DTYPE_CODES[dtype_name(self._dtype)],
+            dtype=dtype_code(self._dtype),
         )
         # `_rows` holds the features of one group of layers, and of those that predict its first.
         widest = int(features.max())
@@ -172,8 +172,7 @@ class ProfileDecoder(Decoder):
                 while decoded <= layer:
                     decoded = next(stages, layers)
                 self._multiply(layer, first_column)
-            first_job, end_job = np.searchsorted(self._row_jobs.layers, [first, end]).tolist()
-            self._store(launch, fill(source, first_column=first_column), places, first_job, end_job)
+            self._store(launch, fill(source, first_column=first_column), places, range(first, end))
             if progress:
                 progress(end, layers)
         list(stages)
@@ -195,10 +194,9 @@ class ProfileDecoder(Decoder):
             _product(self._rows[:, start - earlier : start], reduce, inputs[:, :rank])
         _product(inputs, expand[:width], self._rows[:, start : start + features])
 
-    def _store(
-        self, launch: Records, source: Records, places: Records, first: int, end: int
-    ) -> None:
-        """Runs the row jobs `[first, end)`."""
+    def _store(self, launch: Records, source: Records, places: Records, layers: range) -> None:
+        """Runs the row jobs of some layers."""
+        first, end = np.searchsorted(self._row_jobs.layers, [layers.start, layers.stop]).tolist()
         decoder, tiles = self._tiles, self._row_jobs.jobs.first_tiles
         if isinstance(decoder, CpuTileDecoder):
             given = (chosen_path(), pointer(launch["work"]), pointer(source), pointer(places))

@@ -20,6 +20,7 @@ from kvcodec.profile.rows import rows_of
 from kvcodec.runtime.arrays import device_of
 from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv2.coder import runs_with_tables, surveys
+from kvcodec.tkv2.encoding import Mode
 
 if TYPE_CHECKING:  # a profile makes its coder
     from kvcodec.profile.profile import Profile
@@ -59,7 +60,7 @@ class ProfileEncoder:
             Source(layout, values, slots=None)
             for layout, values in zip(header.coded.layout.arrays, coefficients, strict=True)
         ]
-        runs = runs_with_tables(coded, header.piece_tokens, tables, self._threads)
+        runs = runs_with_tables(coded, Mode(header.piece_tokens, tables=tables), self._threads)
         steps = [step * _STEP_IN_SPREADS * each.spread for each in self._candidates]
         side_runs = [small_rows.pieces(header, self._candidates, steps)]
         if self._has_first_position:

@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
@@ -59,6 +60,12 @@ def dtype_name(dtype: object) -> str:
     if name not in ITEM_SIZES:
         raise KVCodecError(f"dtype {brief(name)} is not supported; use {', '.join(ITEM_SIZES)}")
     return name
+
+
+@lru_cache(maxsize=64)
+def dtype_code(dtype: object) -> int:
+    """Returns the number by which C and CUDA know a dtype."""
+    return DTYPE_CODES[dtype_name(dtype)]
 
 
 def device_of(array: Array) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.access import Access, creation_mode, grant, try_access
+from kvcodec.runtime.access import Access, creation_mode, grant
 from kvcodec.runtime.paths import STREAM, StrPath, identity_of, os_errors
 
 _PARTIAL = ".kvcodec-{}.partial"
@@ -63,7 +63,8 @@ def atomic_file(
             # A new file starts with the umask's mode and our own group, and whoever opens it then
             # can go on reading. So its access is settled on an empty file, and copied from there.
             with _create_locked(partial, creation_mode(replaced, sources)) as trial:
-                access = try_access(trial.fileno(), replaced, sources)
+                grant(trial.fileno(), replaced, sources)
+                access = Access.of(trial.fileno())
                 partial.unlink()
             with _create_locked(partial, stat.S_IRUSR | stat.S_IWUSR) as file:
                 grant(file.fileno(), access)

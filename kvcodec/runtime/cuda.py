@@ -110,23 +110,21 @@ def gpu(device: str) -> Gpu:
     driver, _ = _bindings()
     _call(driver.cuInit, 0)
     handle = _call(driver.cuDeviceGet, int(device.removeprefix("cuda:")))
-    major, minor, *limits = (
-        _call(
-            driver.cuDeviceGetAttribute,
-            getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
-            handle,
-        )
-        for name in (
-            "COMPUTE_CAPABILITY_MAJOR",
-            "COMPUTE_CAPABILITY_MINOR",
-            "MULTIPROCESSOR_COUNT",
-            "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
-            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
-        )
-    )
+
+    def ask(name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _call(driver.cuDeviceGetAttribute, attribute, handle)
+
+    major, minor = ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")
     if 10 * major + minor < OLDEST_ARCHITECTURE:
         raise KVCodecError(f"this GPU is sm_{major}{minor}, and the kernels need sm_80; use cpu")
-    return Gpu(_call(driver.cuDevicePrimaryCtxRetain, handle), 10 * major + minor, *limits)
+    return Gpu(
+        context=_call(driver.cuDevicePrimaryCtxRetain, handle),
+        architecture=10 * major + minor,
+        processors=ask("MULTIPROCESSOR_COUNT"),
+        shared_per_processor=ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        shared_per_block=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+    )
 
 
 class _Current:
@@ -171,15 +169,11 @@ class Kernel:
             module = _module(device, file, defines)
             self.function = _call(driver.cuModuleGetFunction, module, name.encode())
             names = driver.CUfunction_attribute
-            static = _call(
-                driver.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.function
-            )
-            _call(
-                driver.cuFuncSetAttribute,
-                self.function,
-                names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                gpu(device).shared_per_block - static,
-            )
+            static_size = names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+            max_dynamic_size = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            static = _call(driver.cuFuncGetAttribute, static_size, self.function)
+            rest = gpu(device).shared_per_block - static  # a launch may ask for all of that
+            _call(driver.cuFuncSetAttribute, self.function, max_dynamic_size, rest)
 
     def launch(self, grid: Grid, stream: int, *parameters: Records) -> None:
         """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
@@ -195,13 +189,7 @@ class Launch(NamedTuple):
     file: str
     name: str
     defines: tuple[str, ...]
-    blocks: int
-    threads: int
-    shared: int = 0
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(self.blocks, self.threads, self.shared)
+    grid: Grid
 
 
 def launch_all(

@@ -24,7 +24,7 @@ from kvcodec.store.saving import Chunker, Inventory
 from kvcodec.store.stack import TierStack
 from kvcodec.store.statistics import Statistics, log
 from kvcodec.store.tiers import open_tier
-from kvcodec.store.tiers.protocol import Access
+from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.units import byte_count
 from kvcodec.store.windows import Windows, has_wrapped
 
@@ -192,7 +192,7 @@ class ChunkStore(Generic[K]):
         result = decode_leading(self._stack, fetched, first * size, size, decode)
         chunks = first + len(fetched)  # `decode_leading` has dropped those that cannot serve.
         if fetched:
-            self._stack.record_hit(fetched, Access(keys[:chunks], device))
+            self._stack.record_hit(fetched, PrefixUse(keys[:chunks], device))
         return result, max(min(chunks * size, end), start)
 
     def _count_load(self, chain: Chain, start: int, reached: int, end: int) -> None:

@@ -4,21 +4,20 @@ import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from kvcodec.cache import KVCache
+from kvcodec.cache import KVCache, require_cache
 from kvcodec.coding.options import CodingOptions
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError
-from kvcodec.rope.layers import each_layer
+from kvcodec.rope.layers import each_layer, of_layers
 from kvcodec.runtime.arrays import Array, SlotMap
 from kvcodec.store.entry import Entry, EntryHeader
 from kvcodec.store.keys import Chain
 from kvcodec.store.loading import Signature, chunk_in, flat_slots, signature_of
 from kvcodec.store.stack import Fetched, TierStack
-from kvcodec.store.tiers.protocol import Access, Tier
+from kvcodec.store.tiers.protocol import PrefixUse, Tier
 
-T = TypeVar("T")
 # A cache up to this size, uncompressed, has entries that even a server gives in milliseconds.
 SMALL_CACHE_BYTES = 32 << 20
 
@@ -48,15 +47,11 @@ class Chunker:
         self, cache: KVCache, slots: SlotMap | None, chain: Chain, options: CodingOptions
     ) -> None:
         self._slots = None if slots is None else flat_slots(slots)
-        if not isinstance(cache, KVCache):
-            raise KVCodecError(
-                f"expected a KVCache, not {type(cache).__name__}; "
-                "for a transformers cache, see kvcodec.integrations.hf"
-            )
+        require_cache(cache)
         self.cache, self._size, self._options = cache, chain.chunk_tokens, options
         self.layout = cache.layout(None if self._slots is None else len(self._slots))
         for array in self.layout.arrays:
-            if array.heads != array.shape[-3]:
+            if array.sequences > 1:
                 raise KVCodecError(
                     "a store takes one sequence at a time, but the cache is a batch; "
                     "for pages, pass slots"
@@ -76,12 +71,12 @@ class Chunker:
         Those from position `start` on can be made from the cache, and hold the given `layers`, or
         all if that is None. Earlier ones can only be found, and hold all layers.
         """
-        of_all, of_layers, needed = signature_of(self.layout), signature_of(self.layout, layers), []
+        of_all, of_some, needed = signature_of(self.layout), signature_of(self.layout, layers), []
         for index, key in enumerate(keys):
             t0 = index * self._size
             opener = partial(chunk_in, start=t0, tokens=self._size)
             encode = partial(self._encode, key, t0, layers) if t0 >= start else None
-            needed.append(Needed(key, encode, opener, of_layers if encode else of_all))
+            needed.append(Needed(key, encode, opener, of_some if encode else of_all))
         return needed
 
     def _encode(self, key: bytes, t0: int, layers: Sequence[int] | None) -> Entry:
@@ -93,15 +88,13 @@ class Chunker:
             row = t0 - starts[layer]
             return array[..., row : row + self._size, :] if self._slots is None else array
 
-        def chosen(value: T | list[T]) -> T | list[T]:
-            return [value[layer] for layer in layers] if isinstance(value, list) else value
-
         view = copy.copy(cache)  # This skips the constructor's checks, which compression repeats.
         view.keys = [rows(cache.keys[i], i) for i in layers]
         if (values := cache.values) is not None:
             view.values = [None if (array := values[i]) is None else rows(array, i) for i in layers]
-        view.key_scale, view.value_scale = chosen(cache.key_scale), chosen(cache.value_scale)
-        view.rope, view.start, view.metadata = chosen(cache.rope), t0, {} if t0 else cache.metadata
+        for name in ("rope", "key_scale", "value_scale"):
+            setattr(view, name, of_layers(getattr(cache, name), layers))
+        view.start, view.metadata = t0, {} if t0 else cache.metadata
         slots = None if self._slots is None else self._slots[t0 - self.layout.start :][: self._size]
         return Entry.encoded(key, view, self._options, tokens=self._size, slots=slots)
 
@@ -139,12 +132,12 @@ class Inventory:
 
         It stops early if the queue stays full. Returns how many tokens it has queued.
         """
-        access, count, saved = Access(self._keys, device), self._stack.counters.add, 0
+        use, count, saved = PrefixUse(self._keys, device), self._stack.counters.add, 0
         held = [key for key in self._keys if key not in self.absent]
-        self._stack.refresh(access, held, sound=self._verified)
+        self._stack.refresh(use, held, sound=self._verified)
         for each in self._needed:
             if each.encode and each.key in self.absent:
-                if not self._stack.save(each.key, entry := each.encode(), access):
+                if not self._stack.save(each.key, entry := each.encode(), use):
                     break
                 *_, tokens, raw = entry.header
                 count(tokens_stored=tokens, bytes_stored=entry.size, raw_bytes_stored=raw)

@@ -12,7 +12,7 @@ from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.store.entry import Entry, EntryHeader
 from kvcodec.store.save_queue import SaveQueue
 from kvcodec.store.statistics import Counters, Statistics, log
-from kvcodec.store.tiers.protocol import Access, Tier
+from kvcodec.store.tiers.protocol import PrefixUse, Tier
 
 Result = TypeVar("Result")
 SoundCopies: TypeAlias = Mapping[bytes, Entry | Tier]
@@ -178,16 +178,16 @@ class TierStack:
     def _remove(self, key: bytes, tier: Tier) -> None:
         self._try(tier, partial(tier.remove, [key]), writing=True)
 
-    def record_hit(self, fetched: Sequence[Fetched], access: Access) -> None:
+    def record_hit(self, fetched: Sequence[Fetched], use: PrefixUse) -> None:
         """Counts entries that a load has decoded, and refreshes them in every tier."""
         keys = [each.key for each in fetched]
         self.trusted.remember(*keys)
         names = [each.tier.name if each.tier else "queue" for each in fetched]
         self.counters.add(names, bytes_read=sum([each.entry.size for each in fetched]))
         far = {each.key: each.entry for each in fetched if each.tier not in (None, self._tiers[0])}
-        self.refresh(access, keys, sound=far)
+        self.refresh(use, keys, sound=far)
 
-    def refresh(self, access: Access, held: list[bytes], sound: SoundCopies) -> None:
+    def refresh(self, use: PrefixUse, held: list[bytes], sound: SoundCopies) -> None:
         """Marks a prefix as used, and queues the copying of its entries to tiers that lack them.
 
         Args:
@@ -202,35 +202,35 @@ class TierStack:
                     self._read([key], [tier], repairing=True)
             answers = self._try(tier, partial(tier.holds, held))
             for key, there in zip(held, answers or (), strict=False):
-                if there or tier in access.refused:
+                if there or tier in use.refused:
                     continue
                 if isinstance(source := sound.get(key), Entry):
-                    self._write(tier, key, source, access)
+                    self._write(tier, key, source, use)
                 elif copy := self._read([key], [source] if source else nearer).get(key):
-                    self._write(tier, key, copy.entry, access)
+                    self._write(tier, key, copy.entry, use)
 
         def replicate() -> None:
             for depth, tier in enumerate(self._tiers):
                 if tier.remote:
-                    self._try(tier, partial(tier.touch, access), writing=True)
+                    self._try(tier, partial(tier.touch, use), writing=True)
                 if len(self._tiers) > 1:
                     copy_to(tier, nearer=self._tiers[:depth])
 
         for tier in self._tiers:
             if not tier.remote:
-                tier.touch(access)
+                tier.touch(use)
         if held and (len(self._tiers) > 1 or self._tiers[0].remote):
             loaded = sum(each.size for each in sound.values() if isinstance(each, Entry))
-            if not self.queue.submit(replicate, loaded + _KEY_BYTES * len(access.keys), timeout=0):
+            if not self.queue.submit(replicate, loaded + _KEY_BYTES * len(use.keys), timeout=0):
                 self.counters.add(dropped=1)
 
-    def save(self, key: bytes, entry: Entry, access: Access) -> bool:
+    def save(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         """Queues an entry for every tier. Returns False if the queue stays full for the timeout."""
 
         def write() -> None:
             try:
                 for tier in self._tiers:
-                    self._write(tier, key, entry, access)
+                    self._write(tier, key, entry, use)
             finally:
                 self._queued.pop(key, None)
 
@@ -249,10 +249,10 @@ class TierStack:
                 log.warning("the saving queue is full, so the rest of a prefix is not stored")
         return taken
 
-    def _write(self, tier: Tier, key: bytes, entry: Entry, access: Access) -> None:
-        write = partial(tier.write, key, entry, access)
-        if tier in access.refused or not self._try(tier, write, writing=True):
-            access.refused.add(tier)
+    def _write(self, tier: Tier, key: bytes, entry: Entry, use: PrefixUse) -> None:
+        write = partial(tier.write, key, entry, use)
+        if tier in use.refused or not self._try(tier, write, writing=True):
+            use.refused.add(tier)
             self.counters.add(dropped=1)
 
     def _try(self, tier: Tier, call: Callable[[], Result], writing: bool = False) -> Result | None:

@@ -26,7 +26,7 @@ from kvcodec.store.loading import Restored, decode_keywords, decode_leading, sig
 from kvcodec.store.saving import Chunker, Inventory, Needed
 from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.statistics import log
-from kvcodec.store.tiers.protocol import Access
+from kvcodec.store.tiers.protocol import PrefixUse
 
 
 def has_wrapped(cache: KVCache) -> bool:
@@ -177,5 +177,7 @@ class Windows:
 
         cache = KVCache.assemble(layout, joined)
         cache.start, cache.metadata = list(starts), cache.metadata["metadata"]
-        self.stack.record_hit([*fetched, mark, last], Access([*keys, mark.key, last.key], device))
+        self.stack.record_hit(
+            [*fetched, mark, last], PrefixUse([*keys, mark.key, last.key], device)
+        )
         return cache

@@ -8,18 +8,11 @@ from functools import partial
 import numpy as np
 
 from kvcodec import container
-from kvcodec.coding import small_rows
+from kvcodec.coding import rate, small_rows
 from kvcodec.coding.decoder import Decoder
 from kvcodec.coding.options import CodingOptions, DecodingOptions
 from kvcodec.coding.placement import pairs_of
-from kvcodec.coding.rate import (
-    ERROR_KNOB,
-    SINK_DIV,
-    Setting,
-    rounded_up,
-    step_for_error,
-    step_for_max_error,
-)
+from kvcodec.coding.rate import Setting, step_for_error, step_for_max_error
 from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.container.pieces import verify_pieces
@@ -68,7 +61,7 @@ def _max_stream_bytes(array: ArrayLayout) -> int:
 
 
 class Encoder:
-    knob = ERROR_KNOB
+    knob = rate.ERROR_KNOB
 
     def __init__(
         self, header: container.Header, sources: Sequence[Source], options: CodingOptions
@@ -132,8 +125,7 @@ class Encoder:
         return Run.of([table, *pieces]), blocks.settings.step
 
 
-def encoder(header: container.Header, sources: Sequence[Source], options: CodingOptions) -> Encoder:
-    return Encoder(header, sources, options)
+encoder = Encoder
 
 
 def _within(
@@ -174,7 +166,7 @@ def _finest_step(peak: float) -> float:
 
 
 def _sink_div(step: float, finest: float) -> int:
-    return min(int(step / finest), SINK_DIV)
+    return min(int(step / finest), rate.SINK_DIV)
 
 
 def _step(
@@ -193,8 +185,8 @@ def _step(
     if step < finest and bounded and peak:
         raise KVCodecError(
             f"{layout.name} reach {peak * scale:.3g}, too far for TKV1's 24-bit integers at "
-            f"{setting.name} {setting.value:g}; use {setting.name} {rounded_up(lowest):g} or more, "
-            "or codec tkv2"
+            f"{setting.name} {setting.value:g}; use {setting.name} {rate.rounded_up(lowest):g} or "
+            "more, or codec tkv2"
         )
     step = min(max(step, finest), finest * 2.0**30, 2.0**127)
     return step, _sink_div(step, finest)

@@ -15,10 +15,11 @@ from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv2.cpu import CpuEncoding, CpuTileDecoder
 from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
-from kvcodec.tkv2.encoding import EmptyArrays, Encoding
+from kvcodec.tkv2.encoding import EmptyArrays, Encoding, Mode
 from kvcodec.tkv2.jobs import BLOCK, lanes_of, max_table_bytes
 
 _PIECE_TOKENS = 4 * BLOCK
+_MEASURING = Mode(_PIECE_TOKENS)  # for arrays that are only measured
 _MAX_LANES_OF_LONG_PIECES = 1 << 14  # a wider batch gets pieces of one block, to bound their size
 _MAX_UPLOADS = 16  # the last upload's decoding overlaps nothing, so it should be a small share
 
@@ -45,21 +46,16 @@ class Encoder:
     knob = ERROR_KNOB
 
     def __init__(self, header: Header, sources: Sequence[Source], options: CodingOptions) -> None:
-        self._header, self._setting, threads = (
-            header,
-            options.setting,
-            thread_count(options.threads),
-        )
-        lossless = options.setting.name == "lossless"
-        self._encodings = _measured(sources, threads, header.piece_tokens, lossless=lossless)
+        self._header, self._setting = header, options.setting
+        mode = Mode(header.piece_tokens, lossless=options.setting.name == "lossless")
+        self._encodings = _encodings(sources, mode, thread_count(options.threads))
 
     def encode(self, coarseness: float | None) -> tuple[Header, Iterator[Run]]:
         setting = self._setting.at(coarseness)
         return self._header, (run for each in self._encodings for run in each.runs(setting))
 
 
-def encoder(header: Header, sources: Sequence[Source], options: CodingOptions) -> Encoder:
-    return Encoder(header, sources, options)
+encoder = Encoder
 
 
 def decoder(
@@ -70,32 +66,27 @@ def decoder(
     return CudaTileDecoder(selection, options, max_uploads)
 
 
-def runs_with_tables(
-    sources: Sequence[Source], piece_tokens: int, tables: Sequence[bytes], threads: int
-) -> Iterator[Run]:
+def runs_with_tables(sources: Sequence[Source], mode: Mode, threads: int) -> Iterator[Run]:
     """Codes arrays on one device, for which a transform has made the table pieces."""
-    if (device := device_of(sources[0].array)) == "cpu":
-        return CpuEncoding(sources, piece_tokens, threads, tables=tables).runs(DEFAULT_SETTING)
-    return CudaEncoding(sources, piece_tokens, device, tables=tables).runs(DEFAULT_SETTING)
+    (encoding,) = _encodings(sources, mode, threads)
+    return encoding.runs(DEFAULT_SETTING)
 
 
 def spreads(sources: Sequence[Source], threads: int) -> list[float]:
     """Returns what `error` is a share of, for each array. Every coder goes by this."""
-    return [spread for each in _measured(sources, threads) for spread in each.spreads()]
+    return [
+        spread for each in _encodings(sources, _MEASURING, threads) for spread in each.spreads()
+    ]
 
 
 def surveys(sources: Sequence[Source], threads: int) -> list[Survey]:
     """Returns each array's spread and the sizes of its rows. It refuses NaN and infinity."""
-    return [survey for each in _measured(sources, threads) for survey in each.surveys()]
+    return [
+        survey for each in _encodings(sources, _MEASURING, threads) for survey in each.surveys()
+    ]
 
 
-def _measured(
-    sources: Sequence[Source],
-    threads: int,
-    piece_tokens: int = _PIECE_TOKENS,
-    *,
-    lossless: bool = False,
-) -> list[Encoding | EmptyArrays]:
+def _encodings(sources: Sequence[Source], mode: Mode, threads: int) -> list[Encoding | EmptyArrays]:
     """Arrays are coded where they are, so a model may be spread over several devices."""
 
     def device_for(source: Source) -> str | None:
@@ -105,8 +96,7 @@ def _measured(
         if device is None:
             return EmptyArrays(len(group))
         if device == "cpu":
-            readable = [source.on_host() for source in group]
-            return CpuEncoding(readable, piece_tokens, threads, lossless=lossless)
-        return CudaEncoding(group, piece_tokens, resolve_device(device), lossless=lossless)
+            return CpuEncoding([source.on_host() for source in group], mode, threads)
+        return CudaEncoding(group, mode, resolve_device(device))
 
     return [encoding(device, list(group)) for device, group in groupby(sources, device_for)]

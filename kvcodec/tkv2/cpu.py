@@ -21,7 +21,7 @@ from kvcodec.runtime.threads import Job, Progress, in_order, split
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import job_ranges
 from kvcodec.tkv2.decoding import decoding_jobs
-from kvcodec.tkv2.encoding import SUMMARY, Encoding, setting_fields
+from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, setting_fields
 from kvcodec.tkv2.jobs import PIECE_ALIGNMENT, TILE_VALUES, Jobs
 
 PATHS = ("portable", "avx2", "avx512")  # as in native/api.h
@@ -43,16 +43,8 @@ def _thread_ranges(jobs: Jobs, threads: int) -> list[Job]:
 
 
 class CpuEncoding(Encoding):
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        piece_tokens: int,
-        threads: int,
-        *,
-        lossless: bool = False,
-        tables: Sequence[bytes] = (),
-    ) -> None:
-        super().__init__(sources, piece_tokens, lossless, tables)
+    def __init__(self, sources: Sequence[Source], mode: Mode, threads: int) -> None:
+        super().__init__(sources, mode)
         self._threads, self._path = threads, chosen_path()
         self._ranges = _thread_ranges(self.jobs, threads)
         self._buffers: dict[str, Records] = {
@@ -60,7 +52,7 @@ class CpuEncoding(Encoding):
             **self.given_buffers,
             "jobs": self.jobs.table,
             "pairs": self.jobs.pairs,
-            "family": family.encoding_table(lossless),
+            "family": family.encoding_table(mode.lossless),
             "class_bounds": family.class_bounds(),
         }
         addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}

@@ -21,7 +21,7 @@ from kvcodec.runtime.native import fill, new_struct
 from kvcodec.runtime.threads import made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import encoding_batches
-from kvcodec.tkv2.encoding import SUMMARY, Encoding, setting_fields
+from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, setting_fields
 from kvcodec.tkv2.jobs import PIECE_ALIGNMENT, TILE_VALUES
 
 if TYPE_CHECKING:
@@ -40,16 +40,8 @@ def _constants_on(device: str, lossless: bool) -> "dict[str, torch.Tensor]":
 
 
 class CudaEncoding(Encoding):
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        piece_tokens: int,
-        device: str,
-        *,
-        lossless: bool = False,
-        tables: Sequence[bytes] = (),
-    ) -> None:
-        super().__init__(sources, piece_tokens, lossless, tables)
+    def __init__(self, sources: Sequence[Source], mode: Mode, device: str) -> None:
+        super().__init__(sources, mode)
         self._gpu = gpu = DeviceWork(device, len(sources))
         self._kernels = {
             stage: cuda.kernel(device, "tkv2/encode.cu", f"tkv2_{stage}", gpu.defines)
@@ -57,7 +49,7 @@ class CudaEncoding(Encoding):
         }
         jobs, pairs = gpu.upload([self.jobs.table, self.jobs.pairs])
         self._buffers = {
-            **_constants_on(device, lossless),
+            **_constants_on(device, mode.lossless),
             **{name: gpu.allocate(size) for name, size in self.buffer_sizes.items()},
             **{name: on_device(device, table) for name, table in self.given_buffers.items()},
         }

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,17 +54,24 @@ class EmptyArrays:
         return [Survey(0.0, no_rows, no_rows, np.empty(0, np.float32))] * self._count
 
 
+class Mode(NamedTuple):
+    """What an `Encoding` is set up for, whatever the rate."""
+
+    piece_tokens: int
+    lossless: bool = False
+    tables: Sequence[bytes] = ()  # a transform may bring each array's; nothing is measured then
+
+
 class Encoding(ABC):
-    """Arrays on one device. If a transform brings their `tables`, nothing is measured.
+    """Arrays on one device, measured and ready to be coded.
 
     Attributes:
         buffer_sizes: the bytes of each buffer that a Tkv2Work struct points to, by its field.
         given_buffers: the contents of those that do not start empty.
     """
 
-    def __init__(
-        self, sources: Sequence[Source], piece_tokens: int, lossless: bool, tables: Sequence[bytes]
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], mode: Mode) -> None:
+        piece_tokens, lossless, tables = mode
         self.sources, self.lossless, self.slots = sources, lossless, sources[0].slots
         arrays = [source.layout for source in sources]
         spans = Spans.whole(arrays, piece_tokens)

@@ -6,7 +6,7 @@ from support.stores import opened
 from kvcodec import KVCodecError
 from kvcodec.store.entry import Entry
 from kvcodec.store.tiers import memory, open_tier
-from kvcodec.store.tiers.protocol import Access
+from kvcodec.store.tiers.protocol import PrefixUse
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ class Letters:
         self.tier = memory.MemoryTier(room * memory._cost(self.entry))
 
     def use(self, prefix):
-        access = Access([letter.encode() for letter in prefix], "cpu")
+        access = PrefixUse([letter.encode() for letter in prefix], "cpu")
         self.tier.touch(access)
         return access
 

@@ -21,7 +21,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
 from kvcodec.store.tiers.disk_sharing import Ledger, Record, share_like_folder
-from kvcodec.store.tiers.protocol import Access, Listed, ReadResult, SharedTier, eviction_order
+from kvcodec.store.tiers.protocol import Listed, PrefixUse, ReadResult, SharedTier, eviction_order
 
 _FILE_NAME = re.compile(r"([0-9a-f]{64})\.kvs")
 _ALLOCATION_BYTES = 4096  # File systems commonly allocate in units of this size.
@@ -104,31 +104,31 @@ class DiskTier(SharedTier):
         finally:
             os.close(descriptor)
 
-    def touch(self, access: Access) -> None:
-        for key in reversed(access.keys):
-            used_ns = access.time_ns(key)
+    def touch(self, use: PrefixUse) -> None:
+        for key in reversed(use.keys):
+            used_ns = use.time_ns(key)
             with contextlib.suppress(OSError):  # It is evicted, or is not ours to write.
                 try:
                     os.utime(self._path(key), ns=(used_ns, used_ns))
                 except PermissionError:  # Only its owner may choose the time.
                     os.utime(self._path(key))
 
-    def write(self, key: bytes, entry: Entry, access: Access) -> bool:
+    def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         cost = _cost(entry.size)
         with self._locked() as record:
             if self.holds([key])[0]:
                 return True
-            if cost > record.budget or not self._shrink(record, record.budget - cost, access):
+            if cost > record.budget or not self._shrink(record, record.budget - cost, use):
                 return False
             # On a full disk, old entries give way. One that a reader has open frees no room yet.
             for retries in range(_RETRIES_WHEN_FULL + 1):
                 try:
-                    self._publish(key, entry, access.time_ns(key))
+                    self._publish(key, entry, use.time_ns(key))
                     break
                 except OSError as error:
                     retry = error.errno in _DISK_FULL and retries < _RETRIES_WHEN_FULL
                     smaller = record.used - cost
-                    if not retry or smaller < 0 or not self._shrink(record, smaller, access):
+                    if not retry or smaller < 0 or not self._shrink(record, smaller, use):
                         raise
             record.used += cost
             return True
@@ -166,7 +166,7 @@ class DiskTier(SharedTier):
                 return True
         return False
 
-    def _shrink(self, record: Record, size: int, access: Access) -> bool:
+    def _shrink(self, record: Record, size: int, use: PrefixUse) -> bool:
         """Evicts until at most `size` bytes are in use. Returns False if it cannot.
 
         One count serves many evictions, since what was written or used since is younger anyway.
@@ -182,7 +182,7 @@ class DiskTier(SharedTier):
                 continue
             used_ns, key, _ = self._candidates.pop()
             with contextlib.suppress(OSError):  # A file that cannot go must not shield the others.
-                if key not in access.keys and self._unlink(record, key, used_ns):
+                if key not in use.keys and self._unlink(record, key, used_ns):
                     self.evicted += 1
                     just_counted = False
         return True

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import Entry
 from kvcodec.store.statistics import log
-from kvcodec.store.tiers.protocol import Access, Tier
+from kvcodec.store.tiers.protocol import PrefixUse, Tier
 
 DEFAULT_BYTES = 4 << 30
 _MIN_PINNED_BYTES = 1 << 18  # Smaller copies gain little from pinning.
@@ -81,28 +81,28 @@ class MemoryTier(Tier):
     def read(self, keys: Sequence[bytes]) -> list[Entry | None]:
         return [self._entries.get(key) for key in keys]
 
-    def write(self, key: bytes, entry: Entry, access: Access) -> bool:
+    def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         """Only one thread writes, so the room that is made stays free during the copy."""
         if key in self._entries:
             return True
         cost = _cost(entry)
-        if cost > self._budget or not self._make_room(cost, access):
+        if cost > self._budget or not self._make_room(cost, use):
             return False
         large = entry.size >= _MIN_PINNED_BYTES
         kept = _PinnableEntry(entry) if large else Entry(entry.data.copy())
-        if access.device != "cpu":
-            kept.pin(access.device)
+        if use.device != "cpu":
+            kept.pin(use.device)
         with self._lock:
-            self._promote(access.keys)  # A load may have come in between.
+            self._promote(use.keys)  # A load may have come in between.
             self._entries[key], self._used = kept, self._used + cost
         return True
 
-    def _make_room(self, cost: int, access: Access) -> bool:
+    def _make_room(self, cost: int, use: PrefixUse) -> bool:
         evicted = []  # They are freed after the lock is released, since unpinning may wait.
         with self._lock:
-            self._promote(access.keys)
+            self._promote(use.keys)
             while self._used + cost > self._budget:
-                if (oldest := next(iter(self._entries))) in access.keys:
+                if (oldest := next(iter(self._entries))) in use.keys:
                     break  # Only the prefix's own entries are left.
                 evicted.append(self._pop(oldest))
             self.evicted += len(evicted)
@@ -112,9 +112,9 @@ class MemoryTier(Tier):
         self._used -= _cost(self._entries[key])
         return self._entries.pop(key)
 
-    def touch(self, access: Access) -> None:
+    def touch(self, use: PrefixUse) -> None:
         with self._lock:
-            self._promote(access.keys)
+            self._promote(use.keys)
 
     def _promote(self, keys: dict[bytes, int]) -> None:
         """Makes a prefix the most recently used, in such an order that its tail is evicted first.

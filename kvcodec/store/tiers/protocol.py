@@ -13,7 +13,7 @@ _TIME_STEP_NS = 100  # Some file systems keep no finer times.
 _CLOCK_SKEW_NS = 10**9  # The clocks of hosts that share a directory may differ by this much.
 
 
-class Access:
+class PrefixUse:
     """One save or load of a prefix.
 
     A prefix's later chunks are useless without its earlier ones, so a tier should treat the first
@@ -74,13 +74,13 @@ class Tier(Protocol):
     def read(self, keys: Sequence[bytes]) -> Sequence[ReadResult]:
         """Returns a result for each key."""
 
-    def write(self, key: bytes, entry: Entry, access: Access) -> bool:
+    def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         """Stores an entry, unless the key has one. Returns False if there is no room for it.
 
-        It may evict other entries, but none of the same prefix, whose keys `access` has.
+        It may evict other entries, but none of the same prefix, whose keys `use` has.
         """
 
-    def touch(self, access: Access) -> None:
+    def touch(self, use: PrefixUse) -> None:
         """Marks a prefix's entries as just used. The tier need not hold all of them."""
 
     def remove(self, keys: Sequence[bytes]) -> None:

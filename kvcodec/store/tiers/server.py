@@ -11,7 +11,7 @@ import numpy as np
 
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
-from kvcodec.store.tiers.protocol import Access, Listed, ReadResult, SharedTier
+from kvcodec.store.tiers.protocol import Listed, PrefixUse, ReadResult, SharedTier
 from kvcodec.store.tiers.server_nodes import Address, Command, Nodes
 from kvcodec.store.units import seconds
 
@@ -102,13 +102,13 @@ class ServerTier(SharedTier):
     def headers(self, keys: Sequence[bytes]) -> list[bytes]:
         return [reply for reply in self._each("GETRANGE", keys, 0, HEADER_BYTES - 1) if reply]
 
-    def write(self, key: bytes, entry: Entry, access: Access) -> bool:
+    def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         expiry = ("EX", self._ttl) if self._ttl else ()
         self._each("SET", [key], entry.data.data, "NX", *expiry)
         return True
 
-    def touch(self, access: Access) -> None:
-        tail_first = list(reversed(access.keys))
+    def touch(self, use: PrefixUse) -> None:
+        tail_first = list(reversed(use.keys))
         if self._ttl:
             self._each("EXPIRE", tail_first, self._ttl)
         else:

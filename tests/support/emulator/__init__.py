@@ -70,8 +70,8 @@ class Launcher:
     gpu, stream, capturing = cuda.Gpu(None, 90, 2, 228 << 10, 227 << 10), None, False
 
     def launch(self, launches, *parameters):
-        for launch in launches:
-            self._run(*launch, parameters)
+        for file, name, defines, grid in launches:
+            self._run(file, name, defines, *grid, parameters)
 
     def _run(self, file, name, defines, blocks, threads, size, parameters):
         run = getattr(library(cuda.source_folder(), file, defines), f"run_{name}")
