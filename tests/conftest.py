@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from support import emulator
@@ -52,6 +54,15 @@ def several_threads():
     torch.set_num_threads(4)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def no_collector():
+    """Whatever is freed under this fixture is freed at once, and so was in no reference cycle."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

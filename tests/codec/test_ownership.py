@@ -14,15 +14,6 @@ from kvcodec import KVCache, KVCodecError
 from kvcodec.container import Container, Header
 
 
-@pytest.fixture
-def no_collector():
-    """Memory that waits for the cycle collector is lost for long, above all on a GPU."""
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 def cache_at(start, **attributes):
     values = real(2, 40, 16)
     values[:, 9] /= 100  # small rows

@@ -21,15 +21,6 @@ from kvcodec.store.entry import Entry
 from kvcodec.store.tiers import memory
 
 
-@pytest.fixture
-def no_collector():
-    """Whatever is freed under this fixture is freed at once, and so was in no reference cycle."""
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 def live_entries():
     return [each for each in gc.get_objects() if issubclass(type(each), Entry)]
 
