@@ -42,6 +42,12 @@ def creation_mode(replaced: Access | None, sources: Sequence[Access]) -> int:
     return mode
 
 
+def try_access(descriptor: int, replaced: Access | None, sources: Sequence[Access]) -> Access:
+    """Calls `grant`, and returns the access that the system let the file have."""
+    grant(descriptor, replaced, sources)
+    return Access.of(descriptor)
+
+
 def grant(descriptor: int, replaced: Access | None, sources: Sequence[Access] = ()) -> None:
     """Gives a new file the access of the file that it replaces, less what a source denies.
 

@@ -13,8 +13,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
+
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.access import Access, creation_mode, grant
+from kvcodec.runtime.access import Access, creation_mode, grant, try_access
 from kvcodec.runtime.paths import STREAM, StrPath, identity_of, os_errors
 
 _PARTIAL = ".kvcodec-{}.partial"
@@ -63,20 +65,29 @@ def atomic_file(
             # A new file starts with the umask's mode and our own group, and whoever opens it then
             # can go on reading. So its access is settled on an empty file, and copied from there.
             with _create_locked(partial, creation_mode(replaced, sources)) as trial:
-                grant(trial.fileno(), replaced, sources)
-                access = Access.of(trial.fileno())
+                access = try_access(trial.fileno(), replaced, sources)
                 partial.unlink()
             with _create_locked(partial, stat.S_IRUSR | stat.S_IWUSR) as file:
                 grant(file.fileno(), access)
                 yield file
                 file.flush()
                 os.fsync(file)
-                if not overwrite:
-                    check_writable(target, overwrite)  # Another writer may have been faster.
-                    target.touch(exist_ok=False)  # Of two that get this far, only one succeeds.
-                partial.replace(target)
+                with contextlib.nullcontext() if overwrite else _turn_to_create(target):
+                    partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _turn_to_create(target: Path) -> Iterator[None]:
+    """Raises if another writer has made the target, or is in this block for the same name."""
+    gate = target.with_name(_PARTIAL.format(xxhash.xxh3_64_hexdigest(os.fsencode(target.name))))
+    with _create_locked(gate, stat.S_IRUSR | stat.S_IWUSR):
+        try:
+            check_writable(target, overwrite=False)
+            yield
+        finally:
+            gate.unlink()
 
 
 def _create_locked(partial: Path, mode: int) -> BinaryIO:

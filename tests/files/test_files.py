@@ -143,6 +143,23 @@ def test_a_sweep_takes_only_the_files_of_dead_writers(tmp_path):
     assert (tmp_path / "slow").read_bytes() == b"whole"
 
 
+def test_of_two_writers_that_finish_together_only_one_succeeds(tmp_path, monkeypatch):
+    target, rename = tmp_path / "a.kvc", os.replace
+
+    def rename_after_a_rival(*paths):
+        monkeypatch.setattr(os, "replace", rename)
+        assert not target.exists()
+        with pytest.raises(KVCodecError, match="exists"):
+            save(KVCache([X]), target, overwrite=False)
+        rename(*paths)
+
+    monkeypatch.setattr(os, "replace", rename_after_a_rival)
+    with atomic.atomic_file(target, overwrite=False) as file:
+        file.write(b"first")
+    assert os.replace is rename and target.read_bytes() == b"first"
+    assert list(tmp_path.iterdir()) == [target]
+
+
 def test_replacing_keeps_permissions_and_links_and_respects_a_faster_writer(tmp_path):
     target, link, late = tmp_path / "a.kvc", tmp_path / "link.kvc", tmp_path / "late"
     target.touch(0o600)
