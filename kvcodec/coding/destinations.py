@@ -15,6 +15,8 @@ from kvcodec.runtime.arrays import Array, Records, is_array, is_tensor
 
 Layers: TypeAlias = Sequence[Array | None] | Array  # one for each layer, or all of them stacked
 _FORM_AND_DEVICE = attrgetter("shape", "dtype", "device")
+# A tensor without memory has just its offset for an address. Real ones are nearly always higher.
+_MAX_VIEW_OFFSET = 1 << 40
 
 
 def places_for(
@@ -57,8 +59,8 @@ def _last_accepted(selection: Selection) -> list[tuple[object, Records]]:
 def _described(device: str, outs: list[Any], slots: Slots | None) -> tuple[list[int], object]:
     """Returns the tensors' addresses, and all else that `_place` looks at.
 
-    That is None unless all are dense tensors with memory. Asking each tensor is a large part of the
-    time for one chunk on a GPU, so `map` does the looping.
+    That is None unless all are dense tensors that surely have memory. Asking each tensor is a large
+    part of the time for one chunk on a GPU, so `map` does the looping.
     """
     if not is_tensor(outs[0]):
         return [], None
@@ -68,7 +70,8 @@ def _described(device: str, outs: list[Any], slots: Slots | None) -> tuple[list[
         each = [list(map(ask, outs)) for ask in (_FORM_AND_DEVICE, tensor.stride, tensor.is_neg)]
     except (TypeError, RuntimeError):
         return [], None
-    return addresses, (device, slots and len(slots.array), each) if all(addresses) else None
+    has_memory = min(addresses) > _MAX_VIEW_OFFSET
+    return addresses, (device, slots and len(slots.array), each) if has_memory else None
 
 
 def refuse_shared(selection: Selection, checksums: Sequence[Records], places: Records) -> None:

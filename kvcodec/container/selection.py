@@ -35,8 +35,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # Bare bytes have no plan or store to own their header, and deriving its tables takes longer than
-# a GPU needs for a chunk. So the last few are kept, if their header and index are small.
-_last_headers: deque[Header] = deque(maxlen=4)
+# a GPU needs for a chunk. So the latest are kept if they are small, at some 40 kB each.
+_last_headers: deque[Header] = deque(maxlen=64)
 _MAX_KEPT_FRONT_BYTES = 1 << 14
 
 
@@ -98,7 +98,7 @@ class Selection:
         self.indices, self.arrays = _chosen_arrays(self)
 
     def coded(self, layer_count: int) -> "Selection":
-        """The same tokens of the first layers, as the coder behind a transform sees them."""
+        """Selects the same tokens of the first layers, as the coder behind a transform has them."""
         coded = copy.copy(self)
         # Each chunk keeps as many coefficients as it needs, so these arrays may differ in width.
         coded._join([header.coded for header in self.headers], check=False)

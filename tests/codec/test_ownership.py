@@ -90,11 +90,11 @@ def test_the_headers_of_many_chunks_go_with_their_owner(method, no_collector):
     assert living_headers() == before
 
 
-def test_only_the_last_few_headers_of_bare_bytes_stay(no_collector):
+def test_only_the_latest_headers_of_bare_bytes_stay(no_collector):
     before = living_headers()
-    for start in range(30):
+    for start in range(5000, 5100):
         kvcodec.decompress(kvcodec.compress(cache_at(start)))
-    assert living_headers() <= before + 4
+    assert living_headers() <= before + 64
 
 
 def without_storage(x):
@@ -108,8 +108,9 @@ def without_storage(x):
         (lambda x: torch.empty_like(x, device="meta"), "is on meta"),
         (lambda x: torch._neg_view(x), "negated view"),
         (without_storage, "no memory"),
+        (lambda x: without_storage(torch.stack([x, x])[1]), "no memory"),
     ],
-    ids=["meta", "negated", "without storage"],
+    ids=["meta", "negated", "without storage", "a view without storage"],
 )
 def test_a_bad_destination_is_refused_after_a_good_one_of_its_shape(spoil, cause, device):
     data = kvcodec.compress(cache_at(0))
@@ -134,3 +135,10 @@ def test_a_store_parses_a_header_once_and_frees_it(tmp_path, monkeypatch, no_col
         monkeypatch.setattr("kvcodec.container.header.parse_json", None)
         assert same_bits(store.get(ids).keys[0], rows)
     assert living_headers() <= before
+
+
+def test_a_prompts_bare_chunks_are_parsed_once(monkeypatch):
+    chunks = [kvcodec.compress(cache_at(9000 + 40 * n)) for n in range(64)]
+    first = kvcodec.decompress(chunks)
+    monkeypatch.setattr("kvcodec.container.header.parse_json", None)
+    assert same_bits(kvcodec.decompress(chunks).keys[0], first.keys[0])
