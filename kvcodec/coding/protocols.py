@@ -52,11 +52,18 @@ class Transform(Protocol):
     record names.
 
     Attributes:
+        couples_arrays: whether it codes all arrays together, so that none can be left out.
         hash: identifies it, in headers and in a store's keys.
+        layout: describes the caches that it is for, with their RoPE but without tokens.
     """
 
     kind: ClassVar[str]
+    couples_arrays: ClassVar[bool]
     hash: str
+    layout: Layout
+
+    def require_fits(self, layout: Layout) -> None:
+        """Refuses a cache that it cannot code."""
 
     def setting_for(self, given: Setting | None, codec: str) -> Setting:
         """Returns the setting to code with, or refuses one that it cannot serve."""

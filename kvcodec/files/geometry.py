@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from kvcodec.errors import KVCodecError, brief
+from kvcodec.coding.options import checked_transform
+from kvcodec.coding.protocols import Transform
+from kvcodec.errors import KVCodecError
 from kvcodec.files.contents import Contents
 from kvcodec.rope import Rope
 from kvcodec.rope.config import key_width
@@ -35,8 +37,8 @@ def settle(
     staged: Contents, rope: RopeChoice, config: object = None, profile: object = None
 ) -> Geometry:
     """Takes the RoPE from the first that has one: profile, `rope`, config, file or keys."""
-    if profile is not None:
-        return _of_profile(staged, profile)
+    if transform := checked_transform(profile):
+        return _of_profile(staged, transform)
     if rope != "auto":
         if config is not None:
             raise KVCodecError("give a RoPE or a model's config, not both")
@@ -80,11 +82,7 @@ def _of_config(staged: Contents, config: object) -> Geometry:
     return _checked(staged, Geometry(rope, "config", dim if staged.merged_heads else None))
 
 
-def _of_profile(staged: Contents, profile: object) -> Geometry:
-    from kvcodec.profile import Profile  # Importing it imports torch.
-
-    if not isinstance(profile, Profile):
-        raise KVCodecError(f"profile must be a Profile, not {brief(profile)}; see Profile.load")
+def _of_profile(staged: Contents, profile: Transform) -> Geometry:
     own = profile.layout
     geometry = Geometry(None, "profile", own.arrays[0].dim if staged.merged_heads else None)
     profile.require_fits(geometry.applied(staged).layout())

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from kvcodec.codec import verify
 from kvcodec.codec.sections import Section, require_decodable, sections
+from kvcodec.coding.protocols import Transform
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin, require_no_caveat
 from kvcodec.container.selection import Selection
@@ -21,9 +22,6 @@ from kvcodec.runtime.atomic import check_output
 from kvcodec.runtime.paths import STREAM, StrPath, naming
 from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
-
-if TYPE_CHECKING:  # Importing it imports torch.
-    from kvcodec.profile import Profile
 
 ORIGINAL = "original"
 
@@ -45,7 +43,7 @@ def decompress_file(
     format: str | None = None,
     tokens: tuple[int | None, int | None] | None = None,
     dtype: object = None,
-    profile: "Profile | None" = None,
+    profile: Transform | None = None,
     device: object = "cpu",
     threads: int | None = None,
     progress: Progress | None = None,

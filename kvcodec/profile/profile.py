@@ -58,6 +58,7 @@ class Profile:
     """
 
     kind: ClassVar[str] = ProfileRecord.kind
+    couples_arrays: ClassVar[bool] = ProfileRecord.couples_arrays
 
     def __init__(self, description: object, tensors: Mapping[str, torch.Tensor]) -> None:
         match description:

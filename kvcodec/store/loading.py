@@ -135,7 +135,6 @@ class Destinations:
         """Decodes consecutive chunks from position `t0` on, up to `end` if they reach it."""
         layout = chunks[0].header.layout
         t1 = min(layout.start + len(chunks) * layout.tokens, end)
-        self._require_filled_by(layout)
         keys, values, slots = self._keys, self._values, self._slots
         if slots is None:
             values = values and [None if each is None else _rows(each, t0, t1) for each in values]
@@ -149,21 +148,6 @@ class Destinations:
             )
         tokens, keywords = (t0 - layout.start, t1 - layout.start), decode_keywords(options)
         codec.decompress_into(chunks, keys, values, slots=slots, tokens=tokens, **keywords)
-
-    def _require_filled_by(self, layout: Layout) -> None:
-        """Refuses a tensor for which nothing is stored, since a hit would leave it as it was."""
-        if len(self._keys) != len(layout.keys):
-            raise KVCodecError(
-                f"keys must be a list of {len(layout.keys)} tensors, one for each stored layer, "
-                f"not of {len(self._keys)}"
-            )
-        with_values = {array.layer for array in layout.arrays if array.kind == "values"}
-        for layer, values in enumerate(self._values or ()):
-            if values is not None and layer not in with_values:
-                raise KVCodecError(
-                    f"no values are stored for layer {layer}, so their destination would not be "
-                    "filled; pass None in its place"
-                )
 
 
 def _is_iterable(layers: object) -> bool:

@@ -51,7 +51,7 @@ class Windows:
         """Checks the entries that make a cache a hit. Earlier turns' chunks serve as parts."""
         cache, layout, length = chunker.cache, chunker.layout, self.chain.tokens
         full = _full_layers(each_layer(cache.start, len(cache.keys)))
-        if full and self.options.profile:
+        if full and self.options.profile and self.options.profile.couples_arrays:
             raise KVCodecError(
                 "a profile codes all layers together, but this cache's sliding windows have "
                 "wrapped; use a store without a profile"
