@@ -29,6 +29,9 @@
 #define ROUNDING_VARIANCE (1.0f / 12)  // that of an error spread evenly over one step
 // Under this variance, a deviation of a quarter of a step, a channel nearly always rounds alike.
 #define NARROW_VARIANCE 0.06f
+#define ALTERNATING 0.25f  // the variance of a channel that alternates between two integers
+// Rounding's effect on a variance is fitted by these multiples of variance * mean_square.
+enum { NOISE_FIT = 4, NARROW_FIT = 24 };
 #define VERBATIM_CLASS 13  // its deviation is 4 symbols, or two octaves, around the RMS
 #define NARROW_DIM 8       // in fewer channels, ordinary rows would often look small by chance
 
@@ -158,13 +161,13 @@ INLINE ChannelModel choose_quantised(const Tkv2Work* work, Tkv2Channel channel, 
   const float deviation = channel.deviation / step, variance = deviation * deviation;
   // This estimates the variance of the rounded integers. Rounding adds noise, which no prediction
   // removes, but a channel that stays inside one bin has none. Between those cases the estimate is
-  // an empirical fit in variance * mean_square, with the factors 4 and 24. A narrow channel can at
-  // worst alternate between two integers, which is a variance of 0.25.
+  // an empirical fit in variance * mean_square. A narrow channel can at worst alternate.
   const float off_centre = channel.mean / step - (float)model.mean / parts;
   const float mean_square = variance + off_centre * off_centre;
-  const float noise = MIN(ROUNDING_VARIANCE, 4 * variance * mean_square);
-  const float rounded =
-      variance < NARROW_VARIANCE ? MIN(variance * mean_square * 24, 0.25f) : variance + noise;
+  const float noise = MIN(ROUNDING_VARIANCE, NOISE_FIT * variance * mean_square);
+  const float rounded = variance < NARROW_VARIANCE
+                            ? MIN(variance * mean_square * NARROW_FIT, ALTERNATING)
+                            : variance + noise;
   const float covariance = MIN(variance, rounded) * MIN(channel.correlation, 1.0f);
   // The best coefficient is covariance / rounded. This takes the code that is nearest to it.
   while (model.rho < 7 &&

@@ -81,7 +81,7 @@ def _text_windows(model: Model, texts: Iterable[str] | None, count: int) -> list
     if texts is None:
         given = calibration_texts(model, tokens, count)
     else:
-        given = _joined(texts, tokens, count)
+        given = _joined([texts] if isinstance(texts, str) else texts, tokens, count)
     lengths = (model.tokens(text[: MAX_CHARACTERS_PER_TOKEN * tokens]).shape[1] for text in given)
     tokens = min(tokens, max(lengths, default=0))
     if tokens < _MIN_WINDOW_TOKENS:
@@ -98,7 +98,7 @@ def _without_tokens(layout: Layout) -> Layout:
 def _joined(texts: Iterable[str], tokens: int, count: int) -> list[str]:
     """Joins short texts so that they fill text windows, and reads no more than can be used."""
     joined = [""]
-    for text in [texts] if isinstance(texts, str) else texts:
+    for text in texts:
         if not isinstance(text, str):
             raise KVCodecError(f"texts must be strings, not {type(text).__name__}")
         if len(joined[-1]) >= _JOINED_CHARACTERS_PER_TOKEN * tokens:

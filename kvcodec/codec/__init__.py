@@ -1,21 +1,3 @@
-"""`compress`, `decompress` and `plan`: they pick a coder and a device, and run them."""
+"""`compress`, `decompress` and `plan` (calls.py): they pick a coder and a device, and run them."""
 
-from kvcodec.codec.calls import (
-    compress,
-    compress_into,
-    decompress,
-    decompress_into,
-    max_size,
-    plan,
-    verify,
-)
-
-__all__ = [
-    "compress",
-    "compress_into",
-    "decompress",
-    "decompress_into",
-    "max_size",
-    "plan",
-    "verify",
-]
+from kvcodec.codec.calls import *  # noqa: F403

@@ -10,20 +10,16 @@ from kvcodec.tkv2 import coder as tkv2
 _CODERS: dict[str, Coder] = {"tkv2": tkv2, "tkv1": tkv1}
 
 
-def coder_named(name: str) -> Coder:
-    require_codec(name)
-    return _CODERS[name]
-
-
 def coder_for_writing(options: CodingOptions) -> Coder:
-    return options.profile.coder() if options.profile else coder_named(options.codec)
+    return options.profile.coder() if options.profile else _CODERS[options.codec]
 
 
 def coder_for_reading(header: Header, profile: Transform | None) -> Coder:
     """`profile` is the caller's. It goes unused if the header names no transform."""
-    coder, transform = coder_named(header.codec), checked_transform(profile)
+    require_codec(header.codec)
+    transform = checked_transform(profile)
     if (needed := header.transform) is None:
-        return coder
+        return _CODERS[header.codec]
     if transform and (transform.kind, transform.hash) == (needed.kind, needed.hash):
         return transform.coder()
     remedy = "pass it with --profile, or as profile="

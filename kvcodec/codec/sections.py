@@ -115,10 +115,10 @@ def _cuts_of_alike(
     # Whole pieces where they fit, since a piece's checksum is computed whenever it is read.
     whole = min_layers * widest * header.piece_tokens <= _SECTION_BYTES
     unit = header.piece_tokens if whole else _MIN_TOKENS
-    span = max(_SECTION_BYTES // (len(layers) * widest * unit), 1) * unit
-    together = max(_SECTION_BYTES // (widest * min(span, len(held))), min_layers)
+    length = max(_SECTION_BYTES // (len(layers) * widest * unit), 1) * unit
+    together = max(_SECTION_BYTES // (widest * min(length, len(held))), min_layers)
     first, end = max(held.start, t0), min(held.stop, t1)
     if first < end:
-        for start in range(first - (first - held.start) % span, end, span):
+        for start in range(first - (first - held.start) % length, end, length):
             for i in range(0, len(layers), together):
-                yield _Cut((max(start, first), min(start + span, end)), layers[i : i + together])
+                yield _Cut((max(start, first), min(start + length, end)), layers[i : i + together])

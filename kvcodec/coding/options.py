@@ -9,7 +9,7 @@ from kvcodec.errors import KVCodecError, UnknownFormatError, brief, whole_number
 from kvcodec.runtime.threads import thread_count
 
 CODECS = ("tkv2", "tkv1")
-MAX_LANE_CH = 128  # the most channels that a thread of TKV1's decoder has room for
+MAX_LANE_CH = 128  # the most channels that TKV1's lane decoder takes in one lane
 
 
 class CodingKeywords(TypedDict, total=False):
@@ -68,7 +68,7 @@ class CodingOptions:
 
     @staticmethod
     def of(options: "CodingOptions | None", **keywords: Unpack[CodingKeywords]) -> "CodingOptions":
-        """The options of a call that takes either a `CodingOptions` or its fields as keywords."""
+        """Serves a call that takes either a `CodingOptions`, or its fields as keywords."""
         if options is None:
             return CodingOptions(**keywords)
         if not isinstance(options, CodingOptions):

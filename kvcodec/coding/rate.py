@@ -8,14 +8,14 @@ from kvcodec.errors import KVCodecError, positive_number
 
 DEFAULT_ERROR = 0.07  # which moves a model's predictions less than an fp8 cache does
 DEFAULT_KL = 0.004  # with a profile; about that of an fp8 cache
-SINKS = (
-    4  # the first positions draw most attention: they get a finer step, and no say in the spread
-)
+SINKS = 4  # these first positions draw most attention, so get a finer step and no say in the spread
 SINK_DIV = 16  # how many times finer
 
 _BUDGET_TOLERANCE = 0.004  # the search for `bits` ends once it leaves less than this share unused
 _MAX_ATTEMPTS, _SECANT_ATTEMPTS = 40, 7  # after the latter, it bisects
 _MIN_OCTAVES = 1e-3  # it also ends once a value that fits and one that does not are this close
+# These caps keep one wild measurement from misleading it. A slope is in bits for each doubling.
+_MAX_EXCESS_BITS, _MIN_SLOPE, _MAX_SLOPE = 8, 1e-3, 1.5
 
 
 class Setting(NamedTuple):
@@ -70,9 +70,7 @@ class Knob(NamedTuple):
     bits_per_doubling: float  # that a doubling of the number saves
 
 
-ERROR_KNOB = Knob(
-    finest=1e-7, coarsest=1e3, usual=DEFAULT_ERROR, usual_bits=3.9, bits_per_doubling=1
-)
+ERROR_KNOB = Knob(1e-7, 1e3, usual=DEFAULT_ERROR, usual_bits=3.9, bits_per_doubling=1)
 
 
 class TooFine(KVCodecError):
@@ -114,10 +112,9 @@ def finest_within(size_at: Callable[[float], float], bits: float, values: int, k
             too_big = guess
         if fits - too_big < _MIN_OCTAVES:
             break
-        # The caps on the rate and the slope keep one wild measurement from misleading the search.
-        rate = min(8 * size / values, bits + 8)
+        rate = min(8 * size / values, bits + _MAX_EXCESS_BITS)
         if attempt:
-            slope = min(max((last_rate - rate) / (guess - last_guess), 1e-3), 1.5)
+            slope = min(max((last_rate - rate) / (guess - last_guess), _MIN_SLOPE), _MAX_SLOPE)
         last_guess, last_rate = guess, rate
         guess += (rate - bits * (1 - _BUDGET_TOLERANCE / 2)) / slope
         is_slow = attempt >= _SECANT_ATTEMPTS

@@ -110,10 +110,10 @@ class SmallRows:
         self._pieces: dict[tuple[int, int], Bytes] = {}  # by chunk, and by first token there
         for chunk, t0, t1 in _chunk_ranges(selection):
             stored = selection.containers[chunk]
-            span, count = stored.header.piece_tokens, len(stored.header.side_pieces[SMALL_ROWS])
-            for index in range(t0 // span, min(ceil_div(t1, span), count)):
+            each, count = stored.header.piece_tokens, len(stored.header.side_pieces[SMALL_ROWS])
+            for index in range(t0 // each, min(ceil_div(t1, each), count)):
                 if len(piece := stored.side_piece(SMALL_ROWS, index, verify=options.verify)):
-                    self._pieces[chunk, index * span] = piece
+                    self._pieces[chunk, index * each] = piece
         self._exist = bool(self._pieces)
         if options.reusable and self.table()["count"] and self._gpu:
             self._gpu.wait()  # any stream may now use them

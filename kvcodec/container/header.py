@@ -139,7 +139,7 @@ class Header:
         index = np.array([sizes, checksums], "<u8").T.tobytes()
         counts = (len(self.text), len(sizes))
         checked = struct.pack("<QQ", *counts) + self.text + index
-        return PREFIX.pack(MAGIC, VERSION, checksum(checked), *counts) + self.text + index
+        return PREFIX.pack(MAGIC, VERSION, checksum(checked), *counts)[:CHECKED_FROM] + checked
 
 
 # Chunks at the same position of different prompts have the same header, so they share one object

@@ -25,7 +25,7 @@ class StoredRun(NamedTuple):
     end: int
 
 
-class Needed(NamedTuple):
+class NeededPieces(NamedTuple):
     """The pieces that a selection needs. Their *numbers* count through all its chunks."""
 
     numbers: Integers  # rising
@@ -35,7 +35,7 @@ class Needed(NamedTuple):
 
 
 @derived
-def needed_pieces(selection: Selection) -> Needed:
+def needed_pieces(selection: Selection) -> NeededPieces:
     chunk_starts = [0, *accumulate(header.first_pieces[-1] for header in selection.headers)]
     whole = selection.whole
     if (selection.tokens, len(selection.layers)) == (whole.tokens, len(whole.keys)):
@@ -53,7 +53,7 @@ def needed_pieces(selection: Selection) -> Needed:
     located = (_locate(chunk_starts, number) for number in numbers[run_starts[:-1]].tolist())
     counted = zip(located, np.diff(run_starts).tolist(), strict=True)
     runs = [StoredRun(chunk, first, first + count) for (chunk, first), count in counted]
-    return Needed(numbers, chunk_starts, runs, run_starts)
+    return NeededPieces(numbers, chunk_starts, runs, run_starts)
 
 
 def piece_sizes(selection: Selection) -> Integers:

@@ -30,7 +30,7 @@ class Spans(NamedTuple):
 
     @staticmethod
     def whole(arrays: Sequence[ArrayLayout], piece_tokens: int) -> "Spans":
-        """All tokens of the arrays of one chunk."""
+        """Returns the spans of all tokens of the arrays of one chunk."""
         ropes = {id(array.rope): array.rope for array in arrays}  # hashing a Rope can be slow
         rope_numbers = {identity: number for number, identity in enumerate(ropes)}
         table = np.zeros(len(arrays), SPAN)

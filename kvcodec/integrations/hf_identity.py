@@ -155,7 +155,8 @@ def _leaves(held: object, depth: int) -> Iterator[object]:
     elif isinstance(held, SimpleNamespace | Namespace) or is_dataclass(held):
         yield from _leaves(getattr(held, "__dict__", None), depth)
     elif depth and isinstance(held, dict | list | tuple | set | frozenset):
-        for inner in [*held, *held.values()] if isinstance(held, dict) else held:
+        members = [*held, *held.values()] if isinstance(held, dict) else held
+        for inner in members:
             yield from _leaves(inner, depth - 1)
 
 

@@ -38,7 +38,7 @@ def rounded(x: torch.Tensor) -> torch.Tensor:
 
 
 def is_within(x: torch.Tensor, limit: float) -> bool:
-    """Whether every magnitude is under `limit`, which a NaN is not. Makes no copy of `x`."""
+    """Tells, without a copy of `x`, whether every magnitude is under `limit`. A NaN is not."""
     return not x.numel() or all(-limit < end.item() < limit for end in x.aminmax())
 
 
@@ -113,6 +113,6 @@ def quantise(coefficients: torch.Tensor) -> Quantised:
     pairs = lane_pairs(None, axes).reshape(-1, 2)
     order = np.concatenate([pairs["first"], pairs["second"]], 1).reshape(-1)
     fields = torch.stack([mean_codes[:, 0].long(), models]).cpu().numpy()[..., order]
-    head = new_struct("Tkv2Table", step=1, mode=lib.TKV2_PLAIN, means=1 + 16 * fraction)
+    head = new_struct("Tkv2Table", step=1, mode=lib.TKV2_PLAIN, means=1 | fraction << 4)
     table = head.tobytes() + fields.astype(np.uint8).tobytes()
     return Quantised(values[..., :axes], table.ljust(padded(len(table)), b"\0"))

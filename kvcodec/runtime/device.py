@@ -59,7 +59,7 @@ def place_groups(places: Records, capacity: int) -> dict[int, Bytes]:
     }
 
 
-class Fetched(NamedTuple):
+class Download(NamedTuple):
     """Words on their way to the host."""
 
     words: "torch.Tensor"
@@ -140,9 +140,9 @@ class DeviceWork:
         """Two words, made by the last `upload`: faults, and the decode-only digest."""
         return self._tables[:2]
 
-    def fetch(self, words: "torch.Tensor") -> Fetched:
+    def fetch(self, words: "torch.Tensor") -> Download:
         host = pinned(len(words), words.dtype)
-        return Fetched(host.copy_(words, non_blocking=True), self.stream.record_event())
+        return Download(host.copy_(words, non_blocking=True), self.stream.record_event())
 
     def lend_to(self, stream: "torch.cuda.Stream") -> None:
         """Keeps the memory from being reused before `stream` is done with it."""

@@ -60,7 +60,7 @@ def copy_metadata(metadata: Mapping[str, Any], max_nesting: int) -> dict[str, An
         if isinstance(value, str):
             return value
         is_list = isinstance(value, list)
-        if not is_list and not _has_string_keys(value):
+        if not (is_list or (isinstance(value, Mapping) and all(isinstance(k, str) for k in value))):
             raise KVCodecError(
                 "metadata holds only strings, finite numbers, None, lists and dicts with string "
                 f"keys, not this {type(value).__name__}"
@@ -91,7 +91,3 @@ def copy_metadata(metadata: Mapping[str, Any], max_nesting: int) -> dict[str, An
 def _are_plain_integers(values: list[int]) -> bool:
     """Lets a prompt's token ids be copied without a call for each."""
     return set(map(type, values)) == {int} and max(map(int.bit_length, values)) <= _MAX_INTEGER_BITS
-
-
-def _has_string_keys(value: object) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)

@@ -39,7 +39,7 @@ def made_once(make: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def python_is_exiting() -> bool:
-    """True after the main program: in an `atexit` handler, or in a thread that outlives it."""
+    """Tells whether the main program has ended, as it has for an `atexit` handler."""
     return not threading.main_thread().is_alive()
 
 

@@ -150,7 +150,7 @@ def _rows(stream: Stream, placement: Placement, t0: int, t1: int) -> tuple[Rows,
     if not blocks:
         nothing = np.zeros((0, s.heads), np.int64)
         return Rows(first=nothing, step=nothing), nothing
-    base, end = blocks.start * s.span, min(blocks.stop * s.span, header.tokens)
+    base, end = blocks.start * s.block_tokens, min(blocks.stop * s.block_tokens, header.tokens)
     if (count := s.heads * (end - base)) > max(_MAX_ROWS_PER_BYTE * len(stream.data), _FREE_ROWS):
         raise KVCodecError(
             f"a batch takes at most {_MAX_ROWS_PER_BYTE} rows for each byte of a stream, and this "
@@ -168,8 +168,8 @@ def _rows(stream: Stream, placement: Placement, t0: int, t1: int) -> tuple[Rows,
         raise KVCodecError(f"a placement's row is at offset {wanted.min()}; only -1 skips a row")
 
     # A lane's words hold its first row and a step. Rows that do not follow those are listed.
-    starts = np.arange(0, len(tokens), s.span)
-    counts = np.minimum(len(tokens) - starts, s.span)
+    starts = np.arange(0, len(tokens), s.block_tokens)
+    counts = np.minimum(len(tokens) - starts, s.block_tokens)
     first = rows[:, starts]
     step = np.where(counts > 1, rows[:, np.minimum(starts + 1, len(tokens) - 1)] - first, s.hd)
     gaps = np.diff(rows, axis=1)

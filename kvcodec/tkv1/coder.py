@@ -10,7 +10,7 @@ import numpy as np
 from kvcodec import container
 from kvcodec.coding import rate, small_rows
 from kvcodec.coding.decoder import Decoder
-from kvcodec.coding.options import CodingOptions, DecodingOptions
+from kvcodec.coding.options import MAX_LANE_CH, CodingOptions, DecodingOptions
 from kvcodec.coding.placement import pairs_of
 from kvcodec.coding.rate import Setting, step_for_error, step_for_max_error
 from kvcodec.coding.sources import Source, Survey
@@ -28,7 +28,7 @@ from kvcodec.tkv1.lanes import lane_decoder
 from kvcodec.tkv1.settings import Settings
 from kvcodec.tkv1.statistics import Statistics
 from kvcodec.tkv1.stream import Header, Stream, find_substreams, parse_header
-from kvcodec.tkv1.tables import MAX_WIDTH, Rows, Tables, Target, blocks_in
+from kvcodec.tkv1.tables import Rows, Tables, Target, blocks_in
 from kvcodec.tkv2.coder import surveys
 
 BLOCK = 128
@@ -153,7 +153,7 @@ def _within(
 
 def _lane_width(hd: int) -> int:
     """Returns a divisor near LANE_CH; a multiple of 16 if possible, for 16-byte stores."""
-    widths = [width for width in range(2, MAX_WIDTH + 1, 2) if hd % width == 0]
+    widths = [width for width in range(2, MAX_LANE_CH + 1, 2) if hd % width == 0]
     return min(widths, key=lambda width: (width % 16 != 0, abs(math.log(width / LANE_CH))))
 
 
@@ -161,6 +161,7 @@ def _finest_step(peak: float) -> float:
     """Returns the finest step at which residuals, which span two peaks, fit TKV1's 24 bits.
 
     It is a power of two, so that constants of 16 bits come back exactly, and f32 can hold it.
+    The peak counts a thousandth more, for rounding.
     """
     return float(2.0 ** max(math.frexp(peak * 1.001)[1] - 23, -149))
 
@@ -177,7 +178,7 @@ def _step(
     finest = _finest_step(peak)
     if setting.name == "max_error":
         step = step_for_max_error(setting.value / scale, peak, layout.rope is not None)
-        lowest = (finest + peak * 2.0**-19) * scale
+        lowest = (finest + peak * 2.0**-19) * scale  # with twice `step_for_max_error`'s margin
     elif spread:
         step, lowest = step_for_error(setting.value, spread), finest / step_for_error(1, spread)
     else:
@@ -188,13 +189,13 @@ def _step(
             f"{setting.name} {setting.value:g}; use {setting.name} {rate.rounded_up(lowest):g} or "
             "more, or codec tkv2"
         )
-    step = min(max(step, finest), finest * 2.0**30, 2.0**127)
+    step = min(max(step, finest), finest * 2.0**30, 2.0**127)  # within 32-bit integers and f32
     return step, _sink_div(step, finest)
 
 
 def decoder(selection: Selection, options: DecodingOptions) -> Decoder:
-    device, verify, threads, _ = options
-    if verify:
+    device, threads = options.device, options.threads
+    if options.verify:
         verify_pieces(selection, threads)
     tables, parse, spans = Tables(), partial(_parse, selection), list(selection.spans().table)
     for stream, target in list(in_order(parse, spans, min(threads, _MAX_PARSING_THREADS))):
@@ -218,7 +219,7 @@ def _parse(selection: Selection, span: np.void) -> tuple[Stream, Target]:
     held = blocks_in(header, first * piece_tokens, min(end * piece_tokens, array.tokens))
     pieces = stored.pieces(table_piece + 1 + first, table_piece + 1 + end)
     stream, wanted = find_substreams(header, pieces, 0, held), blocks_in(header, t0, t1)
-    first_rows = span["row"] + s.span * np.arange(wanted.start, wanted.stop)[:, None]
+    first_rows = span["row"] + s.block_tokens * np.arange(wanted.start, wanted.stop)[:, None]
     rows, pairs = Rows(first_rows, np.ones_like(first_rows)), pairs_of(array.rope, array.dim)
     rope, place = array.rope is not None, int(span["place"])
     return stream, Target(t0, t1, rows, pairs, rope=rope, start=array.start, place=place)

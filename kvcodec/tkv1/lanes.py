@@ -29,13 +29,15 @@ def lane_decoder(
     return CudaLaneDecoder(packed, places, device, small)
 
 
+def _tables_of(packed: Packed) -> dict[str, Records]:
+    return {name: getattr(packed, name) for name in _TABLES}
+
+
 class CpuLaneDecoder(CpuDecoder):
     def __init__(self, packed: Packed, threads: int, small: SmallRows | None) -> None:
         super().__init__(threads)
         self._small = small
-        self._arrays = {name: getattr(packed, name) for name in _TABLES} | {
-            "stream": packed.stream()
-        }
+        self._arrays = dict(_tables_of(packed), stream=packed.stream())
         addresses = {name: array.ctypes.data for name, array in self._arrays.items()}
         self._tables = new_struct("Tkv1Tables", small=small.table() if small else {}, **addresses)
         values = int((packed.lanes["tokens"].astype(np.int64) * packed.lanes["width"]).sum())
@@ -100,9 +102,7 @@ class CudaLaneDecoder(CudaDecoder):
             target += padded(len(segment))
         shared = gpu.shared_per_processor // BLOCKS_PER_PROCESSOR - _RESERVED_BYTES
         order, warps, self._grid = schedule(packed, gpu.processors, shared)
-        *tables, warps_at, order_at = self.upload(
-            [*(getattr(packed, n) for n in _TABLES), warps, order]
-        )
+        *tables, warps_at, order_at = self.upload([*_tables_of(packed).values(), warps, order])
         self._launch = new_struct(
             "Tkv1Launch",
             tables=dict(zip(_TABLES, tables, strict=True), stream=stream),

@@ -79,7 +79,7 @@ class Settings:
         return float(np.float32(self.step / self.sink_div))
 
     @property
-    def span(self) -> int:
+    def block_tokens(self) -> int:
         """The tokens in a block, capped so that products with it fit 64-bit arithmetic."""
         return min(self.block, MAX_TOKENS)
 
@@ -93,7 +93,7 @@ class Settings:
     def for_c(self, channels: Channels | None = None) -> Any:
         """Makes a `Tkv1Format*`. It points into `channels`, which the caller must keep alive."""
         c = ffi.new("Tkv1Format*")
-        c.heads, c.hd, c.width, c.block = self.heads, self.hd, self.width, self.span
+        c.heads, c.hd, c.width, c.block = self.heads, self.hd, self.width, self.block_tokens
         c.sink, c.sink_div = min(self.sink, MAX_TOKENS), self.sink_div
         c.step, c.theta = self.step, self.theta
         c.gpu, c.rotated = bool(self.gpu), self.kind == "k" and bool(self.pre_rope)

@@ -127,7 +127,9 @@ def find_substreams(header: Header, data: Bytes, at: int, blocks: range) -> Stre
     if end < len(data):
         raise damaged(f"{len(data) - end:,} bytes follow the end of the TKV1 stream")
     if count:
-        tokens = np.minimum(header.tokens - np.arange(blocks.start, blocks.stop) * s.span, s.span)
+        tokens = np.minimum(
+            header.tokens - np.arange(blocks.start, blocks.stop) * s.block_tokens, s.block_tokens
+        )
         values = tokens * (s.heads * s.hd // s.substreams_per_block)
         shortest = lengths.reshape(len(blocks), -1).min(1)
         too_long = s.gpu and lengths.max() >= 2**32

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvcodec.coding.options import MAX_LANE_CH
 from kvcodec.coding.placement import PAIR
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
@@ -14,7 +15,6 @@ from kvcodec.tkv1.settings import MAX_TOKENS
 from kvcodec.tkv1.stream import Header, Stream
 
 LANE_WORDS = 16  # the size of a Tkv1Lane
-MAX_WIDTH = 128  # the most channels that a batch takes in one lane
 LANE, CHAN = struct_dtype("Tkv1Lane"), struct_dtype("Tkv1Chan")
 SIDE, HOT = struct_dtype("Tkv1LaneSide"), struct_dtype("Tkv1Hot")
 ENTRY = struct_dtype("Tkv1Entry")
@@ -106,9 +106,9 @@ class Tables:
         s, sizes = stream.header.settings, self.sizes
         if not s.gpu:
             raise KVCodecError("a batch takes GPU-layout streams; encode with gpu=True")
-        if s.width > MAX_WIDTH:
+        if s.width > MAX_LANE_CH:
             raise KVCodecError(
-                f"a batch takes lanes of at most {MAX_WIDTH} channels, not {s.width}; "
+                f"a batch takes lanes of at most {MAX_LANE_CH} channels, not {s.width}; "
                 "encode with a smaller lane_ch"
             )
         chans, hot, classes, hot_words = _channel_tables(stream.header)
@@ -154,7 +154,7 @@ class Tables:
         shape = (len(blocks), s.heads, s.hd // s.width)
         skipped = (blocks.start - stream.first_block) * s.substreams_per_block
         listed = slice(skipped, skipped + len(blocks) * s.substreams_per_block)
-        first = np.arange(blocks.start, blocks.stop)[:, None, None] * s.span
+        first = np.arange(blocks.start, blocks.stop)[:, None, None] * s.block_tokens
         needs = np.tile(lib.TKV1_CLASS_WORDS * classes, len(blocks))
         groups = np.arange(s.substreams_per_block).reshape(shape[1:])
 
@@ -169,7 +169,10 @@ class Tables:
             # A lane gets the lower 32 bits, and its side the upper ones.
             lanes[name], sides[name] = value, value >> 32
         lanes["length"] = stream.lengths[listed].reshape(shape)
-        lanes["first"], lanes["tokens"] = first, np.minimum(stream.header.tokens - first, s.span)
+        lanes["first"], lanes["tokens"] = (
+            first,
+            np.minimum(stream.header.tokens - first, s.block_tokens),
+        )
         lanes["chan"] = self.sizes["chans"] + groups * s.width
         lanes["unit"], lanes["theta"] = s.unit, target.theta
         lanes["sink"], lanes["sink_div"] = min(s.sink, MAX_TOKENS), s.sink_div

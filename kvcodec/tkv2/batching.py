@@ -43,7 +43,7 @@ class Copy(NamedTuple):
 
 
 def is_one_upload(size: int, raw_size: int, *, verify: bool, reusable: bool) -> bool:
-    """Whether all `size` bytes are to be on the GPU at once.
+    """Tells whether all `size` bytes are to be on the GPU at once.
 
     Checksums precede all writes, so the GPU can check only what it holds whole.
     """
@@ -68,7 +68,7 @@ def copies_of(upload: Upload, run_offsets: Sequence[int]) -> Iterator[Copy]:
 
 
 def decoding_grid(tiles: int, table_bytes: int, gpu: Gpu) -> Grid:
-    """One thread block a processor, with a warp for each tile as far as shared memory allows."""
+    """Gives each processor a thread block, with a warp for each tile while shared memory lasts."""
     blocks = min(tiles, gpu.processors)
     max_warps = min((gpu.shared_per_block - table_bytes) // _WARP_SHARED_BYTES, _MAX_WARPS)
     warps = min(max(ceil_div(tiles, blocks), _MIN_WARPS), max_warps)

@@ -38,7 +38,7 @@ class CudaTileDecoder(CudaDecoder):
     """
 
     def __init__(self, selection: Selection, options: DecodingOptions, max_uploads: int) -> None:
-        device, verify, threads, self._reusable = options
+        device, verify, self._reusable = options.device, options.verify, options.reusable
         super().__init__(device, len(selection.arrays))
         decoding, needed = decoding_jobs(selection), needed_pieces(selection)
         self._jobs, self._lossless, sizes = decoding.jobs, decoding.lossless, piece_sizes(selection)
@@ -51,7 +51,7 @@ class CudaTileDecoder(CudaDecoder):
         else:
             self._uploads = cut_uploads(offsets[decoding.tables], size, max_uploads)
             if verify:
-                verify_pieces(selection, threads)
+                verify_pieces(selection, options.threads)
         room = max(upload.end - upload.start for upload in self._uploads)
         self._ring = [self.allocate(room).data_ptr() for _ in self._uploads[:_BUFFERS]]
         self._arrivals: list[torch.cuda.Event] = []  # one for each upload on the copy stream

@@ -16,7 +16,7 @@ from kvcodec.container import Run
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arrays import Bytes, Records
-from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceBytes, DeviceWork, Fetched, on_device
+from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceBytes, DeviceWork, Download, on_device
 from kvcodec.runtime.native import fill, new_struct
 from kvcodec.runtime.threads import made_once
 from kvcodec.tkv2 import family
@@ -82,10 +82,10 @@ class CudaEncoding(Encoding):
         if not self.given_buffers:
             self._start("tabulate", 0, len(self.jobs.table))
 
-    def _fetch_summaries(self) -> list[Fetched]:
+    def _fetch_summaries(self) -> list[Download]:
         return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
 
-    def _summaries(self, status: Fetched, summaries: Fetched) -> Records:
+    def _summaries(self, status: Download, summaries: Download) -> Records:
         if status.result()[0]:
             raise KVCodecError("a slot does not exist; only decoding skips a slot of -1")
         return self.checked(summaries.result().view(SUMMARY))
