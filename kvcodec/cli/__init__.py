@@ -5,6 +5,8 @@ Every start imports all of these modules, so whatever needs torch is imported in
 
 import atexit
 import gc
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -48,6 +50,8 @@ def main(arguments: list[str] | None = None) -> int:
         # take a good part of a short command's time.
         gc.freeze()
         atexit.register(gc.freeze)
+        # Exiting removes an unfinished output, where the signal's own action would leave it.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     terminal.open_closed_streams()
     try:
         try:

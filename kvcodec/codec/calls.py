@@ -55,7 +55,7 @@ def compress(
         lane_ch: channels per TKV1 lane. Narrower lanes decode faster on a GPU, and take more room.
         threads: how many CPU threads to use; by default, all.
         slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
-        progress: is called with how much of a pass is done, and of how much.
+        progress: is called as `progress(done, total)` while the pieces are coded.
     """
     options = CodingOptions.of(
         options,

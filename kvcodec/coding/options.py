@@ -1,6 +1,7 @@
 """The options of compression, checked once, and those of one decode."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypedDict, Unpack
 
 from kvcodec.coding.protocols import Transform
@@ -31,10 +32,6 @@ class CodingOptions:
     """How caches are compressed. `kvcodec.compress` explains the fields.
 
     Making one checks them, so a wrong option is refused before any cache is at hand.
-
-    Attributes:
-        setting: the one of `error`, `bits`, `max_error`, `kl` and `lossless` that applies, with
-            the default filled in.
     """
 
     codec: str = "tkv2"
@@ -46,16 +43,10 @@ class CodingOptions:
     lossless: bool = False
     lane_ch: int | None = None
     threads: int | None = None
-    setting: Setting = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         require_codec(self.codec)
-        transform = checked_transform(self.profile)
-        values = {name: getattr(self, name) for name in ("error", "bits", "max_error", "kl")}
-        given = Setting.one_of(self.lossless, **values)
-        setting = transform.setting_for(given, self.codec) if transform else given
-        object.__setattr__(self, "setting", setting or DEFAULT_SETTING)
-        if self.setting.name == "kl" and not transform:
+        if self.setting.name == "kl" and not self.profile:
             raise KVCodecError("only a profile can serve kl; `kvcodec calibrate` makes one")
         if self.lane_ch is not None:
             if self.codec != "tkv1":
@@ -63,8 +54,15 @@ class CodingOptions:
             whole_number("lane_ch", self.lane_ch, 2, MAX_LANE_CH)
         if self.lossless and self.codec == "tkv1":
             raise KVCodecError("codec tkv1 has no lossless mode; use tkv2")
-        if self.threads is not None:
-            thread_count(self.threads)
+        thread_count(self.threads)
+
+    @cached_property
+    def setting(self) -> Setting:
+        """The one of `error`, `bits`, `max_error`, `kl` and `lossless` that applies."""
+        transform = checked_transform(self.profile)
+        values = {name: getattr(self, name) for name in ("error", "bits", "max_error", "kl")}
+        given = Setting.one_of(self.lossless, **values)
+        return transform.setting_for(given, self.codec) if transform else given or DEFAULT_SETTING
 
     @staticmethod
     def of(options: "CodingOptions | None", **keywords: Unpack[CodingKeywords]) -> "CodingOptions":
@@ -73,7 +71,7 @@ class CodingOptions:
             return CodingOptions(**keywords)
         if not isinstance(options, CodingOptions):
             raise KVCodecError(f"options must be a CodingOptions, not {brief(options)}")
-        if keywords and CodingOptions(**keywords) != CodingOptions():
+        if any(value != getattr(CodingOptions, name, ...) for name, value in keywords.items()):
             raise KVCodecError("pass either options or its fields as keywords, but not both")
         return options
 

@@ -56,7 +56,8 @@ def read_text(path: Path) -> str:
     if (data := read_whole(path)) in _EMPTY_FILES:  # The decoder takes these for failures.
         return ""
     decoded = UnicodeDammit(data, user_encodings=_UNMARKED_ENCODINGS)
-    text, known = decoded.unicode_markup, [decoded.detector.sniffed_encoding, *_UNMARKED_ENCODINGS]
+    text, marked = decoded.unicode_markup, decoded.detector.sniffed_encoding
+    known = _UNMARKED_ENCODINGS if marked in (None, "utf-8") else [marked]
     # Any other encoding is a guess, and a wrong guess would quietly spoil a profile.
     is_sure = decoded.original_encoding in known and not decoded.contains_replacement_characters
     if not is_sure or not text or "\0" in text:

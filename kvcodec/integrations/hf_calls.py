@@ -103,7 +103,7 @@ def prefill(
 
 def cache_in(output: ModelOutput) -> Cache:
     """Returns the cache in `generate`'s output, under either of the names that it has had."""
-    return output.get("cache", output.get("past_key_values"))
+    return output["cache"] if "cache" in output else output.get("past_key_values")
 
 
 def empty_cache(model: PreTrainedModel) -> Cache:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import typer
-from support.caches import real
+from support.caches import SAMPLE, real
 
 import kvcodec
 from kvcodec import KVCodecError, cli, files, tkv1
@@ -222,3 +222,16 @@ def test_calibrate_overwrites_no_text(line, capsys):
         Path(name).write_text("precious")
     assert main(["calibrate", "-f", "--model", "unread", *line.split()]) == 1
     assert capsys.readouterr().err.startswith("kvcodec: b.md ")
+
+
+def test_a_terminated_command_leaves_no_partial_file(tmp_path):
+    script = """
+import os, signal, sys
+from kvcodec import cli
+os.fsync = lambda _: signal.raise_signal(signal.SIGTERM)
+sys.exit(cli.main())
+"""
+    command = [sys.executable, "-c", script, "compress", SAMPLE, tmp_path / "out/a.kvc"]
+    (tmp_path / "out").mkdir()
+    assert subprocess.run(command).returncode == 143
+    assert not list((tmp_path / "out").iterdir())

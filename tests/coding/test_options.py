@@ -9,7 +9,7 @@ import kvcodec
 from kvcodec import CodingOptions, KVCodecError
 from kvcodec.coding.options import CodingKeywords
 
-FIELDS = {field.name: field.default for field in dataclasses.fields(CodingOptions) if field.init}
+FIELDS = {field.name: field.default for field in dataclasses.fields(CodingOptions)}
 
 
 def test_help_shows_every_option_of_compress_with_its_default():
@@ -53,8 +53,10 @@ def test_options_cannot_be_changed_or_overridden(small):
     options = CodingOptions(lossless=True)
     with pytest.raises(dataclasses.FrozenInstanceError):
         options.lossless = False
-    with pytest.raises(KVCodecError, match="not both"):
-        kvcodec.compress(small, options, error=0.1)
+    for keyword in ({"error": 0.1}, {"kl": 0.1}, {"lane_ch": 16}):
+        with pytest.raises(KVCodecError, match="not both"):
+            kvcodec.compress(small, options, **keyword)
+    assert CodingOptions(**dataclasses.asdict(options)) == options
     with pytest.raises(KVCodecError, match="must be a CodingOptions"):
         kvcodec.compress(small, {"error": 0.1})
     assert dataclasses.replace(options, lossless=False, bits=3).setting == ("bits", 3)

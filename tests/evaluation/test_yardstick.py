@@ -40,6 +40,14 @@ def test_texts_that_mislead_a_guesser_are_read_right(encoding, tmp_path):
         assert read_text(tmp_path / "a") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["你好世界", "\U0001f601"])
+def test_a_marked_text_that_is_cut_short_is_refused(text, encoding, tmp_path):
+    (tmp_path / "a").write_bytes(text.encode(encoding)[:-1])
+    with pytest.raises(KVCodecError, match="not a text file"):
+        read_text(tmp_path / "a")
+
+
 def test_a_binary_file_is_no_text(tmp_path):
     (tmp_path / "a").write_bytes(bytes(range(256)))
     with pytest.raises(KVCodecError, match="not a text file"):
