@@ -57,20 +57,10 @@ def compress(
         slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
         progress: is called as `progress(done, total)` while the pieces are coded.
     """
-    options = CodingOptions.of(
-        options,
-        codec=codec,
-        profile=profile,
-        error=error,
-        bits=bits,
-        max_error=max_error,
-        kl=kl,
-        lossless=lossless,
-        lane_ch=lane_ch,
-        threads=threads,
-    )
+    # The keywords are spelt out above for `help`, and are passed on by their names.
+    keywords = {name: value for name, value in locals().items() if name in Options.__annotations__}
     out = io.BytesIO()
-    Compression(cache, options, slots=slots, progress=progress).write(FileOutput(out))
+    Compression(cache, options, **keywords).write(FileOutput(out))
     return out.getvalue()
 
 

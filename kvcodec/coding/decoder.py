@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from kvcodec.runtime.arrays import Records, Words
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import lib
 from kvcodec.runtime.threads import Job, Progress, in_order
+
+Decode: TypeAlias = Callable[[Job, Words], object]
 
 
 class Destination(NamedTuple):
@@ -57,12 +59,7 @@ class CpuDecoder(Decoder):
         self.threads = threads
         self._faults = self._digest = 0
 
-    def run_jobs(
-        self,
-        decode: Callable[[Job, Words], object],
-        jobs: Sequence[Job],
-        progress: Progress | None = None,
-    ) -> None:
+    def run_jobs(self, decode: Decode, jobs: Sequence[Job], progress: Progress | None) -> None:
         """Calls `decode` in threads, with each job and a clear status for C to fill in."""
 
         def status_of(job: Job) -> list[int]:
@@ -75,7 +72,7 @@ class CpuDecoder(Decoder):
                 progress(done, len(jobs))
 
     def run_once(self, decode: Callable[[Words], object]) -> None:
-        self.run_jobs(lambda _, status: decode(status), [(0, 1)])
+        self.run_jobs(lambda _, status: decode(status), [(0, 1)], progress=None)
 
     def take_status(self) -> list[int]:
         status, self._faults, self._digest = [self._faults, self._digest], 0, 0
