@@ -47,7 +47,7 @@ def place_of(
         strides, unit = array.strides, 1
     elif array.is_neg() or array.is_sparse:
         raise KVCodecError("a tensor is sparse, or a negated view; pass a plain copy of it")
-    elif array.numel() and not array.untyped_storage().data_ptr():
+    elif not array.untyped_storage().data_ptr() and array.numel():
         raise KVCodecError("a tensor has no memory behind it; its storage may have been freed")
     else:
         strides, unit = array.stride(), item

@@ -125,7 +125,8 @@ class Selection:
         table["t0"] = (self.t0 - table["row"]).clip(0, table["tokens"])
         table["t1"] = (self.t1 - table["row"]).clip(table["t0"], table["tokens"])
         is_selected = (table["place"] >= 0) & (table["t0"] < table["t1"])
-        return Spans(table.take(np.flatnonzero(is_selected)), ropes)
+        rows = table.view(np.int64).reshape(table.size, -1)  # which copy faster than records
+        return Spans(rows.compress(is_selected.ravel(), 0).view(table.dtype).ravel(), ropes)
 
     @derived
     def result(self, dtype: str | None) -> Layout:

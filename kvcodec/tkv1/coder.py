@@ -17,6 +17,7 @@ from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.container.pieces import verify_pieces
 from kvcodec.container.selection import Selection
+from kvcodec.container.spans import SPAN
 from kvcodec.errors import KVCodecError, damaged
 from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.runtime.arithmetic import ceil_div, round_up
@@ -197,16 +198,21 @@ def decoder(selection: Selection, options: DecodingOptions) -> Decoder:
     device, threads = options.device, options.threads
     if options.verify:
         verify_pieces(selection, threads)
-    tables, parse, spans = Tables(), partial(_parse, selection), list(selection.spans().table)
+    tables, parse, spans = Tables(), partial(_parse, selection), _span_fields(selection)
     for stream, target in list(in_order(parse, spans, min(threads, _MAX_PARSING_THREADS))):
         tables.add(stream, target)
     small = small_rows.SmallRows(selection, options._replace(reusable=True))
     return lane_decoder(tables.packed(), len(selection.arrays), device, threads, small)
 
 
-def _parse(selection: Selection, span: np.void) -> tuple[Stream, Target]:
+def _span_fields(selection: Selection) -> list[dict[str, int]]:
+    table = selection.spans().table
+    return [dict(zip(SPAN.names or (), fields, strict=True)) for fields in table.tolist()]
+
+
+def _parse(selection: Selection, span: dict[str, int]) -> tuple[Stream, Target]:
     """Finds the substreams of one span, and says where their rows belong."""
-    t0, t1, table_piece = (int(span[name]) for name in ("t0", "t1", "table_piece"))
+    t0, t1, table_piece = span["t0"], span["t1"], span["table_piece"]
     stored = selection.containers[span["chunk"]]
     array, piece_tokens = stored.header.layout.arrays[span["array"]], stored.header.piece_tokens
     table = stored.pieces(table_piece, table_piece + 1)
@@ -221,5 +227,5 @@ def _parse(selection: Selection, span: np.void) -> tuple[Stream, Target]:
     stream, wanted = find_substreams(header, pieces, 0, held), blocks_in(header, t0, t1)
     first_rows = span["row"] + s.block_tokens * np.arange(wanted.start, wanted.stop)[:, None]
     rows, pairs = Rows(first_rows, np.ones_like(first_rows)), pairs_of(array.rope, array.dim)
-    rope, place = array.rope is not None, int(span["place"])
+    rope, place = array.rope is not None, span["place"]
     return stream, Target(t0, t1, rows, pairs, rope=rope, start=array.start, place=place)

@@ -1,5 +1,6 @@
 """TKV2 as a `Coder` (coding/protocols.py): it picks the CPU's or the GPU's way for each array."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -16,7 +17,7 @@ from kvcodec.tkv2.cpu import CpuEncoding, CpuTileDecoder
 from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
 from kvcodec.tkv2.encoding import EmptyArrays, Encoding, Mode
-from kvcodec.tkv2.jobs import BLOCK, lanes_of, max_table_bytes
+from kvcodec.tkv2.jobs import BLOCK, QUAD, max_table_bytes
 
 _PIECE_TOKENS = 4 * BLOCK
 _MEASURING = Mode(_PIECE_TOKENS)  # for arrays that are only measured
@@ -25,7 +26,8 @@ _MAX_UPLOADS = 16  # the last upload's decoding overlaps nothing, so it should b
 
 
 def header(layout: Layout, options: CodingOptions) -> Header:
-    is_wide = max(map(lanes_of, layout.arrays)) > _MAX_LANES_OF_LONG_PIECES
+    widths = {(array.heads, array.dim) for array in layout.arrays}
+    is_wide = any(heads * ceil_div(dim, QUAD) > _MAX_LANES_OF_LONG_PIECES for heads, dim in widths)
     return Header("tkv2", dict([options.setting]), BLOCK if is_wide else _PIECE_TOKENS, layout)
 
 
@@ -34,12 +36,12 @@ def max_bytes(header: Header) -> int:
 
     A block also has a state for each lane, a directory entry for each tile, and padding.
     """
-    return sum(
-        max_table_bytes(lanes_of(array))
-        + ceil_div(array.tokens, BLOCK) * (5 * lanes_of(array) + 24)
-        + array.size * 50 // 8
-        for array in header.layout.arrays
-    )
+    arrays, total = header.layout.arrays, 0
+    for (heads, tokens, dim), count in Counter((a.heads, a.tokens, a.dim) for a in arrays).items():
+        lanes, values = heads * ceil_div(dim, QUAD), heads * tokens * dim
+        blocks = ceil_div(tokens, BLOCK) * (5 * lanes + 24)
+        total += count * (max_table_bytes(lanes) + blocks + values * 50 // 8)
+    return total
 
 
 class Encoder:

@@ -12,7 +12,6 @@ import numpy as np
 from kvcodec.coding.placement import PAIR, pairs_of
 from kvcodec.coding.rate import SINKS
 from kvcodec.container.spans import Spans
-from kvcodec.layout import ArrayLayout
 from kvcodec.rope import MAX_DIM, Rope
 from kvcodec.runtime.arithmetic import Whole, ceil_div, round_up
 from kvcodec.runtime.arrays import Integers, Records
@@ -36,10 +35,6 @@ class Jobs(NamedTuple):
 
 def padded(size: Whole) -> Whole:
     return round_up(size, PIECE_ALIGNMENT)
-
-
-def lanes_of(array: ArrayLayout) -> int:
-    return array.heads * ceil_div(array.dim, QUAD)
 
 
 def row_parts(quads: Integers) -> Integers:
