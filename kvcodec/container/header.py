@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -145,6 +146,10 @@ class Header:
 # Chunks at the same position of different prompts have the same header, so they share one object
 # and its tables. This keeps none alive: a header goes with the last plan or store that holds it.
 _in_use: WeakValueDictionary[bytes, Header] = WeakValueDictionary()
+# Bare bytes have no such owner, and parsing a header and deriving its tables takes longer than a
+# GPU needs for a chunk. So the latest headers are held here if they are small: some 40 kB each.
+_latest: deque[Header] = deque(maxlen=64)
+_MAX_HELD_FRONT_BYTES = 1 << 14
 
 
 def parse_header(text: bytes) -> Header:
@@ -156,9 +161,12 @@ def parse_header(text: bytes) -> Header:
         return header
     entries = parse_json(text)
     try:
-        return _in_use.setdefault(text, _header_from(entries))
+        header = _in_use.setdefault(text, _header_from(entries))
     except KVCodecError as error:
         raise UnknownFormatError(*error.args) from None
+    if len(text) + INDEX_ENTRY_BYTES * header.piece_count <= _MAX_HELD_FRONT_BYTES:
+        _latest.append(header)
+    return header
 
 
 def _header_from(entries: object) -> Header:

@@ -13,7 +13,6 @@ each stored array. Take two chunks of 256 tokens, of a cache with keys and value
 
 import copy
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import wraps
 from operator import ne
@@ -33,11 +32,6 @@ Compressed: TypeAlias = Buffer | Container | Sequence[Buffer | Container]  # a .
 TokenRange: TypeAlias = tuple[int | None, int | None]  # `[t0, t1)`; None stands for either end
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-# Bare bytes have no plan or store to own their header, and deriving its tables takes longer than
-# a GPU needs for a chunk. So the latest are kept if they are small, at some 40 kB each.
-_last_headers: deque[Header] = deque(maxlen=64)
-_MAX_KEPT_FRONT_BYTES = 1 << 14
 
 
 def derived(
@@ -79,7 +73,7 @@ class Selection:
         chunks: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
         if not chunks:
             raise KVCodecError("the list of chunks is empty")
-        self.containers = [_opened(chunk) for chunk in chunks]
+        self.containers = [c if isinstance(c, Container) else Container(c) for c in chunks]
         self._join([stored.header for stored in self.containers], check=True)
         if tokens is not None and not (isinstance(tokens, list | tuple) and len(tokens) == 2):
             raise KVCodecError(f"tokens must be a pair (t0, t1), not {brief(tokens)}")
@@ -151,15 +145,6 @@ class Selection:
         keys = tuple(forms["keys"][layer] for layer in layers)
         values = tuple(forms["values"].get(layer) for layer in layers)
         return Layout(keys, None if self.whole.values is None else values, attributes)
-
-
-def _opened(chunk: Buffer | Container) -> Container:
-    if isinstance(chunk, Container):
-        return chunk
-    stored = Container(chunk)
-    if stored.bounds[0] <= _MAX_KEPT_FRONT_BYTES and stored.header not in list(_last_headers):
-        _last_headers.append(stored.header)
-    return stored
 
 
 def _checked_layers(layers: object, count: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError
-from kvcodec.container import Container, Header
+from kvcodec.container import Container, Header, header
 
 
 def cache_at(start, **attributes):
@@ -25,6 +25,8 @@ def options_for(method, cache):
 
 
 def living_headers():
+    """Counts those that an owner holds, beside the process's latest."""
+    header._latest.clear()
     return sum(type(each) is Header for each in gc.get_objects())
 
 
@@ -83,18 +85,19 @@ def test_large_headers_are_not_kept(no_collector):
 def test_the_headers_of_many_chunks_go_with_their_owner(method, no_collector):
     options = options_for(method, cache_at(0))
     before = living_headers()
-    chunks = [Container(kvcodec.compress(cache_at(40 * n), **options)) for n in range(1, 30)]
-    assert kvcodec.decompress(chunks, profile=options.get("profile")).tokens == 29 * 40
-    assert living_headers() >= before + 28
+    chunks = [Container(kvcodec.compress(cache_at(40 * n), **options)) for n in range(1, 100)]
+    assert kvcodec.decompress(chunks, profile=options.get("profile")).tokens == 99 * 40
+    assert living_headers() >= before + 99
     del chunks
     assert living_headers() == before
 
 
-def test_only_the_latest_headers_of_bare_bytes_stay(no_collector):
+def test_only_the_latest_headers_stay(no_collector):
     before = living_headers()
     for start in range(5000, 5100):
         kvcodec.decompress(kvcodec.compress(cache_at(start)))
-    assert living_headers() <= before + 64
+    assert len(header._latest) == 64
+    assert living_headers() == before
 
 
 def without_storage(x):

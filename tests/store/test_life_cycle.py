@@ -16,7 +16,7 @@ from support.sliding import LONG, wrapped
 from support.stores import IDS, files, opened
 
 from kvcodec import KVCache
-from kvcodec.container import Header
+from kvcodec.container import Header, header
 from kvcodec.store.entry import Entry
 from kvcodec.store.tiers import memory
 
@@ -120,6 +120,7 @@ def test_connections_are_closed(tmp_path, small, ending):
 
 def test_one_parsed_header_is_held_for_each_position_until_the_store_closes(tmp_path):
     def live_headers():
+        header._latest.clear()  # The process holds a bounded few, whoever parsed them.
         gc.collect()
         headers = (each for each in gc.get_objects() if type(each) is Header)
         return sum(each.layout.arrays[0].dim == 6 for each in headers)  # No other test has these.
