@@ -204,7 +204,7 @@ class Layout:
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+        return sum(a.heads * a.tokens * a.dim * ITEM_SIZES[a.dtype] for a in self.arrays)
 
     def to_json(self) -> dict[str, object]:
         forms = {"keys": self.keys, "values": self.values}

@@ -10,7 +10,7 @@ from kvcodec.coding.placement import PLACE, Slots, pairs_of, place_of, slot_map
 from kvcodec.coding.rate import SINKS
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, SlotMap, as_tensor, device_of
+from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, SlotMap, as_tensor
 from kvcodec.runtime.native import checked, lib, pointer
 
 
@@ -112,11 +112,13 @@ def sources_of(cache: KVCache, slots: SlotMap | None) -> tuple[Layout, list[Sour
     if slots is None:
         layout = cache.layout()
         return layout, [Source(array, cache.array(array), None) for array in layout.arrays]
-    slots_on = functools.cache(lambda device: Slots.on(device, slots, lowest=0))
-    layout = cache.layout(len(slots_on(device_of(cache.keys[0])).array))
+    # Each device gets the slots once. An array's own `device` is quicker to ask than its name.
+    slots_on = functools.cache(lambda device: Slots.on(str(device), slots, lowest=0))
+    layout = cache.layout(len(slots_on(cache.keys[0].device).array))
     sources = []
     for array in layout.arrays:
         pages = cache.array(array)
-        slots_on(device_of(pages)).check_within(pages, array.name)
-        sources.append(Source(array, pages, slots_on(device_of(pages))))
+        if (own := slots_on(pages.device)).highest is not None:  # else the kernel checks them
+            own.check_within(pages, array.name)
+        sources.append(Source(array, pages, own))
     return layout, sources

@@ -1,6 +1,7 @@
 """A table of token ranges, with a row for each array of each chunk. selection.py has an example."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ class Spans(NamedTuple):
         rope_numbers = {identity: number for number, identity in enumerate(ropes)}
         table = np.zeros(len(arrays), SPAN)
         for name in ("start", "tokens", "heads", "dim"):
-            table[name] = [getattr(array, name) for array in arrays]
+            table[name] = list(map(attrgetter(name), arrays))
         table["dtype"] = [DTYPE_CODES[array.dtype] for array in arrays]
         table["rope"] = [rope_numbers[id(array.rope)] for array in arrays]
         table["array"] = table["place"] = np.arange(len(arrays))

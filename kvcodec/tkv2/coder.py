@@ -11,7 +11,7 @@ from kvcodec.container import Header, Run
 from kvcodec.container.selection import Selection
 from kvcodec.layout import Layout
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import device_of, resolve_device
+from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv2.cpu import CpuEncoding, CpuTileDecoder
 from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
@@ -91,14 +91,14 @@ def surveys(sources: Sequence[Source], threads: int) -> list[Survey]:
 def _encodings(sources: Sequence[Source], mode: Mode, threads: int) -> list[Encoding | EmptyArrays]:
     """Arrays are coded where they are, so a model may be spread over several devices."""
 
-    def device_for(source: Source) -> str | None:
-        return device_of(source.array) if source.layout.tokens else None
+    def device_for(source: Source) -> object:
+        return source.array.device if source.layout.tokens else None
 
-    def encoding(device: str | None, group: list[Source]) -> Encoding | EmptyArrays:
+    def encoding(device: object, group: list[Source]) -> Encoding | EmptyArrays:
         if device is None:
             return EmptyArrays(len(group))
-        if device == "cpu":
+        if str(device) == "cpu":
             return CpuEncoding([source.on_host() for source in group], mode, threads)
-        return CudaEncoding(group, mode, resolve_device(device))
+        return CudaEncoding(group, mode, resolve_device(str(device)))
 
     return [encoding(device, list(group)) for device, group in groupby(sources, device_for)]
