@@ -1,10 +1,11 @@
 """No state of torch changes what a quantised cache gives, and no call changes torch's state."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
+from support.ambient import changed
 from support.attention import tensors
 from support.caches import same_bits
 from support.quantized_models import quantized, tiny
@@ -12,17 +13,6 @@ from support.quantized_models import quantized, tiny
 from kvcodec import KVCodecError, attention
 from kvcodec.attention import QuantizedCache, repeat_kv
 from kvcodec.integrations import hf
-
-
-@contextmanager
-def changed(get, put, value):
-    before = get()
-    put(value)
-    try:
-        yield
-    finally:
-        put(before)
-
 
 STATES = {
     "autocast to bf16": lambda device: torch.autocast(device, torch.bfloat16),

@@ -1,6 +1,5 @@
 """No setting of torch's changes a result or breaks a call, and no call changes such a setting."""
 
-import contextlib
 import random
 import warnings
 
@@ -8,22 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.ambient import changed
 from support.caches import assert_same, moved, real
 from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import KVCache, Rope, compress, decompress
 from kvcodec.evaluation.texts import python_source
-
-
-@contextlib.contextmanager
-def changed(get, set, value):
-    before = get()
-    set(value)
-    try:
-        yield
-    finally:
-        set(before)
 
 
 def default_dtype(dtype):
