@@ -178,7 +178,8 @@ def verify(
             for index in range(len(numbers)):
                 stored.side_piece(name, index, verify=True)
     options = DecodingOptions("cpu", verify=True, threads=thread_count(threads), reusable=False)
-    SmallRows(selection, options).table()  # parsing them finds those that do not fit the shapes
+    # Their checksums have passed. Parsing them finds those that do not fit the shapes.
+    SmallRows(selection, options._replace(verify=False)).table()
     ready = Plan(selection.coded(len(selection.layers)), None, options)
     ready.run(decode_only=True, progress=progress)
     ready.check()
