@@ -48,11 +48,11 @@ class BlockEncoder(NamedTuple):
         spare = 64 * s.heads * s.hd // s.substreams_per_block
 
         def encode(job: tuple[int, int]) -> tuple[Bytes, Integers, int, int] | None:
-            ends, tally = np.empty(job[1] - job[0], np.int64), ffi.new("Tkv1Tally*")
+            ends = np.empty(job[1] - job[0], np.int64)
             # The first guess is a byte a value, and 16 for each substream's length and last bytes.
             room = (x.size // count + 16) * len(ends) + spare
             while True:
-                out = np.empty(room, np.uint8)
+                out, tally = np.empty(room, np.uint8), ffi.new("Tkv1Tally*")
                 status = lib.tkv1_encode(*given, *job, pointer(out), room, pointer(ends), tally)
                 if checked(status) == lib.DONE:
                     return out[: ends[-1]], ends, tally.reach, tally.squared_error

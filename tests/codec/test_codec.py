@@ -156,6 +156,13 @@ def test_threads_do_not_change_the_result(sample, codec):
     assert_same(decompress(data, threads=1), decompress(data, threads=7))
 
 
+def test_threads_do_not_change_bytes_that_outgrow_the_first_buffer(sample, codec):
+    cache = KVCache([sample.values[3].repeat(1, 8, 1)])
+    one, many = (compress(cache, codec=codec, error=0.001, threads=n) for n in (1, 7))
+    assert len(one) > cache.keys[0].numel()
+    assert one == many
+
+
 def test_any_buffer_serves_as_data_and_as_output(small, codec, device, tmp_path):
     source = moved(small, device)
     data = compress(source, codec=codec)
