@@ -48,6 +48,10 @@ _FINALISTS = 8  # the scan's best bases, which are measured again
 _SUITED_SHARE, _CLOSE_SHARE = 0.6, 0.8
 # Short samples hardly tell neighbours apart, so gains are weighted towards what models often use.
 _USUAL_BASE_PRIOR, _FULL_WIDTH_PRIOR, _UNSCALED_PRIOR = 1.05, 1.03, 1.02
+# Chance reaches a gain of the floor plus the scale over `tokens * sqrt(heads * dim)`. A candidate
+# must beat that by the margin, because it is the best of many.
+_NOISE_FLOOR, _NOISE_SCALE, _FINDING_MARGIN = 0.01, 12, 0.01
+_VARIANCE_FLOOR = 0.001  # keeps the gain of a constant pair finite
 _SCALINGS = [  # The scan cannot see these: they only slow pairs that hardly turn in a short sample.
     {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained}
     | {"low_freq_factor": 1, "high_freq_factor": 4, "attention_factor": 1}
@@ -99,7 +103,7 @@ class _Sample(NamedTuple):
     def noise(self) -> float:
         """The gain that chance does not reach in a sample of this size."""
         heads, tokens, dim = self.rows.shape
-        return 0.01 + 12 / (tokens * math.sqrt(heads * dim))
+        return _NOISE_FLOOR + _NOISE_SCALE / (tokens * math.sqrt(heads * dim))
 
     def pairs(self, rope: Rope) -> tuple[_Complex, Doubles]:
         """Returns complex `[heads, pairs, tokens]` of mean square 1, and the pairs' frequencies."""
@@ -135,8 +139,8 @@ def _bins(pairs: int) -> npt.NDArray[np.int32]:
 
 
 def _log_shrink(means: _Complex) -> Floats:
-    """Returns -log of the variance that a mean leaves of 1. The 0.001 keeps constants finite."""
-    return -np.log(1.001 - (means.real**2 + means.imag**2))
+    """Returns -log of the variance that a mean leaves of 1."""
+    return -np.log(1 + _VARIANCE_FLOOR - (means.real**2 + means.imag**2))
 
 
 def find_rope(cache: KVCache) -> Fit:
@@ -226,7 +230,7 @@ def _candidates(arrays: list[Array]) -> list[Rope]:
         close = np.flatnonzero(scan.max((1, 2)) >= _CLOSE_SHARE * scan.max())
         refined = (_refine(group, pairings[each], scan[each]) for each in close)
         best = max(refined, key=lambda each: each.gain * each.prior)
-        if best.gain < group[0].noise + 0.01:
+        if best.gain < group[0].noise + _FINDING_MARGIN:
             break
         found.append(best.rope)
         left = left[~suited]

@@ -21,6 +21,11 @@
 #define TOKEN_CAP 2.0f
 #define SMOOTH_CAP 8.0f
 #define UNEVEN_JUMPS 1.5
+// As a linear fit, the largest change among n normal channels is this many deviations.
+#define LARGEST_CHANGE(log2_n) (1.25f + 0.34f * (float)(log2_n))
+// A value is off by step / 2 at most, or by step / sqrt(2) once RoPE has mixed a pair. Both factors
+// are rounded down.
+#define STEP_PER_MAX_ERROR(rotated) ((rotated) ? 1.414213 : 1.999999)
 // This share of the peak is set aside from `max_error`, for f32's rounding and for RoPE's angles.
 #define ARITHMETIC_ERROR(rotated) ((rotated) ? 0x1p-16 : 0x1p-21)
 // Steps and peaks stay between these, so that 1 / step and the decoder's sums are normal f32s.
@@ -32,6 +37,11 @@
 #define ALTERNATING 0.25f  // the variance of a channel that alternates between two integers
 // Rounding's effect on a variance is fitted by these multiples of variance * mean_square.
 enum { NOISE_FIT = 4, NARROW_FIT = 24 };
+// The lossless tables' ratios of mean to deviation are 0.1, 0.55, 1.1, 1.85, 3.2 and 6.3. These
+// bounds lie between them, so this gives the index of the nearest.
+#define NEAREST_RATIO(m, d) \
+  ((m > 0.3f * d) + (m > 0.8f * d) + (m > 1.4f * d) + (m > 2.4f * d) + (m > 4.5f * d))
+#define THIRD_OF_OCTAVE(x) ((x > 1.26f) + (x > 1.587f))  // for x in [1, 2): 2^(1/3) and 2^(2/3)
 #define VERBATIM_CLASS 13  // its deviation is 4 symbols, or two octaves, around the RMS
 #define NARROW_DIM 8       // in fewer channels, ordinary rows would often look small by chance
 
@@ -108,10 +118,9 @@ INLINE float cap_by_jumps(float spread, const Tkv2Channel* channels, uint32_t co
     rows += moments[tile].moving;
   }
   if (!(rows = cta_sum(rows))) return spread;
-  // As a linear fit, the largest change among a tile's n normal channels is 1.25 + 0.34 log2(n)
-  // deviations. The exponent field of n as a float gives the logarithm, rounded down.
+  // The exponent field of a tile's count of channels gives its logarithm, rounded down.
   const float jump_per_deviation =
-      1.25f + 0.34f * (float)((bits_of((float)MIN(real_count, 4 * LANES)) >> 23) - 127);
+      LARGEST_CHANGE((bits_of((float)MIN(real_count, 4 * LANES)) >> 23) - 127);
   const float typical = float_of((uint32_t)(cta_sum(logarithms) / rows) << 16) / jump_per_deviation;
   if (!(spread > TOKEN_CAP * typical)) return spread;
   EACH_OF(c, count)
@@ -129,9 +138,7 @@ INLINE float step_of(const Tkv2Setting* setting, const Tkv2Job* job, float gain,
   double step = setting->step_per_spread * spread;
   if (setting->max_error) {
     const double allowed = setting->max_error / gain - peak * ARITHMETIC_ERROR(job->rotated);
-    // A value is off by step / 2 at most, or by step / sqrt(2) once RoPE has mixed a pair. Both
-    // factors are rounded down.
-    step = allowed * (job->rotated ? 1.414213 : 1.999999);
+    step = allowed * STEP_PER_MAX_ERROR(job->rotated);
   } else if (!spread) {
     // Constants come back exactly from a step that is a power of two, 21 octaves under their peak.
     step = float_of(bits_of(peak) & F32_INFINITY) * 0x1p-21;
@@ -193,15 +200,10 @@ INLINE ChannelModel choose_exact(Tkv2Channel channel, uint32_t dtype, int lossle
   ChannelModel model = {MAX((int32_t)(rms >> 23) - 127, -bias), VERBATIM_CLASS, channel.mean < 0};
   if (rms >= F32_INFINITY) model.mean = 0, model.rho = 0;
   if (!lossless) return model;
-  // This is the RMS's mantissa, in [1, 2), whose thirds of an octave end at 1.26 and 1.587.
-  const float octave = float_of((rms & 0x7fffff) | 0x3f800000);
-  // The tables' ratios are 0.1, 0.55, 1.1, 1.85, 3.2 and 6.3, and these bounds lie between them.
-  const uint32_t ratio = (mean > 0.3f * deviation) + (mean > 0.8f * deviation) +
-                         (mean > 1.4f * deviation) + (mean > 2.4f * deviation) +
-                         (mean > 4.5f * deviation);
+  const float mantissa = float_of((rms & 0x7fffff) | 0x3f800000);
   model.cls = rms >= F32_INFINITY || (deviation && model.mean == -bias) ? TKV2_TABLES - 1
               : !deviation ? 0
-                           : 1 + 3 * ratio + (octave > 1.26f) + (octave > 1.587f);
+                           : 1 + 3 * NEAREST_RATIO(mean, deviation) + THIRD_OF_OCTAVE(mantissa);
   return model;
 }
 

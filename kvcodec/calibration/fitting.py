@@ -25,6 +25,7 @@ _SHRINKAGE, _FISHER_FLOOR = 0.1, 1e-4
 # The ridge, as a share of each input's energy. It keeps the rounding differences between decoders
 # from growing through the layers; a larger one predicts less well.
 _RIDGE = 2e-3
+_MIN_RISE = 1.01  # between points of the curve; a flat stretch could not be inverted to find a step
 _RANK_MULTIPLE = 8  # Tensor cores want the sides of fp16 matrices to be multiples of this.
 
 # A profile's curve gives the expected KL divergence at each of these steps.
@@ -84,7 +85,7 @@ def _curve(predicted: Tensor) -> list[list[float]]:
     divergences = (predicted * (_KL_LINEAR_GAIN + _KL_QUADRATIC_GAIN * predicted)).tolist()
     curve = [[_CURVE_STEPS[0], max(divergences[0], 1e-12)]]
     for step, kl in zip(_CURVE_STEPS, divergences, strict=True):
-        if kl > 1.01 * curve[-1][1]:  # A flat stretch could not be inverted to find a step.
+        if kl > _MIN_RISE * curve[-1][1]:
             curve.append([step, kl])
     return curve
 

@@ -14,6 +14,10 @@ from kvcodec.runtime.threads import in_order, split
 from kvcodec.tkv1.settings import LIMIT, Channels, Settings
 from kvcodec.tkv1.statistics import Statistics
 
+# The search for the smallest step ends within the first ratio of it. Its trials stay the second
+# above their estimate, and it backs off by the third if the rounded result fails.
+_CLOSE_ENOUGH, _TRIAL_MARGIN, _BACK_OFF = 1.001, 1.0001, 1.01
+
 
 class Coded(NamedTuple):
     """The substreams of some blocks, and the channel tables that they were coded with."""
@@ -92,17 +96,17 @@ class BlockEncoder(NamedTuple):
         return 4 * peak * self.settings.sink_div / LIMIT
 
     def _smallest_step(self, x: Floats, position: int) -> float:
-        """Searches for the smallest step that works, to within 0.1%, and rounds it up for printing.
+        """Searches for the smallest step that works, and rounds it up for printing.
 
         Integers grow as the step shrinks, so each trial's `reach` tells how much further the step
-        can go. The next trial stops 0.01% short of that, or bisects if that is known to fail.
+        can go. The next trial stops just short of that, or bisects if that is known to fail.
         """
         works = max(self.safe_step(x), self.settings.step)
         while (coded := self.at_step(works).attempt(x, position)) is None:
             works *= 2
         fails = self.settings.step
-        while coded.reach < 0.999 and works > 1.001 * fails:
-            step = works * coded.reach * 1.0001
+        while coded.reach * _CLOSE_ENOUGH < 1 and works > _CLOSE_ENOUGH * fails:
+            step = works * coded.reach * _TRIAL_MARGIN
             step = step if step > fails else math.sqrt(works) * math.sqrt(fails)
             if (trial := self.at_step(step).attempt(x, position)) is None:
                 fails = step
@@ -111,5 +115,5 @@ class BlockEncoder(NamedTuple):
         works = rounded_up(works)
         # Predictions differ from step to step, so a slightly larger step can still fail.
         while self.at_step(works).attempt(x, position) is None:
-            works = rounded_up(works * 1.01)
+            works = rounded_up(works * _BACK_OFF)
         return works

@@ -39,6 +39,7 @@ _WORKING_BYTES = 512 << 20  # of f32 copies, over all the arrays being coded at 
 _ALLOWED_EXCESS = 1.015  # of the RMS error over `error`, as in gpu/tkv2/encode.h
 _F32_ROUNDING = 0.7 * 2**-23  # bounds the RMS error of decoding and RoPE, as a share of the values
 _STEP_MARGIN = 0.98  # a retry aims a little under the allowed error, so that one mostly suffices
+_PEAK_MARGIN = 1.001  # rounding may carry a value this far past the peak
 _MAX_PARSING_THREADS = 4  # finding substreams is one cache miss after another
 
 
@@ -162,9 +163,8 @@ def _finest_step(peak: float) -> float:
     """Returns the finest step at which residuals, which span two peaks, fit TKV1's 24 bits.
 
     It is a power of two, so that constants of 16 bits come back exactly, and f32 can hold it.
-    The peak counts a thousandth more, for rounding.
     """
-    return float(2.0 ** max(math.frexp(peak * 1.001)[1] - 23, -149))
+    return float(2.0 ** max(math.frexp(peak * _PEAK_MARGIN)[1] - 23, -149))
 
 
 def _sink_div(step: float, finest: float) -> int:

@@ -22,6 +22,9 @@ from kvcodec.tkv2.jobs import BLOCK, QUAD, max_table_bytes
 _PIECE_TOKENS = 4 * BLOCK
 _MEASURING = Mode(_PIECE_TOKENS)  # for arrays that are only measured
 _MAX_LANES_OF_LONG_PIECES = 1 << 14  # a wider batch gets pieces of one block, to bound their size
+# A value is at most a symbol, an escape and raw bits: 48 bits, or 50 with what rANS adds. A block
+# also has a state for each lane, a directory entry for each tile, and padding.
+_MAX_VALUE_BITS, _BYTES_PER_LANE, _BYTES_PER_BLOCK = 50, 5, 24
 _MAX_UPLOADS = 16  # the last upload's decoding overlaps nothing, so it should be a small share
 
 
@@ -32,15 +35,11 @@ def header(layout: Layout, options: CodingOptions) -> Header:
 
 
 def max_bytes(header: Header) -> int:
-    """A value is at most a symbol, an escape and raw bits: 48 bits, or 50 with what rANS adds.
-
-    A block also has a state for each lane, a directory entry for each tile, and padding.
-    """
     arrays, total = header.layout.arrays, 0
     for (heads, tokens, dim), count in Counter((a.heads, a.tokens, a.dim) for a in arrays).items():
         lanes, values = heads * ceil_div(dim, QUAD), heads * tokens * dim
-        blocks = ceil_div(tokens, BLOCK) * (5 * lanes + 24)
-        total += count * (max_table_bytes(lanes) + blocks + values * 50 // 8)
+        blocks = ceil_div(tokens, BLOCK) * (_BYTES_PER_LANE * lanes + _BYTES_PER_BLOCK)
+        total += count * (max_table_bytes(lanes) + blocks + values * _MAX_VALUE_BITS // 8)
     return total
 
 
