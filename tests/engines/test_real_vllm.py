@@ -168,9 +168,8 @@ def test_two_ranks_restore_their_own_shards(tmp_path):
 
 def test_two_ranks_use_their_own_profiles(tmp_path):
     for rank in range(2):
-        options = ["--model", PYTHIA, "--windows", "3", "--shard", f"{rank}/2", "--text"]
-        texts = [str(path) for path in sorted(ROOT.glob("docs/*.md"))]
-        assert cli.main(["calibrate", *options, *texts, "--", f"{tmp_path}/{rank}.profile"]) == 0
+        options = ["--model", PYTHIA, "--windows", "3", "--shard", f"{rank}/2"]
+        assert cli.main(["calibrate", *options, f"{tmp_path}/{rank}.profile"]) == 0
     text = (ROOT / "samples/prompt.txt").read_text()
     # Here the likeliest next token leads by 1.5 nats, so a small error cannot change it.
     ids = transformers.AutoTokenizer.from_pretrained(PYTHIA).encode(text)[:205]
