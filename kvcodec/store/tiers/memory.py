@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import Entry
 from kvcodec.store.statistics import log
-from kvcodec.store.tiers.protocol import PrefixUse, Tier
+from kvcodec.store.tiers.protocol import Allocate, PrefixUse, Tier, unpooled
 
 DEFAULT_BYTES = 4 << 30
 _MIN_PINNED_BYTES = 1 << 18  # Smaller copies gain little from pinning.
@@ -78,8 +78,11 @@ class MemoryTier(Tier):
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         return [key in self._entries for key in keys]
 
-    def read(self, keys: Sequence[bytes]) -> list[Entry | None]:
+    def read(self, keys: Sequence[bytes], allocate: Allocate = unpooled) -> list[Entry | None]:
         return [self._entries.get(key) for key in keys]
+
+    def can_write(self) -> bool:
+        return self._budget > _BOOKKEEPING_BYTES
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         """Only one thread writes, so the room that is made stays free during the copy."""

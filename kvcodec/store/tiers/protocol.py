@@ -4,13 +4,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+import numpy as np
+
+from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
 
 # What a tier gives for a key: an entry that it kept, bytes that are still to be checked, an error
 # that concerns this entry alone, or None if there is no such entry.
 ReadResult: TypeAlias = Entry | memoryview | bytes | OSError | MemoryError | None
+Allocate: TypeAlias = Callable[[int], Bytes]  # gives a buffer of that size, to read an entry into
 _TIME_STEP_NS = 100  # Some file systems keep no finer times.
 _CLOCK_SKEW_NS = 10**9  # The clocks of hosts that share a directory may differ by this much.
+
+
+def unpooled(size: int) -> Bytes:
+    return np.empty(size, np.uint8)
 
 
 class PrefixUse:
@@ -56,7 +64,7 @@ def eviction_order() -> Callable[[Listed], tuple[bool, int]]:
 class Tier(Protocol):
     """A place for entries. Its methods raise OSError when it cannot be reached, or is full.
 
-    Any thread may call them, but a store has only one `write` in progress at a time.
+    Several threads may be in any of them at once, `read` and `write` too.
 
     Attributes:
         name: its URL without secrets, for messages and statistics.
@@ -71,8 +79,11 @@ class Tier(Protocol):
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         """Tells for each key whether there is an entry, without reading it."""
 
-    def read(self, keys: Sequence[bytes]) -> Sequence[ReadResult]:
-        """Returns a result for each key."""
+    def read(self, keys: Sequence[bytes], allocate: Allocate = unpooled) -> Sequence[ReadResult]:
+        """Returns a result for each key. Bytes go straight into buffers from `allocate`."""
+
+    def can_write(self) -> bool:
+        """Tells cheaply whether a write could succeed, so that nothing is compressed in vain."""
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         """Stores an entry, unless the key has one. Returns False if there is no room for it.
