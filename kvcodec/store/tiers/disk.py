@@ -15,13 +15,19 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
 from kvcodec.store.tiers.disk_sharing import Ledger, Record, share_like_folder
-from kvcodec.store.tiers.protocol import Listed, PrefixUse, ReadResult, SharedTier, eviction_order
+from kvcodec.store.tiers.protocol import (
+    Allocate,
+    Listed,
+    PrefixUse,
+    ReadResult,
+    SharedTier,
+    eviction_order,
+    unpooled,
+)
 
 _FILE_NAME = re.compile(r"([0-9a-f]{64})\.kvs")
 _ALLOCATION_BYTES = 4096  # File systems commonly allocate in units of this size.
@@ -73,19 +79,22 @@ class DiskTier(SharedTier):
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         return [os.access(self._path(key), os.F_OK) for key in keys]
 
-    def read(self, keys: Sequence[bytes], max_bytes: int = MAX_BYTES) -> list[ReadResult]:
+    def read(
+        self, keys: Sequence[bytes], allocate: Allocate = unpooled, max_bytes: int = MAX_BYTES
+    ) -> list[ReadResult]:
         results: list[ReadResult] = []
         for key in keys:
             try:
-                results.append(self._read(key, max_bytes))
+                results.append(self._read(key, allocate, max_bytes))
             except (OSError, MemoryError) as error:
                 results.append(error.with_traceback(None))  # It would keep `results` alive.
         return results
 
     def headers(self, keys: Sequence[bytes]) -> list[bytes]:
-        return [bytes(h) for h in self.read(keys, HEADER_BYTES) if isinstance(h, memoryview)]
+        starts = self.read(keys, max_bytes=HEADER_BYTES)
+        return [bytes(start) for start in starts if isinstance(start, memoryview)]
 
-    def _read(self, key: bytes, max_bytes: int) -> memoryview | bytes | None:
+    def _read(self, key: bytes, allocate: Allocate, max_bytes: int) -> memoryview | bytes | None:
         """Returns the start of a file, or None if there is none. A pipe or a device is empty."""
         try:
             descriptor = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
@@ -97,7 +106,7 @@ class DiskTier(SharedTier):
                 return b""
             if status.st_size > MAX_BYTES:  # Its header tells a later version from damage.
                 max_bytes = HEADER_BYTES
-            data, done = np.empty(min(status.st_size, max_bytes), np.uint8).data, 0
+            data, done = allocate(min(status.st_size, max_bytes)).data, 0
             while done < len(data) and (count := os.readv(descriptor, [data[done:]])):
                 done += count
             return data[:done]
@@ -112,6 +121,12 @@ class DiskTier(SharedTier):
                     os.utime(self._path(key), ns=(used_ns, used_ns))
                 except PermissionError:  # Only its owner may choose the time.
                     os.utime(self._path(key))
+
+    def can_write(self) -> bool:
+        folder = self._entries
+        while not os.path.lexists(folder):  # A write makes what is missing.
+            folder = folder.parent
+        return os.access(folder, os.W_OK | os.X_OK) and self._ledger.admits(_cost(HEADER_BYTES))
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         cost = _cost(entry.size)

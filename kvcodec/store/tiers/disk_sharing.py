@@ -69,6 +69,19 @@ class Ledger:
                 return record.budget
         return DEFAULT_BYTES
 
+    def admits(self, cost: int) -> bool:
+        """Tells, without the lock, whether the ledger is ours to change, and `cost` bytes fit."""
+        try:
+            descriptor = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            return cost <= self.budget()
+        except OSError:
+            return False
+        try:
+            return not _LATER_STATE.match(Record.read(descriptor).state) and cost <= self.budget()
+        finally:
+            os.close(descriptor)
+
     @contextlib.contextmanager
     def transaction(self, count: Callable[[], int]) -> Iterator[Record]:
         """Keeps other writers out while the caller changes the directory and the record.
