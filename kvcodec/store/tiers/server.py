@@ -7,11 +7,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, unquote
 
-import numpy as np
-
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
-from kvcodec.store.tiers.protocol import Listed, PrefixUse, ReadResult, SharedTier
+from kvcodec.store.tiers.protocol import (
+    Allocate,
+    Listed,
+    PrefixUse,
+    ReadResult,
+    SharedTier,
+    unpooled,
+)
 from kvcodec.store.tiers.server_nodes import Address, Command, Nodes
 from kvcodec.store.units import seconds
 
@@ -79,7 +84,7 @@ class ServerTier(SharedTier):
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         return [reply == 1 for reply in self._each("EXISTS", keys)]
 
-    def read(self, keys: Sequence[bytes]) -> list[ReadResult]:
+    def read(self, keys: Sequence[bytes], allocate: Allocate = unpooled) -> list[ReadResult]:
         """Asks for the entries' sizes, and then for their bytes in slices."""
         results: list[ReadResult] = []
         slices: list[tuple[int, Command]] = []  # Each has the index of its key.
@@ -89,7 +94,7 @@ class ServerTier(SharedTier):
             if not isinstance(size, int) or not 0 < size <= MAX_BYTES:
                 results.append(b"" if exists else None)
                 continue
-            results.append(buffer := np.empty(size, np.uint8).data)
+            results.append(buffer := allocate(size).data)
             for start in range(0, size, _SLICE_BYTES):
                 words = ("GETRANGE", _name(keys[index]), start, start + _SLICE_BYTES - 1)
                 slices.append((index, Command(words, buffer[start : start + _SLICE_BYTES])))
@@ -101,6 +106,10 @@ class ServerTier(SharedTier):
 
     def headers(self, keys: Sequence[bytes]) -> list[bytes]:
         return [reply for reply in self._each("GETRANGE", keys, 0, HEADER_BYTES - 1) if reply]
+
+    def can_write(self) -> bool:
+        self._each("SET", [b""], b"", "XX")  # No entry has this key, so nothing is stored.
+        return True
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         expiry = ("EX", self._ttl) if self._ttl else ()
