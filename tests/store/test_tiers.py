@@ -7,6 +7,7 @@ from kvcodec import KVCodecError
 from kvcodec.store.entry import Entry
 from kvcodec.store.tiers import memory, open_tier
 from kvcodec.store.tiers.protocol import PrefixUse
+from kvcodec.store.tiers.server_socket import Tls
 
 
 @pytest.mark.parametrize(
@@ -33,24 +34,28 @@ def test_a_directorys_url_may_hold_any_character(tmp_path, written, meant):
             "valkeys://kv:p@ss#[w]:+%2F℀@127.0.0.1:1,[::1]:2,[::1]/3?ssl_check_hostname=False",
             "valkeys://127.0.0.1:1,[::1]:2,[::1]/3",
             [("127.0.0.1", 1), ("::1", 2), ("::1", 6379)],
-            {"username": "kv", "password": "p@ss#[w]:+/℀", "db": 3, "ssl_check_hostname": False},
+            {
+                "username": "kv",
+                "password": "p@ss#[w]:+/℀",
+                "db": 3,
+                "tls": Tls(check_hostname=False),
+            },
         ),
         (
             "redis://:@127.0.0.1:1?ttl=1h",
             "redis://127.0.0.1:1",
             [("127.0.0.1", 1)],
-            {"username": None, "password": None, "ssl": False},
+            {"username": "", "password": "", "tls": None},
         ),
     ],
     ids=["bare", "everything", "empty credentials"],
 )
 def test_a_servers_url_is_parsed(monkeypatch, url, name, seeds, options):
-    pytest.importorskip("valkey")
     made = []
     monkeypatch.setattr("kvcodec.store.tiers.server.Nodes", lambda *given: made.append(given))
     assert open_tier(url, None, timeout=1).name == name
     ((parsed_seeds, _, parsed_options),) = made
-    assert parsed_seeds == seeds and options.items() <= parsed_options.items()
+    assert parsed_seeds == seeds and options.items() <= parsed_options._asdict().items()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,6 @@ def test_a_servers_url_is_parsed(monkeypatch, url, name, seeds, options):
     ],
 )
 def test_a_malformed_servers_url_is_refused_without_being_shown(rest):
-    pytest.importorskip("valkey")
     with pytest.raises(KVCodecError, match="host:port") as caught:
         opened(f"redis://{rest}")
     assert "secret" not in str(caught.value) and not caught.value.__context__

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import SplitResult, unquote
 
 from kvcodec.errors import KVCodecError, brief
@@ -17,13 +16,23 @@ from kvcodec.store.tiers.protocol import (
     SharedTier,
     unpooled,
 )
-from kvcodec.store.tiers.server_nodes import Address, Command, Nodes
+from kvcodec.store.tiers.server_connection import (
+    LIST_REPLY_BYTES,
+    PIPELINE_BYTES,
+    Command,
+    Login,
+    Refusal,
+    Reply,
+    Word,
+)
+from kvcodec.store.tiers.server_nodes import Nodes
+from kvcodec.store.tiers.server_socket import Address, Tls
 from kvcodec.store.units import seconds
 
 _PREFIX = b"kvcodec:"
 _NAME = re.compile(_PREFIX + rb"([0-9a-f]{64})")
 _DEFAULT_PORT = 6379
-_SLICE_BYTES = 1 << 18  # Slices that stay in the processor's cache read twice as fast as entries.
+_SLICE_BYTES = PIPELINE_BYTES // 2  # The server prepares one slice while another is received.
 _SCAN_KEYS = 1000  # One SCAN looks at this many keys, which keeps other clients' waits short.
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _FORM = "a server's url is redis://[user:password@]host:port[/db]; percent-encode the password"
@@ -54,10 +63,8 @@ class ServerTier(SharedTier):
         if url.username and url.password is None:
             raise KVCodecError("a password follows a colon, as in redis://:password@host:port")
         seeds, tls = [_address(h) for h in hosts.split(",")], url.scheme in ("rediss", "valkeys")
-        options: dict[str, object] = {"db": int(db or 0), "ssl": tls, "ssl_check_hostname": True}
-        options["username"] = unquote(url.username or "") or None
-        options["password"] = unquote(url.password or "") or None
-        options["socket_timeout"] = options["socket_connect_timeout"] = timeout
+        files: dict[str, str] = {}
+        check_hostname = True
         self._ttl = 0
         for name, value in query:
             if name == "ttl":
@@ -65,9 +72,9 @@ class ServerTier(SharedTier):
             elif tls and name in _TLS_FILES:
                 if not Path(value).is_file():
                     raise KVCodecError(f"{name} must be a file, and {brief(value)} is not")
-                options[name] = value
+                files[name.removeprefix("ssl_")] = value
             elif tls and name == "ssl_check_hostname" and value.lower() in ("true", "false"):
-                options[name] = value.lower() == "true"
+                check_hostname = value.lower() == "true"
             else:
                 raise KVCodecError(
                     f"the option {brief(name)} is not understood: a server takes ttl, and with "
@@ -75,9 +82,15 @@ class ServerTier(SharedTier):
                     "is its own maxmemory"
                 )
         self.name = f"{url.scheme}://{hosts}/{db}".removesuffix("/")
-        self._nodes = Nodes(seeds, timeout, options)
+        login = Login(
+            username=unquote(url.username or ""),
+            password=unquote(url.password or ""),
+            db=int(db or 0),
+            tls=Tls(**files, check_hostname=check_hostname) if tls else None,
+        )
+        self._nodes = Nodes(seeds, timeout, login)
 
-    def _each(self, verb: str, keys: Sequence[bytes], *arguments: object) -> list[Any]:
+    def _each(self, verb: str, keys: Sequence[bytes], *arguments: Word) -> list[Reply]:
         """Sends one command for each key, and returns the replies."""
         return _accepted(self._nodes.route([Command((verb, _name(k), *arguments)) for k in keys]))
 
@@ -94,21 +107,33 @@ class ServerTier(SharedTier):
             if not isinstance(size, int) or not 0 < size <= MAX_BYTES:
                 results.append(b"" if exists else None)
                 continue
-            results.append(buffer := allocate(size).data)
+            try:
+                results.append(buffer := allocate(size).data)
+            except MemoryError as error:
+                results.append(error.with_traceback(None))  # That would keep the buffers alive.
+                continue
+            name = _name(keys[index])
             for start in range(0, size, _SLICE_BYTES):
-                words = ("GETRANGE", _name(keys[index]), start, start + _SLICE_BYTES - 1)
+                # The last slice asks for a byte too many, to notice a longer entry in its place.
+                words = ("GETRANGE", name, start, min(start + _SLICE_BYTES - 1, size))
                 slices.append((index, Command(words, buffer[start : start + _SLICE_BYTES])))
         replies = _accepted(self._nodes.route([command for _, command in slices]))
         for (index, command), reply in zip(slices, replies, strict=True):
-            if reply is not command.into:  # The entry was evicted meanwhile.
+            if reply is not command.into:  # The entry was evicted or replaced meanwhile.
                 results[index] = None
         return results
 
     def headers(self, keys: Sequence[bytes]) -> list[bytes]:
-        return [reply for reply in self._each("GETRANGE", keys, 0, HEADER_BYTES - 1) if reply]
+        replies = self._each("GETRANGE", keys, 0, HEADER_BYTES - 1)
+        return [reply for reply in replies if reply and isinstance(reply, bytes)]
 
     def can_write(self) -> bool:
-        self._each("SET", [b""], b"", "XX")  # No entry has this key, so nothing is stored.
+        """Has each primary replace a key that never exists, and raises the first refusal.
+
+        A prefix's entries are spread over a whole cluster, so one primary that refuses is enough.
+        """
+        names = self._nodes.key_on_each_primary(_PREFIX + b"probe")
+        _accepted(self._nodes.route([Command(("SET", name, b"", "XX")) for name in names]))
         return True
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
@@ -131,9 +156,8 @@ class ServerTier(SharedTier):
         for node in self._nodes.primaries():
             cursor = None
             while cursor != b"0":
-                scan = Command(("SCAN", cursor or 0, "MATCH", _PREFIX + b"*", "COUNT", _SCAN_KEYS))
-                ((cursor, names),) = _accepted(self._nodes.send(node, [scan]))
-                names = [name for name in set(names) - seen if _NAME.fullmatch(name)]
+                cursor, names = self._scan(node, cursor or b"0")
+                names = list(set(names) - seen)
                 seen.update(names)
                 # Unlike STRLEN, these two do not count as a use.
                 idle, sizes = (
@@ -141,16 +165,26 @@ class ServerTier(SharedTier):
                     for verb in (("OBJECT", "IDLETIME"), ("MEMORY", "USAGE"))
                 )
                 for name, age, size in zip(names, idle, _accepted(sizes), strict=True):
-                    if size is not None:
+                    if isinstance(size, int):
                         age = age if isinstance(age, int) else 0  # An LFU policy keeps no age.
                         key = bytes.fromhex(name.removeprefix(_PREFIX).decode())
                         yield Listed(used_ns=time.time_ns() - age * 10**9, key=key, size=size)
 
+    def _scan(self, node: Address, cursor: bytes) -> tuple[bytes, list[bytes]]:
+        """Returns the next cursor, and the names of some entries."""
+        words = ("SCAN", cursor, "MATCH", _PREFIX + b"*", "COUNT", _SCAN_KEYS)
+        match _accepted(self._nodes.send(node, [Command(words, max_reply=LIST_REPLY_BYTES)])):
+            case [[bytes(following), list(names)]]:
+                return following, [n for n in names if isinstance(n, bytes) and _NAME.fullmatch(n)]
+        raise OSError("the server's list of keys is not understood")
+
     def budget(self) -> int | None:
         limits = []
         for node in self._nodes.primaries():
-            (reply,) = self._nodes.send(node, [Command(("INFO", "memory"))])
-            limit = isinstance(reply, bytes) and re.search(rb"\bmaxmemory:([0-9]+)", reply)
+            (reply,) = self._nodes.send(
+                node, [Command(("INFO", "memory"), max_reply=LIST_REPLY_BYTES)]
+            )
+            limit = isinstance(reply, bytes) and re.search(rb"\bmaxmemory:([0-9]{1,20})", reply)
             limits.append(int(limit[1]) if limit else 0)
         return sum(limits) if all(limits) else None
 
@@ -158,11 +192,11 @@ class ServerTier(SharedTier):
         self._nodes.close()
 
 
-def _accepted(replies: list[Any]) -> list[Any]:
+def _accepted(replies: list[Reply]) -> list[Reply]:
     """Raises a refusal. Only a key of another type reads as empty, and so counts as damaged."""
     for index, reply in enumerate(replies):
-        if isinstance(reply, Exception):
-            if not str(reply).startswith("WRONGTYPE"):
+        if isinstance(reply, Refusal):
+            if not reply.startswith("WRONGTYPE"):
                 raise OSError(f"the server refused: {reply}")
             replies[index] = b""
     return replies
