@@ -1,15 +1,16 @@
 """The tier in a Valkey or Redis server or cluster, against real servers on loopback."""
 
+import contextlib
 import signal
-import subprocess
 
 import pytest
 from support import servers
 from support.caches import assert_same
-from support.servers import Server, wait_until
+from support.servers import Server, certificate, wait_until
 from support.stores import IDS, SPAN, head, opened
 
 from kvcodec import KVCodecError, cli
+from kvcodec.store.tiers import open_tier
 
 pytestmark = pytest.mark.skipif(not servers.PROGRAM, reason=servers.MISSING)
 PASSWORD, ENCODED = "p@ss/w:rd?", "p%40ss%2Fw%3Ard%3F"
@@ -145,13 +146,32 @@ def test_passwords(tmp_path, small, caplog, capsys):
     assert "password" in told and "guessed" not in told
 
 
-def certificate(folder, name, subject):
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    key, cert = folder / f"{name}.key", folder / f"{name}.crt"
-    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}"]
-    files = ["-keyout", key, "-out", cert]
-    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
-    return cert, key
+def tier_at(url):
+    return contextlib.closing(open_tier(url, None, timeout=2))
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("CONFIG SET maxmemory 1", "OOM"),
+        ("CONFIG SET min-replicas-to-write 1", "NOREPLICAS"),
+        ("ACL SETUSER default -@write", "NOPERM"),
+        ("REPLICAOF 127.0.0.1 {spare}", "READONLY"),
+    ],
+)
+def test_a_server_that_takes_no_writes_says_so_beforehand(server, command, cause):
+    with tier_at(server.url) as tier:
+        assert tier.can_write() and not server.client.dbsize()
+        server.client.execute_command(*command.format(spare=server.spare).split())
+        with pytest.raises(OSError, match=cause):
+            tier.can_write()
+
+
+def test_a_connection_that_was_closed_while_idle_is_replaced(server):
+    with tier_at(server.url) as tier:
+        assert tier.can_write()
+        assert server.client.client_kill_filter(_type="normal", skipme=True) == 1
+        assert tier.can_write()
 
 
 def test_tls(tmp_path, small):
@@ -178,6 +198,15 @@ def test_a_cluster(tmp_path, small, capsys):
         assert all(node.client.dbsize() for node in nodes)
         assert cli.main(["store", "verify", url]) == 0
         assert "ok, 32 entries" in capsys.readouterr().out
+
+        with tier_at(url) as tier:
+            for node in nodes:
+                assert tier.can_write()
+                node.client.config_set("maxmemory", 1)
+                with pytest.raises(OSError, match="OOM"):
+                    tier.can_write()
+                node.client.config_set("maxmemory", 0)
+        assert sum(node.client.dbsize() for node in nodes) == 32
 
         with opened(url, lossless=True, chunk_tokens=8, timeout=0.5) as store:
             assert store.lookup(IDS) == 256

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import socket
 import subprocess
+import threading
 import time
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
@@ -85,3 +86,69 @@ def cluster(folder, **settings):
             node.cluster("MEET", "127.0.0.1", other.port, other.spare)
         wait_until(lambda: all(b"cluster_state:ok" in node.cluster("INFO") for node in nodes))
         yield nodes
+
+
+@contextlib.contextmanager
+def listening(serve):
+    """Yields a free port, and calls `serve(socket)` on a thread for each connection to it."""
+    listener, accepted, threads = socket.create_server(("127.0.0.1", 0)), [], []
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)  # A link holds few bytes.
+
+    def serve_until_closed(connection):
+        with connection, contextlib.suppress(OSError):
+            serve(connection)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                accepted.append(listener.accept()[0])
+                threads.append(threading.Thread(target=serve_until_closed, args=accepted[-1:]))
+                threads[-1].start()
+
+    acceptor = threading.Thread(target=accept)
+    acceptor.start()
+    with listener:
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
+            acceptor.join()
+            for connection, thread in zip(accepted, threads, strict=True):
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+                thread.join()
+
+
+class Link:
+    """Relays connections to a port, as the `serve` of `listening`.
+
+    `pace` maps "requests" or "replies" to the bytes that a connection passes every 20 ms.
+    """
+
+    def __init__(self, port):
+        self.port, self.pace = port, {}
+
+    def __call__(self, near):
+        with socket.create_connection(("127.0.0.1", self.port)) as far:
+            replies = threading.Thread(target=self._relay, args=(far, near, "replies"))
+            replies.start()
+            self._relay(near, far, "requests")
+            replies.join()
+
+    def _relay(self, source, target, direction):
+        with contextlib.suppress(OSError):
+            while source.recv(1, socket.MSG_PEEK):
+                if direction in self.pace:
+                    time.sleep(0.02)
+                target.sendall(source.recv(self.pace.get(direction, 1 << 20)))
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+
+def certificate(folder, name, subject):
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    key, cert = folder / f"{name}.key", folder / f"{name}.crt"
+    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}"]
+    files = ["-keyout", key, "-out", cert]
+    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
+    return cert, key
