@@ -168,9 +168,9 @@ def test_a_trickle_is_given_up(server, call, tls):
 def test_a_trickling_handshake_is_given_up(server, tls, pace):
     with listening(link := Link(server.spare if tls else server.port)) as port:
         link.pace["replies"] = pace
-        with tier_at(f"redis{'s' * tls}://kv:guess@127.0.0.1:{port}", 0.2) as tier:
-            with pytest.raises(TimeoutError):
-                tier.can_write()
+        url = f"{'rediss' if tls else 'redis'}://kv:guess@127.0.0.1:{port}"
+        with tier_at(url, 0.2) as tier, pytest.raises(TimeoutError):
+            tier.can_write()
 
 
 def test_a_slow_link_may_take_several_timeouts_for_an_entry(server):
@@ -203,9 +203,12 @@ def test_a_malformed_reply_is_refused(reply, cause):
         connection.recv(1000)
         connection.sendall(reply)
 
-    with listening(answer) as port, tier_at(f"redis://127.0.0.1:{port}") as tier:
-        with pytest.raises(ConnectionError, match=cause):
-            tier.read([KEY])
+    with (
+        listening(answer) as port,
+        tier_at(f"redis://127.0.0.1:{port}") as tier,
+        pytest.raises(ConnectionError, match=cause),
+    ):
+        tier.read([KEY])
 
 
 def test_a_forked_child_makes_its_own_connection(server):
