@@ -39,6 +39,13 @@ def server(shared_server):
     return shared_server
 
 
+@pytest.fixture(params=["in slices", "whole"])
+def reading(request, monkeypatch):
+    """Chooses how large entries are read, whichever server is installed."""
+    whole = request.param == "whole"
+    monkeypatch.setattr("kvcodec.store.tiers.server_nodes._is_zero_copy", lambda _: whole)
+
+
 def tier_at(url, timeout=10):
     return contextlib.closing(open_tier(url, None, timeout))
 
@@ -61,9 +68,13 @@ def write(tier, key, data):
     assert tier.write(key, SimpleNamespace(data=data), PrefixUse([key], "cpu"))
 
 
-@pytest.mark.parametrize("tls", [False, True])
-def test_threads_read_entries_of_any_size_into_the_given_buffers(server, tls):
-    sizes = [1, 2, 4095, 4096, MIB - 1, MIB, MIB + 1, 2 * MIB, 5 * MIB + 3, *range(100, 700)]
+@pytest.mark.parametrize(
+    ("reading", "tls"),
+    [("in slices", False), ("whole", False), ("whole", True)],
+    indirect=["reading"],
+)
+def test_threads_read_entries_of_any_size_into_the_given_buffers(server, reading, tls):
+    sizes = [1, 2, 4095, 4096, MIB - 1, MIB, MIB + 1, 2 * MIB, 3 * MIB + 3, *range(100, 700)]
     entries = {size.to_bytes(32, "big"): noise(size) for size in sizes}
 
     def read(_):
@@ -75,12 +86,12 @@ def test_threads_read_entries_of_any_size_into_the_given_buffers(server, tls):
         for result, buffer, data in zip(results, given, entries.values(), strict=True):
             assert result.obj is buffer and np.array_equal(buffer, data)
 
-    with linked(server, 10, tls) as (tier, _), ThreadPoolExecutor(6) as threads:
+    with linked(server, 10, tls) as (tier, _), ThreadPoolExecutor(5) as threads:
         list(threads.map(lambda key: write(tier, key, entries[key]), entries))
-        list(threads.map(read, range(6)))
+        list(threads.map(read, range(5)))
 
 
-def test_an_entry_is_not_copied_on_its_way(server):
+def test_an_entry_is_not_copied_on_its_way(server, reading):
     data, buffer = noise(8 * MIB), unpooled(8 * MIB)
     with tier_at(server.url) as tier:
         assert tier.can_write()
@@ -95,7 +106,7 @@ def test_an_entry_is_not_copied_on_its_way(server):
 
 
 @pytest.mark.parametrize("replacement", [None, MIB, 3 * MIB + 6])
-def test_an_entry_that_changes_during_a_read_is_a_miss(server, replacement):
+def test_an_entry_that_changes_during_a_read_is_a_miss(server, reading, replacement):
     def allocate(size):
         server.client.delete(NAME)
         if replacement:
@@ -127,7 +138,18 @@ def test_reading_makes_a_nearly_full_server_evict_nothing(server):
     assert not server.client.info()["evicted_keys"]
 
 
-def test_threads_ask_for_8_mib_together_and_give_up_together(server):
+def test_only_valkey_9_is_asked_for_whole_entries_and_only_up_to_16_mib(server):
+    version = server.client.info().get("valkey_version", "0")
+    with tier_at(server.url) as tier:
+        for size in (16 * MIB, 16 * MIB + 1):
+            server.client.set(NAME, bytes(size))
+            assert tier.read([KEY])[0].nbytes == size
+    slices = server.client.info("commandstats")["cmdstat_getrange"]["calls"]
+    assert slices == (17 if int(version.split(".")[0]) >= 9 else 16 + 17)
+
+
+@pytest.mark.parametrize("reading", ["in slices"], indirect=True)
+def test_threads_ask_for_8_mib_together_and_give_up_together(server, reading):
     def read(_):
         def allocate(size):
             sizes_known.wait()
@@ -144,7 +166,7 @@ def test_threads_ask_for_8_mib_together_and_give_up_together(server):
 
 
 CALLS = {
-    "a read": ("replies", 1000, lambda tier: tier.read([KEY])),
+    "a read": ("replies", 4000, lambda tier: tier.read([KEY])),
     "small replies": ("replies", 4, lambda tier: tier.holds([KEY] * 100)),
     "a write": ("requests", 1000, lambda tier: write(tier, KEY, noise(MIB))),
 }
@@ -191,9 +213,9 @@ def test_a_slow_link_may_take_several_timeouts_for_an_entry(server):
         (b"HTTP/1.1 400 Bad Request\r\n", "not that of"),
         (b"$many\r\n", "invalid literal"),
         (b"$1\r\nab\r\n", "longer than it says"),
-        (b":1\r\n:1\r\n", "more replies"),
+        (b":1\r\n" * 3, "more replies"),
         (b"$5\r\nab", "closed"),
-        (b"*1\r\n*2\r\n:0\r\n:16383\r\n", "map of the cluster"),
+        (b"*1\r\n*2\r\n:0\r\n:16383\r\n+OK\r\n", "map of the cluster"),
         (b"-LOADING the dataset\r\n", "LOADING"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

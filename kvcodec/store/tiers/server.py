@@ -33,6 +33,7 @@ _PREFIX = b"kvcodec:"
 _NAME = re.compile(_PREFIX + rb"([0-9a-f]{64})")
 _DEFAULT_PORT = 6379
 _SLICE_BYTES = PIPELINE_BYTES // 2  # The server prepares one slice while another is received.
+_WHOLE_BYTES = 1 << 24  # An entry up to this size is one slice, if the server need not copy it.
 _SCAN_KEYS = 1000  # One SCAN looks at this many keys, which keeps other clients' waits short.
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _FORM = "a server's url is redis://[user:password@]host:port[/db]; percent-encode the password"
@@ -40,6 +41,17 @@ _FORM = "a server's url is redis://[user:password@]host:port[/db]; percent-encod
 
 def _name(key: bytes) -> bytes:
     return _PREFIX + key.hex().encode()
+
+
+def _slices(name: bytes, buffer: memoryview, zero_copy: bool) -> Iterator[Command]:
+    """Yields the commands that read an entry into a buffer of its size."""
+    if zero_copy and _SLICE_BYTES < len(buffer) <= _WHOLE_BYTES:
+        yield Command(("GET", name), buffer, max_reply=_WHOLE_BYTES)
+        return
+    for start in range(0, len(buffer), _SLICE_BYTES):
+        # The last slice asks for a byte too many, to notice a longer entry in its place.
+        last = min(start + _SLICE_BYTES - 1, len(buffer))
+        yield Command(("GETRANGE", name, start, last), buffer[start : start + _SLICE_BYTES])
 
 
 def _address(text: str) -> Address:
@@ -101,6 +113,7 @@ class ServerTier(SharedTier):
         """Asks for the entries' sizes, and then for their bytes in slices."""
         results: list[ReadResult] = []
         slices: list[tuple[int, Command]] = []  # Each has the index of its key.
+        zero_copy = self._nodes.zero_copy()
         asked = [Command((verb, _name(key))) for key in keys for verb in ("STRLEN", "EXISTS")]
         sizes = _accepted(self._nodes.route(asked))
         for index, (size, exists) in enumerate(zip(sizes[::2], sizes[1::2], strict=True)):
@@ -112,11 +125,7 @@ class ServerTier(SharedTier):
             except MemoryError as error:
                 results.append(error.with_traceback(None))  # That would keep the buffers alive.
                 continue
-            name = _name(keys[index])
-            for start in range(0, size, _SLICE_BYTES):
-                # The last slice asks for a byte too many, to notice a longer entry in its place.
-                words = ("GETRANGE", name, start, min(start + _SLICE_BYTES - 1, size))
-                slices.append((index, Command(words, buffer[start : start + _SLICE_BYTES])))
+            slices += [(index, each) for each in _slices(_name(keys[index]), buffer, zero_copy)]
         replies = _accepted(self._nodes.route([command for _, command in slices]))
         for (index, command), reply in zip(slices, replies, strict=True):
             if reply is not command.into:  # The entry was evicted or replaced meanwhile.

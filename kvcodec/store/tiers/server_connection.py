@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from kvcodec.store.tiers.server_socket import Address, ProgressSocket, Tls
 
-PIPELINE_BYTES = 1 << 21  # A connection has asked for at most this much that it has not received.
+PIPELINE_BYTES = 1 << 21  # A connection waits for at most this much, or for one larger reply.
 SMALL_REPLY_BYTES = 1 << 12  # This holds any number, status or refusal.
 LIST_REPLY_BYTES = 1 << 23  # This holds the map of a cluster with a range for every hash slot.
 _MAX_NESTING = 8

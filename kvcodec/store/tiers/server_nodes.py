@@ -30,6 +30,7 @@ class _Owners(NamedTuple):
     range_ends: list[int]  # the last hash slot of each range, in order
     addresses: list[Address]
     expires: float = math.inf  # when to ask again, by the monotonic clock
+    zero_copy: bool = False  # whether the node that was asked sends a GET's reply without a copy
 
     def of(self, key: bytes) -> Address:
         """Finds a key's primary. The key must have no hash tag, which is a part in braces."""
@@ -107,6 +108,10 @@ class Nodes:
         """Lists the known nodes, starting with the one that failed longest ago."""
         return sorted(self._failed_at.copy(), key=self._failed_at.__getitem__)
 
+    def zero_copy(self) -> bool:
+        """Tells whether the reply to a GET takes none of the server's memory."""
+        return self._current_owners().zero_copy
+
     def primaries(self) -> list[Address]:
         return sorted(set(self._current_owners().addresses))
 
@@ -138,12 +143,17 @@ class Nodes:
 
     def _ask(self, address: Address) -> _Owners:
         """Asks one node for the owners, and remembers them and their replicas."""
-        (reply,) = self.send(address, [Command(("CLUSTER", "SLOTS"), max_reply=LIST_REPLY_BYTES)])
+        questions = [("CLUSTER", "SLOTS"), ("HELLO",)]
+        reply, hello = self.send(
+            address, [Command(q, max_reply=LIST_REPLY_BYTES) for q in questions]
+        )
+        zero_copy = _is_zero_copy(hello)
         if not isinstance(reply, list) or not reply:  # The server is not part of a cluster.
-            self._owners = owners = _Owners(range_ends=[0], addresses=[address])
+            self._owners = owners = _Owners([0], [address], zero_copy=zero_copy)
             return owners
         ranges = sorted(_slot_range(each, asked=address) for each in reply)
-        owners = _Owners([last for last, _ in ranges], [nodes[0] for _, nodes in ranges])
+        ends, primaries = [last for last, _ in ranges], [nodes[0] for _, nodes in ranges]
+        owners = _Owners(ends, primaries, zero_copy=zero_copy)
         known = [node for _, nodes in ranges for node in nodes]
         if len(set(owners.addresses)) == 1:
             # Once the only primary is down, only a replica that is known can name the new one.
@@ -178,6 +188,15 @@ def _slot_range(reply: Reply, asked: Address) -> tuple[int, list[Address]]:
         case [_, int(last), *nodes] if nodes:
             return last, [address_of(node) for node in nodes]
     raise ConnectionError(_BAD_MAP)
+
+
+def _is_zero_copy(hello: Reply) -> bool:
+    """Since version 9, Valkey sends a large value from where it is stored. GETRANGE still copies."""
+    match hello:
+        case [b"server", b"valkey", b"version", bytes(version), *_]:
+            major = re.match(rb"[0-9]{1,3}", version)
+            return major is not None and int(major[0]) >= 9
+    return False
 
 
 def _read_only(replies: Sequence[Reply]) -> bool:

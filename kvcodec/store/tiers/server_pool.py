@@ -2,7 +2,8 @@
 
 A server holds a reply in memory until it is sent, and evicts entries to make room for that. So at
 most `_READERS` threads read entries at a time, each with up to `PIPELINE_BYTES` on the way. These
-8 MiB fill a link of 67 Gbit/s whose round trip takes a millisecond.
+8 MiB fill a link of 67 Gbit/s whose round trip takes a millisecond. A larger reply, which
+is only asked of a server that holds no copy of it, is alone on its connection.
 """
 
 import contextlib
