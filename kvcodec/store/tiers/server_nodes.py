@@ -191,7 +191,7 @@ def _slot_range(reply: Reply, asked: Address) -> tuple[int, list[Address]]:
 
 
 def _is_zero_copy(hello: Reply) -> bool:
-    """Since version 9, Valkey sends a large value from where it is stored. GETRANGE still copies."""
+    """Valkey 9 and later send a large value from where it is stored. GETRANGE still copies."""
     match hello:
         case [b"server", b"valkey", b"version", bytes(version), *_]:
             major = re.match(rb"[0-9]{1,3}", version)
