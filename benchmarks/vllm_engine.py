@@ -20,7 +20,7 @@ import psutil
 VOCABULARY = 2000  # the ids that prompts are drawn from
 RUNNING = 16  # the requests that are decoding when a miss arrives
 START_SECONDS, CALL_SECONDS = 600, 90  # an engine that takes longer has stalled
-STALLED_SHUTDOWN_SECONDS = 4  # vLLM kills its engine after 5
+STALLED_SHUTDOWN_SECONDS = 4  # by default, vLLM kills its engine after 5
 
 
 def prompt(seed, length):

@@ -85,10 +85,10 @@ def parse_options():
     return options
 
 
-def kvcodec_connector(settings, module="vllm_probe"):
+def kvcodec_connector(settings):
     return {
         "kv_connector": "KVCodecConnector",
-        "kv_connector_module_path": module,
+        "kv_connector_module_path": "kvcodec.integrations.vllm",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": {"weights": "random"} | settings,
@@ -226,8 +226,7 @@ class Benchmark:
         call, earlier = self.own.call, list(self.store_path.glob("*"))
         call("forget")
         url = (self.store_path / str(next(self.seeds))).as_uri() if "file" in setting else None
-        settings = {"url": url or "memory://", "max_bytes": max_bytes, "weights": "random"}
-        call("in_worker", "reopen_store", settings | {"lossless": "lossless" in setting})
+        call("in_worker", "reopen_store", url or "memory://", max_bytes, "lossless" in setting)
         for path in earlier:
             shutil.rmtree(path)
         call("generate", [self.new_prompt(self.length)])

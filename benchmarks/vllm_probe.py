@@ -1,4 +1,4 @@
-"""The part of vllm_offloading.py that runs inside vLLM's worker. It is on no request's path."""
+"""The part of vllm_offloading.py that runs inside vLLM's worker."""
 
 import faulthandler
 import signal
@@ -9,7 +9,9 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from kvcodec.integrations import vllm as integration
+from kvcodec.coding.options import CodingOptions
+from kvcodec.integrations.vllm import worker as kvcodec_worker
+from kvcodec.store import PrefixStore
 
 # A stalled worker prints its threads' stacks on this signal, which is otherwise ignored.
 faulthandler.register(signal.SIGURG, sys.__stderr__)
@@ -30,39 +32,37 @@ class RandomWeights(DummyModelLoader):
                 weight.normal_(0, 1 if "embed" in name else spread, generator=seeded)
 
 
-class KVCodecConnector(integration.KVCodecConnector):
-    """Lets one engine serve every setting, since a start takes a minute or two.
+class RememberingStore(PrefixStore):
+    """Keeps the arguments that the connector gave it, for `Probe.reopen_store`."""
 
-    `reopen` repeats what vLLM does at start-up. The scheduler's connector stays as it is, because
-    it opens no store and codes nothing.
-    """
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.arguments = arguments
 
-    def __init__(self, vllm_config, role, kv_cache_config):
-        super().__init__(vllm_config, role, kv_cache_config)
-        self._made_with = (vllm_config, role, kv_cache_config)
 
-    def register_kv_caches(self, kv_caches):
-        super().register_kv_caches(kv_caches)
-        self._registered_with = kv_caches
-
-    def reopen(self, settings):
-        config, pages = self._made_with[0], self._registered_with
-        self.shutdown()
-        config.kv_transfer_config.kv_connector_extra_config = settings
-        self.__init__(*self._made_with)
-        self.register_kv_caches(pages)
+kvcodec_worker.PrefixStore = RememberingStore
 
 
 def _store():
     connector = get_kv_transfer_group() if has_kv_transfer_group() else None
-    return connector._worker.store if isinstance(connector, integration.KVCodecConnector) else None
+    worker = getattr(connector, "_worker", None)
+    return worker.store if isinstance(worker, kvcodec_worker.Worker) else None
 
 
 class Probe:
     """vLLM adds these methods to its worker, and `collective_rpc` calls them."""
 
-    def reopen_store(self, settings):
-        get_kv_transfer_group().reopen(settings)
+    def reopen_store(self, url, max_bytes, lossless):
+        """Lets one idle engine serve every setting, since a start takes a minute or two.
+
+        The connector does nothing with these three settings but pass them to its store.
+        """
+        worker = get_kv_transfer_group()._worker
+        worker.store.close()
+        changes = {"url": url, "max_bytes": max_bytes, "options": CodingOptions(lossless=lossless)}
+        worker.store = RememberingStore(**worker.store.arguments | changes)
+        if hasattr(worker.store, "warm_up"):  # earlier releases have none
+            worker.store.warm_up(worker._pages)
 
     def finish_saves(self):
         if self.device.type == "cuda":
