@@ -38,7 +38,6 @@ TINY = LLAMA | {
 SETTINGS = ("memory", "file", "memory-lossless", "file-lossless")
 CHUNK_TOKENS = 256
 ENGINE_BYTES = 19 << 30  # the weights, activations and CUDA context of one engine
-NO_LIMIT = 1 << 40
 
 
 class Miss(NamedTuple):
@@ -220,13 +219,18 @@ class Benchmark:
 
     # The store.
 
-    def open_store(self, setting, max_bytes=NO_LIMIT):
-        """Gives the engine an empty store, and returns the bytes that a token takes there."""
+    def open_store(self, setting, max_bytes, *, timed=True):
+        """Gives the engine an empty store, and returns the bytes that a token takes there.
+
+        Only a store that is `timed` gets the connector's warm-up, which pins a whole memory budget.
+        """
         self.start("kvcodec")  # in case an earlier test has ended it
         call, earlier = self.own.call, list(self.store_path.glob("*"))
         call("forget")
         url = (self.store_path / str(next(self.seeds))).as_uri() if "file" in setting else None
-        call("in_worker", "reopen_store", url or "memory://", max_bytes, "lossless" in setting)
+        call(
+            "in_worker", "reopen_store", url or "memory://", max_bytes, "lossless" in setting, timed
+        )
         for path in earlier:
             shutil.rmtree(path)
         call("generate", [self.new_prompt(self.length)])
@@ -250,7 +254,7 @@ class Benchmark:
     # The tests.
 
     def check(self, setting):
-        self.open_store(setting)
+        self.open_store(setting, (self.page_tokens + 4 * self.length) * self.raw_bytes, timed=False)
         checks = Checks(self.own, self.length // 2)
         results = checks.lossless(self.page_tokens) if "lossless" in setting else checks.lossy()
         for name, passed, seen in results:
@@ -258,7 +262,7 @@ class Benchmark:
             self.record("check", setting=setting, name=name, passed=passed, seen=seen)
 
     def time_hits(self, setting):
-        self.open_store(setting)
+        self.open_store(setting, 4 * self.length * self.raw_bytes)  # the peer's budget
         engines = [engine for engine in (self.own, self.running("offloading")) if engine]
         # Every hit is its prompt's first. The first round only warms up.
         for repeat in range(1 + self.options.repeats.get("hit", HIT_REPEATS)):
@@ -273,7 +277,7 @@ class Benchmark:
 
     def time_misses(self, setting):
         """The budget has room for one round of the tests. Filling the rest then takes little."""
-        bytes_per_token = self.open_store(setting)
+        bytes_per_token = self.open_store(setting, 4 * self.length * self.raw_bytes, timed=False)
         rounds = [test.tokens * test.prompts * test.repeats for test in self.misses.values()]
         tokens = sum(rounds) if "roomy" in self.options.budgets else max(rounds)
         # The slack is for the warm-up, the store's buffers and the room that it frees in advance.

@@ -52,7 +52,7 @@ def _store():
 class Probe:
     """vLLM adds these methods to its worker, and `collective_rpc` calls them."""
 
-    def reopen_store(self, url, max_bytes, lossless):
+    def reopen_store(self, url, max_bytes, lossless, warm_up):
         """Lets one idle engine serve every setting, since a start takes a minute or two.
 
         The connector does nothing with these three settings but pass them to its store.
@@ -61,7 +61,7 @@ class Probe:
         worker.store.close()
         changes = {"url": url, "max_bytes": max_bytes, "options": CodingOptions(lossless=lossless)}
         worker.store = RememberingStore(**worker.store.arguments | changes)
-        if hasattr(worker.store, "warm_up"):  # earlier releases have none
+        if warm_up and hasattr(worker.store, "warm_up"):  # earlier releases have none
             worker.store.warm_up(worker._pages)
 
     def finish_saves(self):
