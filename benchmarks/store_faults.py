@@ -29,6 +29,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.servers import Server
 
 SPAN, CHUNKS, PROMPTS, BUDGET = 32, 8, 40, 6_000_000  # About a fifth of all prompts fit.
+WRITING_THREADS = 4  # A store writes to a directory on at most this many.
 HANG_SECONDS = 30  # A call that takes longer counts as hung.
 ROWS = np.random.default_rng(0).standard_normal((2, 4096, 2, 128), np.float32)
 fork = multiprocessing.get_context("fork")
@@ -132,23 +133,34 @@ def require_tidy(folder):
 
 
 def killed(folder, count=200):
-    url, rng, ledger, caught = folder.as_uri(), random.Random(0), folder / "kvcodec.ledger", 0
+    url, rng, ledger = folder.as_uri(), random.Random(0), folder / "kvcodec.ledger"
+    caught, littered = 0, 0
 
     def changing():
         return ledger.read_bytes().startswith(b"KVSLEDG?")
 
+    def in_transit():
+        return {path.name for path in folder.iterdir()} - {"entries", "kvcodec.ledger"}
+
     require_working(url)
     with readers(url):
         for first in range(0, count, 2):
+            left = in_transit()
             writers = [started(write_forever, url, seed) for seed in range(first, count)[:2]]
             time.sleep(rng.uniform(0.01, 0.2))
             deadline = time.monotonic() + HANG_SECONDS
-            while first % 4 and not changing():  # Every other pair dies in mid-write.
+            # In turn, a pair dies under the lock, with a file in transit, and anywhere.
+            turn = first // 2 % 3
+            while (turn == 0 and not changing()) or (turn == 1 and not in_transit() - left):
                 require(time.monotonic() < deadline, "the writers hang")
             kill(*writers)
-            caught += changing()
-            require(bytes_in(folder) <= BUDGET, "the budget is broken")
-    print(f"  {count} writers killed in pairs; {caught} pairs left a change half made")
+            caught, littered = caught + changing(), littered + bool(in_transit() - left)
+            sizes = [path.stat().st_size for path in (folder / "entries").iterdir()]
+            require(sum(sizes) <= BUDGET, "the budget is broken")
+            allowance = len(writers) * WRITING_THREADS * 2 * max(sizes)
+            require(bytes_in(folder) - sum(sizes) <= allowance, "files in transit pile up")
+    print(f"  {count} writers killed in pairs; {caught} pairs left a change half made", end="")
+    print(f", and {littered} left files in transit")
     require_tidy(folder)
     require(bytes_in(folder) > 0.95 * BUDGET or count < 50, "the budget has shrunk")
 

@@ -1,46 +1,62 @@
 """The tier in a directory, which any number of processes may share.
 
 Each entry is a file, whose modification time is that of its last use. Readers take no lock.
-Writers hold a lock, and keep the bytes in use in a ledger. There is no index to go stale: whoever
-finds the ledger in doubt counts the files again.
+Writers fill their files side by side, and lock only to rename them and to update the bytes in use
+in a ledger. There is no index to go stale: whoever finds the ledger in doubt counts the files.
 """
+
+# Paths are strings here, since pathlib costs more than most of these system calls.
+# ruff: noqa: PTH104, PTH106, PTH116
 
 import contextlib
 import errno
-import heapq
 import os
 import re
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
+from kvcodec.store.tiers.disk_eviction import Candidate, Candidates
 from kvcodec.store.tiers.disk_sharing import Ledger, Record, share_like_folder
+from kvcodec.store.tiers.disk_transit import Transit, discard
 from kvcodec.store.tiers.protocol import (
     Allocate,
     Listed,
     PrefixUse,
     ReadResult,
     SharedTier,
-    eviction_order,
     unpooled,
 )
 
 _FILE_NAME = re.compile(r"([0-9a-f]{64})\.kvs")
 _ALLOCATION_BYTES = 4096  # File systems commonly allocate in units of this size.
 _DIRECTORY_ENTRY_BYTES = 128  # Each file is charged this much for its name.
-# A count of the files remembers this many eviction candidates, and for this long. Higher values
-# save counts, but take memory, and notice later that files were deleted.
-_MAX_CANDIDATES, _CANDIDATE_SECONDS = 1 << 16, 300
+_CANDIDATES_PER_LOCK = 16  # A write that needs more lets other writers in between.
+_MAX_LISTINGS = 8  # A write gives up if others have taken all the room that so many listings found.
+_SWEEP_SECONDS = 1  # A writer looks this often for what killed ones have left.
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _RETRIES_WHEN_FULL = 4  # Each evicts, so this bounds what is lost to a disk that stays full.
+# A step under the lock. It gets what `_locked` yields, and returns None if it must evict more.
+_Attempt: TypeAlias = Callable[[Record, list[str]], bool | None]
 
 
 def _cost(size: int) -> int:
     return round_up(size, _ALLOCATION_BYTES) + _DIRECTORY_ENTRY_BYTES
+
+
+def _can_add_files(folder: Path) -> bool:
+    """Tells whether files can be made in a directory, which may itself have to be made first."""
+    while not os.access(f"{folder}/", os.W_OK | os.X_OK):
+        if os.path.lexists(folder) or folder == folder.parent:
+            return False
+        folder = folder.parent
+    return True
 
 
 class DiskTier(SharedTier):
@@ -50,10 +66,11 @@ class DiskTier(SharedTier):
         self._folder = folder = folder.absolute()
         self.name = f"file://{folder}"
         self._entries = folder / "entries"
-        self._incoming, self._prefix = folder / "kvcodec.incoming", f"{self._entries}/"
+        self._prefix = f"{self._entries}/"
         self._ledger = Ledger(folder, self._entries, max_bytes, timeout)
-        self._candidates: list[Listed] = []  # for eviction, as of the last count; oldest last
-        self._counted_at = 0.0
+        self._transit, self._candidates = Transit(folder), Candidates(self.listing)
+        self._created_for: tuple[int, int] | None = None  # the folder's mode and group at the time
+        self._next_sweep = 0.0
         try:
             if create:
                 self._create()
@@ -69,9 +86,20 @@ class DiskTier(SharedTier):
         with contextlib.suppress(OSError):  # It is a link, whose target is not ours to change.
             descriptor = os.open(self._entries, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
-                share_like_folder(descriptor, self._folder)
+                share_like_folder(descriptor, self._folder.stat())
             finally:
                 os.close(descriptor)
+
+    def _folder_status(self) -> os.stat_result:
+        """Also makes the directories anew if they were deleted, or opened to a group."""
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(self._folder)
+            if (status.st_mode, status.st_gid) == self._created_for:
+                return status
+        self._create()
+        status = os.stat(self._folder)
+        self._created_for = status.st_mode, status.st_gid
+        return status
 
     def _path(self, key: bytes) -> str:
         return f"{self._prefix}{key.hex()}.kvs"
@@ -115,99 +143,152 @@ class DiskTier(SharedTier):
 
     def touch(self, use: PrefixUse) -> None:
         for key in reversed(use.keys):
-            used_ns = use.time_ns(key)
-            with contextlib.suppress(OSError):  # It is evicted, or is not ours to write.
-                try:
-                    os.utime(self._path(key), ns=(used_ns, used_ns))
-                except PermissionError:  # Only its owner may choose the time.
-                    os.utime(self._path(key))
+            used_ns, path = use.time_ns(key), self._path(key)
+            try:
+                os.utime(path, ns=(used_ns, used_ns))
+            except PermissionError:  # Only its owner may choose the time.
+                with contextlib.suppress(OSError):  # It is not ours to write.
+                    os.utime(path)
+            except OSError:  # It is evicted, or the disk is read-only.
+                continue
 
     def can_write(self) -> bool:
-        folder = self._entries
-        while not os.path.lexists(folder):  # A write makes what is missing.
-            folder = folder.parent
-        return os.access(folder, os.W_OK | os.X_OK) and self._ledger.admits(_cost(HEADER_BYTES))
+        try:
+            fits = _cost(HEADER_BYTES) <= self._ledger.writable_budget()
+        except OSError:
+            return False
+        return fits and _can_add_files(self._folder) and _can_add_files(self._entries)
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
-        cost = _cost(entry.size)
-        with self._locked() as record:
-            if self.holds([key])[0]:
+        path, cost = self._path(key), _cost(entry.size)
+        budget = self._ledger.writable_budget()
+        if os.access(path, os.F_OK):
+            return True
+        if cost > budget:
+            return False
+        if time.monotonic() >= self._next_sweep:
+            self._sweep()
+        retries, evicted = 0, self.evicted
+        while True:
+            folder = self._folder_status()
+            try:
+                with self._transit.incoming(entry.data.data, use.time_ns(key), folder) as incoming:
+                    stored = self._publish(incoming, path, cost, use, folder)
+                break
+            except OSError as error:
+                # On a full disk, old entries give way. One that a reader has open frees nothing.
+                retry = error.errno in _DISK_FULL and retries < _RETRIES_WHEN_FULL
+                if not retry or not self._free(cost, use, folder):
+                    raise
+                retries += 1
+        if self.evicted > evicted:
+            self._candidates.renew_if_due()
+        return stored
+
+    def _publish(
+        self, incoming: str, path: str, cost: int, use: PrefixUse, folder: os.stat_result
+    ) -> bool:
+        """Makes room in the budget, and renames a written file. Returns False if there is none."""
+
+        def attempt(record: Record, outgoing: list[str]) -> bool | None:
+            if os.access(path, os.F_OK):  # Another writer was faster.
                 return True
-            if cost > record.budget or not self._shrink(record, record.budget - cost, use):
+            if cost > record.budget:
                 return False
-            # On a full disk, old entries give way. One that a reader has open frees no room yet.
-            for retries in range(_RETRIES_WHEN_FULL + 1):
-                try:
-                    self._publish(key, entry, use.time_ns(key))
-                    break
-                except OSError as error:
-                    retry = error.errno in _DISK_FULL and retries < _RETRIES_WHEN_FULL
-                    smaller = record.used - cost
-                    if not retry or smaller < 0 or not self._shrink(record, smaller, use):
-                        raise
-            record.used += cost
+            self._evict(record, record.used + cost - record.budget, use, outgoing)
+            if record.is_wrong or record.used + cost > record.budget:
+                return None
+            os.rename(incoming, path)
+            record.account(cost)
             return True
 
-    def _publish(self, key: bytes, entry: Entry, used_ns: int) -> None:
-        """Writes a file and renames it. It needs no fsync, as a torn entry fails its checksum."""
+        return self._until_decided(attempt, use, folder)
+
+    def _free(self, size: int, use: PrefixUse, folder: os.stat_result) -> bool:
+        """Evicts `size` bytes, whatever the budget. Returns False if it cannot."""
+
+        def attempt(record: Record, outgoing: list[str]) -> bool | None:
+            nonlocal size
+            if size > record.used:
+                return False
+            size -= self._evict(record, size, use, outgoing)
+            return True if size <= 0 else None
+
+        self._sweep()
+        return self._until_decided(attempt, use, folder)
+
+    def _until_decided(self, attempt: _Attempt, use: PrefixUse, folder: os.stat_result) -> bool:
+        """Repeats an attempt under the lock, and finds it more to evict without the lock."""
+        listings, turnover_when_listed = 0, None
+        while True:
+            with self._locked(folder) as (record, outgoing):
+                if (outcome := attempt(record, outgoing)) is not None:
+                    return outcome
+            if record.is_wrong or self._candidates.skip_to(partial(self._may_evict, use)):
+                continue
+            # If nothing has come or gone since a listing, another will not help.
+            if record.turnover == turnover_when_listed or listings == _MAX_LISTINGS:
+                return False
+            if self._candidates.refill():
+                listings = 1 if outgoing else listings + 1
+                turnover_when_listed = record.turnover
+
+    def _may_evict(self, use: PrefixUse, candidate: Candidate) -> bool:
         try:
-            with self._incoming.open("xb") as file:
-                share_like_folder(file.fileno(), self._folder)
-                file.write(entry.data.data)
-            os.utime(self._incoming, ns=(used_ns, used_ns))
-            self._incoming.replace(self._path(key))
+            unused = candidate.is_unused(os.lstat(self._path(candidate.key)).st_mtime_ns)
         except OSError:
-            self._incoming.unlink(missing_ok=True)
-            raise
+            return False
+        return unused and candidate.key not in use.keys
+
+    def _evict(self, record: Record, size: int, use: PrefixUse, outgoing: list[str]) -> int:
+        """Evicts up to a few entries, until `size` bytes are freed. Returns how many bytes were."""
+        before = record.used
+        for _ in range(_CANDIDATES_PER_LOCK):
+            if before - record.used >= size or not (candidate := self._candidates.pop()):
+                break
+            if candidate.key not in use.keys:
+                path = self._path(candidate.key)
+                with contextlib.suppress(OSError):  # One that cannot go must not shield the others.
+                    if candidate.is_unused((status := os.lstat(path)).st_mtime_ns):
+                        self._take_out(record, path, status, outgoing)
+                        self.evicted += 1
+        return before - record.used
 
     def remove(self, keys: Sequence[bytes]) -> None:
-        with self._locked() as record:
-            for key in keys:
-                self._unlink(record, key)
+        with self._locked(self._folder_status()) as (record, outgoing):
+            for path in map(self._path, keys):
+                with contextlib.suppress(FileNotFoundError):
+                    self._take_out(record, path, os.lstat(path), outgoing)
 
-    def _unlink(self, record: Record, key: bytes, unless_used_since: int | None = None) -> bool:
-        """Removes an entry, and returns whether it did."""
-        path = Path(self._path(key))
-        with contextlib.suppress(FileNotFoundError):
-            status = path.lstat()
-            if unless_used_since in (None, status.st_mtime_ns):
-                if stat.S_ISDIR(status.st_mode):  # It was never counted.
-                    path.rmdir()
-                    return True
-                path.unlink()
-                record.used -= _cost(status.st_size)
-                if record.used < 0:  # The file has grown since it was counted.
-                    record.used = self._count()
-                return True
-        return False
+    def _take_out(
+        self, record: Record, path: str, status: os.stat_result, outgoing: list[str]
+    ) -> None:
+        if stat.S_ISDIR(status.st_mode):  # It was never counted.
+            os.rmdir(path)
+        else:
+            self._transit.take_out(path, outgoing)
+            record.account(-_cost(status.st_size))
 
-    def _shrink(self, record: Record, size: int, use: PrefixUse) -> bool:
-        """Evicts until at most `size` bytes are in use. Returns False if it cannot.
-
-        One count serves many evictions, since what was written or used since is younger anyway.
-        """
-        if time.monotonic() - self._counted_at > _CANDIDATE_SECONDS:
-            self._candidates = []
-        just_counted = False  # If nothing could go since a count, another will not help.
-        while record.used > size:
-            if not self._candidates:
-                if just_counted:
-                    return False
-                record.used, just_counted = self._count(), True
-                continue
-            used_ns, key, _ = self._candidates.pop()
-            with contextlib.suppress(OSError):  # A file that cannot go must not shield the others.
-                if key not in use.keys and self._unlink(record, key, used_ns):
-                    self.evicted += 1
-                    just_counted = False
-        return True
+    @contextlib.contextmanager
+    def _locked(self, folder: os.stat_result) -> Iterator[tuple[Record, list[str]]]:
+        """Keeps other writers out. Yields the record, and a list of files to discard afterwards."""
+        outgoing: list[str] = []
+        try:
+            with self._ledger.transaction(folder, self._count) as record:
+                yield record, outgoing
+        finally:
+            for path in outgoing:
+                discard(path)
 
     def _count(self) -> int:
-        """Lists the files, picks candidates for eviction, and returns the bytes in use."""
-        listed = list(self.listing())
-        self._candidates = heapq.nsmallest(_MAX_CANDIDATES, listed, eviction_order())[::-1]
-        self._counted_at = time.monotonic()
-        return sum(each.size for each in listed)
+        """Returns the bytes in use. A ledger in doubt suggests a deletion or a killed writer."""
+        self._create()
+        self._sweep()
+        return self._candidates.count()
+
+    def _sweep(self) -> None:
+        self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+        self._transit.sweep()
 
     def listing(self) -> Iterator[Listed]:
         with os.scandir(self._entries) as files:
@@ -222,13 +303,5 @@ class DiskTier(SharedTier):
     def budget(self) -> int:
         return self._ledger.budget()
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[Record]:
-        """Keeps other writers out, and removes the partial file that a killed one has left."""
-        self._create()  # The directory may have been deleted, or opened to a group.
-        with self._ledger.transaction(self._count) as record:
-            self._incoming.unlink(missing_ok=True)
-            yield record
-
     def close(self) -> None:
-        self._candidates = []
+        self._candidates.clear()
