@@ -34,7 +34,7 @@ static void measure(const Tkv2Work* work, const Tkv2Job* job, const Place* place
 static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* place, uint8_t* out,
                       int64_t room) {
   Tkv2Job job = *given;
-  job.table_bytes = work->summaries[job.place].table_bytes;
+  job.table_bytes = work->summaries[job.summary].table_bytes;
   const uint32_t tiles = tiles_of(&job);
   int64_t size = job.tokens ? padded(4 * tiles) : job.table_bytes;
   if (size > room) return NO_ROOM;

@@ -52,7 +52,7 @@ KERNEL(tkv2_encode, 32 * WARPS, 4) {
     Tkv2Job job = *job_of(launch, tile);
     const uint32_t place = job.place - launch.first_place, index = tile - launch.first_tile;
     if (place >= PLACES) continue;
-    job.table_bytes = launch.work.summaries[job.place].table_bytes;
+    job.table_bytes = launch.work.summaries[job.summary].table_bytes;
     const uint32_t size = encode_tile(&launch.work, {family, (const uint2*)(family + ENTRIES)},
                                       &job, tile - job.first_tile, places.at + place,
                                       addresses[warp_in_block()], queues[warp_in_block()],
@@ -63,7 +63,7 @@ KERNEL(tkv2_encode, 32 * WARPS, 4) {
 
 // Gives the size of what precedes a piece's tiles: their directory, or all of a table piece.
 INLINE uint32_t front_bytes(const Tkv2Work& work, const Tkv2Job* job) {
-  return job->tokens ? padded(4 * tiles_of(job)) : work.summaries[job->place].table_bytes;
+  return job->tokens ? padded(4 * tiles_of(job)) : work.summaries[job->summary].table_bytes;
 }
 
 // A thread block puts one job's piece together in `packed`, and fills in its entry of `index`.

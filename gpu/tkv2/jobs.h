@@ -53,6 +53,7 @@ typedef struct {
   uint32_t array_tokens;   // for encoders: tokens in the whole array
   uint32_t first_channel;  // for encoders: where the array starts in the work's `channels`
   uint32_t row_parts;      // for encoders: how many tiles one row can reach into
+  uint32_t summary;        // for encoders: the array's entry in the work's `summaries`
   // These are the array's own type, whether it has RoPE, whether the channels of a pair are
   // neighbours, and, for encoders, how many of its first tokens are sinks.
   uint8_t dtype, rotated, interleaved, sinks;
@@ -109,7 +110,7 @@ typedef struct {
   const float* class_bounds;  // the variance at which each class gives way to the next
   Tkv2Moments* moments;       // one for each tile
   Tkv2Channel* channels;      // four for each lane of each array
-  Tkv2Summary* summaries;     // one for each Place
+  Tkv2Summary* summaries;     // one for each array; the arrays of several chunks share a Place
   // Each array has [heads][row_parts][tokens] of these. The pointer is null if the tables were
   // given, so that nothing was measured.
   Tkv2RowSize* row_sizes;

@@ -13,7 +13,7 @@
 // there the limit falls in proportion, and any number of bits can still be reached.
 INLINE float small_limit(const Tkv2Work* work, const Tile* tile, uint32_t head, float step) {
   const Tkv2Job* job = tile->job;
-  const float coarse = TKV2_COARSE_STEP * work->summaries[job->place].spread;
+  const float coarse = TKV2_COARSE_STEP * work->summaries[job->summary].spread;
   const float limit = work->small_limits[job->first_channel / 4 + first_head(tile) + head];
   return step > coarse ? limit * (coarse / step) : limit;
 }
@@ -83,7 +83,7 @@ INLINE void write_small_rows(const Tkv2Work* work, const Tile* tile, const Place
 INLINE int mark_rows(Trailer* trailer, const Tkv2Work* work, const Tile* tile,
                      const Tkv2Moments* moments, const Place* place, uint8_t* out, uint32_t room,
                      uint32_t spare) {
-  const float max_limit = TKV2_SMALL_PERCENT / 100.0f * work->summaries[tile->job->place].spread;
+  const float max_limit = TKV2_SMALL_PERCENT / 100.0f * work->summaries[tile->job->summary].spread;
   const int may_be_small = moments->min_size < max_limit && !work->setting.lossless;
   if (!may_be_small && !moments->has_zeros) return 1;
   if (sizeof(Footer) + 2 * mask_bytes(tile) + spare > room) return 0;

@@ -303,7 +303,7 @@ INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
   uint8_t *table = work->bytes + job->table, *means = table + sizeof header;
   uint8_t* bytes = means + 4 * lanes * width;
   ONE_THREAD {
-    *(Tkv2Table*)table = header, work->summaries[job->place] = summary;
+    *(Tkv2Table*)table = header, work->summaries[job->summary] = summary;
     for (uint8_t* pad = bytes + 4 * lanes; pad < table + summary.table_bytes; pad++) *pad = 0;
   }
   EACH_OF(lane, lanes) {

@@ -4,10 +4,10 @@ import io
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Unpack
 
-from kvcodec.cache import KVCache, keys_and_values
+from kvcodec.cache import KVCache
 from kvcodec.codec.compression import Compression, Options
 from kvcodec.codec.planning import Plan
-from kvcodec.coding.destinations import Layers
+from kvcodec.coding.destinations import Layers, new_tensors
 from kvcodec.coding.options import CodingOptions, DecodingOptions
 from kvcodec.coding.outputs import BufferOutput, FileOutput
 from kvcodec.coding.protocols import Transform
@@ -120,21 +120,11 @@ def decompress(
     progress: Progress | None = None,
 ) -> "KVCache[torch.Tensor]":
     """Decodes into new tensors, of the types that the cache had or of `dtype`. See `plan`."""
-    import torch
-
     selection = Selection(data, tokens, layers)
     layout = selection.result(None if dtype is None else dtype_name(dtype))
     options = DecodingOptions(resolve_device(device), verify, thread_count(threads), reusable=False)
     ready = Plan(selection, profile, options)
-    try:
-        keys, values = keys_and_values(
-            layout,
-            lambda a: torch.empty(a.shape, dtype=getattr(torch, a.dtype), device=ready.device),
-        )
-    except RuntimeError:
-        raise KVCodecError(
-            f"{layout.nbytes:,} bytes do not fit on {ready.device}; decode fewer tokens or layers"
-        ) from None
+    keys, values = new_tensors(layout, ready.device)
     ready.run(keys, values, progress=progress)
     cache = KVCache(keys, values, **layout.attributes._asdict())  # while a GPU is busy
     ready.check()

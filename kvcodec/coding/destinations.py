@@ -3,20 +3,40 @@
 from collections.abc import Hashable, Sequence
 from itertools import product
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from kvcodec.cache import keys_and_values
 from kvcodec.coding.placement import PLACE, Place, Slots, check_destination, place_of
 from kvcodec.container.selection import Selection, derived
 from kvcodec.errors import KVCodecError
-from kvcodec.layout import ArrayLayout
+from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.runtime.arrays import Array, Records, is_array, is_tensor
+
+if TYPE_CHECKING:
+    import torch
 
 Layers: TypeAlias = Sequence[Array | None] | Array  # one for each layer, or all of them stacked
 _FORM_AND_DEVICE = attrgetter("shape", "dtype", "device")
 # A tensor without memory has just its offset for an address. Real ones are nearly always higher.
 _MAX_VIEW_OFFSET = 1 << 40
+
+
+def new_tensors(
+    layout: Layout, device: str
+) -> "tuple[list[torch.Tensor], list[torch.Tensor | None] | None]":
+    """Returns empty keys and values to decode into."""
+    import torch
+
+    try:
+        return keys_and_values(
+            layout, lambda a: torch.empty(a.shape, dtype=getattr(torch, a.dtype), device=device)
+        )
+    except RuntimeError:
+        raise KVCodecError(
+            f"{layout.nbytes:,} bytes do not fit on {device}; decode fewer tokens or layers"
+        ) from None
 
 
 def places_for(

@@ -1,6 +1,6 @@
 """The seams between `kvcodec.codec` and what it runs: coders, and transforms in front of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol, runtime_checkable
 
 from kvcodec.coding.decoder import Decoder
@@ -24,7 +24,7 @@ class Encoder(Protocol):
     def encode(self, coarseness: float | None) -> tuple[Header, Iterator[Run]]:
         """Codes the cache at a value of the knob, or without one as the options' setting asks.
 
-        Returns the header and all pieces in order. A run's bytes last until the next is asked for.
+        Returns the header and all pieces in order. A run on a GPU lasts only until the next run.
         """
 
 
@@ -40,6 +40,26 @@ class Coder(Protocol):
     def encoder(
         self, header: Header, sources: Sequence[Source], options: "CodingOptions"
     ) -> Encoder: ...
+
+    def chunk_batches(
+        self,
+        header: Header,
+        sources: Sequence[Source],
+        starts: Sequence[int],
+        options: "CodingOptions",
+        gpu_bytes: int,
+        /,
+    ) -> Generator[list[Run | None], None, None] | None:
+        """Codes the chunks at these positions of a cache on a GPU, several at a time.
+
+        `header` is that of any one chunk. Each batch lists a run with all of a chunk's pieces, or
+        None for a chunk that `encoder` must code alone. Before the next batch is asked for, the
+        runs' stream must be made to wait for their copies. Closing the generator waits for that
+        stream. The result is None if the coder cannot batch this cache within `gpu_bytes`.
+        """
+
+    def decoding_bytes(self, header: Header, size: int) -> int:
+        """Returns about the GPU memory that a .kvc of `size` bytes adds to a decode of many."""
 
     def decoder(self, selection: Selection, options: "DecodingOptions") -> Decoder: ...
 

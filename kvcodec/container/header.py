@@ -152,6 +152,11 @@ _latest: deque[Header] = deque(maxlen=64)
 _MAX_HELD_FRONT_BYTES = 1 << 14
 
 
+def shared(header: Header) -> Header:
+    """Returns the header in use that equals a new one, so that its text need never be parsed."""
+    return _in_use.setdefault(header.text, header)
+
+
 def parse_header(text: bytes) -> Header:
     """`text` has passed its checksum, so JSON that is refused is taken for a later kvcodec's.
 

@@ -173,14 +173,16 @@ def _joined(selection: Selection, check: bool) -> Layout:
     if len(selection.headers) == 1:
         return first
     if check:
-        _require_consecutive(selection.headers)
+        require_consecutive(selection.headers)
     keys, values = list(first.keys), list(first.values or ())
     for array, end in zip(first.arrays, last.ends, strict=True):
         (keys if array.kind == "keys" else values)[array.layer] = array.form(end - array.start)
     return Layout(tuple(keys), None if first.values is None else tuple(values), first.attributes)
 
 
-def _require_consecutive(headers: Sequence[Header]) -> None:
+def require_consecutive(headers: Sequence[Header]) -> None:
+    """Refuses chunks that do not make one cache."""
+
     def method(header: Header) -> tuple[str, str | None]:
         return header.codec, header.transform.hash if header.transform else None
 

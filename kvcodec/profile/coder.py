@@ -11,7 +11,7 @@ from kvcodec.container import Header
 from kvcodec.container.selection import Selection
 from kvcodec.container.transforms import ProfileRecord
 from kvcodec.layout import Layout
-from kvcodec.profile.decoding import ProfileDecoder
+from kvcodec.profile.decoding import ProfileDecoder, product_bytes
 from kvcodec.profile.encoding import ProfileEncoder
 from kvcodec.profile.quantising import AXES_AT_A_TIME
 from kvcodec.runtime.arithmetic import round_up
@@ -44,6 +44,12 @@ class ProfileCoder:
         self, header: Header, sources: Sequence[Source], options: CodingOptions
     ) -> ProfileEncoder:
         return ProfileEncoder(self._profile, header, sources, options)
+
+    def chunk_batches(self, *_: object) -> None:
+        """Each chunk is coded alone, since it keeps axes of its own."""
+
+    def decoding_bytes(self, header: Header, size: int) -> int:
+        return size + product_bytes(self._profile, header)
 
     def decoder(self, selection: Selection, options: DecodingOptions) -> ProfileDecoder:
         return ProfileDecoder(self._profile, selection, options)

@@ -15,6 +15,7 @@ from kvcodec.coding.decoder import Decoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.placement import nowhere, slot_map
 from kvcodec.coding.small_rows import SmallRows
+from kvcodec.container import Header
 from kvcodec.container.selection import Selection, derived
 from kvcodec.container.spans import Spans
 from kvcodec.container.transforms import FIRST_POSITION, ProfileRecord
@@ -62,6 +63,13 @@ def _row_jobs(selection: Selection, own: Layout) -> _RowJobs:
     ends = np.cumsum([header.layout.tokens for header in headers]).clip(t0, t1)
     steps = np.repeat(np.array([r.step for r in records], np.float32), np.diff(ends, prepend=t0))
     return _RowJobs(jobs, [array.layer for array in arrays], axes, steps)
+
+
+def product_bytes(profile: "Profile", header: Header) -> int:
+    """Returns the most that the fp16 inputs and features of one chunk take."""
+    axes = sum(array.dim for array in header.coded.layout.arrays)
+    rows = header.layout.arrays[0].sequences * header.layout.tokens
+    return 2 * rows * (sum(profile.ranks) + axes + profile.columns[-1])
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:

@@ -55,6 +55,7 @@ class Profile:
         layout: describes a cache of no tokens, with the model's RoPE.
         depth: how many earlier layers predict a layer.
         columns: where each layer's features start among all layers', and lastly their number.
+        ranks: how many directions the prediction of each layer has.
     """
 
     kind: ClassVar[str] = ProfileRecord.kind
@@ -83,6 +84,7 @@ class Profile:
         self.columns = [0, *accumulate(widths)]
         self._description, self._tensors = json.dumps(description, sort_keys=True), dict(tensors)
         self._check_tensors()
+        self.ranks = [tensors[f"layers.{layer}.reduce"].shape[1] for layer in range(len(widths))]
         digest = hashlib.sha256(self._description.encode())
         for name in sorted(tensors):
             digest.update(tensors[name].contiguous().numpy().data)

@@ -154,6 +154,17 @@ def copy(device: str, target: int, source: int, size: int, stream: int) -> None:
         _call(driver.cuMemcpyAsync, target, source, size, stream)
 
 
+def pin(device: str, address: int, size: int) -> None:
+    """Pins host memory for every GPU. One copy must not reach into two pinned ranges."""
+    with _Current(device) as driver:
+        _call(driver.cuMemHostRegister, address, size, driver.CU_MEMHOSTREGISTER_PORTABLE)
+
+
+def unpin(device: str, address: int) -> None:
+    with _Current(device) as driver:
+        _call(driver.cuMemHostUnregister, address)
+
+
 class Grid(NamedTuple):
     """The shape of a launch."""
 

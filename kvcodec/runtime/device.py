@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -40,8 +40,8 @@ def pinned(count: int, dtype: "torch.dtype") -> "torch.Tensor":
 
 
 @made_once
-def copy_stream(device: str) -> "torch.cuda.Stream":
-    """Returns the stream for transfers that overlap the kernels on the caller's stream."""
+def copy_stream(device: str, direction: Literal["upload", "download"]) -> "torch.cuda.Stream":
+    """Returns a stream for transfers that overlap kernels, and those in the other direction."""
     return sys.modules["torch"].cuda.Stream(device)
 
 
@@ -71,11 +71,18 @@ class Download(NamedTuple):
 
 
 class DeviceBytes(NamedTuple):
-    """The first `size` bytes of a CUDA tensor. They are complete, but `stream` will reuse them."""
+    """Some bytes of a CUDA tensor. They are complete, but `stream` will reuse them."""
 
     tensor: "torch.Tensor"
     size: int
     stream: "torch.cuda.Stream"
+    offset: int = 0
+
+    def kept(self) -> "DeviceBytes":
+        """Returns a copy on the GPU that nothing will reuse."""
+        data = self.tensor.view(sys.modules["torch"].uint8)[self.offset :][: self.size].clone()
+        self.stream.synchronize()
+        return DeviceBytes(data, self.size, self.stream)
 
     def on_host(self) -> Bytes:
         data = np.empty(self.size, np.uint8)
@@ -85,8 +92,8 @@ class DeviceBytes(NamedTuple):
     def copy_to(self, address: int, start: int, size: int) -> "torch.cuda.Stream":
         """Queues a copy beside `stream`'s work, and returns the stream that it is on."""
         device = device_of(self.tensor)
-        copying = copy_stream(device)
-        cuda.copy(device, address, self.tensor.data_ptr() + start, size, copying.cuda_stream)
+        copying, source = copy_stream(device, "download"), self.tensor.data_ptr() + self.offset
+        cuda.copy(device, address, source + start, size, copying.cuda_stream)
         return copying
 
 
@@ -134,6 +141,12 @@ class DeviceWork:
         else:
             self._tables.copy_(staging, non_blocking=True)
         return [address + offset for offset in offsets]
+
+    def overwrite(self, buffer: "torch.Tensor", table: Records) -> None:
+        """Queues a copy of a table into the start of a buffer, without waiting for the stream."""
+        staging = pinned(table.nbytes // 4, self._torch.int32)
+        staging.numpy()[:] = table.view(np.int32)
+        buffer[: len(staging)].copy_(staging, non_blocking=True)
 
     @property
     def status(self) -> "torch.Tensor":

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import wraps
 from itertools import pairwise
@@ -52,7 +52,7 @@ def thread_count(threads: int | None) -> int:
 
 def in_order(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Maps in threads. It runs only a little ahead of its reader, which bounds the memory held.
 
     The items may lie in a mapped file, so it releases that memory too as it goes.

@@ -10,27 +10,27 @@ from typing import Generic, Self, TypeAlias, Unpack
 
 from typing_extensions import TypeVar
 
-from kvcodec import codec
-from kvcodec.cache import KVCache
+from kvcodec.cache import KVCache, require_cache
 from kvcodec.coding.options import CodingKeywords, CodingOptions
-from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, brief, positive_number, token_range, whole_number
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Array, SlotMap, device_of, resolve_device
 from kvcodec.runtime.paths import StrPath
+from kvcodec.store.background import Background, PendingPut, gpus_of, snapshot
 from kvcodec.store.keys import CHUNK, Chain, label, root_hash
-from kvcodec.store.loading import Decode, Destinations, Restored, decode_keywords, decode_leading
+from kvcodec.store.loading import Destinations, Fill, NewTensors, Restored, decode_leading, groups
 from kvcodec.store.saving import Chunker, Inventory
 from kvcodec.store.stack import TierStack
 from kvcodec.store.statistics import Statistics, log
 from kvcodec.store.tiers import open_tier
 from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.units import byte_count
+from kvcodec.store.warm_up import rehearse
 from kvcodec.store.windows import Windows, has_wrapped
+from kvcodec.store.writing import TierWriter
 
 # What a call names its prefix by. A subclass that overrides `_chain` may choose another type.
 K = TypeVar("K", default=Sequence[bytes])
-T = TypeVar("T")
 Shards: TypeAlias = Sequence[object] | None  # None stands for the store's own shard.
 _MAX_CHUNK_TOKENS = 1 << 20
 _MAX_TIMEOUT = 86400  # Longer timeouts are cut to a day, since locks and sockets refuse huge ones.
@@ -64,6 +64,7 @@ class ChunkStore(Generic[K]):
         shard: object = None,
         timeout: float = 2.0,
         queue_bytes: int | str = 1 << 30,
+        gpu_bytes: int | str = 1 << 30,
         options: CodingOptions | None = None,
         **keywords: Unpack[CodingKeywords],
     ) -> None:
@@ -78,9 +79,11 @@ class ChunkStore(Generic[K]):
         budget = None if max_bytes is None else byte_count("max_bytes", max_bytes)
         timeout = min(positive_number("timeout", timeout), _MAX_TIMEOUT)
         queue_bytes = byte_count("queue_bytes", queue_bytes)
+        self._gpu_bytes = byte_count("gpu_bytes", gpu_bytes)
         urls = url if isinstance(url, list | tuple) and url else [url]
         tiers = [open_tier(each, budget, timeout) for each in urls]
         self._stack = TierStack(tiers, timeout, queue_bytes)
+        self._writer, self._background = TierWriter(self._stack), Background()
         self._pid, self._closed = os.getpid(), False
         self._callers: list[int] = []  # the thread of each call in progress
         self._call_ended = threading.Condition()
@@ -97,14 +100,53 @@ class ChunkStore(Generic[K]):
         Returns how many tokens were compressed. The tensors may be reused from then on.
         """
         with self._call("put", hashes, salt) as chain:
-            chunker = Chunker(cache, slots, chain, self.options)
-            if has_wrapped(cache) and slots is None:
-                inventory = self._windows(chain, self._shard).inventory(chunker)
-            else:
-                keys, layout = chain.keys(CHUNK, self._shard), chunker.layout
-                needed = chunker.needed(keys, start=layout.start, layers=None)
-                inventory = Inventory(self._stack, needed, layout.nbytes)
-            return inventory.complete(device_of(cache.keys[0]))
+            tokens = self._save(chain, cache, slots)
+            self._writer.wait_for_backlog()
+            return tokens
+
+    def put_async(
+        self, hashes: K, /, cache: KVCache, *, salt: object = None, slots: SlotMap | None = None
+    ) -> PendingPut:
+        """Does what `put` does, but in the background, and returns at once.
+
+        The save follows the work that is queued on the current CUDA stream. Leave the cache's rows
+        alone until the result's `done()` is true. Its `wait()` returns or raises what `put` would.
+        """
+
+        def put() -> int:
+            started = time.perf_counter()
+            tokens = self._save(self._chain(hashes, salt), cache, slots)
+            self._stack.counters.add_call("put", time.perf_counter() - started)
+            return tokens
+
+        with self._in_use():
+            hashes, salt, slots = snapshot(hashes), snapshot(salt), snapshot(slots)
+            cache = snapshot(cache)
+            return self._background.submit(put, gpus_of(cache, hashes, slots))
+
+    def _save(self, chain: Chain, cache: KVCache, slots: SlotMap | None) -> int:
+        chunker = Chunker(cache, slots, chain, self.options, self._stack)
+        if has_wrapped(cache) and slots is None:
+            inventory = self._windows(chain, self._shard).inventory(chunker)
+        else:
+            keys, layout = chain.keys(CHUNK, self._shard), chunker.layout
+            needed = chunker.needed(keys, start=layout.start, layers=None)
+            inventory = Inventory(self._writer, needed, layout.nbytes)
+        return inventory.complete(resolve_device(device_of(cache.keys[0])), self._gpu_bytes)
+
+    def warm_up(self, cache: KVCache) -> None:
+        """Does now what would slow the first saves and loads of caches like this one.
+
+        It compiles the kernels. For a cache on a GPU it also takes and pins all the host memory
+        that the store may use. Only the cache's shapes are looked at, and nothing is stored.
+        """
+        with self._in_use():
+            require_cache(cache)
+            settings = (self.chunk_tokens, self.options, self._gpu_bytes)
+            self._background.submit(partial(rehearse, cache, *settings), gpus_of(cache)).wait()
+            if (device := resolve_device(device_of(cache.keys[0]))) != "cpu":
+                self._stack.pool.pin(device)
+                self._stack.pool.fill()
 
     def lookup(
         self, hashes: K, /, *, salt: object = None, end: int | None = None, shards: Shards = None
@@ -135,14 +177,10 @@ class ChunkStore(Generic[K]):
     ) -> Restored | None:
         """Returns the longest stored prefix of at most `end` tokens in new tensors, or None."""
         with self._call("get", hashes, salt) as chain:
-            device, keywords = resolve_device(device), decode_keywords(self.options)
+            device = resolve_device(device)
             _, end = token_range(0, end, chain.tokens)
-
-            def decode(chunks: list[Container]) -> Restored:
-                tokens = (0, min(len(chunks) * self.chunk_tokens, end))
-                return codec.decompress(chunks, device=device, tokens=tokens, **keywords)
-
-            cache, reached = self._load(chain, 0, end, device, decode)
+            tensors = NewTensors(device, self.options)
+            cache = tensors.first(reached := self._load(chain, 0, end, device, tensors.fill))
             windows = self._windows(chain, self._shard)
             for length in windows.lengths(reached, end):
                 if restored := windows.restore(length, device):
@@ -171,29 +209,37 @@ class ChunkStore(Generic[K]):
         with self._call("get", hashes, salt) as chain:
             start, end = token_range(start, end, chain.tokens)
             destinations = Destinations(keys, values, slots)
-            fill = partial(destinations.fill, t0=start, end=end, options=self.options)
-            _, reached = self._load(chain, start, end, destinations.device, fill)
+            fill = partial(destinations.fill, options=self.options)
+            reached = self._load(chain, start, end, destinations.device, fill)
             self._count_load(chain, start, reached, end)
             return reached - start
 
-    def _load(
-        self, chain: Chain, start: int, end: int, device: str, decode: Decode[T]
-    ) -> tuple[T | None, int]:
-        """Fetches the chunks of `[start, end)` up to the first miss, and has them decoded.
+    def _load(self, chain: Chain, start: int, end: int, device: str, fill: Fill) -> int:
+        """Has the chunks of `[start, end)` decoded as they arrive, up to the first miss.
 
-        Returns the result of `decode`, or None for a miss, and the position that was reached.
+        Returns the position that was reached.
         """
-        size, first = self.chunk_tokens, start // self.chunk_tokens
+        stack, size, first = self._stack, self.chunk_tokens, start // self.chunk_tokens
         keys = chain.keys(CHUNK, self._shard, 0, ceil_div(end, size))
-        fetched = self._stack.fetch(keys[first:] if start < end else [])
+        if start == end or not (held := stack.count_leading(keys[first:])):
+            return start
         if device != "cpu":
-            for each in fetched:
-                each.entry.pin(device)
-        result = decode_leading(self._stack, fetched, first * size, size, decode)
-        chunks = first + len(fetched)  # `decode_leading` has dropped those that cannot serve.
-        if fetched:
-            self._stack.record_hit(fetched, PrefixUse(keys[:chunks], device))
-        return result, max(min(chunks * size, end), start)
+            stack.pool.pin(device)
+        keys, done, last = keys[: first + held], first, None
+        use, gpu_bytes = PrefixUse(keys), None if device == "cpu" else self._gpu_bytes
+        decode = partial(fill, start=start, end=min(end, len(keys) * size))
+        with contextlib.closing(stack.fetch(keys[first:])) as fetched:
+            for group in groups(fetched, first, self.options, gpu_bytes):
+                count = len(group)
+                decode_leading(stack, group, done * size, size, decode, after=last)
+                self._writer.record_hits(group, use)  # Those that cannot serve have been dropped.
+                done += len(group)
+                if len(group) < count:
+                    break
+                last = group[-1].entry.container
+        if done > first:
+            self._writer.refresh(use, keys[first:done], verified={})
+        return max(min(done * size, end), start)
 
     def _count_load(self, chain: Chain, start: int, reached: int, end: int) -> None:
         hit, short = reached > start, reached < min(chain.chunks * self.chunk_tokens, end)
@@ -203,11 +249,19 @@ class ChunkStore(Generic[K]):
             log.info("the chunk at token %d of %d is missing or evicted", reached, end)
 
     def _windows(self, chain: Chain, shard: bytes) -> Windows:
-        return Windows(self._stack, self.options, chain, shard)
+        return Windows(self._writer, self.options, chain, shard)
 
     @contextlib.contextmanager
     def _call(self, name: str, hashes: K, salt: object) -> Iterator[Chain]:
-        """Makes a public call's chain, times the call, and keeps `close` waiting for it."""
+        """Makes a public call's chain, and times the call."""
+        with self._in_use():
+            started = time.perf_counter()
+            yield self._chain(hashes, salt)
+            self._stack.counters.add_call(name, time.perf_counter() - started)
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Refuses a store that cannot be used, and keeps `close` waiting."""
         if os.getpid() != self._pid:
             raise KVCodecError(
                 "this store belongs to the parent process; open another in the child"
@@ -217,9 +271,7 @@ class ChunkStore(Generic[K]):
                 raise KVCodecError("this store is closed; open another")
             self._callers.append(threading.get_ident())
         try:
-            started = time.perf_counter()
-            yield self._chain(hashes, salt)
-            self._stack.counters.add_call(name, time.perf_counter() - started)
+            yield
         finally:
             with self._call_ended:
                 self._callers.remove(threading.get_ident())
@@ -238,7 +290,8 @@ class ChunkStore(Generic[K]):
     def flush(self) -> None:
         """Waits until all that was put so far is written, or has been given up."""
         if os.getpid() == self._pid:
-            self._stack.queue.flush()
+            self._background.flush()
+            self._writer.flush()
 
     def close(self) -> None:
         """Waits for other threads' calls and for the saves, then frees memory and connections."""
@@ -248,6 +301,7 @@ class ChunkStore(Generic[K]):
         with self._call_ended:
             self._closed = True
             self._call_ended.wait_for(lambda: own.issuperset(self._callers))
+        self.flush()
         self._stack.close()
 
     def __enter__(self) -> Self:

@@ -4,25 +4,23 @@ docs/formats/store.md has the bytes.
 """
 
 import struct
+import threading
 from typing import NamedTuple
 
-import numpy as np
+import xxhash
 
 from kvcodec import codec
-from kvcodec.cache import KVCache
-from kvcodec.codec.compression import Compression
-from kvcodec.coding.options import CodingOptions, require_codec
-from kvcodec.coding.outputs import BufferOutput
-from kvcodec.container import Container, checksum, write
+from kvcodec.coding.options import require_codec
+from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, UnknownFormatError, damaged
-from kvcodec.runtime.arrays import Array, Buffer, as_bytes
+from kvcodec.runtime.arrays import Buffer, Bytes, as_bytes
 
 MAGIC = b"\x89KVS"
 VERSION = 1
 MAX_BYTES = 1 << 32
 _HEADER = struct.Struct("<4sIQ32sQQ")  # magic, version, and the fields of EntryHeader
 HEADER_BYTES = _HEADER.size
-_CHECKED_FROM = 16  # The checksum covers all that follows it.
+_CHECKSUM_AT, _CHECKED_FROM = 8, 16  # The checksum covers all that follows it.
 _MAX_VERSION = 0xFFFF  # No checksum covers the version, so a higher one is taken for damage.
 
 
@@ -56,42 +54,34 @@ class Entry:
     Attributes:
         container: the parsed .kvc, or None for a mark. It lives as long as the entry, so repeated
             hits from memory parse nothing.
+        tokens, raw_bytes: as in its `EntryHeader`.
     """
 
-    def __init__(self, data: Buffer) -> None:
-        self.data = as_bytes(data)
+    def __init__(self, data: Buffer, *, is_sealed: bool) -> None:
+        self.data, self._is_sealed, self._sealing = as_bytes(data), is_sealed, threading.Lock()
         self.size = len(self.data)
+        *_, self.tokens, self.raw_bytes = _HEADER.unpack_from(self.data.data)
         self.container = Container(self.data[HEADER_BYTES:]) if self.size > HEADER_BYTES else None
 
     @property
     def header(self) -> EntryHeader:
+        self.seal()
         return EntryHeader.parse(self.data.data)
 
     @staticmethod
-    def sealed(key: bytes, data: memoryview | None, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
-        """Writes the header into the first `HEADER_BYTES` of `data`. A mark has no data."""
-        data = data or memoryview(bytearray(HEADER_BYTES))
-        _HEADER.pack_into(data, 0, MAGIC, VERSION, 0, key, tokens, raw_bytes)
-        digest = checksum(data[_CHECKED_FROM:])
-        _HEADER.pack_into(data, 0, MAGIC, VERSION, digest, key, tokens, raw_bytes)
-        return Entry(data)
-
-    @staticmethod
-    def encoded(
-        key: bytes, cache: KVCache, options: CodingOptions, tokens: int, slots: Array | None = None
-    ) -> "Entry":
-        """Compresses a cache straight into a buffer of the largest size that it can need.
-
-        The buffer's unused pages are never touched, and so cost no memory.
-        """
-        compression = Compression(cache, options, slots=slots)
-        header, runs = compression.coding()
-        data = np.empty(HEADER_BYTES + compression.max_size(), np.uint8)
-        size = HEADER_BYTES + write(BufferOutput(data[HEADER_BYTES:]), header, runs)
-        if size > MAX_BYTES:
+    def made(key: bytes, buffer: Bytes, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
+        """Takes over a buffer with room for the header, and then the .kvc unless it is a mark."""
+        if len(buffer) > MAX_BYTES:
             raise KVCodecError("a store entry may have at most 4 GiB; use a smaller chunk_tokens")
-        data.resize(size, refcheck=False)
-        return Entry.sealed(key, data.data, tokens=tokens, raw_bytes=header.layout.nbytes)
+        _HEADER.pack_into(buffer.data, 0, MAGIC, VERSION, 0, key, tokens, raw_bytes)
+        return Entry(buffer, is_sealed=False)
+
+    def seal(self) -> None:
+        """Fills in the checksum. An entry needs none until it leaves this process's memory."""
+        with self._sealing:
+            if not self._is_sealed:
+                struct.pack_into("<Q", self.data.data, _CHECKSUM_AT, _checksum(self.data.data))
+                self._is_sealed = True
 
     @staticmethod
     def checked(key: bytes, data: bytes | memoryview) -> "Entry":
@@ -100,11 +90,11 @@ class Entry:
         Raises `UnknownFormatError` for a later kvcodec's entry. Any other `KVCodecError` is damage.
         """
         header = EntryHeader.parse(data)
-        if checksum(data[_CHECKED_FROM:]) != header.checksum:
+        if _checksum(data) != header.checksum:
             raise damaged("it fails its checksum")
         if header.key != key:
             raise damaged("it belongs under another key")
-        entry = Entry(data)
+        entry = Entry(data, is_sealed=True)
         if entry.container:
             require_codec(entry.container.header.codec)
         return entry
@@ -121,5 +111,10 @@ class Entry:
             return error
         return None
 
-    def pin(self, device: str) -> None:
-        """Readies the bytes for fast copies to a GPU. Only the memory tier's entries do so."""
+
+def _checksum(entry: bytes | memoryview) -> int:
+    state = xxhash.xxh3_64()
+    state.update(
+        memoryview(entry)[_CHECKED_FROM:]
+    )  # Unlike the one-shot call, it releases the GIL.
+    return state.intdigest()

@@ -1,18 +1,21 @@
 """Decodes stored chunks, up to the first that cannot serve, into new tensors or the caller's."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
+from kvcodec.codec.coders import coder_for_reading
+from kvcodec.coding.destinations import new_tensors
 from kvcodec.coding.options import CodingOptions
 from kvcodec.container import Container
-from kvcodec.container.selection import Selection
+from kvcodec.container.selection import Selection, require_consecutive
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
-from kvcodec.layout import Layout
+from kvcodec.layout import Form, Layout
 from kvcodec.runtime.arrays import Array, SlotMap, device_of, is_array, resolve_device
 from kvcodec.store.entry import Entry
 from kvcodec.store.stack import Fetched, TierStack
@@ -24,6 +27,13 @@ if TYPE_CHECKING:
 Restored: TypeAlias = KVCache["torch.Tensor"]
 T = TypeVar("T")
 Decode: TypeAlias = Callable[[list[Container]], T]
+_OVERLAP_BYTES = 40 << 20  # Entries that are being read are decoded once about so many have come.
+
+
+class Fill(Protocol):
+    """Decodes what consecutive chunks have of positions `[start, end)`."""
+
+    def __call__(self, chunks: list[Container], start: int, end: int) -> None: ...
 
 
 class Signature(NamedTuple):
@@ -57,38 +67,75 @@ def decode_keywords(options: CodingOptions) -> dict[str, Any]:
     return {"profile": options.profile, "threads": options.threads, "verify": False}
 
 
+def groups(
+    fetched: Iterable[Fetched], first: int, options: CodingOptions, gpu_bytes: int | None
+) -> Iterator[list[Fetched]]:
+    """Cuts a prefix, from chunk number `first` on, into the groups that are decoded together.
+
+    Groups end at multiples of a power of two. Prompts of any length therefore share most of them,
+    and with them the decoder's tables.
+    """
+    group: list[Fetched] = []
+    coder = None
+    for number, each in enumerate(fetched, first + 1):
+        group.append(each)
+        limits = [_OVERLAP_BYTES // each.entry.size] if each.was_read else []
+        if gpu_bytes is not None and (stored := each.entry.container):
+            with contextlib.suppress(KVCodecError):  # Decoding will say what is wrong.
+                coder = coder or coder_for_reading(stored.header, options.profile)
+                limits.append(gpu_bytes // max(coder.decoding_bytes(stored.header, stored.size), 1))
+        if limits:
+            count = 1 << max(min(limits).bit_length() - 1, 0)
+            if number % count == 0 or len(group) >= count:
+                yield group
+                group = []
+    if group:
+        yield group
+
+
 def decode_leading(
-    stack: TierStack, fetched: list[Fetched], start: int, size: int, decode: Decode[T]
+    stack: TierStack,
+    fetched: list[Fetched],
+    start: int,
+    size: int,
+    decode: Decode[T],
+    after: Container | None = None,
 ) -> T | None:
     """Decodes consecutive chunks of `size` tokens from `start` on. Returns None if none can serve.
 
     It cuts `fetched` short, in place, at the first chunk that cannot serve. Such chunks are rare,
     since their checksums are right, so it looks for them only after `decode` has failed. If it
     finds none, the fault is the caller's or the machine's, and is raised.
+
+    `after` is the chunk before the first, if that was decoded as a part of the same cache.
     """
     while fetched:
         try:
             chunks = [chunk_in(f.entry, start + i * size, size) for i, f in enumerate(fetched)]
+            if after:
+                require_consecutive([after.header, chunks[0].header])
             return decode(chunks)
         except KVCodecError:
-            if (usable := _count_usable(stack, fetched, start, size)) == len(fetched):
+            if (usable := _count_usable(stack, fetched, start, size, after)) == len(fetched):
                 raise
             del fetched[usable:]
     return None
 
 
-def _count_usable(stack: TierStack, fetched: list[Fetched], start: int, size: int) -> int:
-    """Counts the leading chunks that decode together, and discards all that are damaged."""
-    usable: list[Container] = []
+def _count_usable(
+    stack: TierStack, fetched: list[Fetched], start: int, size: int, last: Container | None
+) -> int:
+    """Counts the leading chunks that can follow `last`, and discards all that are damaged."""
+    usable = 0
     for index, each in enumerate(fetched):
         try:
             stored = chunk_in(each.entry, start + index * size, size)
             if damage := each.entry.find_damage():
                 raise damage
-            if len(usable) < index:  # The hit has already ended.
+            if usable < index:  # The hit has already ended.
                 continue
-            if not usable or _can_follow(usable[-1], stored):
-                usable.append(stored)
+            if not last or _can_follow(last, stored):
+                usable, last = usable + 1, stored
             else:
                 stack.suspects.remember(each.key)
                 log.warning(
@@ -98,7 +145,7 @@ def _count_usable(stack: TierStack, fetched: list[Fetched], start: int, size: in
                 )
         except DamagedDataError as error:
             stack.discard(each, error)
-    return len(usable)
+    return usable
 
 
 def _can_follow(earlier: Container, later: Container) -> bool:
@@ -110,7 +157,7 @@ def _can_follow(earlier: Container, later: Container) -> bool:
     if first.shapes == second.shapes and first.types != second.types:
         return False
     try:
-        Selection([earlier, later], tokens=None, layers=None)
+        require_consecutive([earlier.header, later.header])
     except KVCodecError as error:
         raise damaged(f"it does not fit the chunk before it ({error})") from None
     return True
@@ -131,10 +178,10 @@ class Destinations:
         self._values = None if values is None else list(values)
         self.device = resolve_device(device_of(self._keys[0]))
 
-    def fill(self, chunks: list[Container], t0: int, end: int, options: CodingOptions) -> None:
-        """Decodes consecutive chunks from position `t0` on, up to `end` if they reach it."""
+    def fill(self, chunks: list[Container], start: int, end: int, options: CodingOptions) -> None:
+        """Decodes what consecutive chunks have of positions `[start, end)`."""
         layout = chunks[0].header.layout
-        t1 = min(layout.start + len(chunks) * layout.tokens, end)
+        t0, t1 = max(layout.start, start), min(layout.start + len(chunks) * layout.tokens, end)
         keys, values, slots = self._keys, self._values, self._slots
         if slots is None:
             values = values and [None if each is None else _rows(each, t0, t1) for each in values]
@@ -148,6 +195,45 @@ class Destinations:
             )
         tokens, keywords = (t0 - layout.start, t1 - layout.start), decode_keywords(options)
         codec.decompress_into(chunks, keys, values, slots=slots, tokens=tokens, **keywords)
+
+
+class NewTensors:
+    """The tensors that a `get` returns, which are made once the first chunks tell their shapes."""
+
+    def __init__(self, device: str, options: CodingOptions) -> None:
+        self._device, self._options = device, options
+        self._cache: Restored | None = None
+
+    def fill(self, chunks: list[Container], start: int, end: int) -> None:
+        """Decodes the next chunks of positions `[start, end)`, where `start` is 0."""
+        first = chunks[0].header.layout
+        if not first.start:
+            if len(chunks) * first.tokens >= end:
+                keywords = {"device": self._device, **decode_keywords(self._options)}
+                self._cache = codec.decompress(chunks, tokens=(start, end), **keywords)
+                return
+            layout = _lengthened(Selection(chunks[0]).result(None), end)
+            self._cache = KVCache(*new_tensors(layout, self._device), **layout.attributes._asdict())
+        assert self._cache is not None
+        Destinations(self._cache.keys, self._cache.values, None).fill(
+            chunks, start, end, self._options
+        )
+
+    def first(self, tokens: int) -> Restored | None:
+        """Returns the cache, cut to the tokens that were filled."""
+        if not (cache := self._cache) or not tokens:
+            return None
+        if cache.keys[0].shape[-2] == tokens:
+            return cache
+        return KVCache.assemble(cache.layout(), lambda a: cache.array(a)[..., :tokens, :].clone())
+
+
+def _lengthened(layout: Layout, tokens: int) -> Layout:
+    def longer(form: Form) -> Form:
+        return form._replace(shape=(*form.shape[:-2], tokens, form.shape[-1]))
+
+    values = layout.values and tuple(form and longer(form) for form in layout.values)
+    return replace(layout, keys=tuple(map(longer, layout.keys)), values=values)
 
 
 def _is_iterable(layers: object) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import Array, Integers, SlotMap, is_tensor
+from kvcodec.store.background import PendingPut
 from kvcodec.store.chunk_store import ChunkStore, Shards
 from kvcodec.store.keys import Chain
 from kvcodec.store.loading import Restored
@@ -31,7 +32,8 @@ class PrefixStore(ChunkStore[Ids]):
         chunk_tokens: prefixes are stored and found in whole chunks of this many tokens.
         shard: which part of the cache this is, such as `(rank, ranks)`.
         timeout: the seconds to wait for a server, for another writer, or for room in the queue.
-        queue_bytes: how much may be waiting to be written.
+        queue_bytes: how much may be waiting to be written, which the tiers outside memory share.
+        gpu_bytes: about the most GPU memory that one save or one load takes, beside the cache.
         options: how chunks are compressed. The default is lossy. The fields of a `CodingOptions`,
             such as `error=0.1` or `lossless=True`, may be given as keywords instead.
 
@@ -58,6 +60,16 @@ class PrefixStore(ChunkStore[Ids]):
         Returns how many tokens were compressed. The tensors may be reused from then on.
         """
         return super().put(token_ids, cache, salt=salt, slots=slots)
+
+    def put_async(
+        self, token_ids: Ids, cache: KVCache, *, salt: object = None, slots: SlotMap | None = None
+    ) -> PendingPut:
+        """Does what `put` does, but in the background, and returns at once.
+
+        The save follows the work that is queued on the current CUDA stream. Leave the cache's rows
+        alone until the result's `done()` is true. Its `wait()` returns or raises what `put` would.
+        """
+        return super().put_async(token_ids, cache, salt=salt, slots=slots)
 
     def lookup(
         self, token_ids: Ids, *, salt: object = None, end: int | None = None, shards: Shards = None

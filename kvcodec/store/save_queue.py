@@ -1,69 +1,110 @@
-"""A bounded queue of writes, and the thread that runs them one at a time."""
+"""A bounded queue of work for the background, and the threads that do it."""
 
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kvcodec.runtime.threads import python_is_exiting
 from kvcodec.store.statistics import log
 
 
+class Job(NamedTuple):
+    """Work for a `SaveQueue`.
+
+    Attributes:
+        size: the bytes that it counts for while it waits or runs.
+        parallel: whether it may run beside other such jobs. Any other job runs alone, in its turn.
+    """
+
+    run: Callable[[], object]
+    size: int = 0
+    parallel: bool = False
+
+
 class SaveQueue:
-    """The thread lives only while there is work, and Python waits for it before it exits.
+    """Threads live only while there is work, and Python waits for them before it exits.
 
     An idle store therefore has no thread, and is freed once it is dropped. Python does not wait for
     a thread that starts while it is exiting, so at that time `submit` waits instead.
+
+    Args:
+        changed: is notified when a job ends. Queues that share it can be waited for together.
     """
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes, self.queued_bytes = max_bytes, 0
-        self._jobs: deque[tuple[Callable[[], None], int]] = deque()  # The first one is running.
-        self._done = 0
-        self._changed = threading.Condition()
+    def __init__(
+        self, max_bytes: int = 0, max_threads: int = 1, changed: threading.Condition | None = None
+    ) -> None:
+        self._max_bytes, self._max_threads = max_bytes, max_threads
+        self._changed = changed or threading.Condition()
+        self.queued_bytes = self._threads = self._submitted = 0
+        self._waiting: deque[Job] = deque()
+        self._running: dict[int, bool] = {}  # whether each is parallel, by its number, in order
 
-    def submit(self, job: Callable[[], None], size: int, timeout: float) -> bool:
-        """Queues a job that holds `size` bytes, or returns False if no room comes in time.
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
 
-        An empty queue takes a job of any size.
-        """
+    def fits(self, size: int) -> bool:
+        """An empty queue has room for a job of any size."""
+        return not len(self) or self.queued_bytes + size <= self._max_bytes
 
-        def fits() -> bool:
-            return not self._jobs or self.queued_bytes + size <= self._max_bytes
-
+    def submit(self, job: Job, *, overdraw: bool = False) -> bool:
+        """Queues a job without waiting. Returns False if it does not fit, unless to `overdraw`."""
         with self._changed:
-            if not self._changed.wait_for(fits, timeout):
+            if not (overdraw or self.fits(job.size)):
                 return False
-            if not self._jobs:
-                try:
-                    threading.Thread(target=self._work, name="kvcodec-store", daemon=False).start()
-                except RuntimeError:  # Python is exiting, or has no threads left.
-                    job()  # The lock is held, so jobs still run one at a time.
-                    return True
-            self._jobs.append((job, size))
-            self.queued_bytes += size
-        if python_is_exiting():
+            self._waiting.append(job)
+            self.queued_bytes, self._submitted = self.queued_bytes + job.size, self._submitted + 1
+            has_no_thread = not self._add_thread() and not self._threads
+            self._threads += has_no_thread
+        if has_no_thread:  # Python is exiting, or has no threads left.
+            self._work()
+        elif python_is_exiting():
             self.flush()
         return True
 
     def flush(self) -> None:
         """Waits for the jobs so far, but not for those that other threads add meanwhile."""
+
+        def oldest() -> int:
+            return next(iter(self._running), self._submitted - len(self._waiting))
+
         with self._changed:
-            submitted = self._done + len(self._jobs)
-            self._changed.wait_for(lambda: self._done >= submitted)
+            submitted = self._submitted
+            self._changed.wait_for(lambda: oldest() >= submitted)
+
+    def _may_start(self) -> bool:
+        if not self._waiting:
+            return False
+        return not self._running or (self._waiting[0].parallel and all(self._running.values()))
+
+    def _add_thread(self) -> bool:
+        """Starts one if a job could start, and no thread is about to take it."""
+        if self._may_start() and len(self._running) == self._threads < self._max_threads:
+            try:
+                threading.Thread(target=self._work, name="kvcodec-store", daemon=False).start()
+            except RuntimeError:
+                return False
+            self._threads += 1
+            return True
+        return False
 
     def _work(self) -> None:
+        number, size = None, 0
         while True:
             with self._changed:
-                job, size = self._jobs[0]
+                if number is not None:
+                    del self._running[number]
+                    self.queued_bytes -= size
+                    self._changed.notify_all()
+                if not self._may_start():  # A thread that is still running will take the rest.
+                    self._threads -= 1
+                    return
+                number = self._submitted - len(self._waiting)
+                run, size, self._running[number] = self._waiting.popleft()
+                self._add_thread()
             try:
-                job()
+                run()
             except Exception:
                 log.exception("saving failed")
-            del job  # Its bytes must be freed before a waiter is told that there is room.
-            with self._changed:
-                self._jobs.popleft()
-                self.queued_bytes -= size
-                self._done += 1
-                self._changed.notify_all()
-                if not self._jobs:
-                    return
+            del run  # Its bytes must be freed before a waiter is told that there is room.

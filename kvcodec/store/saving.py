@@ -2,22 +2,28 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import NamedTuple, TypeAlias
 
 from kvcodec.cache import KVCache, require_cache
+from kvcodec.codec.chunks import ChunkCompression, Room
 from kvcodec.coding.options import CodingOptions
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError
-from kvcodec.rope.layers import each_layer, of_layers
-from kvcodec.runtime.arrays import Array, SlotMap
-from kvcodec.store.entry import Entry, EntryHeader
+from kvcodec.rope.layers import of_layers
+from kvcodec.runtime.arrays import SlotMap
+from kvcodec.store.entry import HEADER_BYTES, Entry, EntryHeader
+from kvcodec.store.guard import GuardedTier
 from kvcodec.store.keys import Chain
 from kvcodec.store.loading import Signature, chunk_in, flat_slots, signature_of
 from kvcodec.store.stack import Fetched, TierStack
-from kvcodec.store.tiers.protocol import PrefixUse, Tier
+from kvcodec.store.tiers.protocol import PrefixUse
+from kvcodec.store.writing import TierWriter
 
+# It yields the entries of some keys in order, and stops early if there is no room for one.
+Encode: TypeAlias = Callable[[list[bytes], Room], Generator[Entry, None, None]]
 # A cache up to this size, uncompressed, has entries that even a server gives in milliseconds.
 SMALL_CACHE_BYTES = 32 << 20
 
@@ -26,13 +32,14 @@ class Needed(NamedTuple):
     """One of the entries that must be stored for a cache to be a hit.
 
     Attributes:
-        encode: makes the entry. It is None if the cache lacks the entry's rows.
+        encode: makes the entry, together with others that have the same `encode`. It is None if
+            the cache lacks the entry's rows.
         open: returns a stored entry's .kvc, and raises if that is not what the key stands for.
         signature: what that .kvc's signature should be. A mark has neither this nor `open`.
     """
 
     key: bytes
-    encode: Callable[[], Entry] | None
+    encode: Encode | None
     open: Callable[[Entry], Container] | None = None
     signature: Signature | None = None
 
@@ -44,8 +51,14 @@ class Chunker:
     """
 
     def __init__(
-        self, cache: KVCache, slots: SlotMap | None, chain: Chain, options: CodingOptions
+        self,
+        cache: KVCache,
+        slots: SlotMap | None,
+        chain: Chain,
+        options: CodingOptions,
+        stack: TierStack,
     ) -> None:
+        self._known_headers = stack.headers
         self._slots = None if slots is None else flat_slots(slots)
         require_cache(cache)
         self.cache, self._size, self._options = cache, chain.chunk_tokens, options
@@ -72,31 +85,28 @@ class Chunker:
         all if that is None. Earlier ones can only be found, and hold all layers.
         """
         of_all, of_some, needed = signature_of(self.layout), signature_of(self.layout, layers), []
-        for index, key in enumerate(keys):
-            t0 = index * self._size
+        starts = {key: index * self._size for index, key in enumerate(keys)}
+        encode = partial(self._encode, starts, layers)
+        for key, t0 in starts.items():
             opener = partial(chunk_in, start=t0, tokens=self._size)
-            encode = partial(self._encode, key, t0, layers) if t0 >= start else None
-            needed.append(Needed(key, encode, opener, of_some if encode else of_all))
+            if t0 >= start:
+                needed.append(Needed(key, encode, opener, of_some))
+            else:
+                needed.append(Needed(key, None, opener, of_all))
         return needed
 
-    def _encode(self, key: bytes, t0: int, layers: Sequence[int] | None) -> Entry:
-        """Compresses the chunk that starts at `t0`. Only the first chunk takes the metadata."""
-        cache, layers = self.cache, layers or range(len(self.cache.keys))
-        starts = each_layer(cache.start, len(cache.keys))
-
-        def rows(array: Array, layer: int) -> Array:  # Pages stay whole, since the slots pick rows.
-            row = t0 - starts[layer]
-            return array[..., row : row + self._size, :] if self._slots is None else array
-
-        view = copy.copy(cache)  # This skips the constructor's checks, which compression repeats.
-        view.keys = [rows(cache.keys[i], i) for i in layers]
-        if (values := cache.values) is not None:
-            view.values = [None if (array := values[i]) is None else rows(array, i) for i in layers]
-        for name in ("rope", "key_scale", "value_scale"):
-            setattr(view, name, of_layers(getattr(cache, name), layers))
-        view.start, view.metadata = t0, {} if t0 else cache.metadata
-        slots = None if self._slots is None else self._slots[t0 - self.layout.start :][: self._size]
-        return Entry.encoded(key, view, self._options, tokens=self._size, slots=slots)
+    def _encode(
+        self, starts: dict[bytes, int], layers: list[int] | None, keys: list[bytes], room: Room
+    ) -> Generator[Entry, None, None]:
+        cache = copy.copy(self.cache)  # It skips the constructor's checks, which follow anyway.
+        if layers:
+            for name in ("keys", "values", "rope", "start", "key_scale", "value_scale"):
+                setattr(cache, name, of_layers(getattr(cache, name), layers))
+        size = self._size
+        chunks = ChunkCompression(cache, self._slots, size, self._options, self._known_headers)
+        with contextlib.closing(chunks.buffers([starts[key] for key in keys], room)) as buffers:
+            for buffer, key in zip(buffers, keys, strict=False):
+                yield Entry.made(key, buffer, tokens=size, raw_bytes=chunks.raw_bytes)
 
 
 class Inventory:
@@ -112,42 +122,57 @@ class Inventory:
         absent: the keys of the entries that are to be written.
     """
 
-    def __init__(self, stack: TierStack, needed: Sequence[Needed], cache_bytes: int) -> None:
-        self._stack, self._needed, small = stack, needed, cache_bytes <= SMALL_CACHE_BYTES
+    def __init__(self, writer: TierWriter, needed: Sequence[Needed], cache_bytes: int) -> None:
+        self._writer, self._stack, self._needed = writer, writer.stack, needed
         self._keys = keys = [each.key for each in needed]
-        self.absent = {key for key, held in zip(keys, stack.holds(keys), strict=True) if not held}
-        self._verified: dict[bytes, Tier] = {}  # where each sound entry was read
+        self._use, held = PrefixUse(keys), self._stack.holds(keys)
+        self.absent = {key for key, there in zip(keys, held, strict=True) if not there}
+        self._verified: dict[bytes, GuardedTier] = {}  # where each sound entry was read
         self._differing: dict[bytes, EntryHeader] = {}  # sound, but of another signature
         self._some_agree = False
 
-        after_a_gap = False
+        small, after_a_gap = cache_bytes <= SMALL_CACHE_BYTES, False
         for each in needed[0 if small else self._count_trusted() :]:
-            self._examine(each, decode=small and after_a_gap)
+            # A prompt that is put step by step must not be read again at each step.
+            if each.encode or each is needed[0] or not self._is_trusted(each.key):
+                self._examine(each, decode=small and after_a_gap)
             after_a_gap = after_a_gap or each.key in self.absent
         if self._differing:
             self._resolve_differences()
 
-    def complete(self, device: str) -> int:
-        """Refreshes the stored entries, and compresses and queues the absent ones.
+    def complete(self, device: str, gpu_bytes: int) -> int:
+        """Refreshes the stored entries, and compresses and saves the absent ones.
 
-        It stops early if the queue stays full. Returns how many tokens it has queued.
+        It stops early if no tier takes more. Returns how many tokens it has handed to the tiers.
         """
-        use, count, saved = PrefixUse(self._keys, device), self._stack.counters.add, 0
-        held = [key for key in self._keys if key not in self.absent]
-        self._stack.refresh(use, held, sound=self._verified)
-        for each in self._needed:
-            if each.encode and each.key in self.absent:
-                if not self._stack.save(each.key, entry := each.encode(), use):
-                    break
-                *_, tokens, raw = entry.header
-                count(tokens_stored=tokens, bytes_stored=entry.size, raw_bytes_stored=raw)
-                saved += tokens
-        return saved
+        writer, use = self._writer, self._use
+        writer.refresh(use, [key for key in self._keys if key not in self.absent], self._verified)
+        new = [each for each in self._needed if each.encode and each.key in self.absent]
+        entries = tokens = size = 0
+        if new and writer.has_room_for(use):
+            if device != "cpu":
+                self._stack.pool.pin(device)
+            room = Room(partial(writer.allocate, use=use), HEADER_BYTES, gpu_bytes)
+            with contextlib.closing(_encoded(new, room)) as encoded:
+                for key, entry in encoded:
+                    if not writer.save(key, entry, use):
+                        return tokens
+                    entries, tokens, size = entries + 1, tokens + entry.tokens, size + entry.size
+                    if writer.is_refused(use):
+                        break
+            if device != "cpu":
+                writer.keep_spare(size)
+        self._stack.counters.add(dropped=len(new) - entries)
+        return tokens
+
+    def _is_trusted(self, key: bytes) -> bool:
+        stack = self._stack
+        return key in stack.trusted and key not in stack.suspects and key not in self.absent
 
     def _count_trusted(self) -> int:
         """Returns how many leading entries of a large cache need no further reading."""
         for count, key in enumerate(self._keys):
-            if key in self.absent or key in self._stack.suspects or key not in self._stack.trusted:
+            if not self._is_trusted(key):
                 if not count:
                     return 0
                 self._examine(self._needed[0], decode=False)  # New entries must agree with it.
@@ -177,8 +202,9 @@ class Inventory:
             damage = fetched.entry.find_damage() if decode else None
         if damage:
             raise damage
-        if fetched.tier:
-            self._verified[needed.key] = fetched.tier
+        if fetched.source:
+            self._verified[needed.key] = fetched.source
+            self._writer.promote(fetched, self._use)
 
     def _resolve_differences(self) -> None:
         """Keeps a prefix that is wholly of another signature. In a mixed one, this cache wins."""
@@ -192,3 +218,15 @@ class Inventory:
         for key, header in self._differing.items():
             self._stack.remove_copies(key, header)
             self.absent.add(key)
+
+
+def _encoded(needed: list[Needed], room: Room) -> Generator[tuple[bytes, Entry], None, None]:
+    """Makes the entries in order, up to the first for which there is no room."""
+    for encode, alike in groupby(needed, lambda each: each.encode):
+        assert encode is not None
+        keys = [each.key for each in alike]
+        with contextlib.closing(encode(keys, room)) as entries:
+            for key in keys:
+                if not (entry := next(entries, None)):
+                    return
+                yield key, entry

@@ -1,26 +1,31 @@
-"""A store's tiers, nearest first, acting as one. A tier's faults end here, as misses."""
+"""A store's tiers, nearest first, read as one. writing.py writes to them."""
 
+import contextlib
 import errno
-import logging
-import time
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from itertools import takewhile
+from typing import Literal, NamedTuple
 
 from kvcodec.container import Header
 from kvcodec.errors import KVCodecError, UnknownFormatError
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.host_pool import HostPool
+from kvcodec.runtime.threads import in_order, thread_count
 from kvcodec.store.entry import Entry, EntryHeader
+from kvcodec.store.guard import GuardedTier
 from kvcodec.store.save_queue import SaveQueue
 from kvcodec.store.statistics import Counters, Statistics, log
-from kvcodec.store.tiers.protocol import PrefixUse, Tier
+from kvcodec.store.tiers.memory import MemoryTier
+from kvcodec.store.tiers.protocol import Tier, unpooled
 
-Result = TypeVar("Result")
-SoundCopies: TypeAlias = Mapping[bytes, Entry | Tier]
-# Entries read at a time. More would save round trips, but those after a miss are read in vain.
-_READ_BATCH = 8
-_BACKOFF_TIMEOUTS = 3  # A tier that was slow to fail is left alone for this many timeouts.
-_WARNING_SECONDS = 60
-_KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
+# An entry of this size takes longer to move than Python takes to ask for it, so threads help.
+LARGE_ENTRY_BYTES = 1 << 20
+_WRITERS = 4  # threads for each tier
+_MIN_READERS, _MAX_READERS = 4, 8  # threads for each load; even one core waits for a server
+_READ_AHEAD_BYTES = 384 << 20  # With entries over a sixteenth of this, there are fewer threads.
+_READ_BYTES, _MAX_READ_KEYS = 4 << 20, 64  # Smaller entries are read together, up to these.
 _MAX_SUSPECTS = 4096
 _MAX_TRUSTED = 1 << 16  # This many keys take about 8 MB.
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # These are not the entry's fault.
@@ -31,7 +36,12 @@ class Fetched(NamedTuple):
 
     key: bytes
     entry: Entry
-    tier: Tier | None
+    source: GuardedTier | None
+
+    @property
+    def was_read(self) -> bool:
+        """Whether its bytes had to be moved into this process."""
+        return self.source is not None and not isinstance(self.source.tier, MemoryTier)
 
 
 class BoundedSet(set[bytes]):
@@ -47,33 +57,37 @@ class BoundedSet(set[bytes]):
 
 
 class TierStack:
-    """Reads each entry from the nearest tier that has it, and writes to all in the background.
+    """Reads each entry from the nearest tier that has it.
 
     Attributes:
+        pool: holds the entries' bytes. Its limit is the memory tiers' budgets, and `queue_bytes`
+            if there are other tiers.
+        job_ended: is notified when a job in any tier's queue ends.
         trusted: the keys whose entries this object has written or read. A `put` need not read them
             again, and one that is forgotten costs one more read.
         suspects: the keys on which a load has failed, although a tier may hold them. The next `put`
             examines them, and a load that still fails adds a forgotten one again.
+        headers: the parsed .kvc header that was last read or written for each chunk's position.
     """
 
     def __init__(self, tiers: Sequence[Tier], timeout: float, queue_bytes: int) -> None:
-        self._tiers, self._timeout = tiers, timeout
-        self.counters = Counters()
-        self.queue = SaveQueue(queue_bytes)
-        self._queued: dict[bytes, Entry] = {}
+        self.timeout, self.counters, self.job_ended = timeout, Counters(), threading.Condition()
+        self.memories = [tier for tier in tiers if isinstance(tier, MemoryTier)]
+        others = len(tiers) - len(self.memories)
+        queue = partial(SaveQueue, queue_bytes // max(others, 1), _WRITERS, self.job_ended)
+        self.tiers = [GuardedTier(tier, queue(), self.counters, timeout) for tier in tiers]
+        self.pool = HostPool(sum(m.budget for m in self.memories) + (queue_bytes if others else 0))
         self.trusted, self.suspects = BoundedSet(_MAX_TRUSTED), BoundedSet(_MAX_SUSPECTS)
-        self._headers: dict[int, Header] = {}
-        # The monotonic times before which a tier gets no calls, no writes and no warning.
-        self._calls_resume = dict.fromkeys(tiers, 0.0)
-        self._writes_resume = dict.fromkeys(tiers, 0.0)
-        self._warnings_resume = dict.fromkeys(tiers, 0.0)
+        self.headers: dict[int, Header] = {}
+        self._chunk_bytes = 0  # the size of the latest chunk, from which reads are planned
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
-        """Tells for each key whether the queue or any tier has it, without reading the entry."""
-        held = [key in self._queued for key in keys]
-        for tier in self._tiers:
+        """Tells for each key whether a queue or a tier has it, without reading the entry."""
+        queued = self._queued(keys)
+        held = [key in queued for key in keys]
+        for each in self.tiers:
             if lacking := [index for index, there in enumerate(held) if not there]:
-                answers = self._try(tier, partial(tier.holds, [keys[index] for index in lacking]))
+                answers = each.call(partial(each.tier.holds, [keys[index] for index in lacking]))
                 for index, there in zip(lacking, answers or (), strict=False):
                     held[index] = there
         return held
@@ -82,16 +96,35 @@ class TierStack:
         """Returns how many keys are held before the first that is not."""
         return [*self.holds(keys), False].index(False)
 
-    def fetch(self, keys: Sequence[bytes]) -> list[Fetched]:
-        """Reads and checks entries, up to the first that no tier can give."""
-        fetched: list[Fetched] = []
-        for first in range(0, len(keys), _READ_BATCH):
-            batch = keys[first : first + _READ_BATCH]
-            for each in map(self._read(batch, self._tiers).get, batch):
-                if not each:
-                    return fetched
-                fetched.append(each)
-        return fetched
+    def fetch(self, keys: Sequence[bytes]) -> Generator[Fetched, None, None]:
+        """Yields checked entries, up to the first that no tier can give.
+
+        Threads read a bounded way ahead, while the caller decodes.
+        """
+        in_memory = list(takewhile(lambda each: isinstance(each.tier, MemoryTier), self.tiers))
+        at_hand = self.read(keys, in_memory)
+        with contextlib.closing(self._read_ahead([k for k in keys if k not in at_hand])) as others:
+            for key in keys:
+                if not (fetched := at_hand.pop(key, None) or next(others)):
+                    return
+                yield fetched
+
+    def _read_ahead(self, keys: list[bytes]) -> Generator[Fetched | None, None, None]:
+        def read(batch: list[bytes]) -> list[Fetched | None]:
+            return list(map(self.read(batch, self.tiers).get, batch))
+
+        if not self._chunk_bytes:
+            yield from read(keys[:1])
+            keys = keys[1:]
+        size, threads = max(self._chunk_bytes, 1), 1
+        count = min(max(_READ_BYTES // size, 1), _MAX_READ_KEYS)
+        if count * size >= LARGE_ENTRY_BYTES:
+            threads = min(max(thread_count(None), _MIN_READERS), _MAX_READERS)
+            threads = max(min(threads, _READ_AHEAD_BYTES // (2 * size)), 1)
+        batches = [keys[first : first + count] for first in range(0, len(keys), count)]
+        with contextlib.closing(in_order(read, batches, threads)) as results:
+            for fetched in results:
+                yield from fetched
 
     def examine(self, key: bytes) -> Fetched | Literal["unknown"] | None:
         """Reads one entry for a `put`, which will store it anew if this returns None.
@@ -99,194 +132,114 @@ class TierStack:
         An "unknown" entry is a later kvcodec's, and must be left alone.
         """
         self.suspects.discard(key)
-        if not (read := self._read([key], self._tiers, repairing=True)):
+        if not (read := self.read([key], self.tiers, repairing=True)):
             return None
         self.trusted.remember(key)
         return read[key] or "unknown"
 
-    def _read(
-        self, keys: Sequence[bytes], tiers: Sequence[Tier], *, repairing: bool = False
+    def read(
+        self, keys: Sequence[bytes], tiers: Sequence[GuardedTier], *, repairing: bool = False
     ) -> dict[bytes, Fetched | None]:
         """Maps the keys that were found to their entries, or to None for a later kvcodec's.
 
         It removes damaged copies. When `repairing`, it removes unreadable ones too, since they are
         about to be replaced.
         """
-        found: dict[bytes, Fetched | None]
-        found = {key: Fetched(key, entry, None) for key in keys if (entry := self._queued.get(key))}
-        for tier in tiers:
-            if not (lacking := [key for key in keys if not found.get(key)]):
+        found: dict[bytes, Fetched | None] = {
+            key: Fetched(key, entry, None) for key, entry in self._queued(keys).items()
+        }
+        for each in tiers:
+            is_memory = isinstance(
+                each.tier, MemoryTier
+            )  # It counts as the source, even if queued.
+            if not (lacking := [key for key in keys if is_memory or not found.get(key)]):
                 break
-            answers = self._try(tier, partial(tier.read, lacking))
+            answers = each.call(partial(each.tier.read, lacking, self._allocate))
             for key, data in zip(lacking, answers or (), strict=False):
                 try:
                     if isinstance(data, OSError | MemoryError):
-                        self._note_unreadable(key, tier, data, repairing=repairing)
+                        self._note_unreadable(key, each, data, repairing=repairing)
                     elif isinstance(data, Entry):
-                        found[key] = Fetched(key, data, tier)
+                        found[key] = Fetched(key, data, each)
                     elif data is not None:
-                        self._keep_header(entry := Entry.checked(key, data))
-                        found[key] = Fetched(key, entry, tier)
+                        self.learn_from(entry := Entry.checked(key, data))
+                        found[key] = Fetched(key, entry, each)
                 except UnknownFormatError as error:
                     found[key] = None
                     self.counters.add(unknown=1)
-                    self._warn(tier, f"has entry {key.hex()}, which needs a newer kvcodec", error)
+                    each.warn(f"has entry {key.hex()}, which needs a newer kvcodec", error)
                 except KVCodecError as error:
-                    self._note_damage(key, tier, error)
-                    self._remove(key, tier)
+                    self._note_damage(key, each, error)
+                    _remove(key, each)
         return found
 
-    def _keep_header(self, entry: Entry) -> None:
-        """Holds the parsed .kvc header that was last read or written for each chunk's position.
+    def _queued(self, keys: Sequence[bytes]) -> dict[bytes, Entry]:
+        queues = [each.queued for each in self.tiers if each.queued]
+        return {key: entry for queued in queues for key in keys if (entry := queued.get(key))}
+
+    def _allocate(self, size: int) -> Bytes:
+        """A read evicts nothing. If the pool is full, it takes memory that is freed after use."""
+        return unpooled(size) if (buffer := self.pool.allocate(size)) is None else buffer
+
+    def learn_from(self, entry: Entry) -> None:
+        """Notes the size and the header of a chunk that was read or made.
 
         Chunks at the same position of different prompts have equal headers. While one is held, the
         others are not parsed again, and come with its tables for decoding. A window entry, whose
         `start` is a list, has no such equals.
         """
         if entry.container and isinstance(entry.container.header.layout.attributes.start, int):
-            self._headers[entry.container.header.layout.start] = entry.container.header
+            self.headers[entry.container.header.layout.start] = entry.container.header
+            self._chunk_bytes = entry.size
 
-    def _note_unreadable(self, key: bytes, tier: Tier, cause: Exception, repairing: bool) -> None:
+    def _note_unreadable(
+        self, key: bytes, source: GuardedTier, cause: Exception, repairing: bool
+    ) -> None:
         """A mere load keeps the entry, which may be readable later or for another user."""
         self.counters.add(errors=1)
-        self._warn(tier, f"cannot read entry {key.hex()}", cause)
+        source.warn(f"cannot read entry {key.hex()}", cause)
         if isinstance(cause, OSError) and cause.errno not in _OUT_OF_RESOURCES:
             if repairing:
-                self._remove(key, tier)
+                _remove(key, source)
             else:
                 self.suspects.remember(key)
 
-    def _note_damage(self, key: bytes, tier: Tier | None, cause: Exception) -> None:
+    def _note_damage(self, key: bytes, source: GuardedTier | None, cause: Exception) -> None:
         self.counters.add(damaged=1)
         self.suspects.remember(key)
-        where = f" in {tier.name}" if tier else ""
+        where = f" in {source.tier.name}" if source else ""
         log.warning("entry %s%s is not served: %s", key.hex(), where, cause)
 
     def discard(self, fetched: Fetched, cause: Exception) -> None:
         """Removes an entry that is damaged although its checksum is right."""
-        self._note_damage(fetched.key, fetched.tier, cause)
+        self._note_damage(fetched.key, fetched.source, cause)
         self.remove_copies(fetched.key, fetched.entry.header)
 
     def remove_copies(self, key: bytes, header: EntryHeader) -> None:
         """Removes the entry with this header from every tier. Other entries under its key stay."""
-        if key in self._queued:
-            self.queue.flush()
-        for tier in self._tiers:
-            if (copy := self._read([key], [tier]).get(key)) and copy.entry.header == header:
-                self._remove(key, tier)
-
-    def _remove(self, key: bytes, tier: Tier) -> None:
-        self._try(tier, partial(tier.remove, [key]), writing=True)
-
-    def record_hit(self, fetched: Sequence[Fetched], use: PrefixUse) -> None:
-        """Counts entries that a load has decoded, and refreshes them in every tier."""
-        keys = [each.key for each in fetched]
-        self.trusted.remember(*keys)
-        names = [each.tier.name if each.tier else "queue" for each in fetched]
-        self.counters.add(names, bytes_read=sum([each.entry.size for each in fetched]))
-        far = {each.key: each.entry for each in fetched if each.tier not in (None, self._tiers[0])}
-        self.refresh(use, keys, sound=far)
-
-    def refresh(self, use: PrefixUse, held: list[bytes], sound: SoundCopies) -> None:
-        """Marks a prefix as used, and queues the copying of its entries to tiers that lack them.
-
-        Args:
-            held: the keys that some tier has, and that every tier should have.
-            sound: where a copy is known to be sound. It is either the loaded entry, which need not
-                be read again, or the nearest such tier, beyond which the copies are to be checked.
-        """
-
-        def copy_to(tier: Tier, nearer: Sequence[Tier]) -> None:
-            for key in held:
-                if sound.get(key) in nearer:
-                    self._read([key], [tier], repairing=True)
-            answers = self._try(tier, partial(tier.holds, held))
-            for key, there in zip(held, answers or (), strict=False):
-                if there or tier in use.refused:
-                    continue
-                if isinstance(source := sound.get(key), Entry):
-                    self._write(tier, key, source, use)
-                elif copy := self._read([key], [source] if source else nearer).get(key):
-                    self._write(tier, key, copy.entry, use)
-
-        def replicate() -> None:
-            for depth, tier in enumerate(self._tiers):
-                if tier.remote:
-                    self._try(tier, partial(tier.touch, use), writing=True)
-                if len(self._tiers) > 1:
-                    copy_to(tier, nearer=self._tiers[:depth])
-
-        for tier in self._tiers:
-            if not tier.remote:
-                tier.touch(use)
-        if held and (len(self._tiers) > 1 or self._tiers[0].remote):
-            loaded = sum(each.size for each in sound.values() if isinstance(each, Entry))
-            if not self.queue.submit(replicate, loaded + _KEY_BYTES * len(use.keys), timeout=0):
-                self.counters.add(dropped=1)
-
-    def save(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
-        """Queues an entry for every tier. Returns False if the queue stays full for the timeout."""
-
-        def write() -> None:
-            try:
-                for tier in self._tiers:
-                    self._write(tier, key, entry, use)
-            finally:
-                self._queued.pop(key, None)
-
-        self.suspects.discard(key)
-        self.trusted.remember(key)
-        self._keep_header(entry)
-        if self._queued.setdefault(key, entry) is not entry:  # Another thread was faster.
-            return True
-        taken = False
-        try:
-            taken = self.queue.submit(write, entry.size + _KEY_BYTES, self._timeout)
-        finally:
-            if not taken:
-                self._queued.pop(key, None)
-                self.counters.add(dropped=1)
-                log.warning("the saving queue is full, so the rest of a prefix is not stored")
-        return taken
-
-    def _write(self, tier: Tier, key: bytes, entry: Entry, use: PrefixUse) -> None:
-        write = partial(tier.write, key, entry, use)
-        if tier in use.refused or not self._try(tier, write, writing=True):
-            use.refused.add(tier)
-            self.counters.add(dropped=1)
-
-    def _try(self, tier: Tier, call: Callable[[], Result], writing: bool = False) -> Result | None:
-        """Calls a tier. Returns None if that fails, or if the tier was recently slow to fail.
-
-        A slow write holds off only writes, since a stuck writer does not hold up readers.
-        """
-        resume, started = self._writes_resume if writing else self._calls_resume, time.monotonic()
-        if started < max(resume[tier], self._calls_resume[tier]):
-            return None
-        try:
-            return call()
-        except (OSError, MemoryError) as error:
-            if (now := time.monotonic()) - started > self._timeout / 2:
-                resume[tier] = now + _BACKOFF_TIMEOUTS * self._timeout
-            self.counters.add(errors=1)
-            self._warn(tier, "failed, and is passed over", error)
-            return None
-
-    def _warn(self, tier: Tier, what: str, cause: Exception) -> None:
-        """Logs a tier's fault. Faults recur with every call, so only one a minute is a warning."""
-        level, now = logging.DEBUG, time.monotonic()
-        if now >= self._warnings_resume[tier]:
-            level, self._warnings_resume[tier] = logging.WARNING, now + _WARNING_SECONDS
-        log.log(level, "%s %s: %s", tier.name, what, cause)
+        for each in self.tiers:
+            if key in each.queued:
+                each.queue.flush()
+        for each in self.tiers:
+            if (copy := self.read([key], [each]).get(key)) and copy.entry.header == header:
+                _remove(key, each)
 
     def statistics(self) -> Statistics:
-        evicted = sum(tier.evicted for tier in self._tiers)
-        return self.counters.snapshot(evicted=evicted, queued_bytes=self.queue.queued_bytes)
+        return self.counters.snapshot(
+            evicted=sum(each.tier.evicted for each in self.tiers),
+            queued_bytes=sum(each.queue.queued_bytes for each in self.tiers),
+            host_bytes=self.pool.size,
+        )
 
     def close(self) -> None:
-        """Waits for the queue, and frees all but the counters."""
-        self.queue.flush()
-        for kept in (self.trusted, self.suspects, self._headers, self._queued):
+        """Frees all but the counters. The queues must be empty."""
+        for kept in (self.trusted, self.suspects, self.headers):
             kept.clear()  # Even an empty dict keeps its table until it is cleared.
-        for tier in self._tiers:
-            tier.close()
+        for each in self.tiers:
+            each.queued.clear()
+            each.tier.close()
+        self.pool.close()
+
+
+def _remove(key: bytes, source: GuardedTier) -> None:
+    source.call(partial(source.tier.remove, [key]), writing=True)

@@ -26,7 +26,8 @@ class Statistics:
 
     Attributes:
         hits, misses: the loads that restored something, and those that did not.
-        bytes_stored, raw_bytes_stored: the size of what was saved, compressed and uncompressed.
+        bytes_stored, raw_bytes_stored: the size of the new entries that some tier has written,
+            compressed and uncompressed. `tokens_stored` counts the same entries.
         missing: the loads that ended at a chunk that no tier gave.
         damaged: the entries that were found to be damaged, and were removed.
         dropped: the saves that the queue or a tier did not take.
@@ -34,6 +35,7 @@ class Statistics:
         chunks_read: how many chunks each tier gave, by its name.
         latency: the times of "lookup", "put" and "get", which includes `get_into`.
         unknown: the reads of entries that need a newer kvcodec, and were left alone.
+        host_bytes: the size of the pool that holds the memory tier, queued writes and reads.
     """
 
     hits: int = 0
@@ -53,6 +55,7 @@ class Statistics:
     chunks_read: dict[str, int] = field(default_factory=dict)
     latency: dict[str, Latency] = field(default_factory=dict)
     unknown: int = 0
+    host_bytes: int = 0
 
     @property
     def hit_rate(self) -> float:
@@ -91,7 +94,7 @@ class Counters:
             self._seconds.setdefault(call, deque(maxlen=_RECENT_CALLS)).append(seconds)
 
     def snapshot(self, **gauges: int) -> Statistics:
-        """`gauges` are the fields that the tiers and the queue keep themselves."""
+        """`gauges` are the fields that the tiers, the queues and the pool keep themselves."""
         with self._lock:
             latency = {}
             for call, recent in self._seconds.items():

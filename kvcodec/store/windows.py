@@ -9,12 +9,13 @@ Such a cache takes three kinds of entry:
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from kvcodec import codec
 from kvcodec.cache import KVCache
+from kvcodec.codec.chunks import Room, compress_whole
 from kvcodec.coding.options import CodingOptions
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
@@ -27,6 +28,7 @@ from kvcodec.store.saving import Chunker, Inventory, Needed
 from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.statistics import log
 from kvcodec.store.tiers.protocol import PrefixUse
+from kvcodec.store.writing import TierWriter
 
 
 def has_wrapped(cache: KVCache) -> bool:
@@ -38,14 +40,23 @@ def _full_layers(starts: list[int]) -> list[int]:
     return [layer for layer, start in enumerate(starts) if not start]
 
 
+def _encode_mark(keys: list[bytes], room: Room) -> Generator[Entry, None, None]:
+    if (buffer := room.allocate(room.margin)) is not None:
+        yield Entry.made(keys[0], buffer)
+
+
 @dataclass
 class Windows:
     """Saves, finds and restores the wrapped caches of one prefix and shard."""
 
-    stack: TierStack
+    writer: TierWriter
     options: CodingOptions
     chain: Chain
     shard: bytes
+
+    @property
+    def stack(self) -> TierStack:
+        return self.writer.stack
 
     def inventory(self, chunker: Chunker) -> Inventory:
         """Checks the entries that make a cache a hit. Earlier turns' chunks serve as parts."""
@@ -57,20 +68,22 @@ class Windows:
                 "wrapped; use a store without a profile"
             )
         mark, key = self._mark_and_window_keys(length)
-        encode, opener = partial(self._encode_window, key, cache), partial(self._window_in, length)
+        encode, opener = partial(self._encode_window, cache), partial(self._window_in, length)
         window = Needed(key, encode, opener, signature_of(layout))
-        last = [Needed(mark, partial(Entry.sealed, mark, data=None)), window]
+        last = [Needed(mark, _encode_mark), window]
         # A whole chunk cannot be made again, as the windows have slid past it. If the first attempt
         # finds one damaged and removes it, the second has parts serve from there on.
         for _ in range(2):
             keys, whole_chunks = self._part_keys(length, full)
             parts = chunker.needed(keys, start=whole_chunks * self.chain.chunk_tokens, layers=full)
-            inventory = Inventory(self.stack, parts + last, layout.nbytes)
+            inventory = Inventory(self.writer, parts + last, layout.nbytes)
             if inventory.absent.isdisjoint(keys[:whole_chunks]):
                 break
         return inventory
 
-    def _encode_window(self, key: bytes, cache: KVCache) -> Entry:
+    def _encode_window(
+        self, cache: KVCache, keys: list[bytes], room: Room
+    ) -> Generator[Entry, None, None]:
         layout, boundary = cache.layout(), self.chain.chunks * self.chain.chunk_tokens
         rest = KVCache.assemble(
             layout, lambda array: cache.array(array)[..., 0 if array.start else boundary :, :]
@@ -79,7 +92,8 @@ class Windows:
         rest.start = [start or boundary for start in starts]
         rest.metadata = {"starts": starts, "metadata": cache.metadata}
         options = CodingOptions(lossless=True, threads=self.options.threads)
-        return Entry.encoded(key, rest, options, tokens=self.chain.tokens - boundary)
+        if (buffer := compress_whole(rest, options, room)) is not None:
+            yield Entry.made(keys[0], buffer, self.chain.tokens - boundary, rest.nbytes)
 
     def _part_keys(self, length: int, full: list[int]) -> tuple[list[bytes], int]:
         """Returns the keys that serve the `full` layers, and how many of them are whole chunks'."""
@@ -114,7 +128,7 @@ class Windows:
 
     def _open_window(self, length: int) -> tuple[list[Fetched], Layout] | None:
         """Returns the mark and the window entry, and the latter's layout, or None for a miss."""
-        if len(fetched := self.stack.fetch(self._mark_and_window_keys(length))) == 2:
+        if len(fetched := [*self.stack.fetch(self._mark_and_window_keys(length))]) == 2:
             try:
                 return fetched, self._window_in(length, fetched[1].entry).header.layout
             except DamagedDataError as error:
@@ -144,7 +158,7 @@ class Windows:
         starts = layout.attributes.metadata["starts"]
         full = _full_layers(starts)
         keys, whole_chunks = self._part_keys(length, full)
-        if len(fetched := self.stack.fetch(keys)) < len(keys):
+        if len(fetched := [*self.stack.fetch(keys)]) < len(keys):
             return None
         expected = signature_of(layout, full)
         for index, each in enumerate(fetched):
@@ -177,7 +191,7 @@ class Windows:
 
         cache = KVCache.assemble(layout, joined)
         cache.start, cache.metadata = list(starts), cache.metadata["metadata"]
-        self.stack.record_hit(
-            [*fetched, mark, last], PrefixUse([*keys, mark.key, last.key], device)
-        )
+        use = PrefixUse([*keys, mark.key, last.key])
+        self.writer.record_hits([*fetched, mark, last], use)
+        self.writer.refresh(use, list(use.keys), verified={})
         return cache

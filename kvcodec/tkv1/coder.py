@@ -130,6 +130,15 @@ class Encoder:
 encoder = Encoder
 
 
+def chunk_batches(*_: object) -> None:
+    """TKV1 is encoded on the CPU, which gains nothing from batches."""
+
+
+def decoding_bytes(header: container.Header, size: int) -> int:
+    """A GPU holds all the bytes, and tables that are smaller than those."""
+    return 2 * size
+
+
 def _within(
     allowed: float, source: Source, x: Floats, peak: float, blocks: BlockEncoder, coded: Coded
 ) -> tuple[BlockEncoder, Coded]:

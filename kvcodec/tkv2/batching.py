@@ -21,6 +21,7 @@ MIN_WORKING_BYTES = 32 << 20
 # decode holds to check them, and a batch's coded tiles together with the pieces made of them.
 _HELD_SHARE, _WORKING_SHARE = 0.25, 0.21
 _WARP_SHARED_BYTES = 1024 + WARP_THREADS * 8  # a ring of rANS words, and row addresses
+_STATISTICS_BYTES = 6 << 10  # about what measuring and tabulating keep for each tile
 _MIN_WARPS, _MAX_WARPS = 8, 32  # of a thread block; several load its tables sooner than one
 
 
@@ -82,6 +83,12 @@ def encoding_batches(first_tiles: Integers, first_job: int, room: int, raw_size:
     cuts = [first + (end - first) * batch // count for batch in range(1, count)]
     ranges = job_ranges(first_tiles, cuts)
     return [(max(first, first_job), end) for first, end in ranges if end > first_job]
+
+
+def chunks_in_a_batch(chunks: int, tiles_each: int, room: int, gpu_bytes: int, gpu: Gpu) -> int:
+    """Returns as many as give each warp a tile, or as `gpu_bytes` allows, which may be none."""
+    fitting = gpu_bytes // (tiles_each * (2 * room + _STATISTICS_BYTES))
+    return min(chunks, fitting, max(gpu.processors * _MAX_WARPS // tiles_each, 1))
 
 
 def job_ranges(first_tiles: Integers, tile_cuts: Sequence[int]) -> list[Job]:

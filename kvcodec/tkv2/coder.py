@@ -1,7 +1,7 @@
 """TKV2 as a `Coder` (coding/protocols.py): it picks the CPU's or the GPU's way for each array."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import groupby
 
 from kvcodec.coding.options import CodingOptions, DecodingOptions
@@ -10,14 +10,17 @@ from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import Header, Run
 from kvcodec.container.selection import Selection
 from kvcodec.layout import Layout
+from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.threads import thread_count
+from kvcodec.tkv2.batching import chunks_in_a_batch
 from kvcodec.tkv2.cpu import CpuEncoding, CpuTileDecoder
-from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
+from kvcodec.tkv2.cuda_chunks import CudaChunkEncoding
+from kvcodec.tkv2.cuda_decoding import UPLOAD_BUFFERS, CudaTileDecoder
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
-from kvcodec.tkv2.encoding import EmptyArrays, Encoding, Mode
-from kvcodec.tkv2.jobs import BLOCK, QUAD, max_table_bytes
+from kvcodec.tkv2.encoding import EmptyArrays, Encoding, Mode, likely_room
+from kvcodec.tkv2.jobs import BLOCK, LANES, QUAD, max_table_bytes
 
 _PIECE_TOKENS = 4 * BLOCK
 _MEASURING = Mode(_PIECE_TOKENS)  # for arrays that are only measured
@@ -57,6 +60,33 @@ class Encoder:
 
 
 encoder = Encoder
+
+
+def chunk_batches(
+    header: Header,
+    sources: Sequence[Source],
+    starts: Sequence[int],
+    options: CodingOptions,
+    gpu_bytes: int,
+) -> Generator[list[Run | None], None, None] | None:
+    """Serves a cache on one GPU, unless `bits` needs a search for each chunk."""
+    devices, setting = {source.array.device for source in sources}, options.setting
+    if len(devices) > 1 or (device := str(devices.pop())) == "cpu" or setting.name == "bits":
+        return None
+    device, arrays = resolve_device(device), header.layout.arrays
+    strips = sum(ceil_div(array.heads * ceil_div(array.dim, QUAD), LANES) for array in arrays)
+    tiles, room = strips * ceil_div(header.layout.tokens, BLOCK), likely_room(setting, arrays)
+    if not (chunks := chunks_in_a_batch(len(starts), tiles, room, gpu_bytes, cuda.gpu(device))):
+        return None
+    mode = Mode(header.piece_tokens, lossless=setting.name == "lossless", chunks=chunks)
+    cut = [Source(array, own.array, own.slots) for array, own in zip(arrays, sources, strict=True)]
+    encoding = CudaChunkEncoding(cut, mode, device, origin=sources[0].layout.start)
+    return encoding.batches(starts, setting, room)
+
+
+def decoding_bytes(header: Header, size: int) -> int:
+    """The bytes pass through a few buffers, each of which holds one of the uploads."""
+    return size * (UPLOAD_BUFFERS + 1) // _MAX_UPLOADS
 
 
 def decoder(

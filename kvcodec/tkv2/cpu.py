@@ -21,7 +21,7 @@ from kvcodec.runtime.threads import Job, Progress, in_order, split
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import job_ranges
 from kvcodec.tkv2.decoding import decoding_jobs
-from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, setting_fields
+from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, likely_room, setting_fields
 from kvcodec.tkv2.jobs import PIECE_ALIGNMENT, TILE_VALUES, Jobs
 
 PATHS = ("portable", "avx2", "avx512")  # as in native/api.h
@@ -80,7 +80,8 @@ class CpuEncoding(Encoding):
 
     def _encode(self, setting: Setting, first: int, end: int) -> Run:
         tiles = int(self.jobs.first_tiles[end] - self.jobs.first_tiles[first])
-        sizes, room = np.empty(end - first, np.int64), self.likely_room(setting) * (tiles + 1)
+        sizes = np.empty(end - first, np.int64)
+        room = likely_room(setting, self.arrays) * (tiles + 1)
         while True:
             out = np.empty(room, np.uint8)
             status = lib.tkv2_encode(

@@ -22,7 +22,7 @@ from kvcodec.tkv2.decoding import decoding_jobs
 if TYPE_CHECKING:
     import torch
 
-_BUFFERS = 3  # one is being decoded, one is being filled, and one keeps the bus from idling
+UPLOAD_BUFFERS = 3  # one is being decoded, one is being filled, and one keeps the bus busy
 
 
 @made_once
@@ -53,12 +53,12 @@ class CudaTileDecoder(CudaDecoder):
             if verify:
                 verify_pieces(selection, options.threads)
         room = max(upload.end - upload.start for upload in self._uploads)
-        self._ring = [self.allocate(room).data_ptr() for _ in self._uploads[:_BUFFERS]]
+        self._ring = [self.allocate(room).data_ptr() for _ in self._uploads[:UPLOAD_BUFFERS]]
         self._arrivals: list[torch.cuda.Event] = []  # one for each upload on the copy stream
         if is_whole:
             self._copy(0, self.stream.cuda_stream)
         else:
-            self._copying = copy_stream(device)
+            self._copying = copy_stream(device, "upload")
             self._copying.wait_stream(self.stream)
             self.lend_to(self._copying)
             self._send(0)  # the others wait, or the small tables would queue up behind them
@@ -71,15 +71,15 @@ class CudaTileDecoder(CudaDecoder):
             "setting": {"lossless": self._lossless},
         }
         self._kernel = cuda.kernel(device, "tkv2/decode.cu", "tkv2_decode", self.defines)
-        if len(self._uploads) > _BUFFERS:  # the bus stays busy while the destinations are checked
-            self._fill_ring()
+        if len(self._uploads) > UPLOAD_BUFFERS:
+            self._fill_ring()  # The bus stays busy while the destinations are checked.
         if verify and is_whole and size:
             require_checksums(selection, self._checksums(offsets[:-1], sizes))
         elif self._reusable:
             self.wait()  # the caller may now change or free its bytes
 
     def _copy(self, index: int, stream: int) -> None:
-        buffer = self._ring[index % _BUFFERS]
+        buffer = self._ring[index % UPLOAD_BUFFERS]
         for run, source, target, size in copies_of(self._uploads[index], self._run_offsets):
             cuda.copy(self.device, buffer + target, self._sources[run] + source, size, stream)
 
@@ -120,7 +120,7 @@ class CudaTileDecoder(CudaDecoder):
                 continue
             launch = new_struct(
                 "Tkv2Launch",
-                work=work | {"bytes": self._ring[index % _BUFFERS] - start},
+                work=work | {"bytes": self._ring[index % UPLOAD_BUFFERS] - start},
                 first_job=first_job,
                 end_job=end_job,
                 first_tile=first_tile,
@@ -131,7 +131,7 @@ class CudaTileDecoder(CudaDecoder):
                 self.stream.wait_event(self._arrivals[index])
             grid = decoding_grid(end_tile - first_tile, table_bytes, gpu)
             self.launch_for(places, self._kernel, grid, stream, launch)
-            if index + _BUFFERS < len(self._uploads):
+            if index + UPLOAD_BUFFERS < len(self._uploads):
                 self._copying.wait_stream(self.stream)
-                self._send(index + _BUFFERS)
+                self._send(index + UPLOAD_BUFFERS)
             yield end_job

@@ -18,10 +18,10 @@ from kvcodec.runtime import cuda
 from kvcodec.runtime.arrays import Bytes, Records
 from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceBytes, DeviceWork, Download, on_device
 from kvcodec.runtime.native import fill, new_struct
-from kvcodec.runtime.threads import made_once
+from kvcodec.runtime.threads import Job, made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import encoding_batches
-from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, setting_fields
+from kvcodec.tkv2.encoding import SUMMARY, Encoding, EncodingWork, Mode, likely_room, setting_fields
 from kvcodec.tkv2.jobs import PIECE_ALIGNMENT, TILE_VALUES
 
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ def _constants_on(device: str, lossless: bool) -> "dict[str, torch.Tensor]":
     return {name: on_device(device, table) for name, table in tables.items()}
 
 
-class CudaEncoding(Encoding):
+class CudaStages(EncodingWork):
+    """Owns the GPU's buffers, and launches the kernels."""
+
     def __init__(self, sources: Sequence[Source], mode: Mode, device: str) -> None:
         super().__init__(sources, mode)
         self._gpu = gpu = DeviceWork(device, len(sources))
@@ -56,6 +58,42 @@ class CudaEncoding(Encoding):
         addresses = {name: buffer.data_ptr() for name, buffer in self._buffers.items()}
         work = {"jobs": jobs, "pairs": pairs, "slots": slot_map(self.slots), **addresses}
         self._launch = new_struct("Tkv2Launch", work=work, status=gpu.status_address)
+
+    def _batch_buffers(self, batches: Sequence[Job], room: int) -> "dict[str, torch.Tensor]":
+        """Gives the launches what `encode` and `pack` need for any one of these batches."""
+        first_tiles = self.jobs.first_tiles
+        tiles = max(int(first_tiles[end] - first_tiles[first]) for first, end in batches)
+        jobs = max(end - first for first, end in batches)
+        sizes = {"scratch": tiles * room, "tile_bytes": 4 * tiles, "index": 16 * jobs}
+        sizes["packed"] = tiles * (room + PIECE_ALIGNMENT) + self.buffer_sizes["bytes"]
+        buffers = {name: self._gpu.temporary(size) for name, size in sizes.items()}
+        fill(self._launch, room=room, **{name: each.data_ptr() for name, each in buffers.items()})
+        return buffers
+
+    def _start(self, stage: str, first_job: int, end_job: int) -> None:
+        launch, kernel, stream = self._launch, self._kernels[stage], self._gpu.enter_stream()
+        first_tile, end_tile = (int(self.jobs.first_tiles[job]) for job in (first_job, end_job))
+        fill(launch, first_job=first_job, end_job=end_job, first_tile=first_tile, end_tile=end_tile)
+        if stage == "pack":  # it reads no rows, and so takes no places
+            kernel.launch(cuda.Grid(end_job - first_job, CHECKSUM_THREADS), stream, launch)
+            return
+        max_blocks = _BLOCKS_PER_PROCESSOR * cuda.gpu(self._gpu.device).processors
+        grid = cuda.Grid(min(end_tile - first_tile, max_blocks), _THREADS)
+        if stage == "tabulate":
+            grid = cuda.Grid(end_job - first_job, _TABULATE_THREADS)
+        self._gpu.launch_for(self.places, kernel, grid, stream, launch)
+
+    def _fetch_summaries(self) -> list[Download]:
+        return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
+
+    def _require_slots(self, status: Download) -> None:
+        if status.result()[0]:
+            raise KVCodecError("a slot does not exist; only decoding skips a slot of -1")
+
+
+class CudaEncoding(CudaStages, Encoding):
+    def __init__(self, sources: Sequence[Source], mode: Mode, device: str) -> None:
+        super().__init__(sources, mode, device)
         if not self.given_buffers:
             self._start("measure", 0, len(self.jobs.table))
 
@@ -68,7 +106,7 @@ class CudaEncoding(Encoding):
 
     def coded_runs(self, setting: Setting) -> Iterator[Run]:
         self._tabulate(setting)
-        room, done = self.likely_room(setting), 0
+        room, done = likely_room(setting, self.arrays), 0
         while done < len(self.jobs.table):
             for run in self._batches(done, room):
                 done += len(run.sizes)
@@ -82,12 +120,8 @@ class CudaEncoding(Encoding):
         if not self.given_buffers:
             self._start("tabulate", 0, len(self.jobs.table))
 
-    def _fetch_summaries(self) -> list[Download]:
-        return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
-
     def _summaries(self, status: Download, summaries: Download) -> Records:
-        if status.result()[0]:
-            raise KVCodecError("a slot does not exist; only decoding skips a slot of -1")
+        self._require_slots(status)
         return self.checked(summaries.result().view(SUMMARY))
 
     def _batches(self, first_job: int, room: int) -> Iterator[Run]:
@@ -95,12 +129,7 @@ class CudaEncoding(Encoding):
         first_tiles, gpu = self.jobs.first_tiles, self._gpu
         raw_size = sum(source.layout.nbytes for source in self.sources)
         batches = encoding_batches(first_tiles, first_job, room, raw_size)
-        tiles = max(int(first_tiles[end] - first_tiles[first]) for first, end in batches)
-        jobs = max(end - first for first, end in batches)
-        sizes = {"scratch": tiles * room, "tile_bytes": 4 * tiles, "index": 16 * jobs}
-        sizes["packed"] = tiles * (room + PIECE_ALIGNMENT) + self.buffer_sizes["bytes"]
-        buffers = {name: gpu.temporary(size) for name, size in sizes.items()}
-        fill(self._launch, room=room, **{name: each.data_ptr() for name, each in buffers.items()})
+        buffers = self._batch_buffers(batches, room)
         self._start("encode", *batches[0])
         summaries = self._fetch_summaries()
         for (first, end), following in zip(batches, [*batches[1:], None], strict=True):
@@ -115,16 +144,3 @@ class CudaEncoding(Encoding):
                 return
             data = DeviceBytes(buffers["packed"], int(piece_sizes.sum()), gpu.stream)
             yield Run(data, piece_sizes.tolist(), checksums.tolist())
-
-    def _start(self, stage: str, first_job: int, end_job: int) -> None:
-        launch, kernel, stream = self._launch, self._kernels[stage], self._gpu.enter_stream()
-        first_tile, end_tile = (int(self.jobs.first_tiles[job]) for job in (first_job, end_job))
-        fill(launch, first_job=first_job, end_job=end_job, first_tile=first_tile, end_tile=end_tile)
-        if stage == "pack":  # it reads no rows, and so takes no places
-            kernel.launch(cuda.Grid(end_job - first_job, CHECKSUM_THREADS), stream, launch)
-            return
-        max_blocks = _BLOCKS_PER_PROCESSOR * cuda.gpu(self._gpu.device).processors
-        grid = cuda.Grid(min(end_tile - first_tile, max_blocks), _THREADS)
-        if stage == "tabulate":
-            grid = cuda.Grid(end_job - first_job, _TABULATE_THREADS)
-        self._gpu.launch_for(self.places, kernel, grid, stream, launch)

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcodec.coding.placement import PLACE, place_of
-from kvcodec.coding.rate import DEFAULT_SETTING, Setting, step_for_error
+from kvcodec.coding.rate import DEFAULT_SETTING, SINKS, Setting, step_for_error
 from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.container.spans import Spans
 from kvcodec.errors import KVCodecError
+from kvcodec.layout import ArrayLayout
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import ITEM_SIZES, Bytes, Floats, Halves, Records, from_bf16, to_bf16
 from kvcodec.runtime.native import fill, struct_dtype
-from kvcodec.tkv2.jobs import BLOCK, LANES, QUAD, make_jobs, max_table_bytes, padded, row_parts
+from kvcodec.tkv2.jobs import BLOCK, JOB, LANES, QUAD, make_jobs, max_table_bytes, padded, row_parts
 from kvcodec.tkv2.stored import never_larger
 
 SUMMARY = struct_dtype("Tkv2Summary")
@@ -35,6 +36,17 @@ def setting_fields(setting: Setting) -> dict[str, float]:
         "max_error": setting.value if setting.name == "max_error" else 0,
         "lossless": setting.name == "lossless",
     }
+
+
+def likely_room(setting: Setting, arrays: Sequence[ArrayLayout]) -> int:
+    """Returns a size in bytes that a tile of these arrays is unlikely to exceed."""
+    if setting.name == "error":
+        bits = min(max(math.log2(_GAUSSIAN_RATIO / setting.value), 0) + _MARGIN_BITS, 32)
+    else:
+        widest = max(ITEM_SIZES[array.dtype] for array in arrays)
+        bits = 8 * widest * (_LOSSLESS_SHARE if setting.name == "lossless" else _MAX_ERROR_SHARE)
+    tokens = min(max(array.tokens for array in arrays), BLOCK)
+    return padded(int(QUAD * LANES * tokens * bits / 8) + _TILE_OVERHEAD_BYTES)
 
 
 class EmptyArrays:
@@ -60,10 +72,11 @@ class Mode(NamedTuple):
     piece_tokens: int
     lossless: bool = False
     tables: Sequence[bytes] = ()  # a transform may bring each array's; nothing is measured then
+    chunks: int = 1  # the jobs cover the arrays so many times; see `Encoding.jobs_at`
 
 
-class Encoding(ABC):
-    """Arrays on one device, measured and ready to be coded.
+class EncodingWork:
+    """The jobs for coding some arrays on one device, and the buffers that those need.
 
     Attributes:
         buffer_sizes: the bytes of each buffer that a Tkv2Work struct points to, by its field.
@@ -71,10 +84,12 @@ class Encoding(ABC):
     """
 
     def __init__(self, sources: Sequence[Source], mode: Mode) -> None:
-        piece_tokens, lossless, tables = mode
+        piece_tokens, lossless, tables, chunks = mode
         self.sources, self.lossless, self.slots = sources, lossless, sources[0].slots
-        arrays = [source.layout for source in sources]
+        self.arrays = arrays = [source.layout for source in sources]
         spans = Spans.whole(arrays, piece_tokens)
+        if chunks > 1:
+            spans = spans._replace(table=Spans.stacked([spans] * chunks).table.ravel())
         self.jobs = make_jobs(spans, with_tables=True, rotate=not lossless)
         paged = self.slots is not None
         self.places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
@@ -84,8 +99,8 @@ class Encoding(ABC):
         lanes, parts, owners = heads * quads, row_parts(quads), self.jobs.spans
         rooms, rows = max_table_bytes(lanes), heads * parts * spans.table["tokens"]
         fill(self.jobs.table, table=(rooms.cumsum() - rooms)[owners], row_parts=parts[owners])
-        fill(self.jobs.table, first_row_size=(rows.cumsum() - rows)[owners])
-        self.buffer_sizes = {"bytes": int(rooms.sum()), "summaries": len(arrays) * SUMMARY.itemsize}
+        fill(self.jobs.table, first_row_size=(rows.cumsum() - rows)[owners], summary=owners)
+        self.buffer_sizes = {"bytes": int(rooms.sum()), "summaries": len(rooms) * SUMMARY.itemsize}
         self.given_buffers: dict[str, Records] = {}
         if tables:
             spaced = (table.ljust(room, b"\0") for table, room in zip(tables, rooms, strict=True))
@@ -99,6 +114,20 @@ class Encoding(ABC):
                 "row_sizes": 4 * int(rows.sum()),
                 "small_limits": 4 * int(lanes.sum()),
             }
+
+    def jobs_at(self, starts: Sequence[int], origin: int) -> Records:
+        """Returns the leading jobs, as those of the chunks that start at these positions.
+
+        The sources' arrays must reach that far, from position `origin` on.
+        """
+        chunks = self.jobs.spans // len(self.arrays)
+        start = np.array(starts)[chunks[chunks < len(starts)]]
+        table = self.jobs.table[: len(start)].view(np.uint8).copy().view(JOB)
+        return fill(table, start=start, row=start - origin, sinks=np.maximum(SINKS - start, 0))
+
+
+class Encoding(EncodingWork, ABC):
+    """Arrays on one device, measured and ready to be coded."""
 
     @abstractmethod
     def summarise(self, setting: Setting) -> Records:
@@ -145,16 +174,6 @@ class Encoding(ABC):
                 "a piece of this cache is over 4 GB; compress fewer sequences at once"
             )
         return sizes
-
-    def likely_room(self, setting: Setting) -> int:
-        """Returns a size in bytes that a tile is unlikely to exceed."""
-        if setting.name == "error":
-            bits = min(max(math.log2(_GAUSSIAN_RATIO / setting.value), 0) + _MARGIN_BITS, 32)
-        else:
-            widest = max(ITEM_SIZES[source.layout.dtype] for source in self.sources)
-            bits = 8 * widest * (_LOSSLESS_SHARE if self.lossless else _MAX_ERROR_SHARE)
-        tokens = min(int(self.jobs.table["tokens"].max()), BLOCK)
-        return padded(int(QUAD * LANES * tokens * bits / 8) + _TILE_OVERHEAD_BYTES)
 
 
 def _survey(job: np.void, spread: float, sizes: Halves, limits: Floats) -> Survey:

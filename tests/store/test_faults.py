@@ -16,7 +16,8 @@ from support.caches import ROOT, assert_same, moved, real, same_bits
 from support.stores import IDS, SPAN, chunk_bytes, files, head, opened, pages, rows, stacked
 
 from kvcodec import KVCache, KVCodecError
-from kvcodec.store.tiers import disk, memory
+from kvcodec.store.entry import Entry
+from kvcodec.store.tiers import disk
 
 
 def can_mount():
@@ -108,8 +109,7 @@ def test_a_forked_child_opens_its_own_and_its_saves_outlast_it(tmp_path):
         assert_same(inherited.get(IDS, salt="child"), inherited.get(IDS))
 
 
-def test_ten_thousand_puts_and_gets_keep_memory_flat(device, monkeypatch, caplog):
-    monkeypatch.setattr(memory, "_MIN_PINNED_BYTES", 0)
+def test_ten_thousand_puts_and_gets_keep_memory_flat(device, caplog):
     turns, heads = (5000, 2) if device == "cpu" else (500, 32)  # a turn is a put and a get
     cache, ids = moved(KVCache([real(heads, SPAN, 128)]), device), IDS[:SPAN]
     budget = 500_000 * heads
@@ -130,8 +130,8 @@ def test_ten_thousand_puts_and_gets_keep_memory_flat(device, monkeypatch, caplog
             if turn == turns // 5:
                 before = held()
         assert (held() - before).max() < 0.1 * store.stats().bytes_stored
-        kept = [each for each in gc.get_objects() if type(each) is memory._PinnableEntry]
-        assert 0.9 * budget < sum(each.size for each in kept) <= budget
+        kept = [each for each in gc.get_objects() if type(each) is Entry]
+        assert 0.9 * budget < sum(each.size for each in kept) <= store.stats().host_bytes <= budget
         assert device == "cpu" or all(torch.from_numpy(each.data).is_pinned() for each in kept)
     assert not caplog.records
 

@@ -17,8 +17,8 @@ from support.stores import IDS, files, opened
 
 from kvcodec import KVCache
 from kvcodec.container import Header, header
+from kvcodec.runtime import cuda
 from kvcodec.store.entry import Entry
-from kvcodec.store.tiers import memory
 
 
 def live_entries():
@@ -33,9 +33,9 @@ def wait_for_the_saving_thread():
 def test_entries_and_their_pinned_memory_are_freed(
     tmp_path, small, device, ending, monkeypatch, no_collector
 ):
-    monkeypatch.setattr(memory, "_MIN_PINNED_BYTES", 0)
-    unpinned, unpin = [], memory._unpin
-    monkeypatch.setattr(memory, "_unpin", lambda *given: unpinned.append(unpin(*given)))
+    pinned, pin, unpin = set(), cuda.pin, cuda.unpin
+    monkeypatch.setattr(cuda, "pin", lambda *given: pin(*given) or pinned.add(given[1]))
+    monkeypatch.setattr(cuda, "unpin", lambda *given: unpin(*given) or pinned.discard(given[1]))
     earlier = live_entries()
     store = opened(["memory://", tmp_path])
     store.put(IDS, moved(small, device))
@@ -44,6 +44,8 @@ def test_entries_and_their_pinned_memory_are_freed(
     assert store.get(IDS, device=device) and store.get(LONG, salt="wrapped", device=device)
     kept = [weakref.ref(each.data) for each in live_entries() if each not in earlier]
     assert len(kept) == len(files(tmp_path)) == 16
+    assert bool(pinned) == (device != "cpu")
+    kept += [weakref.ref(slab.mapping) for slab in store._stack.pool._slabs.values()]
 
     if ending == "closed":
         store.close()
@@ -51,7 +53,7 @@ def test_entries_and_their_pinned_memory_are_freed(
         del store
     wait_for_the_saving_thread()
     assert not any(data() is not None for data in kept)
-    assert len(unpinned) == (0 if device == "cpu" else len(kept))
+    assert not pinned
     assert not [fd for fd in Path("/proc/self/fd").iterdir() if tmp_path in fd.resolve().parents]
 
 

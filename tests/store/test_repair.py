@@ -102,7 +102,9 @@ def test_one_put_repairs_a_server(tmp_path, small, nearer):
 def test_a_large_put_after_a_hit_reads_at_most_the_head(tmp_path, small, monkeypatch):
     monkeypatch.setattr(saving, "SMALL_CACHE_BYTES", head(small, 160).nbytes - 1)
     read, asked = disk.DiskTier.read, []
-    monkeypatch.setattr(disk.DiskTier, "read", lambda tier, ks: asked.extend(ks) or read(tier, ks))
+    monkeypatch.setattr(
+        disk.DiskTier, "read", lambda *given: asked.extend(given[1]) or read(*given)
+    )
     with stored(tmp_path, head(small, 160), LONG[:160]) as store:
         assert store.put(LONG[:160], head(small, 160)) == 0 and not asked
         assert store.put(LONG, head(small, 200)) == 40 and len(asked) == 1

@@ -4,9 +4,9 @@ import pytest
 from support.stores import opened
 
 from kvcodec import KVCodecError
-from kvcodec.store.entry import Entry
+from kvcodec.store.entry import HEADER_BYTES, Entry
 from kvcodec.store.tiers import memory, open_tier
-from kvcodec.store.tiers.protocol import PrefixUse
+from kvcodec.store.tiers.protocol import PrefixUse, unpooled
 from kvcodec.store.tiers.server_socket import Tls
 
 
@@ -76,11 +76,11 @@ class Letters:
     """A memory tier with room for `room` entries, in which a prefix is a string of letters."""
 
     def __init__(self, room):
-        self.entry = Entry.sealed(b"", data=None)
+        self.entry = Entry.made(b"", unpooled(HEADER_BYTES))
         self.tier = memory.MemoryTier(room * memory._cost(self.entry))
 
     def use(self, prefix):
-        access = PrefixUse([letter.encode() for letter in prefix], "cpu")
+        access = PrefixUse([letter.encode() for letter in prefix])
         self.tier.touch(access)
         return access
 
@@ -127,13 +127,11 @@ def test_memory_spares_the_prefix_that_it_writes_although_others_were_used_since
     assert tier.eviction_order("abc") == "cba"
 
 
-def test_memory_makes_room_for_a_prefix_although_a_load_came_during_a_write(monkeypatch):
+def test_memory_makes_room_for_a_prefix_although_a_load_came_between_its_writes():
     tier = Letters(room=3)
     tier.write(tier.use("x"), "x")
     access = tier.use("abc")
     tier.write(access, "a")
-    with monkeypatch.context() as patch:
-        patch.setattr(memory, "Entry", lambda data: tier.use("x") and Entry(data))
-        tier.write(access, "b")
-    assert tier.write(access, "c") == [True]
+    tier.use("x")
+    assert tier.write(access, "bc") == [True, True]
     assert tier.eviction_order("abc") == "cba"

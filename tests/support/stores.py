@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import torch
 
 import kvcodec
@@ -56,8 +57,9 @@ def flip(path):
 def forge(path, change):
     """Replaces an entry's .kvc by `change(kvc)`, and gives the entry a checksum that is right."""
     key, kvc = bytes.fromhex(path.stem), path.read_bytes()[HEADER_BYTES:]
-    data = memoryview(bytearray(HEADER_BYTES) + change(kvc))
-    path.write_bytes(Entry.sealed(key, data).data)
+    entry = Entry.made(key, np.frombuffer(bytearray(HEADER_BYTES) + change(kvc), np.uint8))
+    entry.seal()
+    path.write_bytes(entry.data)
 
 
 def bad_stream(kvc):

@@ -1,67 +1,18 @@
-"""The tier in host memory, whose entries are pinned once a GPU uses them."""
+"""The tier in host memory. It copies nothing, but keeps the buffers that entries arrive in."""
 
-import contextlib
-import mmap
-import os
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import Entry
-from kvcodec.store.statistics import log
 from kvcodec.store.tiers.protocol import Allocate, PrefixUse, Tier, unpooled
 
 DEFAULT_BYTES = 4 << 30
-_MIN_PINNED_BYTES = 1 << 18  # Smaller copies gain little from pinning.
 _BOOKKEEPING_BYTES = 2048  # Each entry is charged this much for its Python objects.
-_PORTABLE = 1  # cudaHostRegisterPortable pins memory for every GPU.
-
-
-class _PinnableEntry(Entry):
-    """A copy of an entry in a memory mapping of its own, which can be pinned in place.
-
-    torch's pinned allocator would round its size up to a power of two.
-    """
-
-    def __init__(self, entry: Entry) -> None:
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
-        self._mapping = mmap.mmap(-1, entry.size, flags)
-        self._mapping[:] = entry.data.data
-        self._pin_once = threading.Lock()  # It is never released, so only one caller ever pins.
-        super().__init__(self._mapping)
-
-    def pin(self, device: str) -> None:
-        if not self._pin_once.acquire(blocking=False):
-            return
-        import torch
-
-        address = self.data.ctypes.data
-        with torch.cuda.device(device):
-            runtime = torch.cuda.cudart()
-            status = runtime.cudaHostRegister(address, self.size, _PORTABLE)
-            if status != runtime.cudaError.success:
-                log.warning("memory could not be pinned (%s), so loads are slower", status)
-                # This launch takes CUDA's pending error, which the caller's next one would report.
-                with contextlib.suppress(RuntimeError):
-                    torch.ones(1, device=device)
-                return
-        weakref.finalize(self, _unpin, device, address, os.getpid(), self._mapping).atexit = False
-
-
-def _unpin(device: str, address: int, pid: int, mapping: mmap.mmap) -> None:
-    """Runs when an entry is freed. It takes `mapping` only to keep it mapped until then."""
-    if os.getpid() == pid:  # A forked child cannot use CUDA.
-        import torch
-
-        with torch.cuda.device(device):
-            torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _cost(entry: Entry) -> int:
-    unit = mmap.PAGESIZE if entry.size >= _MIN_PINNED_BYTES else 1
-    return round_up(entry.size, unit) + _BOOKKEEPING_BYTES
+    return entry.size + _BOOKKEEPING_BYTES
 
 
 class MemoryTier(Tier):
@@ -70,7 +21,7 @@ class MemoryTier(Tier):
     name = "memory://"
 
     def __init__(self, max_bytes: int | None) -> None:
-        self._budget, self._used = DEFAULT_BYTES if max_bytes is None else max_bytes, 0
+        self.budget, self._used = DEFAULT_BYTES if max_bytes is None else max_bytes, 0
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # The first is evicted first.
         self._latest: dict[bytes, int] = {}  # the keys of the prefix that was last used
         self._lock = threading.Lock()
@@ -82,38 +33,35 @@ class MemoryTier(Tier):
         return [self._entries.get(key) for key in keys]
 
     def can_write(self) -> bool:
-        return self._budget > _BOOKKEEPING_BYTES
+        return self.budget > _BOOKKEEPING_BYTES
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
-        """Only one thread writes, so the room that is made stays free during the copy."""
-        if key in self._entries:
-            return True
         cost = _cost(entry)
-        if cost > self._budget or not self._make_room(cost, use):
-            return False
-        large = entry.size >= _MIN_PINNED_BYTES
-        kept = _PinnableEntry(entry) if large else Entry(entry.data.copy())
-        if use.device != "cpu":
-            kept.pin(use.device)
         with self._lock:
-            self._promote(use.keys)  # A load may have come in between.
-            self._entries[key], self._used = kept, self._used + cost
+            if key in self._entries:
+                return True
+            while self._used + cost > self.budget:
+                if cost > self.budget or not self._evict(use):
+                    return False
+            self._promote(use.keys)
+            self._entries[key], self._used = entry, self._used + cost
+            return True
+
+    def evict_for(self, use: PrefixUse) -> bool:
+        """Evicts one entry for the sake of a prefix. Returns False if only its own are left."""
+        with self._lock:
+            return self._evict(use)
+
+    def _evict(self, use: PrefixUse) -> bool:
+        self._promote(use.keys)
+        if not self._entries or (oldest := next(iter(self._entries))) in use.keys:
+            return False
+        self._pop(oldest)
+        self.evicted += 1
         return True
 
-    def _make_room(self, cost: int, use: PrefixUse) -> bool:
-        evicted = []  # They are freed after the lock is released, since unpinning may wait.
-        with self._lock:
-            self._promote(use.keys)
-            while self._used + cost > self._budget:
-                if (oldest := next(iter(self._entries))) in use.keys:
-                    break  # Only the prefix's own entries are left.
-                evicted.append(self._pop(oldest))
-            self.evicted += len(evicted)
-            return self._used + cost <= self._budget
-
-    def _pop(self, key: bytes) -> Entry:
-        self._used -= _cost(self._entries[key])
-        return self._entries.pop(key)
+    def _pop(self, key: bytes) -> None:
+        self._used -= _cost(self._entries.pop(key))
 
     def touch(self, use: PrefixUse) -> None:
         with self._lock:

@@ -29,13 +29,12 @@ class PrefixUse:
 
     Attributes:
         keys: maps the prefix's keys, in order, to their indices.
-        device: where the cache is, or goes.
         refused: the tiers that did not take one of its entries, and so have no use for later ones.
     """
 
-    def __init__(self, keys: Sequence[bytes], device: str) -> None:
+    def __init__(self, keys: Sequence[bytes]) -> None:
         self.keys = {key: index for index, key in enumerate(keys)}
-        self.device, self._started_ns = device, time.time_ns()
+        self._started_ns = time.time_ns()
         self.refused: set[Tier] = set()
 
     def time_ns(self, key: bytes) -> int:

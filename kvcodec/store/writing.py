@@ -1,0 +1,219 @@
+"""Hands entries to a store's tiers: at once to those in memory, and through a queue to the others.
+
+A tier whose queue is full does not hold up one that has room. It gets a note of the key instead,
+and copies the entry from another tier when it has caught up.
+"""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from kvcodec.runtime.arrays import Bytes
+from kvcodec.store.entry import Entry
+from kvcodec.store.guard import GuardedTier
+from kvcodec.store.save_queue import Job, SaveQueue
+from kvcodec.store.stack import LARGE_ENTRY_BYTES, Fetched, TierStack
+from kvcodec.store.statistics import log
+from kvcodec.store.tiers.memory import MemoryTier
+from kvcodec.store.tiers.protocol import PrefixUse, unpooled
+
+_KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
+_MAX_BACKLOG = 4096  # A tier with so many jobs gets no more notes of keys.
+_MAX_SPARE_BYTES = 1 << 30
+
+
+class TierWriter:
+    """Writes to the tiers of a `stack`."""
+
+    def __init__(self, stack: TierStack) -> None:
+        self.stack, self._count = stack, stack.counters.add
+        self._growth = SaveQueue()
+
+    def has_room_for(self, use: PrefixUse) -> bool:
+        """Tells whether some tier would take a write. One that would not gets no entry of `use`."""
+        for each in self._open_to(use):
+            if (can_write := each.call(each.tier.can_write, writing=True)) is False:
+                each.warn("takes no writes", "it is read-only, full, or a newer kvcodec's")
+            if can_write:
+                return True
+            use.refused.add(each.tier)
+        return False
+
+    def is_refused(self, use: PrefixUse) -> bool:
+        """Tells whether every tier has refused a part of the prefix."""
+        return not self._open_to(use)
+
+    def _open_to(self, use: PrefixUse) -> list[GuardedTier]:
+        return [each for each in self.stack.tiers if each.tier not in use.refused]
+
+    def allocate(self, size: int, use: PrefixUse) -> Bytes | None:
+        """Returns a buffer for a new entry, or None if no tier could take one of this size.
+
+        A memory tier evicts for it now, since it will keep the buffer itself. A queue may take an
+        entry that the pool has no room for.
+        """
+        pool = self.stack.pool
+        memories = [m for m in self.stack.memories if m not in use.refused and size <= m.budget]
+        while (buffer := pool.allocate(size)) is None:
+            if not (pool.could_hold(size) and any(memory.evict_for(use) for memory in memories)):
+                break
+        if buffer is None and any(not _is_memory(each) for each in self._open_to(use)):
+            return unpooled(size)
+        return buffer
+
+    def keep_spare(self, size: int) -> None:
+        """Pins memory in the background for two more saves of `size` bytes."""
+        spare = min(2 * size, _MAX_SPARE_BYTES)
+        if self.stack.pool.is_short_of(spare):
+            self._growth.submit(Job(partial(self.stack.pool.keep_spare, spare), size=1))
+
+    def save(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
+        """Gives a new entry to every tier. Returns False if no queue gets room in time."""
+        stack, uncounted = self.stack, threading.Lock()
+        stack.suspects.discard(key)
+        stack.trusted.remember(key)
+        stack.learn_from(entry)
+        deadline, full = time.monotonic() + stack.timeout, self._open_to(use)
+        self._count(dropped=len(stack.tiers) - len(full))
+        while True:
+            takers = [each for each in full if self._offer(each, key, entry, use, uncounted)]
+            full = [each for each in full if each not in takers and not _is_memory(each)]
+            if takers or not full:
+                break
+            if not self._wait_for_room(full, entry.size + _KEY_BYTES, deadline):
+                self._count(dropped=1)
+                log.warning("the saving queue is full, so the rest of a prefix is not stored")
+                return False
+        for each in full:
+            self._copy_later(each, key, entry.size, use)
+        return True
+
+    def wait_for_backlog(self) -> None:
+        """Waits, for at most the timeout, until the tiers that have fallen behind catch up."""
+        deadline = time.monotonic() + self.stack.timeout
+        for each in self.stack.tiers:
+            self._wait_for_room([each], 0, deadline)
+
+    def _wait_for_room(self, tiers: list[GuardedTier], size: int, deadline: float) -> bool:
+        with self.stack.job_ended:
+            return self.stack.job_ended.wait_for(
+                lambda: any(each.queue.fits(size) for each in tiers), deadline - time.monotonic()
+            )
+
+    def _offer(
+        self,
+        target: GuardedTier,
+        key: bytes,
+        entry: Entry,
+        use: PrefixUse,
+        uncounted: "threading.Lock | None" = None,
+    ) -> bool:
+        """Returns whether the tier, or its queue, takes the entry now.
+
+        The first write that can acquire `uncounted` counts the entry as stored.
+        """
+
+        def write() -> bool:
+            try:
+                if (written := self._write(target, key, entry, use)) and uncounted:
+                    if uncounted.acquire(blocking=False):
+                        sizes = {"bytes_stored": entry.size, "raw_bytes_stored": entry.raw_bytes}
+                        self._count(tokens_stored=entry.tokens, **sizes)
+                return written
+            finally:
+                target.queued.pop(key, None)
+
+        if _is_memory(target):
+            return write()
+        if target.queued.setdefault(key, entry) is not entry:  # Another thread was faster.
+            return True
+        taken, is_large = False, entry.size >= LARGE_ENTRY_BYTES
+        try:
+            taken = target.queue.submit(Job(write, entry.size + _KEY_BYTES, parallel=is_large))
+        finally:
+            if not taken:
+                target.queued.pop(key, None)
+        return taken
+
+    def _copy_later(self, target: GuardedTier, key: bytes, size: int, use: PrefixUse) -> None:
+        def copy() -> None:
+            others = [each for each in self.stack.tiers if each is not target]
+            if target.tier not in use.refused and (
+                found := self.stack.read([key], others).get(key)
+            ):
+                self._write(target, key, found.entry, use)
+            else:
+                use.refused.add(target.tier)
+                self._count(dropped=1)
+
+        if len(target.queue) < _MAX_BACKLOG:
+            target.queue.submit(Job(copy, size, parallel=size >= LARGE_ENTRY_BYTES), overdraw=True)
+        else:
+            self._count(dropped=1)
+
+    def _write(self, target: GuardedTier, key: bytes, entry: Entry, use: PrefixUse) -> bool:
+        if target.tier not in use.refused:
+            if not _is_memory(target):
+                entry.seal()
+            if target.call(partial(target.tier.write, key, entry, use), writing=True):
+                return True
+        use.refused.add(target.tier)
+        self._count(dropped=1)
+        return False
+
+    def promote(self, fetched: Fetched, use: PrefixUse) -> None:
+        """Gives a sound entry to the tiers that are nearer than the one that had it."""
+        key, entry, source = fetched
+        for each in self.stack.tiers[: self.stack.tiers.index(source) if source else 0]:
+            if each.tier in use.refused or self._offer(each, key, entry, use):
+                continue
+            if not _is_memory(each):
+                self._copy_later(each, key, entry.size, use)
+
+    def record_hits(self, fetched: Sequence[Fetched], use: PrefixUse) -> None:
+        """Counts and promotes entries that a load has decoded."""
+        self.stack.trusted.remember(*(each.key for each in fetched))
+        names = [each.source.tier.name if each.source else "queue" for each in fetched]
+        self._count(names, bytes_read=sum([each.entry.size for each in fetched]))
+        for each in fetched:
+            self.promote(each, use)
+
+    def refresh(
+        self, use: PrefixUse, held: list[bytes], verified: Mapping[bytes, GuardedTier]
+    ) -> None:
+        """Marks a prefix as used, and queues the copying of its entries to farther tiers.
+
+        Args:
+            held: the keys that some tier has, and that every tier should have.
+            verified: the nearest tier with a sound copy, beyond which the copies are to be checked.
+        """
+
+        def refresh(target: GuardedTier, nearer: Sequence[GuardedTier]) -> None:
+            if target.tier.remote:
+                target.call(partial(target.tier.touch, use), writing=True)
+            for key in held:
+                if verified.get(key) in nearer:
+                    self.stack.read([key], [target], repairing=True)
+            answers = target.call(partial(target.tier.holds, held)) if nearer else None
+            for key, there in zip(held, answers or (), strict=False):
+                if not there and target.tier not in use.refused:
+                    if copy := self.stack.read([key], nearer).get(key):
+                        self._write(target, key, copy.entry, use)
+
+        for depth, each in enumerate(self.stack.tiers):
+            if not each.tier.remote:
+                each.tier.touch(use)
+            if held and (depth or each.tier.remote):
+                job = partial(refresh, each, nearer=self.stack.tiers[:depth])
+                if not each.queue.submit(Job(job, _KEY_BYTES * len(use.keys))):
+                    self._count(dropped=1)
+
+    def flush(self) -> None:
+        for each in self.stack.tiers:
+            each.queue.flush()
+        self._growth.flush()
+
+
+def _is_memory(target: GuardedTier) -> bool:
+    return isinstance(target.tier, MemoryTier)
