@@ -32,6 +32,26 @@ def pool(order, shape, dtype, device, padding=0):
     return raw, dict(zip(names(shape[0]), views, strict=True))
 
 
+class BlockPool:
+    """Counts the references on vLLM's blocks, apart from those of requests."""
+
+    def __init__(self, count):
+        self.num_gpu_blocks = count
+        self.blocks = [Fields(block_id=number, ref_cnt=0) for number in range(count)]
+
+    def touch(self, blocks):
+        for block in blocks:
+            block.ref_cnt += 1
+
+    def free_blocks(self, blocks):
+        for block in blocks:
+            assert block.ref_cnt > 0
+            block.ref_cnt -= 1
+
+    def held(self):
+        return [block.block_id for block in self.blocks if block.ref_cnt]
+
+
 def spec(kind="FullAttentionSpec", **changes):
     """Returns a layer's cache spec, whose class is called `kind`."""
     fields = {"block_size": 16, "num_kv_heads": 3, "head_size": 64, "head_size_v": 64}

@@ -2,10 +2,13 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import torch
 import vllm
+import vllm.envs
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -16,13 +19,30 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.logger import init_logger
 
+from kvcodec.integrations.vllm.gpu_memory import GPUAllowance
+from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompts
+from kvcodec.integrations.vllm.messages import Jobs, Report
 from kvcodec.integrations.vllm.registration import Registration
-from kvcodec.integrations.vllm.scheduling import Answer, Jobs, Scheduler
+from kvcodec.integrations.vllm.scheduling import Scheduler
 from kvcodec.integrations.vllm.settings import ConnectorSettings
 from kvcodec.integrations.vllm.worker import Worker
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
+
 logger = init_logger("vllm.kvcodec")  # vLLM shows information from its own loggers only
+
+# vLLM makes the connector's halves apart, with nothing in common but their settings. An engine's only
+# worker waits here, by those settings, in case its scheduler is made in the same process.
+_unclaimed: "WeakValueDictionary[str, KVCodecConnector]" = WeakValueDictionary()
 
 
 @dataclass
@@ -34,12 +54,12 @@ class ToWorkers(KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class ToScheduler(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """Carries the answers to look-ups back. vLLM aggregates those of all its workers."""
+    """Carries a report back. vLLM aggregates those of all its workers."""
 
-    answers: list[Answer]
+    report: Report
 
     def aggregate(self, other: "ToScheduler") -> "ToScheduler":
-        return ToScheduler(self.answers + other.answers)
+        return ToScheduler(self.report + other.report)
 
 
 class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
@@ -53,19 +73,27 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     """
 
     requires_kv_delivery = False  # a save that is dropped only causes a miss later
+    supports_transfer_polling = True
 
-    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+    def __init__(
+        self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
+    ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = ConnectorSettings(vllm_config, kv_cache_config)
+        transfer = vllm_config.kv_transfer_config
+        self._name = repr((transfer.engine_id, transfer.kv_connector_extra_config))
         self._worker: Worker | None = None
+        self._allowance: GPUAllowance | None = None
+        self._reports_directly = False
         self._jobs = Jobs()
         self._bad_blocks: set[int] = set()
-        if role == KVConnectorRole.SCHEDULER:
-            # With both of its caches off, vLLM names images by a counter and not by their content.
-            media = vllm_config.model_config.multimodal_config
-            caches_media = bool(media and media.mm_processor_cache_gb)
-            hashed = vllm_config.cache_config.enable_prefix_caching or caches_media
-            self._scheduler = Scheduler(self._settings, Prompts(media_are_hashed=hashed))
+        # An engine in its caller's process goes to sleep without finishing its steps, and vLLM 0.32
+        # does not tell the workers before it unmaps their pages.
+        self._sleeps_unannounced = (
+            vllm_config.model_config.enable_sleep_mode
+            and not vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
+            and not hasattr(KVConnectorBase_V1, "unregister_kv_caches")
+        )
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: object) -> bool:
@@ -73,30 +101,51 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     # vLLM calls these methods in its scheduler.
 
-    def may_load_async(self, request: Any) -> bool:
+    def bind_gpu_block_pool(self, gpu_block_pool: "BlockPool") -> None:
+        config, pool = self._vllm_config, gpu_block_pool
+        self._holds = Holds(pool, self._settings.workers)
+        # vLLM has no hook before a reset, which would fail for as long as a save is under way.
+        pool.reset_prefix_cache = partial(self._holds.reset_despite, pool.reset_prefix_cache)
+        # With both of its caches off, vLLM names images by a counter and not by their content.
+        media = config.model_config.multimodal_config
+        caches_media = bool(media and media.mm_processor_cache_gb)
+        hashed = config.cache_config.enable_prefix_caching or caches_media
+        local_worker = None
+        if other_half := _unclaimed.pop(self._name, None):
+            other_half._reports_directly, local_worker = True, other_half._worker
+        prompts = Prompts(media_are_hashed=hashed)
+        self._scheduler = Scheduler(self._settings, prompts, self._holds, local_worker)
+
+    def may_load_async(self, request: "Request") -> bool:
         return self._settings.loads and request.num_prompt_tokens >= self._settings.chunk_tokens
 
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: "Request", num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+    def update_state_after_alloc(
+        self, request: "Request", blocks: "KVCacheBlocks", num_external_tokens: int
+    ) -> None:
+        self._scheduler.allocated(request.request_id, blocks.blocks[0], num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> ToWorkers:
-        def blocks_of(request_id: str) -> list[int]:
-            return self._kv_cache_manager.get_block_ids(request_id)[0]
+    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> ToWorkers:
+        def blocks_of(request_id: str) -> list["KVCacheBlock"]:
+            return self._kv_cache_manager.get_blocks(request_id).blocks[0]
 
         jobs = self._scheduler.take_jobs(scheduler_output.num_scheduled_tokens, blocks_of)
         return ToWorkers(jobs)
 
-    def update_connector_output(self, connector_output: Any) -> None:
+    def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
         if reply := connector_output.kv_connector_worker_meta:
-            self._scheduler.answered(reply.answers)
+            self._scheduler.receive(reply.report)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+    def has_pending_push_work(self) -> bool:
+        """Keeps the engine stepping until the saves end, also before it pauses or shuts down."""
+        return bool(self._holds)
+
+    def request_finished(self, request: "Request", block_ids: list[int]) -> tuple[bool, None]:
         self._scheduler.finished(request.request_id)
         return False, None
 
@@ -112,17 +161,30 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         registration = Registration(self._vllm_config, vllm.__version__, kv_caches, settings, rank)
         shard = settings.shard(rank, tensor.world_size, stage, pipeline.world_size)
         self.shutdown()  # in case pages were registered before
+        if (device := registration.pages.keys[0].device).type == "cuda":
+            share = self._vllm_config.cache_config.gpu_memory_utilization
+            self._allowance = GPUAllowance(device, fills_device=share in (None, 1))
         self._worker = Worker(settings, registration, shard)
+        self.restore_kv_caches()
+        if settings.workers == 1:
+            _unclaimed[self._name] = self
         logger.info("kvcodec stores %s in namespace %s", shard, registration.namespace)
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker is not None:
+            self._worker.leave_pages()
+
+    def restore_kv_caches(self) -> None:
+        if self._allowance is not None:
+            self._allowance.claim()
 
     def bind_connector_metadata(self, connector_metadata: ToWorkers) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._jobs = connector_metadata.jobs
-        # Look-ups start before the model runs, so the answers can go back with this step's output.
-        self._registered.look_up(self._jobs.lookups)
+        self._registered.before_forward(self._jobs)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
-        self._registered.load(self._jobs.loads)
+        """Does nothing. vLLM calls it after the forward pass, and the loads have begun before."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Does nothing, since a request runs only once all its layers are loaded."""
@@ -132,8 +194,10 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def wait_for_save(self) -> None:
         jobs, self._jobs = self._jobs, Jobs()
-        if sys.exception() is None:  # vLLM also calls this when the model has raised half-way
-            self._registered.save(jobs.saves)
+        # vLLM also calls this when the model has raised half-way.
+        self._registered.after_forward(jobs, computed=sys.exception() is None)
+        if self._sleeps_unannounced and jobs.saves:
+            self._registered.leave_pages()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         loaded = self._registered.take_loaded()
@@ -148,8 +212,10 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return blocks
 
     def build_connector_worker_meta(self) -> ToScheduler | None:
-        answers = self._registered.take_answers()
-        return ToScheduler(answers) if answers else None
+        if self._reports_directly:
+            return None
+        report = self._registered.take_report()
+        return ToScheduler(report) if report else None
 
     def shutdown(self) -> None:
         if self._worker is not None:

@@ -6,66 +6,33 @@ count too, and a slow server never holds up the scheduler.
 A request with a hit goes through these calls, over several steps of the engine:
 
 1. `match` queues a `Lookup` and returns None, so vLLM asks again later.
-2. `answered` collects each worker's `Answer`, and `match` then returns the shortest hit.
+2. `receive` collects each worker's `Answer`, and `match` then returns the shortest hit.
 3. `allocated` queues a `Load` into the blocks that vLLM has chosen.
 4. `take_jobs`, which sends off what is queued at each step, adds a `Save` for new whole chunks.
+5. `receive` learns that the workers have read those chunks, and gives their blocks back.
 """
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompt, Prompts
+from kvcodec.integrations.vllm.messages import Jobs, Load, Lookup, Report, Save, Ticket
 from kvcodec.integrations.vllm.pages import NULL_BLOCK
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.worker import Worker
 
 if TYPE_CHECKING:
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.request import Request
 
-# A ticket pairs answers with a look-up. It is a request's id and, since an id may be used again,
-# a serial number.
-Ticket = tuple[str, int]
-
-
-class Lookup(NamedTuple):
-    """Asks each worker how much of a prompt it has stored."""
-
-    ticket: Ticket
-    prompt: Prompt
-
-
-class Answer(NamedTuple):
-    """Says how many leading tokens one worker has stored."""
-
-    ticket: Ticket
-    tokens: int
-
-
-class Load(NamedTuple):
-    """Asks each worker to restore a prompt into vLLM's blocks, from position `start` on."""
-
-    request_id: str
-    prompt: Prompt
-    blocks: list[int]
-    start: int  # vLLM has the tokens before this, in blocks that other requests may share
-
-
-class Save(NamedTuple):
-    """Asks each worker to store a prompt from vLLM's blocks."""
-
-    prompt: Prompt
-    blocks: list[int]
-
-
-@dataclass
-class Jobs:
-    """What the workers are to do in one step of the engine."""
-
-    lookups: list[Lookup] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
-    saves: list[Save] = field(default_factory=list)
+# An idle engine waits this long for its local worker's look-ups. That is less than the empty step
+# that it would otherwise take, together with the millisecond that vLLM sleeps after such a step.
+_LOOKUP_WAIT_SECONDS = 0.001
 
 
 @dataclass
@@ -76,17 +43,33 @@ class _RequestState:
     hits: list[int] = field(default_factory=list)  # from each worker that has answered it
     preemptions_at_lookup: int | None = None  # a request is looked up again after each preemption
     held: int = 0  # tokens that vLLM had when it last asked for a match
-    saved: int = 0  # tokens that the workers have been asked to save
+    loaded: int = 0  # where its load should end, until the request runs and shows where it did
+    saved: int = 0  # tokens that the store has, or that the workers have been asked to save
+    prompt_number: int | None = None  # set while the workers keep the prompt
 
 
 class Scheduler:
-    """Follows each request from its first look-up to its end, and queues the workers' jobs."""
+    """Follows each request from its first look-up to its end, and queues the workers' jobs.
 
-    def __init__(self, settings: ConnectorSettings, prompts: Prompts) -> None:
-        self._settings, self._prompts = settings, prompts
+    Args:
+        local_worker: the engine's only worker, if it runs in this process. Look-ups and reports then
+            pass directly. Through vLLM's queue of steps, an answer takes three steps to arrive.
+    """
+
+    def __init__(
+        self,
+        settings: ConnectorSettings,
+        prompts: Prompts,
+        holds: Holds,
+        local_worker: Worker | None = None,
+    ) -> None:
+        self._settings, self._prompts, self._holds = settings, prompts, holds
+        self._local_worker = local_worker
         self._requests: dict[str, _RequestState] = {}
         self._serial_numbers = itertools.count()
         self._jobs = Jobs()
+        self._was_idle = True  # the last step computed nothing
+        self._wait_left = _LOOKUP_WAIT_SECONDS  # in this step
 
     def match(self, request: "Request", held: int) -> int | None:
         """Returns how many tokens beyond `held` every worker can load, or None until all answer."""
@@ -99,54 +82,63 @@ class Scheduler:
         if state.preemptions_at_lookup != request.num_preemptions:
             state.preemptions_at_lookup = request.num_preemptions
             state.ticket, state.hits = (request.request_id, next(self._serial_numbers)), []
-            self._jobs.lookups.append(Lookup(state.ticket, state.prompt))
+            self._look_up(Lookup(state.ticket, state.prompt))
         if state.ticket is None:  # the answer was used, and the load failed
             return 0
         if len(state.hits) < self._settings.workers:
+            self._ask_local_worker()
+        if len(state.hits) < self._settings.workers:
             return None
-        state.held = held
-        return max(min(state.hits) - held, 0)
+        found = min(state.hits)
+        state.held, state.saved = held, found - found % self._settings.chunk_tokens
+        return max(found - held, 0)
 
-    def answered(self, answers: Iterable[Answer]) -> None:
-        """Records the workers' answers, except for look-ups that have been dropped since."""
-        for (request_id, number), tokens in answers:
+    def receive(self, report: Report) -> None:
+        """Takes in what workers have finished. Answers to dropped look-ups are ignored."""
+        for (request_id, number), tokens in report.answers:
             state = self._requests.get(request_id)
             if state is not None and state.ticket == (request_id, number):
                 state.hits.append(tokens)
+        self._holds.release(report.released)
 
-    def allocated(self, request: "Request", blocks: Sequence[int], to_load: int) -> None:
+    def allocated(self, request_id: str, blocks: Sequence["KVCacheBlock"], to_load: int) -> None:
         """Queues a load of `to_load` tokens into the blocks that vLLM has given the request."""
-        state = self._state_of(request)
+        if (state := self._requests.get(request_id)) is None:  # it was loaded before a reset
+            return
         if to_load:
             assert state.prompt is not None
-            end = state.held + to_load
-            prompt, blocks = state.prompt.first(end), self._leading(blocks, end)
-            self._jobs.loads.append(Load(request.request_id, prompt, blocks, start=state.held))
+            state.loaded = end = state.held + to_load
+            ids = [block.block_id for block in blocks[: end // self._settings.block_size]]
+            self._jobs.loads.append(Load(request_id, state.prompt.first(end), ids, state.held))
         state.ticket = None
 
-    def take_jobs(self, counts: Mapping[str, int], blocks_of: Callable[[str], list[int]]) -> Jobs:
+    def take_jobs(
+        self, counts: Mapping[str, int], blocks_of: Callable[[str], Sequence["KVCacheBlock"]]
+    ) -> Jobs:
         """Returns this step's jobs, given the `counts` of tokens that requests are to compute."""
-        for request_id, count in counts.items():
-            state = self._requests.get(request_id)
-            if not self._settings.saves or state is None or state.prompt is None:
-                continue
-            end = min(state.request.num_computed_tokens + count, len(state.prompt.tokens))
-            end -= end % self._settings.chunk_tokens
-            if end > state.saved:
-                state.saved, blocks = end, self._leading(blocks_of(request_id), end)
-                if NULL_BLOCK not in blocks:
-                    self._jobs.saves.append(Save(state.prompt.first(end), blocks))
+        self._ask_local_worker()
+        if self._settings.saves:
+            for request_id, count in counts.items():
+                if state := self._requests.get(request_id):
+                    self._save_new_chunks(state, count, blocks_of)
         jobs, self._jobs = self._jobs, Jobs()
+        jobs.idle, self._was_idle = self._was_idle and not counts, not counts
+        self._wait_left = _LOOKUP_WAIT_SECONDS if self._was_idle else 0.0
         return jobs
 
     def finished(self, request_id: str) -> None:
-        self._requests.pop(request_id, None)
+        state = self._requests.pop(request_id, None)
+        if state is not None and state.prompt_number is not None:
+            self._jobs.ended_prompts.append(state.prompt_number)
 
     def reset(self) -> None:
-        """Turns all that was stored so far into misses, because the weights may have changed."""
+        """Turns all that was stored so far into misses, because the weights may have changed.
+
+        A request that is running saves nothing more, unless vLLM starts it over.
+        """
         self._prompts.epoch = secrets.token_hex(16)
-        for state in self._requests.values():
-            state.prompt = None
+        for request_id in list(self._requests):
+            self.finished(request_id)
 
     def _state_of(self, request: "Request") -> _RequestState:
         if request.request_id not in self._requests:
@@ -156,6 +148,43 @@ class Scheduler:
             self._requests[request.request_id] = _RequestState(request, whole_chunks)
         return self._requests[request.request_id]
 
-    def _leading(self, blocks: Sequence[int], tokens: int) -> list[int]:
-        """Returns the blocks that hold the first `tokens` tokens."""
-        return list(blocks[: tokens // self._settings.block_size])
+    def _look_up(self, lookup: Lookup) -> None:
+        if self._local_worker is None:
+            self._jobs.lookups.append(lookup)
+            return
+        self._local_worker.look_up(lookup)
+        if self._wait_left > 0:
+            began = time.perf_counter()
+            self._local_worker.wait_for_lookups(self._wait_left)
+            self._wait_left -= time.perf_counter() - began
+
+    def _ask_local_worker(self) -> None:
+        if self._local_worker is not None:
+            self.receive(self._local_worker.take_report())
+
+    def _save_new_chunks(
+        self, state: _RequestState, count: int, blocks_of: Callable[[str], Sequence["KVCacheBlock"]]
+    ) -> None:
+        """Queues a save of the chunks that are complete once `count` more tokens are computed."""
+        if state.prompt is None:
+            return
+        chunk, block_size = self._settings.chunk_tokens, self._settings.block_size
+        computed = state.request.num_computed_tokens
+        if computed < state.loaded - 1:  # it fell short; even a full hit recomputes its last token
+            state.saved = min(state.saved, computed - computed % chunk)
+        start, state.loaded = state.saved, 0
+        # What finds no room now is offered in a later step.
+        end = min(computed + count, len(state.prompt.tokens), start + self._holds.room * block_size)
+        end -= end % chunk
+        if end <= start:
+            return
+        blocks = blocks_of(state.request.request_id)[start // block_size : end // block_size]
+        ids = [block.block_id for block in blocks]
+        if NULL_BLOCK in ids:  # a chunk has left the window, and no later one could hit without it
+            state.saved = len(state.prompt.tokens)
+            return
+        if state.prompt_number is None:
+            state.prompt_number = next(self._serial_numbers)
+            self._jobs.new_prompts[state.prompt_number] = state.prompt
+        self._jobs.saves.append(Save(self._holds.add(blocks), state.prompt_number, start, ids))
+        state.saved = end

@@ -1,39 +1,43 @@
 """The connector's half in each of vLLM's workers: it moves one shard between pages and store.
 
-Look-ups and loads run on threads beside the model, and a request waits only for its own. Saves are
-encoded before the engine's step ends, since vLLM may then reuse the pages. The store writes them
-out in the background.
+Look-ups, loads and saves all run on threads beside the model. The engine's thread only starts them,
+and collects those that have finished.
 """
 
+import contextlib
+import copy
 import logging
+import time
 from collections import deque
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterator
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from kvcodec import codec
-from kvcodec.cache import KVCache
-from kvcodec.coding.options import CodingOptions
+from kvcodec.integrations.vllm.gpu_memory import BYTES_PER_TRANSFER
+from kvcodec.integrations.vllm.identity import Prompt
+from kvcodec.integrations.vllm.messages import Answer, Jobs, Load, Loaded, Lookup, Report, Save
 from kvcodec.integrations.vllm.pages import NULL_BLOCK, slots_of
 from kvcodec.integrations.vllm.registration import Registration
-from kvcodec.integrations.vllm.scheduling import Answer, Load, Lookup, Save
 from kvcodec.integrations.vllm.settings import ConnectorSettings
-from kvcodec.store import PrefixStore
+from kvcodec.store import PendingPut, PrefixStore
 
 logger = logging.getLogger("kvcodec.vllm")
-# Zeros are far from what a profile predicts, so the warm-up needs a very coarse step to code them.
-_WARM_UP_KL = 1e6
+T = TypeVar("T")
+
+# A step of an idle engine waits this long for a result. It thereby reports the result a step sooner,
+# and leaves the GIL to the loading thread. A request that arrives meanwhile waits as long.
+_IDLE_WAIT_SECONDS = 0.004
+# A save that has not begun after this long is dropped, so that vLLM gets its blocks back.
+_SAVE_PATIENCE_SECONDS = 10.0
 
 
-class Loaded(NamedTuple):
-    """How a load ended. It restored everything unless one of the last two fields says otherwise."""
-
-    request_id: str
-    bad_blocks: list[int]  # vLLM must recompute from the first of these
-    start_over: bool  # vLLM must recompute the whole request
+class _Saving(NamedTuple):
+    number: int
+    put: PendingPut
+    deadline: float
 
 
 class Worker:
@@ -42,98 +46,166 @@ class Worker:
     def __init__(self, settings: ConnectorSettings, registration: Registration, shard: str) -> None:
         self._pages, self._block_size = registration.pages, settings.block_size
         self._device = self._pages.keys[0].device
-        self._warm_up(settings.chunk_tokens, registration.options)
         self.store = PrefixStore(
             namespace=registration.namespace,
             chunk_tokens=settings.chunk_tokens,
             shard=shard,
             options=registration.options,
+            gpu_bytes=BYTES_PER_TRANSFER,
             **settings.store_arguments,
         )
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._lookup_thread = ThreadPoolExecutor(1, thread_name_prefix="kvcodec-lookup")
         self._load_thread = ThreadPoolExecutor(1, thread_name_prefix="kvcodec-load")
-        self._answers: deque[Answer] = deque()
-        self._loaded: deque[Loaded] = deque()
+        self._lookups: deque[Future[Answer]] = deque()
+        self._loads: deque[Future[Loaded]] = deque()
+        self._saves: deque[_Saving] = deque()
+        self._released: list[int] = []
+        self._prompts: dict[int, Prompt] = {}
+        self._gave_result = False  # since the last idle step
+        try:
+            # On another thread, nothing is allocated from the pool that vLLM discards to sleep.
+            self._load_thread.submit(self._warm_up, self._record_event()).result()
+        except BaseException:
+            self.close()
+            raise
 
-    def look_up(self, lookups: Iterable[Lookup]) -> None:
-        """Starts the look-ups, whose results come from `take_answers`."""
-        for lookup in lookups:
-            self._lookup_thread.submit(self._look_up, lookup)
+    def before_forward(self, jobs: Jobs) -> None:
+        """Starts a step's look-ups and loads, which need not wait for its forward pass."""
+        for lookup in jobs.lookups:
+            self.look_up(lookup)
+        # Kernels that are already queued may still touch the pages for their last owner.
+        pages_free = self._record_event() if jobs.loads else None
+        for load in jobs.loads:
+            self._loads.append(self._load_thread.submit(self._load, load, pages_free))
 
-    def take_answers(self) -> list[Answer]:
-        return [self._answers.popleft() for _ in range(len(self._answers))]
+    def after_forward(self, jobs: Jobs, *, computed: bool = True) -> None:
+        """Starts a step's saves, unless the model has failed before it `computed` their pages."""
+        self._prompts |= jobs.new_prompts
+        for save in jobs.saves:
+            if not (computed and self._start_save(save)):
+                self._released.append(save.number)
+        for number in jobs.ended_prompts:
+            del self._prompts[number]
+        if jobs.idle:
+            self._wait_for_a_result()
 
-    def load(self, loads: Iterable[Load]) -> None:
-        """Starts the loads, whose results come from `take_loaded`."""
-        for load in loads:
-            pages_free = None
-            if self._stream is not None:
-                # Kernels that are already queued may still touch the pages for their last owner.
-                pages_free = torch.cuda.current_stream(self._device).record_event()
-            self._load_thread.submit(self._load, load, pages_free)
+    def look_up(self, lookup: Lookup) -> None:
+        """Starts a look-up, whose answer comes from `take_report`."""
+        self._lookups.append(self._lookup_thread.submit(self._look_up, lookup))
+
+    def wait_for_lookups(self, seconds: float) -> None:
+        futures.wait(self._lookups, seconds)
+
+    def take_report(self) -> Report:
+        while self._saves and self._saves[0].put.done():
+            saving = self._saves.popleft()
+            try:
+                saving.put.wait()
+            except Exception:
+                logger.exception("a save failed")
+            self._released.append(saving.number)
+        if self._saves and time.monotonic() > self._saves[0].deadline:
+            self._drop_waiting_saves()
+        released, self._released = self._released, []
+        return Report(self._take_finished(self._lookups), released)
 
     def take_loaded(self) -> list[Loaded]:
-        return [self._loaded.popleft() for _ in range(len(self._loaded))]
+        return self._take_finished(self._loads)
 
-    def save(self, saves: Iterable[Save]) -> None:
-        """Encodes the chunks that the store lacks. The pages may be reused once this returns."""
-        for (tokens, salt), blocks in saves:
-            try:
-                slots = slots_of(blocks, self._block_size)
-                self.store.put(tokens, self._pages, salt=salt, slots=slots)
-            except Exception:
-                logger.exception("a prompt of %d tokens was not saved", len(tokens))
+    def leave_pages(self) -> None:
+        """Waits until no load or save touches the pages."""
+        futures.wait(self._loads)
+        for saving in self._saves:
+            with contextlib.suppress(Exception):  # `take_report` logs it
+                saving.put.wait()
 
     def close(self) -> None:
-        self._lookup_thread.shutdown(cancel_futures=True)
+        """Drops the look-ups and loads that have not begun, and writes all saves."""
+        self._lookup_thread.shutdown(wait=False, cancel_futures=True)
         self._load_thread.shutdown(cancel_futures=True)
         self.store.close()
 
-    def _look_up(self, lookup: Lookup) -> None:
+    def _start_save(self, save: Save) -> bool:
+        tokens, salt = self._prompts[save.prompt_number]
+        pages, slots = copy.copy(self._pages), slots_of(save.blocks, self._block_size)
+        pages.start, end = save.start, save.start + len(slots)
+        try:
+            put = self.store.put_async(tokens[:end], pages, salt=salt, slots=slots)
+        except Exception:
+            logger.exception("a save failed")
+            return False
+        self._saves.append(_Saving(save.number, put, time.monotonic() + _SAVE_PATIENCE_SECONDS))
+        return True
+
+    def _drop_waiting_saves(self) -> None:
+        dropped = {saving.number for saving in self._saves if saving.put.cancel()}
+        if dropped:
+            logger.warning("the store is stuck or slow, so %d saves were dropped", len(dropped))
+            self._saves = deque(each for each in self._saves if each.number not in dropped)
+            self._released += dropped
+
+    def _take_finished(self, queue: deque[Future[T]]) -> list[T]:
+        results = []
+        while queue and queue[0].done():
+            results.append(queue.popleft().result())
+            self._gave_result = True
+        return results
+
+    def _wait_for_a_result(self) -> None:
+        # The scheduler reads a step's results only after the next step, which must not hold it up.
+        gave_result, self._gave_result = self._gave_result, False
+        oldest: list[Future[Answer] | Future[Loaded]] = [
+            queue[0] for queue in (self._lookups, self._loads) if queue
+        ]
+        if oldest and not gave_result:
+            futures.wait(oldest, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)  # type: ignore[misc]
+
+    def _record_event(self) -> torch.cuda.Event | None:
+        if self._stream is None:
+            return None
+        return torch.cuda.current_stream(self._device).record_event()
+
+    # The rest runs on the worker's own threads.
+
+    def _look_up(self, lookup: Lookup) -> Answer:
         try:
             tokens = self.store.lookup(lookup.prompt.tokens, salt=lookup.prompt.salt)
         except Exception:  # the request waits for an answer, whatever happens
             logger.exception("a look-up failed")
             tokens = 0
-        self._answers.append(Answer(lookup.ticket, tokens))
+        return Answer(lookup.ticket, tokens)
 
-    def _load(self, load: Load, pages_free: torch.cuda.Event | None) -> None:
+    def _load(self, load: Load, pages_free: torch.cuda.Event | None) -> Loaded:
+        (tokens, salt), pages, end = load.prompt, self._pages, load.start
         try:
-            if self._stream is None or pages_free is None:
-                end = self._restore(load)
-            else:
-                with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                    self._stream.wait_event(pages_free)
-                    try:
-                        end = self._restore(load)
-                    finally:
-                        self._stream.synchronize()
+            with self._on_own_stream(after=pages_free):
+                slots = slots_of(load.blocks, self._block_size)
+                restored = self.store.get_into(
+                    tokens, pages.keys, pages.values, slots=slots, salt=salt, start=load.start
+                )
+            end += restored
         except Exception:
             logger.exception("a load failed")
-            end = load.start
         bad = load.blocks[end // self._block_size :]
         if bad and NULL_BLOCK in load.blocks:
             # Earlier blocks have left a sliding window, so computing cannot resume in the middle.
-            self._loaded.append(Loaded(load.request_id, bad_blocks=[], start_over=True))
-        else:
-            self._loaded.append(Loaded(load.request_id, bad_blocks=bad, start_over=False))
+            return Loaded(load.request_id, bad_blocks=[], start_over=True)
+        return Loaded(load.request_id, bad_blocks=bad, start_over=False)
 
-    def _restore(self, load: Load) -> int:
-        """Decodes into the load's blocks, and returns the position up to which they are filled."""
-        (tokens, salt), pages = load.prompt, self._pages
-        slots = slots_of(load.blocks, self._block_size)
-        return load.start + self.store.get_into(
-            tokens, pages.keys, pages.values, slots=slots, salt=salt, start=load.start
-        )
+    def _warm_up(self, pages_ready: torch.cuda.Event | None) -> None:
+        with self._on_own_stream(after=pages_ready):
+            self.store.warm_up(self._pages)
 
-    def _warm_up(self, tokens: int, options: CodingOptions) -> None:
-        """Codes a chunk of zeros, so that kernels compile and unmet settings show at start-up."""
-        chunk = KVCache.assemble(
-            self._pages.layout(slots=tokens),
-            lambda a: torch.zeros(a.shape, dtype=getattr(torch, a.dtype), device=self._device),
-        )
-        if options.profile is not None:
-            options = replace(options, kl=_WARM_UP_KL, bits=None)
-        data = codec.compress(chunk, options)
-        codec.decompress_into(data, chunk.keys, chunk.values, profile=options.profile)
+    @contextlib.contextmanager
+    def _on_own_stream(self, after: torch.cuda.Event | None) -> Iterator[None]:
+        """Runs the body's kernels `after` an event, and waits for them at its end."""
+        if self._stream is None or after is None:
+            yield
+            return
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            self._stream.wait_event(after)
+            try:
+                yield
+            finally:
+                self._stream.synchronize()

@@ -22,8 +22,7 @@ from support.vllm import (
 from kvcodec import KVCodecError, Rope
 from kvcodec.integrations.vllm.identity import Prompt
 from kvcodec.integrations.vllm.pages import paged_cache
-from kvcodec.integrations.vllm.scheduling import Load, Save
-from kvcodec.integrations.vllm.worker import Loaded
+from kvcodec.integrations.vllm.messages import Jobs, Load, Loaded, Save
 
 LAYERS, BLOCKS, TOKENS = 3, 20, 128
 PROMPT = Prompt(np.arange(TOKENS), "")
@@ -69,8 +68,12 @@ def worker_on(layers, layer=None, module=None, **options):
     return closing(start_worker(chosen, views(layers, layer, module)))
 
 
+def save(worker, blocks):
+    worker.after_forward(Jobs(saves=[Save(0, 0, 0, blocks)], new_prompts={0: PROMPT}))
+
+
 def loaded(worker, blocks, start=0):
-    worker.load([Load("request", PROMPT, blocks, start)])
+    worker.before_forward(Jobs(loads=[Load("request", PROMPT, blocks, start)]))
     for _ in range(30_000):
         if done := worker.take_loaded():
             return done[0]
@@ -79,7 +82,7 @@ def loaded(worker, blocks, start=0):
 
 
 def copy(worker, source=FROM, destination=TO, start=0):
-    worker.save([Save(PROMPT, source)])
+    save(worker, source)
     worker.store.flush()
     assert loaded(worker, destination, start) == Loaded("request", [], start_over=False)
 
@@ -244,7 +247,7 @@ def test_saves_and_loads_keep_their_place_in_a_busy_stream():
             torch.cuda._sleep(200_000_000)
             for name, pages in layers.items():
                 pages.copy_(computed[name])
-            worker.save([Save(PROMPT, FROM)])
+            save(worker, FROM)
             for pages in layers.values():
                 pages.zero_()
             worker.store.flush()

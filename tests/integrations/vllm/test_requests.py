@@ -1,111 +1,18 @@
 """The connector's scheduler and workers, in a stand-in for vLLM. tests/engines has the real one."""
 
-import pickle
 import shutil
-import time
 from types import SimpleNamespace as Fields
 
 import pytest
 import torch
 import xxhash
-from support.caches import real, same_bits
-from support.vllm import (
-    adapter,
-    attention,
-    engine_config,
-    image,
-    names,
-    pool,
-    request,
-    settings,
-    spec,
-    start_worker,
-)
+from support.caches import same_bits
+from support.vllm import adapter, engine_config, image, names, request, settings, spec, start_worker
+from support.vllm_engine import FROM, TO
 
 from kvcodec import KVCache, KVCodecError, Profile
-from kvcodec.integrations.vllm.identity import Prompts
-from kvcodec.integrations.vllm.pages import paged_cache
-from kvcodec.integrations.vllm.scheduling import Scheduler
+from kvcodec.integrations.vllm.messages import Loaded, Report
 from kvcodec.integrations.vllm.settings import ConnectorSettings
-from kvcodec.integrations.vllm.worker import Loaded
-
-# Prompts are computed in the first of these lists of blocks, and loaded into the second.
-FROM, TO = list(range(1, 8)), list(range(14, 7, -1))
-
-
-class Engine:
-    """Drives the connector as vLLM does, with blocks of 16 tokens and chunks of 32.
-
-    Each rank has its own numbers, and its own tier.
-    """
-
-    def __init__(self, directory, ranks=1, role="kv_both", namespace="model"):
-        self.layers, self.workers = [], []
-        for rank in range(ranks):
-            url = (directory / f"rank{rank}").as_uri()
-            chosen = settings(engine_config(ranks, role, url=url, chunk_tokens=32, lossless=True))
-            _, layers = pool("LBNHC", (3, 16, 3, 16, 128), torch.bfloat16, "cpu")
-            for index, pages in enumerate(layers.values()):
-                pages[FROM] = real(7, 3, 16, 128, skip=index + 5 * rank).bfloat16()
-            cache = paged_cache(layers, chosen.specs, dict.fromkeys(layers, attention()), None)
-            self.layers.append(list(layers.values()))
-            shard = chosen.shard(rank, ranks, stage=0, stages=1)
-            self.workers.append(start_worker(chosen, cache, namespace, shard))
-        self.scheduler = Scheduler(chosen, Prompts(media_are_hashed=True))
-
-    def step(self, scheduled=None, blocks=FROM):
-        jobs = self.scheduler.take_jobs(scheduled or {}, lambda _: blocks)
-        jobs = pickle.loads(pickle.dumps(jobs))  # as on their way to other processes
-        for worker in self.workers:
-            worker.look_up(jobs.lookups)
-            worker.load(jobs.loads)
-            worker.save(jobs.saves)
-            worker.store.flush()
-            self.scheduler.answered(worker.take_answers())
-        return jobs
-
-    def until(self, result):
-        for _ in range(30_000):
-            if (found := result()) is not None:
-                return found
-            self.step()
-            time.sleep(0.001)
-        raise TimeoutError
-
-    def match(self, asking, held=0):
-        return self.until(lambda: self.scheduler.match(asking, held))
-
-    def compute(self, asking, blocks=FROM):
-        self.match(asking)
-        self.scheduler.allocated(asking, blocks, 0)
-        self.step({asking.request_id: asking.num_tokens}, blocks)
-        self.scheduler.finished(asking.request_id)
-
-    def load(self, asking, tokens, blocks=TO):
-        self.scheduler.allocated(asking, blocks, tokens)
-        return [self.until(lambda w=w: next(iter(w.take_loaded()), None)) for w in self.workers]
-
-    def restored(self, rank=0):
-        """Returns the indices of the blocks in TO that hold what was computed."""
-        return [
-            index
-            for index, (source, block) in enumerate(zip(FROM, TO, strict=True))
-            if all(same_bits(pages[block], pages[source]) for pages in self.layers[rank])
-        ]
-
-
-@pytest.fixture
-def start(tmp_path):
-    engines = []
-
-    def start(**options):
-        engines.append(Engine(tmp_path, **options))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        for worker in engine.workers:
-            worker.close()
 
 
 def chunk_files(directory):
@@ -147,9 +54,9 @@ def test_a_hit_waits_for_the_last_rank_and_is_never_negative(start):
     scheduler = start(ranks=2).scheduler
     assert scheduler.match(request(), 64) is None
     [lookup] = scheduler.take_jobs({}, None).lookups
-    scheduler.answered([(lookup.ticket, 96)])
+    scheduler.receive(Report([(lookup.ticket, 96)]))
     assert scheduler.match(request(), 64) is None
-    scheduler.answered([(lookup.ticket, 32)])
+    scheduler.receive(Report([(lookup.ticket, 32)]))
     assert scheduler.match(request(), 64) == 0
 
 
@@ -168,6 +75,7 @@ def test_a_damaged_chunk_is_reported_recomputed_and_stored_again(start, tmp_path
     assert engine.scheduler.match(again, 0) == 0  # or the request would try for ever
     again.num_computed_tokens = 32
     engine.step({"b": 68})
+    engine.settle()
     again.num_preemptions = 1
     assert engine.match(again) == 96
 
@@ -183,7 +91,8 @@ def test_chunks_of_a_later_format_are_recomputed_and_kept(start, tmp_path):
     engine, again = start(), request("b")
     assert engine.load(again, engine.match(again)) == [Loaded("b", TO[:6], start_over=False)]
     assert not engine.restored()
-    engine.step({"b": 100})
+    assert engine.step({"b": 100}).saves
+    engine.settle()
     assert len(later) == 3 and all(path.read_bytes() == data for path, data in later.items())
 
 
@@ -192,22 +101,12 @@ def test_a_store_that_raises_fails_no_request(start, monkeypatch, caplog):
     engine.compute(request())
     again = request("b")
     assert engine.match(again, held=16) == 80
-    for method in ("lookup", "get_into", "put"):
+    for method in ("lookup", "get_into", "put_async"):
         monkeypatch.setattr(engine.workers[0].store, method, lambda *_, **__: 1 / 0)
     assert engine.load(again, 80) == [Loaded("b", TO[1:6], start_over=False)]
     assert engine.match(request("c")) == 0
     engine.compute(request("c"))
     assert caplog.text.count("ZeroDivisionError") == 3
-
-
-def test_only_computed_chunks_of_the_prompt_are_saved(start):
-    engine, asking = start(), request(num_tokens=140)
-    engine.match(asking)
-    saved = []
-    for count in (20, 30, 10, 39, 1, 40):
-        saved.append([len(save.prompt.tokens) for save in engine.step({"a": count}).saves])
-        asking.num_computed_tokens += count
-    assert saved == [[], [32], [], [96], [], []]
 
 
 def test_blocks_that_left_a_window_are_neither_saved_nor_filled(start, tmp_path, caplog):
@@ -225,6 +124,15 @@ def test_blocks_that_left_a_window_are_neither_saved_nor_filled(start, tmp_path,
     for path in chunk_files(tmp_path):
         path.unlink()
     assert engine.load(late, 96, [0, 0, *TO[2:]]) == [Loaded("c", [], start_over=True)]
+
+
+def test_a_worker_in_the_schedulers_process_answers_without_a_step(start):
+    engine, again = start(local=True), request("b")
+    engine.compute(request())
+    engine.scheduler.match(again, 0)
+    engine.workers[0].wait_for_lookups(30)
+    assert engine.scheduler.match(again, 0) == 96
+    assert not engine.step().lookups and not engine.pool.held()
 
 
 def test_nothing_waits_for_a_look_up_that_cannot_help(start):
@@ -249,9 +157,9 @@ def test_a_late_answer_to_an_earlier_look_up_is_ignored(start):
     scheduler.finished("a")
     scheduler.match(request(), 0)
     earlier, later = scheduler.take_jobs({}, None).lookups
-    scheduler.answered([(earlier.ticket, 96)])
+    scheduler.receive(Report([(earlier.ticket, 96)]))
     assert scheduler.match(request(), 0) is None
-    scheduler.answered([(later.ticket, 32)])
+    scheduler.receive(Report([(later.ticket, 32)]))
     assert scheduler.match(request(), 0) == 32
 
 

@@ -1,0 +1,55 @@
+"""Finds GPU memory for the connector, which vLLM starts after it has given the rest to its pages.
+
+vLLM 0.35 caps torch's allocator so that 512 MiB stay free for allocations outside torch. All the room
+below that cap is meant for the model, which fails if it finds too little. So the connector raises
+the cap by its own needs, and takes its memory from those 512 MiB.
+"""
+
+import logging
+
+import torch
+
+logger = logging.getLogger("kvcodec.vllm")
+
+BYTES_PER_TRANSFER = 120_000_000  # one save and one load run at a time
+_WORKING_BYTES = 256_000_000  # those two, and the allocator's rounding
+_LEFT_OUTSIDE_TORCH = 128 << 20  # for kernels that are loaded late, and for NCCL
+
+
+class GPUAllowance:
+    """The connector's share of a GPU. Make it before the connector allocates anything there.
+
+    Args:
+        fills_device: whether vLLM has sized its pages to leave the model no more than it needs.
+    """
+
+    def __init__(self, device: torch.device, *, fills_device: bool) -> None:
+        self._device, self._fills_device = device, fills_device
+        self._allocated_before = torch.cuda.memory_allocated(device)
+        self._needed: int | None = None
+        self._raised_fraction: float | None = None
+
+    def claim(self) -> None:
+        """Raises vLLM's cap, or warns. Call it after the warm-up, and whenever vLLM resets the cap."""
+        device = self._device
+        if self._needed is None:  # what the warm-up has left, such as a profile's matrices, stays
+            kept = max(torch.cuda.memory_allocated(device) - self._allocated_before, 0)
+            self._needed = _WORKING_BYTES + kept
+        fraction = torch.cuda.get_per_process_memory_fraction(device)
+        if fraction == self._raised_fraction:
+            return
+        free, total = torch.cuda.mem_get_info(device)
+        if fraction >= 1:
+            missing = _WORKING_BYTES - free
+        else:
+            above_cap = free + torch.cuda.memory_reserved(device) - int(fraction * total)
+            granted = max(min(self._needed, above_cap - _LEFT_OUTSIDE_TORCH), 0)
+            torch.cuda.set_per_process_memory_fraction(min(fraction + granted / total, 1.0), device)
+            self._raised_fraction = torch.cuda.get_per_process_memory_fraction(device)
+            missing = self._needed - granted if self._fills_device else 0
+        if missing > 0:
+            logger.warning(
+                "kvcodec lacks %d MB of GPU memory, so a full batch may run out; "
+                "set --gpu-memory-utilization to 0.95 or less, or lower --kv-cache-memory-bytes",
+                missing // 1_000_000 + 1,
+            )

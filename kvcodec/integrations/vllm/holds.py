@@ -1,0 +1,70 @@
+"""Keeps vLLM from reusing the blocks that saves still read.
+
+A hold is a reference on each block, like the one that a request has. It therefore outlasts whatever
+makes the request let go: its end, an abort, a preemption, or a sliding window that moves on.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+
+
+@dataclass
+class _Hold:
+    blocks: Sequence["KVCacheBlock"]
+    readers: int  # the workers that have not yet released it
+
+
+class Holds:
+    """The holds on the blocks of vLLM's `pool`. It is true while there are any.
+
+    Attributes:
+        room: how many more blocks may be held. Half of the pool is always left to requests, so that
+            a store that falls behind loses saves and does not stop the engine.
+    """
+
+    def __init__(self, pool: "BlockPool", workers: int) -> None:
+        self._pool, self._workers = pool, workers
+        self._holds: dict[int, _Hold] = {}
+        self._numbers = itertools.count()
+        self.room: int = pool.num_gpu_blocks // 2
+
+    def __bool__(self) -> bool:
+        return bool(self._holds)
+
+    def add(self, blocks: Sequence["KVCacheBlock"]) -> int:
+        """Holds the blocks until every worker has released the number that is returned."""
+        number = next(self._numbers)
+        self._pool.touch(blocks)
+        self._holds[number] = _Hold(blocks, self._workers)
+        self.room -= len(blocks)
+        return number
+
+    def release(self, numbers: Iterable[int]) -> None:
+        """Counts one worker for each of the numbers."""
+        free: list[KVCacheBlock] = []
+        for number in numbers:
+            hold = self._holds[number]
+            hold.readers -= 1
+            if not hold.readers:
+                free += self._holds.pop(number).blocks
+        if free:
+            self._pool.free_blocks(free[::-1])  # vLLM then evicts a prompt's end before its start
+            self.room += len(free)
+
+    def reset_despite(self, reset_prefix_cache: Callable[[], bool]) -> bool:
+        """Runs the pool's reset, which refuses if any block is in use, as if nothing were held.
+
+        The reset only forgets what the blocks contain. They are held again before any can be reused.
+        """
+        blocks = [block for hold in self._holds.values() for block in hold.blocks]
+        self._pool.free_blocks(blocks)
+        try:
+            return reset_prefix_cache()
+        finally:
+            self._pool.touch(blocks)

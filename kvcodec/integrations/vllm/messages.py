@@ -1,0 +1,80 @@
+"""What the connector's halves tell each other: `Jobs` go to the workers, and `Report`s come back.
+
+Both are pickled in each step of an engine that has several workers, so they hold only what is new.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvcodec.integrations.vllm.identity import Prompt
+
+# A ticket pairs answers with a look-up. It is a request's id and, since an id may be used again,
+# a serial number.
+Ticket = tuple[str, int]
+
+
+class Lookup(NamedTuple):
+    """Asks each worker how much of a prompt it has stored."""
+
+    ticket: Ticket
+    prompt: Prompt
+
+
+class Answer(NamedTuple):
+    """Says how many leading tokens one worker has stored."""
+
+    ticket: Ticket
+    tokens: int
+
+
+class Load(NamedTuple):
+    """Asks each worker to restore a prompt into vLLM's blocks, from position `start` on."""
+
+    request_id: str
+    prompt: Prompt
+    blocks: list[int]  # from position 0 on
+    start: int  # vLLM has the tokens before this, in blocks that other requests may share
+
+
+class Loaded(NamedTuple):
+    """How a load ended. It restored everything unless one of the last two fields says otherwise."""
+
+    request_id: str
+    bad_blocks: list[int]  # vLLM must recompute from the first of these
+    start_over: bool  # vLLM must recompute the whole request
+
+
+class Save(NamedTuple):
+    """Asks each worker to store the whole chunks that are in `blocks`."""
+
+    number: int
+    prompt_number: int  # as in the `new_prompts` of this or an earlier step
+    start: int  # the position of the first block
+    blocks: list[int]
+
+
+@dataclass
+class Jobs:
+    """What the workers are to do in one step of the engine."""
+
+    lookups: list[Lookup] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    # A long prompt is saved over many steps, so the workers keep its tokens meanwhile.
+    new_prompts: dict[int, Prompt] = field(default_factory=dict)
+    ended_prompts: list[int] = field(default_factory=list)
+    idle: bool = False  # neither this step nor the one before computes anything
+
+
+@dataclass
+class Report:
+    """What one or more workers have finished. Each worker adds its own item for a job."""
+
+    answers: list[Answer] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)  # the saves that no longer read their blocks
+
+    def __len__(self) -> int:
+        return len(self.answers) + len(self.released)
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(self.answers + other.answers, self.released + other.released)
