@@ -5,6 +5,7 @@ from types import SimpleNamespace as Fields
 import torch
 
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.weights import Weights
 from kvcodec.integrations.vllm.worker import Worker
 
 # The axes from the outermost in: Layers, Blocks, Heads, the N tokens of a page, and Channels.
@@ -75,7 +76,11 @@ def engine_config(workers=1, role="kv_both", **options):
             is_kv_producer=role != "kv_consumer",
         ),
         parallel_config=Fields(
-            world_size=workers, decode_context_parallel_size=1, prefill_context_parallel_size=1
+            tensor_parallel_size=workers,
+            pipeline_parallel_size=1,
+            decode_context_parallel_size=1,
+            prefill_context_parallel_size=1,
+            distributed_executor_backend="mp",
         ),
         weight_transfer_config=None,
         model_config=Fields(is_prefix_caching_supported=True),
@@ -87,10 +92,11 @@ def settings(config=None, layer=None, layers=3):
     return ConnectorSettings(config or engine_config(), Fields(kv_cache_groups=[group]))
 
 
-def start_worker(settings, pages, namespace="model", shard="shard"):
+def start_worker(settings, pages, namespace="model", shard="shard", model=None):
     """Returns a worker for the views `pages`, without what `Registration` reads of a model."""
     options = settings.coding_options(rank=0, adapt=lambda profile: profile)
-    return Worker(settings, Fields(pages=pages, namespace=namespace, options=options), shard)
+    registration = Fields(pages=pages, namespace=namespace, options=options)
+    return Worker(settings, registration, shard, Weights([model or torch.nn.Identity()]))
 
 
 def serving(described, layers, module, *, native=True, latent=False):

@@ -19,11 +19,12 @@ FROM, TO = list(range(1, 8)), list(range(14, 7, -1))
 class Engine:
     """Drives the connector as vLLM does, with blocks of 16 tokens and chunks of 32.
 
-    Each rank has its own numbers, and its own tier.
+    Each rank has its own numbers, its own weights and its own tier.
     """
 
     def __init__(self, directory, ranks=1, role="kv_both", namespace="model", local=False):
         self.layers, self.workers, self.pool, self.local = [], [], BlockPool(16), local
+        self.models = [torch.nn.LayerNorm(4) for _ in range(ranks)]
         for rank in range(ranks):
             url = (directory / f"rank{rank}").as_uri()
             chosen = settings(engine_config(ranks, role, url=url, chunk_tokens=32, lossless=True))
@@ -33,7 +34,7 @@ class Engine:
             cache = paged_cache(layers, chosen.specs, dict.fromkeys(layers, attention()), None)
             self.layers.append(list(layers.values()))
             shard = chosen.shard(rank, ranks, stage=0, stages=1)
-            self.workers.append(start_worker(chosen, cache, namespace, shard))
+            self.workers.append(start_worker(chosen, cache, namespace, shard, self.models[rank]))
         self.holds = Holds(self.pool, ranks)
         prompts, local_worker = Prompts(media_are_hashed=True), self.workers[0] if local else None
         self.scheduler = Scheduler(chosen, prompts, self.holds, local_worker)

@@ -12,6 +12,8 @@ def __getattr__(name: str) -> type:
     """Imports the connector, and with it vLLM, only when vLLM asks for it by name."""
     if name == "KVCodecConnector":
         from kvcodec.integrations.vllm.connector import KVCodecConnector
+        from kvcodec.integrations.vllm.startup import prepare_engine
 
+        prepare_engine()
         return KVCodecConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

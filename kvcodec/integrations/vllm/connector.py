@@ -18,14 +18,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 from vllm.logger import init_logger
+from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from kvcodec.integrations.vllm.gpu_memory import GPUAllowance
 from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompts
+from kvcodec.integrations.vllm.lockstep import Lockstep, Results
 from kvcodec.integrations.vllm.messages import Jobs, Report
 from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.scheduling import Scheduler
-from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.settings import ConnectorSettings, check_failure_policy
+from kvcodec.integrations.vllm.startup import outermost_config
+from kvcodec.integrations.vllm.weights import Weights, models_with
 from kvcodec.integrations.vllm.worker import Worker
 
 if TYPE_CHECKING:
@@ -73,7 +77,6 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     """
 
     requires_kv_delivery = False  # a save that is dropped only causes a miss later
-    supports_transfer_polling = True
 
     def __init__(
         self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
@@ -81,8 +84,10 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = ConnectorSettings(vllm_config, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
+        check_failure_policy(transfer, outermost_config() or transfer)
         self._name = repr((transfer.engine_id, transfer.kv_connector_extra_config))
         self._worker: Worker | None = None
+        self._lockstep: Lockstep | None = None
         self._allowance: GPUAllowance | None = None
         self._reports_directly = False
         self._jobs = Jobs()
@@ -94,6 +99,10 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
             and not vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
             and not hasattr(KVConnectorBase_V1, "unregister_kv_caches")
         )
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return not self._settings.in_lockstep  # ranks would poll at different times
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: object) -> bool:
@@ -161,10 +170,15 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         registration = Registration(self._vllm_config, vllm.__version__, kv_caches, settings, rank)
         shard = settings.shard(rank, tensor.world_size, stage, pipeline.world_size)
         self.shutdown()  # in case pages were registered before
+        # vLLM does not show a connector the model, but lists the modules of all that it has made.
+        layers = self._vllm_config.compilation_config.static_forward_context
+        weights = Weights(models_with([layers[name] for name in kv_caches], list(LAYERWISE_INFO)))
         if (device := registration.pages.keys[0].device).type == "cuda":
             share = self._vllm_config.cache_config.gpu_memory_utilization
             self._allowance = GPUAllowance(device, fills_device=share in (None, 1))
-        self._worker = Worker(settings, registration, shard)
+        self._worker = Worker(settings, registration, shard, weights)
+        if settings.in_lockstep:
+            self._lockstep = Lockstep(self._worker, settings.workers, _all_gather)
         self.restore_kv_caches()
         if settings.workers == 1:
             _unclaimed[self._name] = self
@@ -181,6 +195,8 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def bind_connector_metadata(self, connector_metadata: ToWorkers) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._jobs = connector_metadata.jobs
+        if self._lockstep is not None:
+            self._lockstep.expect(self._jobs)
         self._registered.before_forward(self._jobs)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
@@ -200,7 +216,7 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
             self._registered.leave_pages()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        loaded = self._registered.take_loaded()
+        loaded = (self._lockstep or self._registered).take_loaded()
         self._bad_blocks.update(block for load in loaded for block in load.bad_blocks)
         return KVConnectorTransferResults(
             finished_recving={load.request_id for load in loaded},
@@ -214,15 +230,22 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def build_connector_worker_meta(self) -> ToScheduler | None:
         if self._reports_directly:
             return None
-        report = self._registered.take_report()
+        report = (self._lockstep or self._registered).take_report()
         return ToScheduler(report) if report else None
 
     def shutdown(self) -> None:
         if self._worker is not None:
-            worker, self._worker = self._worker, None
+            worker, self._worker, self._lockstep = self._worker, None, None
             worker.close()
 
     @property
     def _registered(self) -> Worker:
         assert self._worker is not None, "vLLM has not registered its pages"
         return self._worker
+
+
+def _all_gather(own: Results) -> list[Results]:
+    group = get_tp_group()
+    gathered = [own] * group.world_size
+    torch.distributed.all_gather_object(gathered, own, group=group.cpu_group)
+    return gathered

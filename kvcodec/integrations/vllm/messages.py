@@ -53,6 +53,13 @@ class Save(NamedTuple):
     blocks: list[int]
 
 
+class Fingerprint(NamedTuple):
+    """Says whether one worker's weights have changed."""
+
+    check: int  # the `weights_check` that it answers
+    digest: str  # empty for the weights that the worker started with
+
+
 @dataclass
 class Jobs:
     """What the workers are to do in one step of the engine."""
@@ -63,6 +70,7 @@ class Jobs:
     # A long prompt is saved over many steps, so the workers keep its tokens meanwhile.
     new_prompts: dict[int, Prompt] = field(default_factory=dict)
     ended_prompts: list[int] = field(default_factory=list)
+    weights_check: int | None = None  # asks each worker for a `Fingerprint`
     idle: bool = False  # neither this step nor the one before computes anything
 
 
@@ -72,9 +80,14 @@ class Report:
 
     answers: list[Answer] = field(default_factory=list)
     released: list[int] = field(default_factory=list)  # the saves that no longer read their blocks
+    fingerprints: list[Fingerprint] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.answers) + len(self.released)
+        return len(self.answers) + len(self.released) + len(self.fingerprints)
 
     def __add__(self, other: "Report") -> "Report":
-        return Report(self.answers + other.answers, self.released + other.released)
+        return Report(
+            self.answers + other.answers,
+            self.released + other.released,
+            self.fingerprints + other.fingerprints,
+        )

@@ -29,7 +29,7 @@ NULL_BLOCK = 0  # stands in for the blocks that have left a sliding window
 # In these backends a token's row is its key and then its value.
 _ROW_BACKENDS = (
     *("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "FLEX_ATTENTION"),
-    *("TRITON_ATTN", "TRITON_ATTN_DIFFKV"),
+    *("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),
 )
 # In these it is a latent and then a rotated key, which kvcodec treats as keys and values.
 _MLA_BACKENDS = ("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")

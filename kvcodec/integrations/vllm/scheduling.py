@@ -13,7 +13,6 @@ A request with a hit goes through these calls, over several steps of the engine:
 """
 
 import itertools
-import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from kvcodec.integrations.vllm.identity import Prompt, Prompts
 from kvcodec.integrations.vllm.messages import Jobs, Load, Lookup, Report, Save, Ticket
 from kvcodec.integrations.vllm.pages import NULL_BLOCK
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.weights import Epoch
 from kvcodec.integrations.vllm.worker import Worker
 
 if TYPE_CHECKING:
@@ -67,12 +67,15 @@ class Scheduler:
         self._local_worker = local_worker
         self._requests: dict[str, _RequestState] = {}
         self._serial_numbers = itertools.count()
+        self._epoch = Epoch(settings.workers)
         self._jobs = Jobs()
         self._was_idle = True  # the last step computed nothing
         self._wait_left = _LOOKUP_WAIT_SECONDS  # in this step
 
     def match(self, request: "Request", held: int) -> int | None:
         """Returns how many tokens beyond `held` every worker can load, or None until all answer."""
+        if not self._knows_the_weights():
+            return None
         state = self._state_of(request)
         if not self._settings.loads or state.prompt is None or len(state.prompt.tokens) <= held:
             return 0
@@ -100,6 +103,7 @@ class Scheduler:
             if state is not None and state.ticket == (request_id, number):
                 state.hits.append(tokens)
         self._holds.release(report.released)
+        self._epoch.receive(report.fingerprints)
 
     def allocated(self, request_id: str, blocks: Sequence["KVCacheBlock"], to_load: int) -> None:
         """Queues a load of `to_load` tokens into the blocks that vLLM has given the request."""
@@ -132,13 +136,22 @@ class Scheduler:
             self._jobs.ended_prompts.append(state.prompt_number)
 
     def reset(self) -> None:
-        """Turns all that was stored so far into misses, because the weights may have changed.
+        """Has the weights checked before the next request, since they may change until then.
 
         A request that is running saves nothing more, unless vLLM starts it over.
         """
-        self._prompts.epoch = secrets.token_hex(16)
+        self._epoch.reset()
         for request_id in list(self._requests):
             self.finished(request_id)
+
+    def _knows_the_weights(self) -> bool:
+        if self._epoch.name is None:
+            if (check := self._epoch.take_check()) is not None:
+                self._jobs.weights_check = check
+            self._ask_local_worker()
+        if self._epoch.name is not None:
+            self._prompts.epoch = self._epoch.name
+        return self._epoch.name is not None
 
     def _state_of(self, request: "Request") -> _RequestState:
         if request.request_id not in self._requests:

@@ -1,19 +1,23 @@
 """Reads the connector's settings out of vLLM's config, and refuses engines that it cannot serve."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.profile import Profile
 from kvcodec.runtime.arithmetic import round_up
+from kvcodec.store import PrefixStore
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroupSpec
 
 _DEFAULT_CHUNK_TOKENS = 256  # as for a `PrefixStore`, but rounded up to whole blocks
 _MAX_CHUNK_TOKENS = 1 << 16
+_LAUNCHER = "external_launcher"
 # The connector always codes with the default codec, so it does not take the options that pick one.
 _NOT_TAKEN = ("codec", "lane_ch")
 _CODING_NAMES = [name for name in CodingKeywords.__annotations__ if name not in _NOT_TAKEN]
@@ -36,6 +40,7 @@ class ConnectorSettings:
         weights: the user's name for the weights, which replaces a hash of their files.
         specs: vLLM's description of each attention layer's cache, by the layer's name.
         workers: how many workers each hold a shard of the cache.
+        in_lockstep: whether each worker has a scheduler of its own, as under `external_launcher`.
         loads, saves: whether the engine's `kv_role` lets it load, and save.
     """
 
@@ -43,7 +48,7 @@ class ConnectorSettings:
         transfer = config.kv_transfer_config
         given = transfer.kv_connector_extra_config
         _check_engine(config)
-        _check_extra_config(given)
+        _check_names_and_types(given)
         self._coding = {name: given[name] for name in _CODING_NAMES if name in given}
         self.store_arguments = {name: given[name] for name in _STORE_NAMES if name in given}
         self.weights: str | None = given.get("weights")
@@ -53,7 +58,9 @@ class ConnectorSettings:
         self.chunk_tokens = whole_number("chunk_tokens", tokens, 1, _MAX_CHUNK_TOKENS)
         if self.chunk_tokens % block_size:
             raise KVCodecError(f"chunk_tokens must be a multiple of the block size, {block_size}")
-        self.workers: int = config.parallel_config.world_size
+        parallel = config.parallel_config
+        self.workers: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        self.in_lockstep = parallel.distributed_executor_backend == _LAUNCHER and self.workers > 1
         self.loads: bool = transfer.is_kv_consumer
         self.saves: bool = transfer.is_kv_producer
 
@@ -63,10 +70,7 @@ class ConnectorSettings:
         Each rank has a profile of its own heads, so `{rank}` in the profile's path is filled in.
         `adapt` turns that profile, which was made with transformers, into one for vLLM's pages.
         """
-        given = dict(self._coding)
-        if "profile" in given:
-            given["profile"] = adapt(Profile.load(given["profile"].replace("{rank}", str(rank))))
-        return CodingOptions(**given)
+        return _coding_options(self._coding, rank, adapt)
 
     def shard(self, rank: int, ranks: int, stage: int, stages: int) -> str:
         """Names the shard that one tensor-parallel rank of one pipeline stage holds.
@@ -80,7 +84,52 @@ class ConnectorSettings:
         return f"heads {rank // (ranks // distinct)}/{distinct}, {layers}"
 
 
-def _check_extra_config(given: Mapping[str, object]) -> None:
+def check_extra_config(given: Mapping[str, Any]) -> None:
+    """Checks all of `kv_connector_extra_config` that does not depend on the model."""
+    _check_names_and_types(given)
+    if "chunk_tokens" in given:
+        whole_number("chunk_tokens", given["chunk_tokens"], 1, _MAX_CHUNK_TOKENS)
+    coding = {name: given[name] for name in _CODING_NAMES if name in given}
+    options = _coding_options(coding, rank=0, adapt=lambda profile: profile)
+    arguments = {name: given[name] for name in _STORE_NAMES if name in given}
+    urls = given["url"] if isinstance(given["url"], list | tuple) else [given["url"]]
+    arguments["url"] = [_without_directory(url) for url in urls]
+    PrefixStore(namespace="check", options=options, **arguments).close()
+
+
+def check_failure_policy(own: "KVTransferConfig", outermost: "KVTransferConfig") -> None:
+    """Checks the policy that vLLM follows, which under a `MultiConnector` is not the child's."""
+    if own.is_kv_consumer and outermost.kv_load_failure_policy != "recompute":
+        raise KVCodecError(
+            'set "kv_load_failure_policy": "recompute" at the top level of --kv-transfer-config; '
+            "without it, a chunk that was just evicted would fail a request"
+        )
+
+
+def _without_directory(url: object) -> object:
+    """Turns a directory's URL into a memory tier's, which takes the same options.
+
+    The directory may exist only on the workers' machines. A malformed URL is left to be refused.
+    """
+    if isinstance(url, os.PathLike):
+        return "memory://"
+    if isinstance(url, str) and url.startswith("file://"):
+        path, _, options = url.removeprefix("file://").partition("?")
+        if unquote(path).startswith("/"):
+            return f"memory://?{options}"
+    return url
+
+
+def _coding_options(
+    coding: Mapping[str, Any], rank: int, adapt: Callable[[Profile], Profile]
+) -> CodingOptions:
+    given = dict(coding)
+    if "profile" in given:
+        given["profile"] = adapt(Profile.load(given["profile"].replace("{rank}", str(rank))))
+    return CodingOptions(**given)
+
+
+def _check_names_and_types(given: Mapping[str, object]) -> None:
     """Checks the names, and the values that neither `CodingOptions` nor the store will check."""
     if unknown := given.keys() - _KNOWN_NAMES:
         name, known = brief(unknown.pop()), ", ".join(_KNOWN_NAMES)
@@ -95,11 +144,11 @@ def _check_extra_config(given: Mapping[str, object]) -> None:
 
 
 def _check_engine(config: "VllmConfig") -> None:
-    transfer, parallel = config.kv_transfer_config, config.parallel_config
-    if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
+    parallel = config.parallel_config
+    if parallel.distributed_executor_backend == _LAUNCHER and parallel.pipeline_parallel_size > 1:
         raise KVCodecError(
-            'set "kv_load_failure_policy": "recompute" in --kv-transfer-config; '
-            "without it, a chunk that was just evicted would fail a request"
+            f"kvcodec does not work with pipeline parallelism under {_LAUNCHER}; "
+            "set --distributed-executor-backend to mp or ray"
         )
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         raise KVCodecError("kvcodec does not work with context parallelism; turn one of them off")

@@ -18,10 +18,20 @@ import torch
 
 from kvcodec.integrations.vllm.gpu_memory import BYTES_PER_TRANSFER
 from kvcodec.integrations.vllm.identity import Prompt
-from kvcodec.integrations.vllm.messages import Answer, Jobs, Load, Loaded, Lookup, Report, Save
+from kvcodec.integrations.vllm.messages import (
+    Answer,
+    Fingerprint,
+    Jobs,
+    Load,
+    Loaded,
+    Lookup,
+    Report,
+    Save,
+)
 from kvcodec.integrations.vllm.pages import NULL_BLOCK, slots_of
 from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.weights import Weights
 from kvcodec.store import PendingPut, PrefixStore
 
 logger = logging.getLogger("kvcodec.vllm")
@@ -43,7 +53,10 @@ class _Saving(NamedTuple):
 class Worker:
     """Carries out the scheduler's jobs for one shard. A store that fails never fails a request."""
 
-    def __init__(self, settings: ConnectorSettings, registration: Registration, shard: str) -> None:
+    def __init__(
+        self, settings: ConnectorSettings, registration: Registration, shard: str, weights: Weights
+    ) -> None:
+        self._weights = weights
         self._pages, self._block_size = registration.pages, settings.block_size
         self._device = self._pages.keys[0].device
         self.store = PrefixStore(
@@ -61,6 +74,7 @@ class Worker:
         self._loads: deque[Future[Loaded]] = deque()
         self._saves: deque[_Saving] = deque()
         self._released: list[int] = []
+        self._fingerprints: list[Fingerprint] = []
         self._prompts: dict[int, Prompt] = {}
         self._gave_result = False  # since the last idle step
         try:
@@ -72,6 +86,8 @@ class Worker:
 
     def before_forward(self, jobs: Jobs) -> None:
         """Starts a step's look-ups and loads, which need not wait for its forward pass."""
+        if jobs.weights_check is not None:
+            self._fingerprints.append(Fingerprint(jobs.weights_check, self._weights.fingerprint()))
         for lookup in jobs.lookups:
             self.look_up(lookup)
         # Kernels that are already queued may still touch the pages for their last owner.
@@ -108,7 +124,8 @@ class Worker:
         if self._saves and time.monotonic() > self._saves[0].deadline:
             self._drop_waiting_saves()
         released, self._released = self._released, []
-        return Report(self._take_finished(self._lookups), released)
+        fingerprints, self._fingerprints = self._fingerprints, []
+        return Report(self._take_finished(self._lookups), released, fingerprints)
 
     def take_loaded(self) -> list[Loaded]:
         return self._take_finished(self._loads)

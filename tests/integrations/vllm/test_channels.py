@@ -15,6 +15,7 @@ import kvcodec
 from kvcodec import KVCodecError, Rope
 from kvcodec.evaluation.model import Model
 from kvcodec.integrations.vllm.registration import Registration
+from kvcodec.integrations.vllm.weights import Weights
 from kvcodec.integrations.vllm.worker import Worker
 
 LAYERS, TOKENS = 4, 64
@@ -146,7 +147,7 @@ def test_a_profile_does_for_vllms_pages_what_it_does_in_transformers(
     pages = registration.pages
     for view, rows in zip([*pages.keys, *pages.values], in_vllm(cache), strict=True):
         view[:4] = rows[0].unflatten(1, (4, 16)).transpose(0, 1)
-    with closing(Worker(chosen, registration, "shard")) as worker:
+    with closing(Worker(chosen, registration, "shard", Weights([]))) as worker:
         worker.store.put(range(TOKENS), pages, slots=np.arange(TOKENS))
         worker.store.flush()
         restored = worker.store.get(range(TOKENS))

@@ -21,8 +21,8 @@ from support.vllm import (
 
 from kvcodec import KVCodecError, Rope
 from kvcodec.integrations.vllm.identity import Prompt
-from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.messages import Jobs, Load, Loaded, Save
+from kvcodec.integrations.vllm.pages import paged_cache
 
 LAYERS, BLOCKS, TOKENS = 3, 20, 128
 PROMPT = Prompt(np.arange(TOKENS), "")
@@ -135,6 +135,14 @@ def test_fp8_pages_are_bytes_with_a_scale(name, dtype, lossless, device):
         copy(worker)
     back = read(layers, TO).view(dtype)
     assert same_bits(back, data) if lossless else 0 < rms(back.float(), data.float()) < 0.12
+
+
+@pytest.mark.parametrize("backend", ["TRITON_FLASH_ATTN", "TRITON_FLASHINFER"])
+def test_backends_that_pair_triton_with_another_kernel_have_its_pages(backend):
+    _, layers = pool("LBNHC", (LAYERS, BLOCKS, 3, 16, 128), torch.bfloat16, "cpu")
+    paired, triton = (views(layers, module=attention(name)) for name in (backend, "TRITON_ATTN"))
+    arrays = zip(paired.keys + paired.values, triton.keys + triton.values, strict=True)
+    assert all(one.is_set_to(other) for one, other in arrays)
 
 
 def test_mla_has_one_latent_with_its_rotated_key_last(device):

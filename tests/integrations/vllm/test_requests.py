@@ -1,18 +1,13 @@
 """The connector's scheduler and workers, in a stand-in for vLLM. tests/engines has the real one."""
 
 import shutil
-from types import SimpleNamespace as Fields
 
-import pytest
-import torch
 import xxhash
 from support.caches import same_bits
-from support.vllm import adapter, engine_config, image, names, request, settings, spec, start_worker
+from support.vllm import adapter, image, request
 from support.vllm_engine import FROM, TO
 
-from kvcodec import KVCache, KVCodecError, Profile
 from kvcodec.integrations.vllm.messages import Loaded, Report
-from kvcodec.integrations.vllm.settings import ConnectorSettings
 
 
 def chunk_files(directory):
@@ -171,19 +166,6 @@ def test_roles(start):
     assert start(role="kv_consumer").match(request()) == 96
 
 
-def test_after_a_reset_old_chunks_miss_and_running_requests_save_nothing(start):
-    engine = start()
-    engine.compute(request(length=64))
-    engine.match(request("running"))
-    engine.scheduler.reset()
-    assert not engine.step({"running": 100}).saves
-    assert engine.match(request("b")) == 0
-    engine.compute(request("b"))
-    assert engine.match(request("c")) == 96
-    engine.scheduler.reset()
-    assert engine.match(request("d")) == 0
-
-
 def test_tenants_images_and_adapters_are_in_the_key(start, tmp_path):
     engine, one = start(), adapter(tmp_path / "one", b"1")
     for inputs in ({"cache_salt": "x"}, {"mm_features": image("cat")}, {"lora_request": one}):
@@ -201,67 +183,3 @@ def test_tenants_images_and_adapters_are_in_the_key(start, tmp_path):
     hits = [engine.match(request(str(i), **inputs)) for i, (inputs, _) in enumerate(cases)]
     assert hits == [hit for _, hit in cases]
     assert start().match(request(lora_request=adapter(tmp_path / "one", b"retrained"))) == 0
-
-
-def test_each_rank_reads_its_own_profile(monkeypatch):
-    chosen, paths = settings(engine_config(2, profile="{model}/{rank}.profile")), []
-    monkeypatch.setattr(Profile, "load", paths.append)
-    for rank in range(2):
-        chosen.coding_options(rank, adapt=lambda profile: profile)
-    assert paths == ["{model}/0.profile", "{model}/1.profile"]
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"url": None}, 'needs a "url"'),
-        ({"eror": 0.1}, "has 'eror'; known are"),
-        ({"codec": "tkv1"}, "has 'codec'; known are"),
-        ({"chunk_tokens": 24}, "multiple of the block size, 16"),
-        ({"chunk_tokens": 0}, "chunk_tokens must be a whole number"),
-        ({"chunk_tokens": (1 << 16) + 16}, "chunk_tokens must be a whole number"),
-        ({"weights": 5}, "must be a string"),
-        ({"lossless": "false"}, "true or false"),
-        ({"kl": 0.01}, "only a profile"),
-        ({"bits": 0.001}, "cannot be met"),
-        ({"profile": "/no/such/profile"}, "no/such/profile"),
-    ],
-)
-def test_bad_options_are_refused_at_start_up(options, message):
-    pages = KVCache([torch.zeros(2, 3, 16, 64)])
-    with pytest.raises((KVCodecError, FileNotFoundError), match=message):
-        start_worker(settings(engine_config(**options)), pages)
-
-
-@pytest.mark.parametrize(
-    ("part", "name", "value", "message"),
-    [
-        ("kv_transfer_config", "kv_load_failure_policy", "fail", '"recompute"'),
-        ("parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
-        ("parallel_config", "prefill_context_parallel_size", 2, "context parallelism"),
-        ("model_config", "is_prefix_caching_supported", False, "cannot reuse"),
-        (None, "weight_transfer_config", {}, "weights that change"),
-    ],
-)
-def test_engines_that_it_cannot_serve_are_refused(part, name, value, message):
-    config = engine_config()
-    setattr(getattr(config, part) if part else config, name, value)
-    with pytest.raises(KVCodecError, match=message):
-        settings(config)
-
-
-def test_cache_groups_of_both_versions():
-    def newer(manager, groups=1):
-        specs = dict.fromkeys(names(2), spec("AttentionSpec", block_size=96))
-        group = Fields(kv_cache_specs=specs, manager_cls=type(manager, (), {}))
-        return ConnectorSettings(engine_config(), Fields(kv_cache_groups=[group] * groups))
-
-    assert newer("FullAttentionManager").chunk_tokens == 288
-    for refused, message in [
-        (lambda: newer("CircularBufferManager"), "CircularBufferManager"),
-        (lambda: newer("FullAttentionManager", 2), "this model has 2"),
-        (lambda: settings(layer=spec("MambaSpec")), "MambaSpec"),
-        (lambda: settings(layer=spec("MLAAttentionSpec", tokens_per_state=4)), "for each token"),
-    ]:
-        with pytest.raises(KVCodecError, match=message):
-            refused()
