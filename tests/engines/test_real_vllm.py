@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -31,10 +32,31 @@ def prompt(seed, length=200, **more):
     return {"prompt_token_ids": ids.tolist(), **more}
 
 
-def run(directory, batches, model=SMOLLM, setting=None, **engine):
-    """Starts vLLM on the store in `directory`, and returns each batch's results and the log."""
+def transfer_config(directory, setting=None):
     store = {"url": (directory / "store").as_uri(), "chunk_tokens": CHUNK}
-    store |= setting or {"lossless": True}
+    return {
+        "kv_connector": "KVCodecConnector",
+        "kv_connector_module_path": "kvcodec.integrations.vllm",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": store | (setting or {"lossless": True}),
+    }
+
+
+def under_multi_connector(directory, parents_policy, childs_policy):
+    child = transfer_config(directory) | {"kv_load_failure_policy": childs_policy}
+    other = {"url": "memory://", "chunk_tokens": 2 * CHUNK, "lossless": True}
+    children = [child, child | {"kv_connector_extra_config": other}]
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": parents_policy,
+        "kv_connector_extra_config": {"connectors": children},
+    }
+
+
+def run(directory, steps, model=SMOLLM, setting=None, launcher=(), **engine):
+    """Starts vLLM on the store in `directory`, and returns each step's results and the log."""
     engine = {
         "model": model,
         "dtype": "float32",
@@ -46,19 +68,13 @@ def run(directory, batches, model=SMOLLM, setting=None, **engine):
         "kv_cache_memory_bytes": 128 << 20,
         "gpu_memory_utilization": 0.1,
         "enforce_eager": True,
-        "kv_transfer_config": {
-            "kv_connector": "KVCodecConnector",
-            "kv_connector_module_path": "kvcodec.integrations.vllm",
-            "kv_role": "kv_both",
-            "kv_load_failure_policy": "recompute",
-            "kv_connector_extra_config": store,
-        },
+        "kv_transfer_config": transfer_config(directory, setting),
         **engine,
     }
     job = directory / "job.json"
-    job.write_text(json.dumps({"engine": engine, "batches": batches}))
+    job.write_text(json.dumps({"engine": engine, "steps": steps}))
     done = subprocess.run(
-        [sys.executable, Path(__file__).parent / "vllm_driver.py", job],
+        [sys.executable, *launcher, Path(__file__).parent / "vllm_driver.py", job],
         env={"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", **os.environ},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -143,6 +159,92 @@ def test_requests_that_are_preempted_answer_alike(runs):
     assert again["preemptions"]
     assert cached(again["crowd"]) == [2 * CHUNK] * 4
     assert_same_answers(again["crowd"], first["crowd"])
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Returns the arguments for a small model, whose answers depend much on its cache."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        **dict.fromkeys(["hidden_size", "intermediate_size"], 128),
+        **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 2),
+        **{"vocab_size": 20_000, "max_position_embeddings": 512, "initializer_range": 0.15},
+    )
+    directory = tmp_path_factory.mktemp("tiny")
+    transformers.LlamaForCausalLM(config).save_pretrained(directory)
+    return {"model": str(directory), "skip_tokenizer_init": True}
+
+
+@pytest.fixture(scope="module", params=["one worker", "MultiConnector on two", "external_launcher"])
+def crowded(request, tiny, tmp_path_factory):
+    """Returns the results of an engine whose saves are slow, and whose blocks are all in demand."""
+    directory, one = tmp_path_factory.mktemp("crowded"), [prompt(0)]
+    crowd = [prompt(1 + i, 3 * CHUNK - 2, tokens=40) for i in range(6)]
+    steps = {
+        "slow": ["slow_down", 0.3],
+        "miss": ["generate", one],
+        "own hit": ["generate", one],
+        "aborted saves": ["abort", [prompt(10 + i, tokens=100) for i in range(3)]],
+        "crowd": crowd,
+        "crowd once more": crowd,  # its saves may have found no room so far
+        "hit": one,
+        "aborted loads": ["abort", crowd],
+        "crowd again": crowd,
+        "after abort": [prompt(10)],
+        "recomputed": [prompt(10, cache_salt="new")],
+    }
+    engine = tiny | {"disable_log_stats": False, "async_scheduling": True}
+    if request.param == "MultiConnector on two":
+        transfer = under_multi_connector(directory, "recompute", "fail")
+        engine |= {"kv_transfer_config": transfer, "tensor_parallel_size": 2}
+    if request.param == "external_launcher":
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            address = ["--master-addr=127.0.0.1", f"--master-port={unused.getsockname()[1]}"]
+        engine["launcher"] = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+        engine |= {"distributed_executor_backend": request.param, "tensor_parallel_size": 2}
+    return run(directory, steps, seed=0, **engine)
+
+
+def test_a_slow_save_keeps_its_pages_so_that_its_hit_is_vllms_own_to_the_bit(crowded):
+    assert cached(crowded["miss"] + crowded["hit"]) == [0, 3 * CHUNK]
+    assert crowded["hit"] == crowded["own hit"]
+
+
+def test_what_preempted_and_aborted_requests_saved_is_sound(crowded):
+    assert crowded["preemptions"]
+    assert sum(cached(crowded["crowd again"])) >= 3 * 2 * CHUNK
+    assert_same_answers(crowded["crowd again"], crowded["crowd"])
+    assert cached(crowded["after abort"]) >= [2 * CHUNK]
+    assert_same_answers(crowded["after abort"], crowded["recomputed"])
+
+
+def test_hits_outlast_a_pause_unless_the_weights_change_and_saves_outlast_a_shutdown(
+    tiny, tmp_path
+):
+    one, last = [prompt(0)], [prompt(1, tokens=1)]
+    steps = {"slow": ["slow_down", 0.5], "first": ["generate", one]}
+    for name, factor in {"same": 1, "changed": 2, "still changed": 1, "changed back": 0.5}.items():
+        steps |= {f"pause before {name}": ["pause", factor], name: one}
+    results = run(tmp_path, steps | {"last": ["generate", last]}, **tiny)
+    for name in ("same", "still changed", "changed back"):
+        assert cached(results[name]) == [3 * CHUNK]
+    assert cached(results["changed"]) == [0]
+    assert_same_answers(results["same"] + results["changed back"], results["first"] * 2)
+    assert_same_answers(results["still changed"], results["changed"])
+    assert len(list(tmp_path.rglob("*.kvs"))) == 3 * 3  # two versions of one prompt, and the last
+
+
+def test_bad_settings_are_refused_with_the_config_before_any_model_is_loaded(tiny, tmp_path):
+    from vllm import EngineArgs
+    from vllm.config import KVTransferConfig
+
+    for transfer, message in [
+        (transfer_config(tmp_path, {"url": "fille:///kv"}), "'fille' is not known"),
+        (under_multi_connector(tmp_path, "fail", "recompute"), "at the top level"),
+    ]:
+        config = KVTransferConfig(**transfer)
+        with pytest.raises(ValueError, match=message):
+            EngineArgs(**tiny, enforce_eager=True, kv_transfer_config=config).create_engine_config()
 
 
 def test_an_adapter_is_known_by_its_weights(tmp_path):

@@ -1,26 +1,57 @@
-"""Runs one vLLM through batches of requests. Reads a JSON job, and writes the results over it."""
+"""Runs one vLLM through the steps of a JSON job, and writes each step's result over that file.
+
+A step is a batch of requests, or the name of a function below and its arguments.
+"""
 
 import json
+import os
 import sys
+import threading
+import time
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
 
+from kvcodec.store.tiers.disk import DiskTier
 
-def answer(llm, batch):
+
+class Probe:
+    """Methods that vLLM adds to its workers."""
+
+    def flush_store(self):
+        connector = get_kv_transfer_group()
+        getattr(connector, "_connectors", [connector])[0]._worker.store.flush()
+
+    def slow_down_saves(self, seconds):
+        holds = DiskTier.holds
+
+        def slowly(tier, keys):
+            if "lookup" not in threading.current_thread().name:
+                time.sleep(seconds * (self.rank + 1))
+            return holds(tier, keys)
+
+        DiskTier.holds = slowly
+
+    @torch.inference_mode()
+    def scale_a_weight(self, factor):
+        self.get_model().model.layers[0].input_layernorm.weight.mul_(factor)
+
+
+def sampling(request):
+    tokens = request.get("tokens", 4)
+    return SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, ignore_eos=True)
+
+
+def generate(llm, batch):
     outputs = llm.generate(
         [{k: v for k, v in r.items() if k in ("prompt_token_ids", "cache_salt")} for r in batch],
-        [
-            SamplingParams(
-                temperature=0, max_tokens=r.get("tokens", 4), logprobs=0, ignore_eos=True
-            )
-            for r in batch
-        ],
+        [sampling(r) for r in batch],
         lora_request=[LoRARequest(*r["lora"]) if "lora" in r else None for r in batch],
         use_tqdm=False,
     )
-    llm.reset_prefix_cache()  # so that any later hit is the store's
     return [
         {
             "cached": output.num_cached_tokens,
@@ -31,12 +62,49 @@ def answer(llm, batch):
     ]
 
 
+def answer(llm, batch):
+    """Generates, and makes sure that any later hit is the store's."""
+    results = generate(llm, batch)
+    assert llm.reset_prefix_cache()
+    llm.collective_rpc("flush_store")
+    return results
+
+
+def abort(llm, batch):
+    """Aborts the requests as soon as one has a token, while others still compute or load."""
+    engine, names = llm.llm_engine, [f"aborted {index}" for index in range(len(batch))]
+    for name, request in zip(names, batch, strict=True):
+        prompt = {"prompt_token_ids": request["prompt_token_ids"]}
+        engine.add_request(name, prompt, sampling(request))
+    while not engine.step():
+        pass
+    engine.abort_request(names)
+
+
+def pause(llm, factor):
+    """Pauses as `/pause` and `sleep` do, and multiplies a weight by `factor` meanwhile."""
+    client = llm.llm_engine.engine_core
+    client.call_utility("pause_scheduler", "abort", True)
+    llm.collective_rpc("scale_a_weight", args=(factor,))
+    client.call_utility("resume_scheduler")
+
+
+def slow_down(llm, seconds):
+    llm.collective_rpc("slow_down_saves", args=(seconds,))
+
+
+def take(llm, step):
+    name, *arguments = step if isinstance(step[0], str) else ("answer", step)
+    return globals()[name](llm, *arguments)
+
+
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     job = json.loads(path.read_text())
-    llm = LLM(**job["engine"])
-    results = {name: answer(llm, batch) for name, batch in job["batches"].items()}
+    llm = LLM(**job["engine"], worker_extension_cls="vllm_driver.Probe")
+    results = {name: take(llm, step) for name, step in job["steps"].items()}
     if not job["engine"].get("disable_log_stats", True):
         counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
         results["preemptions"] = counters["vllm:num_preemptions"]
-    path.write_text(json.dumps(results))
+    if os.environ.get("RANK", "0") == "0":
+        path.write_text(json.dumps(results))

@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm.kvcodec")  # vLLM shows information from its own loggers only
 
-# vLLM makes the connector's halves apart, with nothing in common but their settings. An engine's only
-# worker waits here, by those settings, in case its scheduler is made in the same process.
+# vLLM makes the connector's halves apart, with nothing in common but their settings. An engine's
+# only worker waits here, by those settings, in case its scheduler is made in the same process.
 _unclaimed: "WeakValueDictionary[str, KVCodecConnector]" = WeakValueDictionary()
 
 

@@ -1,8 +1,8 @@
 """Finds GPU memory for the connector, which vLLM starts after it has given the rest to its pages.
 
-vLLM 0.35 caps torch's allocator so that 512 MiB stay free for allocations outside torch. All the room
-below that cap is meant for the model, which fails if it finds too little. So the connector raises
-the cap by its own needs, and takes its memory from those 512 MiB.
+vLLM 0.35 caps torch's allocator so that 512 MiB stay free for allocations outside torch. All the
+room below that cap is meant for the model, which fails if it finds too little. So the connector
+raises the cap by its own needs, and takes its memory from those 512 MiB.
 """
 
 import logging
@@ -30,7 +30,7 @@ class GPUAllowance:
         self._raised_fraction: float | None = None
 
     def claim(self) -> None:
-        """Raises vLLM's cap, or warns. Call it after the warm-up, and whenever vLLM resets the cap."""
+        """Raises vLLM's cap, or warns. Call it after the warm-up, and after each wake-up."""
         device = self._device
         if self._needed is None:  # what the warm-up has left, such as a profile's matrices, stays
             kept = max(torch.cuda.memory_allocated(device) - self._allocated_before, 0)

@@ -60,7 +60,7 @@ class Holds:
     def reset_despite(self, reset_prefix_cache: Callable[[], bool]) -> bool:
         """Runs the pool's reset, which refuses if any block is in use, as if nothing were held.
 
-        The reset only forgets what the blocks contain. They are held again before any can be reused.
+        The reset only forgets what the blocks contain. All are held again before any is reused.
         """
         blocks = [block for hold in self._holds.values() for block in hold.blocks]
         self._pool.free_blocks(blocks)

@@ -52,8 +52,8 @@ class Scheduler:
     """Follows each request from its first look-up to its end, and queues the workers' jobs.
 
     Args:
-        local_worker: the engine's only worker, if it runs in this process. Look-ups and reports then
-            pass directly. Through vLLM's queue of steps, an answer takes three steps to arrive.
+        local_worker: the engine's only worker, if it runs in this process. Look-ups and reports
+            then pass directly. Through vLLM's queue of steps, an answer takes two steps or more.
     """
 
     def __init__(

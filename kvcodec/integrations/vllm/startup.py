@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory"
 _CALLED_FOR_THE_ENGINE = ("supports_hma_config", "create_connector")
-# Without this, `vllm serve` kills its engine as soon as it has told it to stop, queued saves or not.
+# Without this, `vllm serve` kills its engine right after it has told it to stop.
 _GRACE_VARIABLE, _GRACE_SECONDS = "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "30"
 
 _accepted: set[str] = set()  # vLLM asks for the class many times

@@ -1,8 +1,8 @@
 """Tells whether a running engine's weights have changed.
 
-vLLM resets its connector whenever it sleeps or pauses, since new weights may follow. Before the next
-request, each worker then compares its `Weights` with those that it started with, and the scheduler's
-`Epoch` decides from their answers whether what is stored still holds.
+vLLM resets its connector whenever it sleeps or pauses, since new weights may follow. Before the
+next request, each worker then compares its `Weights` with those that it started with, and the
+scheduler's `Epoch` decides from their answers whether what is stored still holds.
 """
 
 import hashlib
@@ -43,7 +43,7 @@ class Weights:
         self._first = self._digest()
 
     def fingerprint(self) -> str:
-        """Returns "" for the weights that the worker started with, or else a name for the new ones."""
+        """Returns "" for the weights that the worker started with, or else their digest."""
         digest = self._digest()
         return "" if digest == self._first else digest
 
@@ -116,8 +116,8 @@ class Epoch:
 def _hash_tensors(tensors: Iterable[Tensor]) -> bytes:
     """Hashes tensors on their own devices, to 8 bytes for each piece.
 
-    This is a multilinear hash: the sum of a piece's 32-bit words times random 64-bit factors, modulo
-    2^64. Two different pieces have the same sum with a probability of at most 2^-32.
+    This is a multilinear hash: the sum of a piece's 32-bit words times random 64-bit factors,
+    modulo 2^64. Two different pieces have the same sum with a probability of at most 2^-32.
     """
     seeded = np.random.default_rng(0)
     drawn = torch.from_numpy(seeded.integers(-(2**63), 2**63, _PIECE_WORDS, np.int64))
