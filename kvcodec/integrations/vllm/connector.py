@@ -18,7 +18,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from kvcodec.integrations.vllm.gpu_memory import GPUAllowance
 from kvcodec.integrations.vllm.holds import Holds
@@ -165,6 +164,8 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     # vLLM calls these methods in each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
+
         settings, tensor, pipeline = self._settings, get_tp_group(), get_pp_group()
         rank, stage = tensor.rank_in_group, pipeline.rank_in_group
         registration = Registration(self._vllm_config, vllm.__version__, kv_caches, settings, rank)
@@ -193,6 +194,7 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
             self._allowance.claim()
 
     def bind_connector_metadata(self, connector_metadata: ToWorkers) -> None:
+        self.wait_for_save()  # in case vLLM left that out of the last step, whose blocks are held
         super().bind_connector_metadata(connector_metadata)
         self._jobs = connector_metadata.jobs
         if self._lockstep is not None:
