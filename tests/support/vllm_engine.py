@@ -36,8 +36,8 @@ class Engine:
             shard = chosen.shard(rank, ranks, stage=0, stages=1)
             self.workers.append(start_worker(chosen, cache, namespace, shard, self.models[rank]))
         self.holds = Holds(self.pool, ranks)
-        prompts, local_worker = Prompts(media_are_hashed=True), self.workers[0] if local else None
-        self.scheduler = Scheduler(chosen, prompts, self.holds, local_worker)
+        self.scheduler = Scheduler(chosen, Prompts(media_are_hashed=True), self.holds)
+        self.scheduler.local_worker = self.workers[0] if local else None
 
     def blocks(self, numbers):
         return [self.pool.blocks[number] for number in numbers]

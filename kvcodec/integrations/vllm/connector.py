@@ -76,6 +76,9 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     """
 
     requires_kv_delivery = False  # a save that is dropped only causes a miss later
+    # In a worker, these two outlast its store, which is replaced if pages are registered again.
+    _allowance: GPUAllowance | None = None
+    _local_scheduler: Scheduler | None = None
 
     def __init__(
         self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
@@ -87,8 +90,6 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         self._name = repr((transfer.engine_id, transfer.kv_connector_extra_config))
         self._worker: Worker | None = None
         self._lockstep: Lockstep | None = None
-        self._allowance: GPUAllowance | None = None
-        self._reports_directly = False
         self._jobs = Jobs()
         self._bad_blocks: set[int] = set()
         # An engine in its caller's process goes to sleep without finishing its steps, and vLLM 0.32
@@ -118,11 +119,10 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         media = config.model_config.multimodal_config
         caches_media = bool(media and media.mm_processor_cache_gb)
         hashed = config.cache_config.enable_prefix_caching or caches_media
-        local_worker = None
+        self._scheduler = Scheduler(self._settings, Prompts(media_are_hashed=hashed), self._holds)
         if other_half := _unclaimed.pop(self._name, None):
-            other_half._reports_directly, local_worker = True, other_half._worker
-        prompts = Prompts(media_are_hashed=hashed)
-        self._scheduler = Scheduler(self._settings, prompts, self._holds, local_worker)
+            other_half._local_scheduler = self._scheduler
+            self._scheduler.local_worker = other_half._worker
 
     def may_load_async(self, request: "Request") -> bool:
         return self._settings.loads and request.num_prompt_tokens >= self._settings.chunk_tokens
@@ -174,14 +174,17 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         # vLLM does not show a connector the model, but lists the modules of all that it has made.
         layers = self._vllm_config.compilation_config.static_forward_context
         weights = Weights(models_with([layers[name] for name in kv_caches], list(LAYERWISE_INFO)))
-        if (device := registration.pages.keys[0].device).type == "cuda":
+        device = registration.pages.keys[0].device
+        if device.type == "cuda" and self._allowance is None:
             share = self._vllm_config.cache_config.gpu_memory_utilization
             self._allowance = GPUAllowance(device, fills_device=share in (None, 1))
         self._worker = Worker(settings, registration, shard, weights)
         if settings.in_lockstep:
             self._lockstep = Lockstep(self._worker, settings.workers, _all_gather)
         self.restore_kv_caches()
-        if settings.workers == 1:
+        if self._local_scheduler is not None:
+            self._local_scheduler.local_worker = self._worker
+        elif settings.workers == 1:
             _unclaimed[self._name] = self
         logger.info("kvcodec stores %s in namespace %s", shard, registration.namespace)
 
@@ -230,7 +233,7 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return blocks
 
     def build_connector_worker_meta(self) -> ToScheduler | None:
-        if self._reports_directly:
+        if self._local_scheduler is not None:  # it takes the reports itself
             return None
         report = (self._lockstep or self._registered).take_report()
         return ToScheduler(report) if report else None
@@ -239,6 +242,9 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         if self._worker is not None:
             worker, self._worker, self._lockstep = self._worker, None, None
             worker.close()
+            if self._local_scheduler is not None:
+                self._local_scheduler.receive(worker.take_report())
+                self._local_scheduler.local_worker = None
 
     @property
     def _registered(self) -> Worker:

@@ -51,20 +51,14 @@ class _RequestState:
 class Scheduler:
     """Follows each request from its first look-up to its end, and queues the workers' jobs.
 
-    Args:
+    Attributes:
         local_worker: the engine's only worker, if it runs in this process. Look-ups and reports
             then pass directly. Through vLLM's queue of steps, an answer takes two steps or more.
     """
 
-    def __init__(
-        self,
-        settings: ConnectorSettings,
-        prompts: Prompts,
-        holds: Holds,
-        local_worker: Worker | None = None,
-    ) -> None:
+    def __init__(self, settings: ConnectorSettings, prompts: Prompts, holds: Holds) -> None:
         self._settings, self._prompts, self._holds = settings, prompts, holds
-        self._local_worker = local_worker
+        self.local_worker: Worker | None = None
         self._requests: dict[str, _RequestState] = {}
         self._serial_numbers = itertools.count()
         self._epoch = Epoch(settings.workers)
@@ -162,18 +156,18 @@ class Scheduler:
         return self._requests[request.request_id]
 
     def _look_up(self, lookup: Lookup) -> None:
-        if self._local_worker is None:
+        if self.local_worker is None:
             self._jobs.lookups.append(lookup)
             return
-        self._local_worker.look_up(lookup)
+        self.local_worker.look_up(lookup)
         if self._wait_left > 0:
             began = time.perf_counter()
-            self._local_worker.wait_for_lookups(self._wait_left)
+            self.local_worker.wait_for_lookups(self._wait_left)
             self._wait_left -= time.perf_counter() - began
 
     def _ask_local_worker(self) -> None:
-        if self._local_worker is not None:
-            self.receive(self._local_worker.take_report())
+        if self.local_worker is not None:
+            self.receive(self.local_worker.take_report())
 
     def _save_new_chunks(
         self, state: _RequestState, count: int, blocks_of: Callable[[str], Sequence["KVCacheBlock"]]

@@ -102,7 +102,7 @@ class Worker:
             if not (computed and self._start_save(save)):
                 self._released.append(save.number)
         for number in jobs.ended_prompts:
-            del self._prompts[number]
+            self._prompts.pop(number, None)
         if jobs.idle:
             self._wait_for_a_result()
 
@@ -140,6 +140,7 @@ class Worker:
     def close(self) -> None:
         """Drops the look-ups and loads that have not begun, and writes all saves."""
         self._lookup_thread.shutdown(wait=False, cancel_futures=True)
+        self._lookups.clear()
         self._load_thread.shutdown(cancel_futures=True)
         self.store.close()
 
