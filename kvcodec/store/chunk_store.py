@@ -131,7 +131,8 @@ class ChunkStore(Generic[K]):
         else:
             keys, layout = chain.keys(CHUNK, self._shard), chunker.layout
             needed = chunker.needed(keys, start=layout.start, layers=None)
-            inventory = Inventory(self._writer, needed, layout.nbytes)
+            prefix_bytes = layout.nbytes * chain.tokens // max(layout.tokens, 1)
+            inventory = Inventory(self._writer, needed, prefix_bytes)
         return inventory.complete(resolve_device(device_of(cache.keys[0])), self._gpu_bytes)
 
     def warm_up(self, cache: KVCache) -> None:

@@ -122,7 +122,8 @@ class Inventory:
         absent: the keys of the entries that are to be written.
     """
 
-    def __init__(self, writer: TierWriter, needed: Sequence[Needed], cache_bytes: int) -> None:
+    def __init__(self, writer: TierWriter, needed: Sequence[Needed], prefix_bytes: int) -> None:
+        """`prefix_bytes` is the uncompressed size of the prefix, from position 0 on."""
         self._writer, self._stack, self._needed = writer, writer.stack, needed
         self._keys = keys = [each.key for each in needed]
         self._use, held = PrefixUse(keys), self._stack.holds(keys)
@@ -131,10 +132,10 @@ class Inventory:
         self._differing: dict[bytes, EntryHeader] = {}  # sound, but of another signature
         self._some_agree = False
 
-        small, after_a_gap = cache_bytes <= SMALL_CACHE_BYTES, False
+        small, after_a_gap = prefix_bytes <= SMALL_CACHE_BYTES, False
         for each in needed[0 if small else self._count_trusted() :]:
             # A prompt that is put step by step must not be read again at each step.
-            if each.encode or each is needed[0] or not self._is_trusted(each.key):
+            if small or each.encode or each is needed[0] or not self._is_trusted(each.key):
                 self._examine(each, decode=small and after_a_gap)
             after_a_gap = after_a_gap or each.key in self.absent
         if self._differing:

@@ -64,18 +64,20 @@ def test_a_dropped_store_still_writes_what_it_has_queued(tmp_path, small):
 
 
 def test_a_closed_store_keeps_nothing_for_each_key(tmp_path):
-    cache = KVCache([np.zeros((1, 500, 2), np.float32)])
-    tracemalloc.start()
-    try:
-        with opened(["memory://", tmp_path], chunk_tokens=1, lossless=True) as store:
-            store.put(range(500), cache)
-            assert store.get(range(500)).tokens == 500
+    def kept_by_a_store(keys):
+        with opened(["memory://", tmp_path / str(keys)], chunk_tokens=1, lossless=True) as store:
+            store.put(range(keys), KVCache([np.zeros((1, keys, 2), np.float32)]))
+            assert store.get(range(keys)).tokens == keys
         wait_for_the_saving_thread()
         gc.collect()
         with_store, _ = tracemalloc.get_traced_memory()
         del store
         gc.collect()
-        assert with_store - tracemalloc.get_traced_memory()[0] < 500 * 32
+        return with_store - tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert kept_by_a_store(501) - kept_by_a_store(1) < 500 * 16
     finally:
         tracemalloc.stop()
 
