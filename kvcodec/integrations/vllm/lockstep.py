@@ -4,7 +4,7 @@ There each rank is a whole engine with a scheduler of its own, and nothing gathe
 results. The schedulers must still decide alike, or the ranks' collective operations would hang.
 """
 
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -27,27 +27,30 @@ class Lockstep:
     ) -> None:
         self._worker, self._ranks, self._all_gather = worker, ranks, all_gather
         self._awaited = 0  # results, of which each rank gives one for each job
-        self._loaded: defaultdict[str, list[Loaded]] = defaultdict(list)
+        # Each rank has its own ids for the requests, but all end their loads in the same order.
+        self._loading: deque[str] = deque()
+        self._loaded = [deque[Loaded]() for _ in range(ranks)]
         self._report = Report()
 
     def expect(self, jobs: Jobs) -> None:
         checks = int(jobs.weights_check is not None)
         count = len(jobs.lookups) + len(jobs.loads) + len(jobs.saves) + checks
         self._awaited += count * self._ranks
+        self._loading += (load.request_id for load in jobs.loads)
 
     def take_loaded(self) -> list[Loaded]:
         """Exchanges results, and returns every rank's result of each load that all have ended."""
         if not self._awaited:
             return []
         own = (self._worker.take_loaded(), self._worker.take_report())
-        ended: list[Loaded] = []
-        for loads, report in self._all_gather(own):
+        for queue, (loads, report) in zip(self._loaded, self._all_gather(own), strict=True):
             self._awaited -= len(loads) + len(report)
             self._report += report
-            for load in loads:
-                self._loaded[load.request_id].append(load)
-                if len(self._loaded[load.request_id]) == self._ranks:
-                    ended += self._loaded.pop(load.request_id)
+            queue.extend(loads)
+        ended: list[Loaded] = []
+        while all(self._loaded):
+            request_id = self._loading.popleft()
+            ended += [queue.popleft()._replace(request_id=request_id) for queue in self._loaded]
         return ended
 
     def take_report(self) -> Report:

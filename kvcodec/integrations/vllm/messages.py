@@ -8,22 +8,18 @@ from typing import NamedTuple
 
 from kvcodec.integrations.vllm.identity import Prompt
 
-# A ticket pairs answers with a look-up. It is a request's id and, since an id may be used again,
-# a serial number.
-Ticket = tuple[str, int]
-
 
 class Lookup(NamedTuple):
     """Asks each worker how much of a prompt it has stored."""
 
-    ticket: Ticket
+    ticket: int  # a serial number, which pairs the answers with this look-up
     prompt: Prompt
 
 
 class Answer(NamedTuple):
     """Says how many leading tokens one worker has stored."""
 
-    ticket: Ticket
+    ticket: int
     tokens: int
 
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 
 from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompt, Prompts
-from kvcodec.integrations.vllm.messages import Jobs, Load, Lookup, Report, Save, Ticket
+from kvcodec.integrations.vllm.messages import Jobs, Load, Lookup, Report, Save
 from kvcodec.integrations.vllm.pages import NULL_BLOCK
 from kvcodec.integrations.vllm.settings import ConnectorSettings
 from kvcodec.integrations.vllm.weights import Epoch
@@ -39,7 +39,7 @@ _LOOKUP_WAIT_SECONDS = 0.001
 class _RequestState:
     request: "Request"
     prompt: Prompt | None  # cut to whole chunks; None if the request bypasses the store
-    ticket: Ticket | None = None  # of the look-up whose answers are awaited, or not yet used
+    ticket: int | None = None  # of the look-up whose answers are awaited, or not yet used
     hits: list[int] = field(default_factory=list)  # from each worker that has answered it
     preemptions_at_lookup: int | None = None  # a request is looked up again after each preemption
     held: int = 0  # tokens that vLLM had when it last asked for a match
@@ -60,6 +60,7 @@ class Scheduler:
         self._settings, self._prompts, self._holds = settings, prompts, holds
         self.local_worker: Worker | None = None
         self._requests: dict[str, _RequestState] = {}
+        self._by_ticket: dict[int, _RequestState] = {}
         self._serial_numbers = itertools.count()
         self._epoch = Epoch(settings.workers)
         self._jobs = Jobs()
@@ -78,7 +79,9 @@ class Scheduler:
             return 0
         if state.preemptions_at_lookup != request.num_preemptions:
             state.preemptions_at_lookup = request.num_preemptions
-            state.ticket, state.hits = (request.request_id, next(self._serial_numbers)), []
+            self._drop_ticket(state)
+            state.ticket, state.hits = next(self._serial_numbers), []
+            self._by_ticket[state.ticket] = state
             self._look_up(Lookup(state.ticket, state.prompt))
         if state.ticket is None:  # the answer was used, and the load failed
             return 0
@@ -92,9 +95,8 @@ class Scheduler:
 
     def receive(self, report: Report) -> None:
         """Takes in what workers have finished. Answers to dropped look-ups are ignored."""
-        for (request_id, number), tokens in report.answers:
-            state = self._requests.get(request_id)
-            if state is not None and state.ticket == (request_id, number):
+        for ticket, tokens in report.answers:
+            if state := self._by_ticket.get(ticket):
                 state.hits.append(tokens)
         self._holds.release(report.released)
         self._epoch.receive(report.fingerprints)
@@ -108,7 +110,7 @@ class Scheduler:
             state.loaded = end = state.held + to_load
             ids = [block.block_id for block in blocks[: end // self._settings.block_size]]
             self._jobs.loads.append(Load(request_id, state.prompt.first(end), ids, state.held))
-        state.ticket = None
+        self._drop_ticket(state)
 
     def take_jobs(
         self, counts: Mapping[str, int], blocks_of: Callable[[str], Sequence["KVCacheBlock"]]
@@ -125,9 +127,10 @@ class Scheduler:
         return jobs
 
     def finished(self, request_id: str) -> None:
-        state = self._requests.pop(request_id, None)
-        if state is not None and state.prompt_number is not None:
-            self._jobs.ended_prompts.append(state.prompt_number)
+        if state := self._requests.pop(request_id, None):
+            self._drop_ticket(state)
+            if state.prompt_number is not None:
+                self._jobs.ended_prompts.append(state.prompt_number)
 
     def reset(self) -> None:
         """Has the weights checked before the next request, since they may change until then.
@@ -154,6 +157,11 @@ class Scheduler:
             whole_chunks = None if prompt is None else prompt.first(length - length % chunk)
             self._requests[request.request_id] = _RequestState(request, whole_chunks)
         return self._requests[request.request_id]
+
+    def _drop_ticket(self, state: _RequestState) -> None:
+        if state.ticket is not None:
+            del self._by_ticket[state.ticket]
+            state.ticket = None
 
     def _look_up(self, lookup: Lookup) -> None:
         if self.local_worker is None:

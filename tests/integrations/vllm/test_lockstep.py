@@ -11,12 +11,12 @@ def test_a_load_ends_with_the_last_rank_and_ranks_talk_only_while_jobs_are_under
     nothing = ([], Report())
     exchanges = [
         [([whole], Report(released=[0])), nothing],
-        [nothing, ([short], Report())],
+        [nothing, ([short._replace(request_id="the other rank's id")], Report())],
         [nothing, ([], Report(released=[0]))],
     ]
     worker = Fields(take_loaded=list, take_report=Report)
     lockstep = Lockstep(worker, ranks=2, all_gather=lambda _: exchanges.pop(0))
     assert not lockstep.take_loaded()
-    lockstep.expect(Jobs(loads=["a load"], saves=["a save"]))
+    lockstep.expect(Jobs(loads=[Fields(request_id="a")], saves=["a save"]))
     steps = [(lockstep.take_loaded(), lockstep.take_report().released) for _ in range(4)]
     assert steps == [([], [0]), ([whole, short], []), ([], [0]), ([], [])]
