@@ -65,7 +65,7 @@ def noise(size):
 
 
 def write(tier, key, data):
-    assert tier.write(key, SimpleNamespace(data=data), PrefixUse([key], "cpu"))
+    assert tier.write(key, SimpleNamespace(data=data), PrefixUse([key]))
 
 
 @pytest.mark.parametrize(
