@@ -24,7 +24,7 @@ ENTRY = types.SimpleNamespace(data=np.ones(ENTRY_BYTES, np.uint8), size=ENTRY_BY
 
 def write(tier):
     key = os.urandom(32)
-    if not tier.write(key, ENTRY, PrefixUse([key], "cpu")):
+    if not tier.write(key, ENTRY, PrefixUse([key])):
         sys.exit("FAILED: a write was refused")
 
 

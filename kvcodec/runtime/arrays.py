@@ -42,8 +42,8 @@ _PRESENT: set[str] = set()  # GPUs found so far; asking torch again is slow
 
 
 def is_tensor(array: object) -> TypeIs["torch.Tensor"]:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+    # Another thread may be importing torch, which then has no Tensor yet.
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_array(array: object) -> TypeIs[Array]:

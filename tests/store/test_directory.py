@@ -19,9 +19,9 @@ import pytest
 from support.stores import files, opened
 
 from kvcodec import KVCache, cli
-from kvcodec.store.entry import Entry
+from kvcodec.store.entry import HEADER_BYTES, Entry
 from kvcodec.store.tiers import disk
-from kvcodec.store.tiers.protocol import PrefixUse
+from kvcodec.store.tiers.protocol import PrefixUse, unpooled
 
 IDS = list(range(32))
 CACHE = KVCache([np.random.default_rng(0).standard_normal((1, 32, 16), np.float32)])
@@ -57,7 +57,9 @@ def key_of(number):
 def write(tier, *numbers):
     """Writes a mark for each number. It takes `ENTRY_BYTES` of the budget."""
     keys = map(key_of, numbers)
-    return all(tier.write(key, Entry.sealed(key, None), PrefixUse([key], "cpu")) for key in keys)
+    return all(
+        tier.write(key, Entry.made(key, unpooled(HEADER_BYTES)), PrefixUse([key])) for key in keys
+    )
 
 
 def numbers_in(folder):

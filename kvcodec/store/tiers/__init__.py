@@ -12,6 +12,7 @@ from kvcodec.errors import KVCodecError, brief
 from kvcodec.store.tiers.disk import DiskTier
 from kvcodec.store.tiers.memory import MemoryTier
 from kvcodec.store.tiers.protocol import Tier
+from kvcodec.store.tiers.server import ServerTier
 from kvcodec.store.units import byte_count
 
 _KNOWN = "memory://, file:///dir, redis://host:port or, for TLS, rediss://host:port"
@@ -33,10 +34,6 @@ def open_tier(url: object, max_bytes: int | None, timeout: float, *, create: boo
     parts = urlsplit("//" + quote(rest, _DELIMITERS, errors="surrogateescape"), scheme)
     query = parse_qsl(parts.query, keep_blank_values=True, errors="surrogateescape")
     if scheme in ("redis", "rediss", "valkey", "valkeys"):
-        try:
-            from kvcodec.store.tiers.server import ServerTier
-        except ImportError:
-            raise KVCodecError("the Valkey client is missing; install the `valkey` extra") from None
         return ServerTier(parts, query, timeout)
     if scheme not in ("memory", "file"):
         raise KVCodecError(f"a store's url is {_KNOWN}; {brief(scheme)} is not known")
