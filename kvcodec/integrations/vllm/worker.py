@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 # A step of an idle engine waits this long for a result. It thereby reports the result sooner, and
 # leaves the GIL to the loading thread. A request that arrives meanwhile waits as long.
-_IDLE_WAIT_SECONDS = 0.004
+_IDLE_WAIT_SECONDS = 0.008
 # A save that has not begun after this long is dropped, so that vLLM gets its blocks back.
 _SAVE_PATIENCE_SECONDS = 10.0
 
