@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 Restored: TypeAlias = KVCache["torch.Tensor"]
 T = TypeVar("T")
 Decode: TypeAlias = Callable[[list[Container]], T]
-_OVERLAP_BYTES = 40 << 20  # Entries that are being read are decoded once about so many have come.
+# Entries that are being read are decoded in groups of about as many as there are readers, but
+# within these sizes. Each group costs the host a millisecond or two, and the last overlaps nothing.
+_GROUP_ENTRIES, _MIN_GROUP_BYTES, _MAX_GROUP_BYTES = 8, 32 << 20, 192 << 20
 
 
 class Fill(Protocol):
@@ -79,7 +81,9 @@ def groups(
     coder = None
     for number, each in enumerate(fetched, first + 1):
         group.append(each)
-        limits = [_OVERLAP_BYTES // each.entry.size] if each.was_read else []
+        size, limits = each.entry.size, []
+        if each.was_read:
+            limits += [max(_GROUP_ENTRIES, _MIN_GROUP_BYTES // size), _MAX_GROUP_BYTES // size]
         if gpu_bytes is not None and (stored := each.entry.container):
             with contextlib.suppress(KVCodecError):  # Decoding will say what is wrong.
                 coder = coder or coder_for_reading(stored.header, options.profile)

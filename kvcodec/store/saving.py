@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
@@ -26,6 +27,8 @@ from kvcodec.store.writing import TierWriter
 Encode: TypeAlias = Callable[[list[bytes], Room], Generator[Entry, None, None]]
 # A cache up to this size, uncompressed, has entries that even a server gives in milliseconds.
 SMALL_CACHE_BYTES = 32 << 20
+# A GPU codes this much in about 30 ms, but only while no writing thread competes for the GIL.
+_BURST_BYTES = 1 << 30
 
 
 class Needed(NamedTuple):
@@ -149,20 +152,24 @@ class Inventory:
         writer, use = self._writer, self._use
         writer.refresh(use, [key for key in self._keys if key not in self.absent], self._verified)
         new = [each for each in self._needed if each.encode and each.key in self.absent]
+        if not new or not writer.has_room_for(use):
+            self._stack.counters.add(dropped=len(new))
+            return 0
+        pool, burst_bytes = self._stack.pool, 0
+        if device != "cpu":
+            pool.pin(device)
+            burst_bytes = min(_BURST_BYTES, pool.limit // 3)
+        room = Room(partial(writer.allocate, use=use), HEADER_BYTES, gpu_bytes)
         entries = tokens = size = 0
-        if new and writer.has_room_for(use):
-            if device != "cpu":
-                self._stack.pool.pin(device)
-            room = Room(partial(writer.allocate, use=use), HEADER_BYTES, gpu_bytes)
-            with contextlib.closing(_encoded(new, room)) as encoded:
-                for key, entry in encoded:
-                    if not writer.save(key, entry, use):
-                        return tokens
-                    entries, tokens, size = entries + 1, tokens + entry.tokens, size + entry.size
-                    if writer.is_refused(use):
-                        break
-            if device != "cpu":
-                writer.keep_spare(size)
+        with contextlib.closing(_encoded(new, room)) as encoded:
+            for key, entry in _in_bursts(encoded, burst_bytes):
+                if not writer.save(key, entry, use):
+                    return tokens
+                entries, tokens, size = entries + 1, tokens + entry.tokens, size + entry.size
+                if writer.is_refused(use):
+                    break
+        if device != "cpu":
+            writer.keep_spare(size)
         self._stack.counters.add(dropped=len(new) - entries)
         return tokens
 
@@ -231,3 +238,17 @@ def _encoded(needed: list[Needed], room: Room) -> Generator[tuple[bytes, Entry],
                 if not (entry := next(entries, None)):
                     return
                 yield key, entry
+
+
+def _in_bursts(encoded: Iterator[tuple[bytes, Entry]], size: int) -> Iterator[tuple[bytes, Entry]]:
+    """Holds entries back until they have `size` bytes, or there are no more."""
+    held: deque[tuple[bytes, Entry]] = deque()
+    held_bytes = 0
+    for key, entry in encoded:
+        held.append((key, entry))
+        held_bytes += entry.size
+        if held_bytes >= size:
+            while held:
+                yield held.popleft()
+            held_bytes = 0
+    yield from held

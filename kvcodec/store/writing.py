@@ -21,6 +21,7 @@ from kvcodec.store.tiers.protocol import PrefixUse, unpooled
 _KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
 _MAX_BACKLOG = 4096  # A tier with so many jobs gets no more notes of keys.
 _MAX_SPARE_BYTES = 1 << 30
+_HEAD_START_SECONDS = 0.002  # Pinning would hold up the put that has asked for it, as it returns.
 
 
 class TierWriter:
@@ -64,9 +65,14 @@ class TierWriter:
 
     def keep_spare(self, size: int) -> None:
         """Pins memory in the background for two more saves of `size` bytes."""
-        spare = min(2 * size, _MAX_SPARE_BYTES)
-        if self.stack.pool.is_short_of(spare):
-            self._growth.submit(Job(partial(self.stack.pool.keep_spare, spare), size=1))
+        pool, spare = self.stack.pool, min(2 * size, _MAX_SPARE_BYTES)
+
+        def grow() -> None:
+            time.sleep(_HEAD_START_SECONDS)
+            pool.keep_spare(spare)
+
+        if pool.is_short_of(spare):
+            self._growth.submit(Job(grow, size=1))
 
     def save(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         """Gives a new entry to every tier. Returns False if no queue gets room in time."""

@@ -23,7 +23,7 @@ def piecemeal(monkeypatch):
     """Has small entries treated like large ones: read one by one, and decoded in small groups."""
     monkeypatch.setattr(stack, "LARGE_ENTRY_BYTES", 0)
     monkeypatch.setattr(stack, "_READ_BYTES", 0)
-    monkeypatch.setattr(loading, "_OVERLAP_BYTES", 60_000)
+    monkeypatch.setattr(loading, "_MAX_GROUP_BYTES", 60_000)
 
 
 def test_any_range_comes_back_right(tmp_path, small, device, piecemeal):
@@ -62,7 +62,7 @@ def test_damage_in_any_group_ends_the_hit_there(tmp_path, small, device, pieceme
 
 
 def test_a_group_of_another_scale_is_not_joined_to_those_before(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_OVERLAP_BYTES", 0)
+    monkeypatch.setattr(loading, "_MAX_GROUP_BYTES", 0)
     for name, tokens, scale in (("mixed", 200, 0.25), ("other", 16, 0.5)):
         with opened(tmp_path / name, chunk_tokens=8, lossless=True) as store:
             store.put(LONG[:tokens], fp8(tokens, scale))
