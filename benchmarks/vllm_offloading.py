@@ -322,12 +322,11 @@ class Benchmark:
 def measure(engine, method, *arguments):
     """Takes one sample, and leaves the engine idle with an empty prefix cache."""
     before = engine.call("in_worker", "store_stats")
-    engine.call("in_worker", "take_gpu_memory")
     sample = engine.call(method, *arguments)
     began = time.perf_counter()
     engine.call("in_worker", "finish_saves")
     sample["flush_seconds"] = time.perf_counter() - began
-    sample["gpu_MB"] = engine.call("in_worker", "take_gpu_memory")
+    sample["gpu_MB"] = engine.call("in_worker", "connector_gpu_memory")
     engine.call("forget")
     if before:
         after = engine.call("in_worker", "store_stats")

@@ -61,7 +61,9 @@ class Probe:
         worker.store.close()
         changes = {"url": url, "max_bytes": max_bytes, "options": CodingOptions(lossless=lossless)}
         worker.store = RememberingStore(**worker.store.arguments | changes)
-        if warm_up and hasattr(worker.store, "warm_up"):  # earlier releases have none
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # or the buffers of each earlier store's stream would add up
+        if warm_up:
             worker.store.warm_up(worker._pages)
 
     def finish_saves(self):
@@ -80,17 +82,17 @@ class Probe:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def take_gpu_memory(self):
-        """Returns the MB that torch has allocated now, and its peaks since the last call."""
-        if self.device.type != "cuda":
+    def connector_gpu_memory(self):
+        """Returns the MB that torch has reserved for the connector's streams.
+
+        torch keeps what a stream has freed, so this is also the peak.
+        """
+        if self.device.type != "cuda" or (store := _store()) is None:
             return None
-        sizes = {
-            "idle": torch.cuda.memory_allocated(),
-            "allocated": torch.cuda.max_memory_allocated(),
-            "reserved": torch.cuda.max_memory_reserved(),
-        }
-        torch.cuda.reset_peak_memory_stats()
-        return {name: round(size / 1e6) for name, size in sizes.items()}
+        streams = [get_kv_transfer_group()._worker._stream, *store._background._streams.values()]
+        own = {stream.cuda_stream for stream in streams}
+        segments = torch.cuda.memory_snapshot()
+        return round(sum(each["total_size"] for each in segments if each["stream"] in own) / 1e6)
 
     def describe_engine(self):
         config = self.vllm_config

@@ -79,18 +79,12 @@ def print_prefill(samples):
 
 
 def print_memory(samples):
-    """The engines differ only in their connectors, so what torch holds beyond the peer is ours."""
-    extra = defaultdict(list)
+    sizes = defaultdict(list)
     for each in samples:
-        own, peer = each["own"]["gpu_MB"], each["peer"] and each["peer"]["gpu_MB"]
-        if own and peer and each["test"] == "long_hit":
-            # The model computes one token here, so no prefill's peak hides the connector's.
-            extra["allocated in a long hit"].append(own["allocated"] - peer["idle"])
-        elif own and peer and each["test"] != "hit":
-            extra["allocated in a miss"].append(own["allocated"] - peer["allocated"])
-            extra["reserved in a miss"].append(own["reserved"] - peer["reserved"])
-    for name, sizes in extra.items():
-        print(f"Peak of torch's GPU memory beyond no connector's, {name}: {max(sizes)} MB")
+        if each["own"]["gpu_MB"] is not None:
+            sizes[each["setting"]].append(each["own"]["gpu_MB"])
+    for setting, own in sizes.items():
+        print(f"{setting}: the connector reserved at most {max(own)} MB of GPU memory")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 
 logger = logging.getLogger("kvcodec.vllm")
 
-BYTES_PER_TRANSFER = 120_000_000  # one save and one load run at a time
+BYTES_PER_TRANSFER = 125_000_000  # one save and one load run at a time
 _WORKING_BYTES = 256_000_000  # those two, and the allocator's rounding
 _LEFT_OUTSIDE_TORCH = 128 << 20  # for kernels that are loaded late, and for NCCL
 

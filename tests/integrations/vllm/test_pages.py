@@ -256,6 +256,8 @@ def test_saves_and_loads_keep_their_place_in_a_busy_stream():
             for name, pages in layers.items():
                 pages.copy_(computed[name])
             save(worker, FROM)
+            while not worker.take_report().released:  # until then, the scheduler holds the blocks
+                pass
             for pages in layers.values():
                 pages.zero_()
             worker.store.flush()
