@@ -1,6 +1,6 @@
-"""Measures a store on the CPU: time to first token, capacity, look-ups, and the tiers' rates.
+"""Measures a store on the CPU: time to first token, capacity, and look-ups.
 
-Usage: python benchmarks/store_speed.py [first_token | capacity | look_up | rates]...
+Usage: python benchmarks/store_speed.py [first_token | capacity | look_up]...
 """
 
 import inspect
@@ -17,11 +17,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import kvcodec
 from kvcodec import KVCache, PrefixStore
-from kvcodec.bench.workload import grown, require
-from kvcodec.store.entry import Entry
-from kvcodec.store.tiers import open_tier
+from kvcodec.bench.workload import require
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
@@ -133,31 +130,7 @@ def look_up(folder):
             )
 
 
-def rates(folder):
-    """Times reading and checking eight chunks of Llama-3-8B's shape, without decoding them."""
-    cache = grown(kvcodec.load(ROOT / "samples/smollm2-135m.safetensors"), 32, 2048, "cpu")
-    with Server(folder / "server") as server:
-        urls = [(folder / "disk").as_uri(), server.url]
-        with PrefixStore(urls, "rates") as store:
-            store.put(range(2048), cache)
-        print(f"{store.stats().bytes_stored / 2048:,.0f} bytes a token, {store.stats().ratio:.2f}x")
-        for url in urls:
-            tier = open_tier(url, max_bytes=None, timeout=30)
-            listed = list(tier.listing())
-            keys = [each.key for each in listed]
-
-            def read(tier=tier, keys=keys):
-                return sum(entry.size for entry in map(Entry.checked, keys, tier.read(keys)))
-
-            require(read() == store.stats().bytes_stored, "chunks are missing")
-            seconds = min(timed(read)[1] for _ in range(30))
-            print(
-                f"{url.split(':')[0]:7} {read() / seconds / 1e9:.2f} GB/s at best; takes "
-                f"{sum(each.size for each in listed) / read():.3f} times the entries' size"
-            )
-
-
-parts = {part.__name__: part for part in (first_token, capacity, look_up, rates)}
+parts = {part.__name__: part for part in (first_token, capacity, look_up)}
 for name in sys.argv[1:] or parts:
     with tempfile.TemporaryDirectory() as temporary:
         parts[name](Path(temporary))

@@ -122,6 +122,7 @@ class Engine:
 
     def shut_down(self):
         """Returns how long vLLM took to stop, and whether it had to kill its engine's process."""
+        time.sleep(0.5)  # vLLM can miss a signal that comes just as it falls idle
         cores, began = multiprocessing.active_children(), time.perf_counter()
         stalled = threading.Timer(STALLED_SHUTDOWN_SECONDS, print_stacks, [os.getpid()])
         stalled.start()

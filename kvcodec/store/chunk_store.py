@@ -238,6 +238,7 @@ class ChunkStore(Generic[K]):
                 if len(group) < count:
                     break
                 last = group[-1].entry.container
+                group.clear()  # The next reads can have its buffers.
         if done > first:
             self._writer.refresh(use, keys[first:done], verified={})
         return max(min(done * size, end), start)
