@@ -42,6 +42,8 @@ class _Slab:
             self.mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError:
             raise MemoryError(f"the host has no room for {size:,} more bytes") from None
+        start = np.frombuffer(self.mapping, np.uint8).ctypes.data
+        self.addresses = range(start, start + size)
         with contextlib.suppress(OSError, AttributeError):  # Huge pages are only faster.
             self.mapping.madvise(mmap.MADV_HUGEPAGE)
 
@@ -53,7 +55,7 @@ class _Slab:
         list(in_order(lambda part: np.copyto(part[:: mmap.PAGESIZE], 0), parts, threads))
 
     def pin(self, device: str) -> None:
-        address = np.frombuffer(self.mapping, np.uint8).ctypes.data
+        address = self.addresses.start
         try:
             cuda.pin(device, address, len(self.mapping))
         except KVCodecError as error:
@@ -144,11 +146,11 @@ class HostPool:
 
     def allocate(self, size: int) -> Bytes | None:
         """Returns a buffer with any contents, or None if there is no room within the limit."""
-        if (buffer := self._take(size)) is not None or not self.could_hold(size):
+        if (buffer := self.take(size)) is not None or not self.could_hold(size):
             return buffer
         needed = _rounded(size)
         with self._growing:
-            while (buffer := self._take(size)) is None:
+            while (buffer := self.take(size)) is None:
                 if self.size + needed <= self.limit:
                     wanted = min(max(_BUFFERS_PER_SLAB * needed, self.size), _MAX_SLAB_BYTES)
                     self._grow(max(wanted, needed))
@@ -189,7 +191,26 @@ class HostPool:
             self.limit = self.size = 0
             self._slabs, self._holes, self._returned = {}, _Holes(), deque()
 
-    def _take(self, size: int) -> Bytes | None:
+    def owns(self, buffer: Bytes) -> bool:
+        address = buffer.ctypes.data
+        return any(address in slab.addresses for slab in list(self._slabs.values()))
+
+    def span_for(self, size: int) -> range | None:
+        """Returns the addresses that are best cleared to make room for a buffer, if any are free.
+
+        They lie around the largest hole. If no slab is large enough, they are a whole slab's.
+        """
+        needed = _rounded(size)
+        with self._lock:
+            self._collect()
+            for hole in reversed(self._holes.by_size):
+                if len(addresses := self._slabs[hole.slab].addresses) >= needed:
+                    return addresses[min(hole.start, len(addresses) - needed) :][:needed]
+            holes = self._holes.by_size
+            return self._slabs[holes[-1].slab].addresses if holes else None
+
+    def take(self, size: int) -> Bytes | None:
+        """Does what `allocate` does, but never grows."""
         with self._lock:
             self._collect()
             if not (taken := self._holes.take(_rounded(size))):

@@ -68,7 +68,11 @@ def in_order(
         running: deque[Future[Result]] = deque()
         for item in items:
             release_mapped_memory()
-            running.append(pool.submit(work, item))
+            try:
+                running.append(pool.submit(work, item))
+            except RuntimeError:  # Python has begun to exit since, or has no threads left.
+                running.append(Future())
+                running[-1].set_result(work(item))
             if len(running) > 2 * threads:
                 yield running.popleft().result()
         while running:

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
 from kvcodec.cache import KVCache
+from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import is_tensor
 from kvcodec.store.save_queue import Job, SaveQueue
 from kvcodec.store.statistics import log
@@ -21,7 +23,7 @@ class PendingPut:
     """A save that goes on in the background. `put_async` returns one."""
 
     def __init__(self, future: Future[int]) -> None:
-        self._future = future
+        self._future, self._pid = future, os.getpid()
 
     def done(self) -> bool:
         """Tells, without waiting, whether the cache's tensors may be reused."""
@@ -32,6 +34,8 @@ class PendingPut:
 
         The tiers may still be writing; see the store's `flush`.
         """
+        if os.getpid() != self._pid:
+            raise KVCodecError("this save belongs to the parent process")
         return 0 if self._future.cancelled() else self._future.result()
 
     def cancel(self) -> bool:
@@ -43,13 +47,17 @@ def snapshot(argument: T) -> T:
     """Copies an argument, so that the caller may change it. A cache's tensors are not copied."""
     if is_tensor(argument):
         return argument.clone()  # type: ignore[return-value]
-    if not isinstance(argument, KVCache):
-        with contextlib.suppress(TypeError):  # `put` will refuse it.
-            return copy.copy(argument)
+    if isinstance(argument, KVCache):
+        cache = copy.copy(argument)
+        vars(cache).update({name: copy.copy(value) for name, value in vars(cache).items()})
+        cache.metadata = snapshot(cache.metadata)
+        return cache
+    if isinstance(argument, list | tuple) and set(map(type, argument)) <= {int, bytes}:
+        return copy.copy(argument)  # A deep copy of a prompt would take milliseconds.
+    try:
+        return copy.deepcopy(argument)
+    except (TypeError, RuntimeError):  # `put` will refuse it.
         return argument
-    cache = copy.copy(argument)
-    vars(cache).update({name: copy.copy(value) for name, value in vars(cache).items()})
-    return cache
 
 
 def gpus_of(cache: object, *others: object) -> "list[torch.device]":
@@ -81,7 +89,7 @@ class Background:
                 with self._own_streams(gpus):
                     tokens = put()
             except Exception as error:
-                log.warning("a save in the background failed: %s", error)
+                log.warning("compression failed in the background: %s", error)
                 if not future.cancelled():
                     future.set_exception(error)
             else:

@@ -100,9 +100,7 @@ class ChunkStore(Generic[K]):
         Returns how many tokens were compressed. The tensors may be reused from then on.
         """
         with self._call("put", hashes, salt) as chain:
-            tokens = self._save(chain, cache, slots)
-            self._writer.wait_for_backlog()
-            return tokens
+            return self._save(chain, cache, slots, may_wait=True)
 
     def put_async(
         self, hashes: K, /, cache: KVCache, *, salt: object = None, slots: SlotMap | None = None
@@ -115,7 +113,7 @@ class ChunkStore(Generic[K]):
 
         def put() -> int:
             started = time.perf_counter()
-            tokens = self._save(self._chain(hashes, salt), cache, slots)
+            tokens = self._save(self._chain(hashes, salt), cache, slots, may_wait=False)
             self._stack.counters.add_call("put", time.perf_counter() - started)
             return tokens
 
@@ -124,7 +122,7 @@ class ChunkStore(Generic[K]):
             cache = snapshot(cache)
             return self._background.submit(put, gpus_of(cache, hashes, slots))
 
-    def _save(self, chain: Chain, cache: KVCache, slots: SlotMap | None) -> int:
+    def _save(self, chain: Chain, cache: KVCache, slots: SlotMap | None, may_wait: bool) -> int:
         chunker = Chunker(cache, slots, chain, self.options, self._stack)
         if has_wrapped(cache) and slots is None:
             inventory = self._windows(chain, self._shard).inventory(chunker)
@@ -133,7 +131,8 @@ class ChunkStore(Generic[K]):
             needed = chunker.needed(keys, start=layout.start, layers=None)
             prefix_bytes = layout.nbytes * chain.tokens // max(layout.tokens, 1)
             inventory = Inventory(self._writer, needed, prefix_bytes)
-        return inventory.complete(resolve_device(device_of(cache.keys[0])), self._gpu_bytes)
+        device = resolve_device(device_of(cache.keys[0]))
+        return inventory.complete(device, self._gpu_bytes, may_wait=may_wait)
 
     def warm_up(self, cache: KVCache) -> None:
         """Does now what would slow the first saves and loads of caches like this one.

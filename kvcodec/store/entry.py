@@ -76,6 +76,11 @@ class Entry:
         _HEADER.pack_into(buffer.data, 0, MAGIC, VERSION, 0, key, tokens, raw_bytes)
         return Entry(buffer, is_sealed=False)
 
+    def copied_to(self, buffer: Bytes) -> "Entry":
+        is_sealed = self._is_sealed  # Another thread may seal it during the copy.
+        buffer[:] = self.data
+        return Entry(buffer, is_sealed=is_sealed)
+
     def seal(self) -> None:
         """Fills in the checksum. An entry needs none until it leaves this process's memory."""
         with self._sealing:

@@ -37,7 +37,7 @@ class SaveQueue:
     ) -> None:
         self._max_bytes, self._max_threads = max_bytes, max_threads
         self._changed = changed or threading.Condition()
-        self.queued_bytes = self._threads = self._submitted = 0
+        self.queued_bytes = self._started = 0
         self._waiting: deque[Job] = deque()
         self._running: dict[int, bool] = {}  # whether each is parallel, by its number, in order
 
@@ -54,57 +54,50 @@ class SaveQueue:
             if not (overdraw or self.fits(job.size)):
                 return False
             self._waiting.append(job)
-            self.queued_bytes, self._submitted = self.queued_bytes + job.size, self._submitted + 1
-            has_no_thread = not self._add_thread() and not self._threads
-            self._threads += has_no_thread
-        if has_no_thread:  # Python is exiting, or has no threads left.
-            self._work()
-        elif python_is_exiting():
+            self.queued_bytes += job.size
+        self._add_thread()
+        if python_is_exiting():
             self.flush()
         return True
 
     def flush(self) -> None:
         """Waits for the jobs so far, but not for those that other threads add meanwhile."""
-
-        def oldest() -> int:
-            return next(iter(self._running), self._submitted - len(self._waiting))
-
+        self._add_thread()  # Ctrl-C may have kept `submit` from doing so.
         with self._changed:
-            submitted = self._submitted
-            self._changed.wait_for(lambda: oldest() >= submitted)
+            end = self._started + len(self._waiting)
+            self._changed.wait_for(lambda: next(iter(self._running), self._started) >= end)
 
     def _may_start(self) -> bool:
-        if not self._waiting:
+        if not self._waiting or len(self._running) >= self._max_threads:
             return False
         return not self._running or (self._waiting[0].parallel and all(self._running.values()))
 
-    def _add_thread(self) -> bool:
-        """Starts one if a job could start, and no thread is about to take it."""
-        if self._may_start() and len(self._running) == self._threads < self._max_threads:
-            try:
-                threading.Thread(target=self._work, name="kvcodec-store", daemon=False).start()
-            except RuntimeError:
-                return False
-            self._threads += 1
-            return True
-        return False
+    def _add_thread(self) -> None:
+        """Starts one if a job could start. Threads are not counted: one too many just ends."""
+        with self._changed:
+            if not self._may_start():
+                return
+        try:
+            threading.Thread(target=self._work, name="kvcodec-store", daemon=False).start()
+        except RuntimeError:  # Python is exiting, or has no threads left.
+            if not self._running:
+                self._work()
 
     def _work(self) -> None:
-        number, size = None, 0
         while True:
             with self._changed:
-                if number is not None:
-                    del self._running[number]
-                    self.queued_bytes -= size
-                    self._changed.notify_all()
                 if not self._may_start():  # A thread that is still running will take the rest.
-                    self._threads -= 1
                     return
-                number = self._submitted - len(self._waiting)
+                number, self._started = self._started, self._started + 1
                 run, size, self._running[number] = self._waiting.popleft()
-                self._add_thread()
             try:
+                self._add_thread()
                 run()
             except Exception:
                 log.exception("saving failed")
-            del run  # Its bytes must be freed before a waiter is told that there is room.
+            finally:
+                del run  # Its bytes must be freed before a waiter is told that there is room.
+                with self._changed:
+                    del self._running[number]
+                    self.queued_bytes -= size
+                    self._changed.notify_all()

@@ -21,7 +21,7 @@ from kvcodec.store.keys import Chain
 from kvcodec.store.loading import Signature, chunk_in, flat_slots, signature_of
 from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.tiers.protocol import PrefixUse
-from kvcodec.store.writing import TierWriter
+from kvcodec.store.writing import Backlog, TierWriter
 
 # It yields the entries of some keys in order, and stops early if there is no room for one.
 Encode: TypeAlias = Callable[[list[bytes], Room], Generator[Entry, None, None]]
@@ -144,16 +144,17 @@ class Inventory:
         if self._differing:
             self._resolve_differences()
 
-    def complete(self, device: str, gpu_bytes: int) -> int:
+    def complete(self, device: str, gpu_bytes: int, *, may_wait: bool) -> int:
         """Refreshes the stored entries, and compresses and saves the absent ones.
 
         It stops early if no tier takes more. Returns how many tokens it has handed to the tiers.
+        If it `may_wait`, it lastly waits for a slow tier to queue what the others have taken.
         """
         writer, use = self._writer, self._use
         writer.refresh(use, [key for key in self._keys if key not in self.absent], self._verified)
         new = [each for each in self._needed if each.encode and each.key in self.absent]
         if not new or not writer.has_room_for(use):
-            self._stack.counters.add(dropped=len(new))
+            writer.note_unsaved(len(new))
             return 0
         pool, burst_bytes = self._stack.pool, 0
         if device != "cpu":
@@ -161,16 +162,20 @@ class Inventory:
             burst_bytes = min(_BURST_BYTES, pool.limit // 3)
         room = Room(partial(writer.allocate, use=use), HEADER_BYTES, gpu_bytes)
         entries = tokens = size = 0
-        with contextlib.closing(_encoded(new, room)) as encoded:
+        backlog = Backlog() if may_wait else None
+        with contextlib.ExitStack() as lastly:
+            if backlog:
+                lastly.callback(writer.work_off, backlog, use)
+            encoded = lastly.enter_context(contextlib.closing(_encoded(new, room)))
             for key, entry in _in_bursts(encoded, burst_bytes):
-                if not writer.save(key, entry, use):
+                if not writer.save(key, entry, use, backlog):
                     return tokens
                 entries, tokens, size = entries + 1, tokens + entry.tokens, size + entry.size
                 if writer.is_refused(use):
                     break
         if device != "cpu":
             writer.keep_spare(size)
-        self._stack.counters.add(dropped=len(new) - entries)
+        writer.note_unsaved(len(new) - entries)
         return tokens
 
     def _is_trusted(self, key: bytes) -> bool:
@@ -244,11 +249,15 @@ def _in_bursts(encoded: Iterator[tuple[bytes, Entry]], size: int) -> Iterator[tu
     """Holds entries back until they have `size` bytes, or there are no more."""
     held: deque[tuple[bytes, Entry]] = deque()
     held_bytes = 0
-    for key, entry in encoded:
-        held.append((key, entry))
-        held_bytes += entry.size
-        if held_bytes >= size:
-            while held:
-                yield held.popleft()
-            held_bytes = 0
+    try:
+        for key, entry in encoded:
+            held.append((key, entry))
+            held_bytes += entry.size
+            if held_bytes >= size:
+                while held:
+                    yield held.popleft()
+                held_bytes = 0
+    except KVCodecError:  # The chunks before a bad one are still saved.
+        yield from held
+        raise
     yield from held

@@ -1,17 +1,21 @@
 """Hands entries to a store's tiers: at once to those in memory, and through a queue to the others.
 
-A tier whose queue is full does not hold up one that has room. It gets a note of the key instead,
-and copies the entry from another tier when it has caught up.
+A tier whose queue is full does not hold up one that has room. A caller that may wait keeps the
+entry in a `Backlog` meanwhile. Otherwise the tier gets a note of the key, and copies the entry from
+another tier when it has caught up.
 """
 
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
 from kvcodec.store.guard import GuardedTier
+from kvcodec.store.placing import place
 from kvcodec.store.save_queue import Job, SaveQueue
 from kvcodec.store.stack import LARGE_ENTRY_BYTES, Fetched, TierStack
 from kvcodec.store.statistics import log
@@ -19,9 +23,23 @@ from kvcodec.store.tiers.memory import MemoryTier
 from kvcodec.store.tiers.protocol import PrefixUse, unpooled
 
 _KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
-_MAX_BACKLOG = 4096  # A tier with so many jobs gets no more notes of keys.
+_MAX_JOBS = 4096  # A tier with so many gets no more notes of keys.
+_MAX_BACKLOG_BYTES = 256 << 20
 _MAX_SPARE_BYTES = 1 << 30
 _HEAD_START_SECONDS = 0.002  # Pinning would hold up the put that has asked for it, as it returns.
+
+
+@dataclass
+class Backlog:
+    """The entries of one `put` that some tier has taken, and that wait for room in another's queue.
+
+    Attributes:
+        stuck: the tiers that had no room within the timeout, and are not waited for again.
+    """
+
+    waiting: deque[tuple[GuardedTier, bytes, Entry]] = field(default_factory=deque)
+    size: int = 0
+    stuck: set[GuardedTier] = field(default_factory=set)
 
 
 class TierWriter:
@@ -35,7 +53,7 @@ class TierWriter:
         """Tells whether some tier would take a write. One that would not gets no entry of `use`."""
         for each in self._open_to(use):
             if (can_write := each.call(each.tier.can_write, writing=True)) is False:
-                each.warn("takes no writes", "it is read-only, full, or a newer kvcodec's")
+                each.warn("takes no writes", "it is read-only, a newer kvcodec's, or has no budget")
             if can_write:
                 return True
             use.refused.add(each.tier)
@@ -51,17 +69,21 @@ class TierWriter:
     def allocate(self, size: int, use: PrefixUse) -> Bytes | None:
         """Returns a buffer for a new entry, or None if no tier could take one of this size.
 
-        A memory tier evicts for it now, since it will keep the buffer itself. A queue may take an
-        entry that the pool has no room for.
+        A memory tier evicts for it now, since it will keep the buffer itself. If queues or loads
+        hold the pool's room, the buffer is ordinary memory.
         """
-        pool = self.stack.pool
-        memories = [m for m in self.stack.memories if m not in use.refused and size <= m.budget]
-        while (buffer := pool.allocate(size)) is None:
-            if not (pool.could_hold(size) and any(memory.evict_for(use) for memory in memories)):
-                break
-        if buffer is None and any(not _is_memory(each) for each in self._open_to(use)):
-            return unpooled(size)
-        return buffer
+        stack, others = self.stack, [each for each in self._open_to(use) if not _is_memory(each)]
+        memories = [m for m in stack.memories if m not in use.refused and size <= m.budget]
+        if not memories and not others:
+            return None
+        buffer = place(stack.pool, memories, size, use) if memories else stack.pool.allocate(size)
+        return unpooled(size) if buffer is None else buffer
+
+    def note_unsaved(self, entries: int) -> None:
+        """Counts entries that were not made, since no tier would have taken them."""
+        if entries:
+            self._count(dropped=entries)
+            self.stack.tiers[0].warn("has not stored all of a prefix", "no tier had room for it")
 
     def keep_spare(self, size: int) -> None:
         """Pins memory in the background for two more saves of `size` bytes."""
@@ -74,7 +96,7 @@ class TierWriter:
         if pool.is_short_of(spare):
             self._growth.submit(Job(grow, size=1))
 
-    def save(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
+    def save(self, key: bytes, entry: Entry, use: PrefixUse, backlog: Backlog | None) -> bool:
         """Gives a new entry to every tier. Returns False if no queue gets room in time."""
         stack, uncounted = self.stack, threading.Lock()
         stack.suspects.discard(key)
@@ -92,14 +114,25 @@ class TierWriter:
                 log.warning("the saving queue is full, so the rest of a prefix is not stored")
                 return False
         for each in full:
-            self._copy_later(each, key, entry.size, use)
+            if backlog is None:
+                self._copy_later(each, key, entry.size, use)
+            else:
+                backlog.waiting.append((each, key, entry))
+                backlog.size += entry.size
+                self.work_off(backlog, use, down_to=_MAX_BACKLOG_BYTES)
         return True
 
-    def wait_for_backlog(self) -> None:
-        """Waits, for at most the timeout, until the tiers that have fallen behind catch up."""
-        deadline = time.monotonic() + self.stack.timeout
-        for each in self.stack.tiers:
-            self._wait_for_room([each], 0, deadline)
+    def work_off(self, backlog: Backlog, use: PrefixUse, down_to: int = 0) -> None:
+        """Queues waiting entries as room comes. If none comes in time, their tier gets notes."""
+        while backlog.size > down_to:
+            target, key, entry = backlog.waiting.popleft()
+            backlog.size -= entry.size
+            deadline = time.monotonic() + (0 if target in backlog.stuck else self.stack.timeout)
+            while not self._offer(target, key, entry, use):
+                if not self._wait_for_room([target], entry.size + _KEY_BYTES, deadline):
+                    backlog.stuck.add(target)
+                    self._copy_later(target, key, entry.size, use)
+                    break
 
     def _wait_for_room(self, tiers: list[GuardedTier], size: int, deadline: float) -> bool:
         with self.stack.job_ended:
@@ -122,8 +155,10 @@ class TierWriter:
 
         def write() -> bool:
             try:
-                if (written := self._write(target, key, entry, use)) and uncounted:
-                    if uncounted.acquire(blocking=False):
+                # Another thread may have stored the same chunk. A server is not asked twice.
+                is_new = uncounted and (target.tier.remote or not target.tier.holds([key])[0])
+                if (written := self._write(target, key, entry, use)) and is_new:
+                    if uncounted and uncounted.acquire(blocking=False):
                         sizes = {"bytes_stored": entry.size, "raw_bytes_stored": entry.raw_bytes}
                         self._count(tokens_stored=entry.tokens, **sizes)
                 return written
@@ -145,18 +180,22 @@ class TierWriter:
     def _copy_later(self, target: GuardedTier, key: bytes, size: int, use: PrefixUse) -> None:
         def copy() -> None:
             others = [each for each in self.stack.tiers if each is not target]
-            if target.tier not in use.refused and (
-                found := self.stack.read([key], others).get(key)
-            ):
+            found = None if target.tier in use.refused else self.stack.read([key], others).get(key)
+            if found:
                 self._write(target, key, found.entry, use)
             else:
-                use.refused.add(target.tier)
-                self._count(dropped=1)
+                drop()
 
-        if len(target.queue) < _MAX_BACKLOG:
-            target.queue.submit(Job(copy, size, parallel=size >= LARGE_ENTRY_BYTES), overdraw=True)
-        else:
+        def drop() -> None:
+            if target.tier not in use.refused:
+                target.warn("has not stored all of a prefix", "it has fallen too far behind")
+            use.refused.add(target.tier)
             self._count(dropped=1)
+
+        if len(target.queue) < _MAX_JOBS:
+            target.queue.submit(Job(copy, _KEY_BYTES, size >= LARGE_ENTRY_BYTES), overdraw=True)
+        else:
+            drop()
 
     def _write(self, target: GuardedTier, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         if target.tier not in use.refused:
@@ -172,9 +211,13 @@ class TierWriter:
         """Gives a sound entry to the tiers that are nearer than the one that had it."""
         key, entry, source = fetched
         for each in self.stack.tiers[: self.stack.tiers.index(source) if source else 0]:
-            if each.tier in use.refused or self._offer(each, key, entry, use):
+            if each.tier in use.refused:
                 continue
-            if not _is_memory(each):
+            if _is_memory(each) and not self.stack.pool.owns(entry.data):
+                # The pool was full when it was read, and must not be added to for good.
+                if (buffer := self.allocate(entry.size, use)) is not None:
+                    entry = entry.copied_to(buffer)
+            if not self._offer(each, key, entry, use) and not _is_memory(each):
                 self._copy_later(each, key, entry.size, use)
 
     def record_hits(self, fetched: Sequence[Fetched], use: PrefixUse) -> None:

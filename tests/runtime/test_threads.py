@@ -3,7 +3,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from kvcodec.runtime.threads import made_once
+from kvcodec.runtime.threads import in_order, made_once
 
 
 def test_threads_that_race_for_a_table_all_get_the_one_that_is_kept():
@@ -31,3 +31,10 @@ def test_coding_with_threads_works_while_python_exits():
             print(np.array_equal(back, rows))"""
     done = subprocess.run([sys.executable, "-c", job], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+def test_work_goes_on_when_python_begins_to_exit(monkeypatch):
+    results = in_order(abs, range(-20, 0), threads=2)
+    first = next(results)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert [first, *results] == list(range(20, 0, -1))

@@ -45,16 +45,25 @@ def test_it_stores_what_put_does(tmp_path, small, device):
 def test_it_waits_for_no_tier_and_its_arguments_may_change(tmp_path, small, gate):
     pool, slots = pages("cpu")
     pool[:, :, slots // 16, :, slots % 16] = stacked(small).movedim(3, 0)
-    ids, salt, cache = np.array(IDS), ["tenant"], KVCache(*pool, rope=small.rope)
+    ids, salt, cache = np.array(IDS), [["tenant"]], KVCache(*pool, rope=small.rope)
     with opened(tmp_path, lossless=True) as store:
         store.put_async(IDS[:32], head(small, 32), salt="ahead of it")
         pending = store.put_async(ids, cache, salt=salt, slots=slots)
-        ids[:], slots[:], salt[0], cache.start, cache.keys[0] = 0, 0, "other", 32, None
+        ids[:], slots[:], salt[0][0], cache.start, cache.keys[0] = 0, 0, "other", 32, None
         assert not pending.done()
         gate.set()
         store.flush()
         assert pending.done()
-        assert same_bits(stacked(store.get(IDS, salt=["tenant"])), stacked(small))
+        assert same_bits(stacked(store.get(IDS, salt=[["tenant"]])), stacked(small))
+
+
+def test_ids_may_be_views_of_a_tensor_that_is_then_reused(tmp_path, small, gate):
+    with opened(tmp_path) as store:
+        store.put_async(IDS[:32], head(small, 32), salt="ahead of it")
+        pending = store.put_async(list(ids := torch.tensor(IDS)), small)
+        ids.zero_()
+        gate.set()
+        assert pending.wait() == store.lookup(IDS) == 256
 
 
 def test_a_save_can_be_dropped_until_it_begins(tmp_path, small, gate):

@@ -1,14 +1,19 @@
 """How saves reach the tiers: side by side, without copies, and never in vain."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from support import servers
-from support.caches import assert_same, moved
+from support.caches import assert_same, moved, real
 from support.servers import wait_until
 from support.stores import IDS, SPAN, chunk_bytes, files, head, opened
 
+from kvcodec import KVCache, KVCodecError
 from kvcodec.codec import chunks
+from kvcodec.runtime import host_pool
 from kvcodec.store import entry, saving, writing
 from kvcodec.store.save_queue import Job, SaveQueue
 from kvcodec.store.tiers import disk
@@ -74,6 +79,106 @@ def test_a_tier_misses_what_memory_evicted_before_it_caught_up(tmp_path, small, 
     slow = opened(tmp_path / "slow")
     assert (slow.lookup(IDS, salt="a"), slow.lookup(IDS, salt="b")) == (2 * SPAN, 256)
     assert store.stats().dropped == 6
+
+
+def test_blocking_puts_lose_nothing_on_a_slow_tier_behind_a_small_memory(
+    tmp_path, small, monkeypatch
+):
+    write, size = disk.DiskTier.write, chunk_bytes(small)
+    monkeypatch.setattr(disk.DiskTier, "write", lambda *a: time.sleep(0.005) or write(*a))
+    tiers = [f"memory://?max_bytes={9 * size}", tmp_path]
+    with opened(tiers, queue_bytes=size) as store, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda salt: store.put(IDS, small, salt=salt), range(8)))
+    assert len(files(tmp_path)) == 64
+
+
+def test_a_head_that_is_written_late_displaces_its_tail(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(writing, "LARGE_ENTRY_BYTES", 0)
+    write = disk.DiskTier.write
+
+    def head_last(tier, key, entry, use):
+        if not use.keys[key]:
+            wait_until(lambda: len(files(tmp_path)) == 3, 10)
+        return write(tier, key, entry, use)
+
+    monkeypatch.setattr(disk.DiskTier, "write", head_last)
+    with opened(tmp_path, max_bytes=int(3.3 * chunk_bytes(small))) as store:
+        store.put(IDS, small)
+    assert opened(tmp_path).lookup(IDS) == 3 * SPAN
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_a_queue_goes_on_after_ctrl_c_while_it_starts_a_thread(monkeypatch, has_started):
+    queue, done, start = SaveQueue(max_bytes=1), [], threading.Thread.start
+
+    def interrupted(thread):
+        if has_started:
+            start(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        queue.submit(Job(lambda: done.append(1)))
+    queue.flush()
+    queue.submit(Job(lambda: done.append(2)))
+    queue.flush()
+    assert done == [1, 2]
+
+
+@pytest.mark.parametrize("tokens", [2048, 40_000], ids=["within a slab", "beyond any"])
+def test_a_large_entry_evicts_little_more_than_it_needs(tokens, monkeypatch):
+    monkeypatch.setattr(host_pool, "_MAX_SLAB_BYTES", 1 << 20)
+    rows, budget = real(1, 40_001, 16), 12_000_000
+    caches = [KVCache([real(8, SPAN, 64, skip=salt)]) for salt in range(260)]
+    with opened("memory://", max_bytes=budget, lossless=True) as store:
+        for salt, chunk in enumerate(caches):
+            store.put(IDS[:SPAN], chunk, salt=salt)
+        held = [salt for salt in torch.randperm(260).tolist() if store.get(IDS, salt=salt)]
+        before, window = store.stats().bytes_stored, KVCache([rows[:, 1 : tokens + 1]], start=[1])
+        store.put(range(tokens + 1), window, salt="window")
+        assert_same(store.get(range(tokens + 1), salt="window"), window)
+        left = [salt for salt in held if store.lookup(IDS, salt=salt)]
+        assert left == held[-len(left) :]  # the most recently used
+        size, each = store.stats().bytes_stored - before, before / 260
+        assert (len(held) - len(left)) * each < 2 * size + (2 << 20 if tokens > 2048 else 4 * each)
+        for salt in left:
+            assert_same(store.get(IDS, salt=salt), caches[salt])
+        assert_pooled(store, budget)
+
+
+def assert_pooled(store, budget):
+    kept = store._stack.memories[0]._entries.values()
+    assert all(store._stack.pool.owns(each.data) for each in kept)
+    assert store.stats().host_bytes <= budget
+
+
+def test_what_is_read_while_the_pool_is_full_joins_the_pool(tmp_path, small):
+    with opened(tmp_path) as store:
+        for salt in range(4):
+            store.put(IDS, small, salt=salt)
+    budget = 9 * chunk_bytes(small)
+    with opened([f"memory://?max_bytes={budget}", tmp_path], queue_bytes=0) as store:
+        for salt in (0, 1, 2, 3, 3):
+            assert store.get(IDS, salt=salt).tokens == 256
+        assert store.stats().chunks_read["memory://"] == 8
+        assert_pooled(store, budget)
+
+
+def test_a_chunk_that_two_threads_put_counts_once(url, small, monkeypatch):
+    both, compress = threading.Barrier(2, timeout=10), chunks.compress_whole
+    monkeypatch.setattr(chunks, "compress_whole", lambda *a: (both.wait(), compress(*a))[1])
+    with opened(url) as store, ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(store.put, [IDS] * 2, [small] * 2)) == [256, 256]
+    assert store.stats().tokens_stored == 256
+
+
+def test_the_chunks_before_a_nan_are_saved(small, device):
+    cache = KVCache([small.keys[0].clone()])
+    cache.keys[0][0, 100, 0] = torch.nan
+    with opened("memory://") as store:
+        with pytest.raises(KVCodecError, match="NaN"):
+            store.put(IDS, moved(cache, device))
+        assert store.lookup(IDS) == 96
 
 
 def test_large_entries_are_written_side_by_side(tmp_path, small, monkeypatch):

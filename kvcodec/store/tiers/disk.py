@@ -44,6 +44,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _RETRIES_WHEN_FULL = 4  # Each evicts, so this bounds what is lost to a disk that stays full.
 # A step under the lock. It gets what `_locked` yields, and returns None if it must evict more.
 _Attempt: TypeAlias = Callable[[Record, list[str]], bool | None]
+_Spared: TypeAlias = Callable[[bytes], bool]  # tells the keys that a write must not evict
 
 
 def _cost(size: int) -> int:
@@ -168,17 +169,19 @@ class DiskTier(SharedTier):
             return False
         if time.monotonic() >= self._next_sweep:
             self._sweep()
+        # A later chunk may have been written sooner, and must then give way.
+        spared = use.needs_before(key)
         retries, evicted = 0, self.evicted
         while True:
             folder = self._folder_status()
             try:
                 with self._transit.incoming(entry.data.data, use.time_ns(key), folder) as incoming:
-                    stored = self._publish(incoming, path, cost, use, folder)
+                    stored = self._publish(incoming, path, cost, spared, folder)
                 break
             except OSError as error:
                 # On a full disk, old entries give way. One that a reader has open frees nothing.
                 retry = error.errno in _DISK_FULL and retries < _RETRIES_WHEN_FULL
-                if not retry or not self._free(cost, use, folder):
+                if not retry or not self._free(cost, spared, folder):
                     raise
                 retries += 1
         if self.evicted > evicted:
@@ -186,7 +189,7 @@ class DiskTier(SharedTier):
         return stored
 
     def _publish(
-        self, incoming: str, path: str, cost: int, use: PrefixUse, folder: os.stat_result
+        self, incoming: str, path: str, cost: int, spared: _Spared, folder: os.stat_result
     ) -> bool:
         """Makes room in the budget, and renames a written file. Returns False if there is none."""
 
@@ -195,36 +198,36 @@ class DiskTier(SharedTier):
                 return True
             if cost > record.budget:
                 return False
-            self._evict(record, record.used + cost - record.budget, use, outgoing)
+            self._evict(record, record.used + cost - record.budget, spared, outgoing)
             if record.is_wrong or record.used + cost > record.budget:
                 return None
             os.rename(incoming, path)
             record.account(cost)
             return True
 
-        return self._until_decided(attempt, use, folder)
+        return self._until_decided(attempt, spared, folder)
 
-    def _free(self, size: int, use: PrefixUse, folder: os.stat_result) -> bool:
+    def _free(self, size: int, spared: _Spared, folder: os.stat_result) -> bool:
         """Evicts `size` bytes, whatever the budget. Returns False if it cannot."""
 
         def attempt(record: Record, outgoing: list[str]) -> bool | None:
             nonlocal size
             if size > record.used:
                 return False
-            size -= self._evict(record, size, use, outgoing)
+            size -= self._evict(record, size, spared, outgoing)
             return True if size <= 0 else None
 
         self._sweep()
-        return self._until_decided(attempt, use, folder)
+        return self._until_decided(attempt, spared, folder)
 
-    def _until_decided(self, attempt: _Attempt, use: PrefixUse, folder: os.stat_result) -> bool:
+    def _until_decided(self, attempt: _Attempt, spared: _Spared, folder: os.stat_result) -> bool:
         """Repeats an attempt under the lock, and finds it more to evict without the lock."""
         listings, turnover_when_listed = 0, None
         while True:
             with self._locked(folder) as (record, outgoing):
                 if (outcome := attempt(record, outgoing)) is not None:
                     return outcome
-            if record.is_wrong or self._candidates.skip_to(partial(self._may_evict, use)):
+            if record.is_wrong or self._candidates.skip_to(partial(self._may_evict, spared)):
                 continue
             # If nothing has come or gone since a listing, another will not help.
             if record.turnover == turnover_when_listed or listings == _MAX_LISTINGS:
@@ -233,20 +236,20 @@ class DiskTier(SharedTier):
                 listings = 1 if outgoing else listings + 1
                 turnover_when_listed = record.turnover
 
-    def _may_evict(self, use: PrefixUse, candidate: Candidate) -> bool:
+    def _may_evict(self, spared: _Spared, candidate: Candidate) -> bool:
         try:
             unused = candidate.is_unused(os.lstat(self._path(candidate.key)).st_mtime_ns)
         except OSError:
             return False
-        return unused and candidate.key not in use.keys
+        return unused and not spared(candidate.key)
 
-    def _evict(self, record: Record, size: int, use: PrefixUse, outgoing: list[str]) -> int:
+    def _evict(self, record: Record, size: int, spared: _Spared, outgoing: list[str]) -> int:
         """Evicts up to a few entries, until `size` bytes are freed. Returns how many bytes were."""
         before = record.used
         for _ in range(_CANDIDATES_PER_LOCK):
             if before - record.used >= size or not (candidate := self._candidates.pop()):
                 break
-            if candidate.key not in use.keys:
+            if not spared(candidate.key):
                 path = self._path(candidate.key)
                 with contextlib.suppress(OSError):  # One that cannot go must not shield the others.
                     if candidate.is_unused((status := os.lstat(path)).st_mtime_ns):

@@ -2,8 +2,9 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
 from kvcodec.store.tiers.protocol import Allocate, PrefixUse, Tier, unpooled
 
@@ -47,21 +48,32 @@ class MemoryTier(Tier):
             self._entries[key], self._used = entry, self._used + cost
             return True
 
-    def evict_for(self, use: PrefixUse) -> bool:
-        """Evicts one entry for the sake of a prefix. Returns False if only its own are left."""
+    def evict_for(self, use: PrefixUse) -> int:
+        """Evicts one entry for a prefix, and returns its size, or 0 if only its own are left."""
         with self._lock:
             return self._evict(use)
 
-    def _evict(self, use: PrefixUse) -> bool:
+    def _evict(self, use: PrefixUse) -> int:
         self._promote(use.keys)
         if not self._entries or (oldest := next(iter(self._entries))) in use.keys:
-            return False
-        self._pop(oldest)
+            return 0
         self.evicted += 1
-        return True
+        return self._pop(oldest)
 
-    def _pop(self, key: bytes) -> None:
-        self._used -= _cost(self._entries.pop(key))
+    def _pop(self, key: bytes) -> int:
+        self._used -= _cost(entry := self._entries.pop(key))
+        return entry.size
+
+    def keys_where(self, matches: Callable[[Bytes], bool]) -> list[bytes]:
+        with self._lock:
+            entries = list(self._entries.items())
+        return [key for key, entry in entries if matches(entry.data)]
+
+    def replace(self, key: bytes, entry: Entry, copy: Entry) -> None:
+        """Keeps a copy in an entry's place, unless that is gone."""
+        with self._lock:
+            if self._entries.get(key) is entry:
+                self._entries[key] = copy
 
     def touch(self, use: PrefixUse) -> None:
         with self._lock:

@@ -37,6 +37,11 @@ class PrefixUse:
         self._started_ns = time.time_ns()
         self.refused: set[Tier] = set()
 
+    def needs_before(self, key: bytes) -> Callable[[bytes], bool]:
+        """Returns a test for the keys without which this one's entry would be useless."""
+        index = self.keys[key]
+        return lambda other: self.keys.get(other, index + 1) <= index
+
     def time_ns(self, key: bytes) -> int:
         """Returns a time of last use in ns since 1970, which is slightly earlier for later keys."""
         return self._started_ns - _TIME_STEP_NS * self.keys[key]
@@ -87,7 +92,7 @@ class Tier(Protocol):
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
         """Stores an entry, unless the key has one. Returns False if there is no room for it.
 
-        It may evict other entries, but none of the same prefix, whose keys `use` has.
+        It may evict other entries, but no earlier one of the same prefix, whose keys `use` has.
         """
 
     def touch(self, use: PrefixUse) -> None:
