@@ -55,7 +55,7 @@ def under_multi_connector(directory, parents_policy, childs_policy):
     }
 
 
-def run(directory, steps, model=SMOLLM, setting=None, launcher=(), **engine):
+def run(directory, steps, model=SMOLLM, setting=None, launcher=(), in_process=False, **engine):
     """Starts vLLM on the store in `directory`, and returns each step's results and the log."""
     engine = {
         "model": model,
@@ -73,9 +73,14 @@ def run(directory, steps, model=SMOLLM, setting=None, launcher=(), **engine):
     }
     job = directory / "job.json"
     job.write_text(json.dumps({"engine": engine, "steps": steps}))
+    variables = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", **os.environ}
+    if engine.get("async_scheduling"):
+        variables["TEST_ASYNC_SCHEDULING"] = "1"
+    if in_process:
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     done = subprocess.run(
         [sys.executable, *launcher, Path(__file__).parent / "vllm_driver.py", job],
-        env={"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", **os.environ},
+        env=variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -175,7 +180,10 @@ def tiny(tmp_path_factory):
     return {"model": str(directory), "skip_tokenizer_init": True}
 
 
-@pytest.fixture(scope="module", params=["one worker", "MultiConnector on two", "external_launcher"])
+@pytest.fixture(
+    scope="module",
+    params=["one worker", "in process", "MultiConnector on two", "external_launcher"],
+)
 def crowded(request, tiny, tmp_path_factory):
     """Returns the results of an engine whose saves are slow, and whose blocks are all in demand."""
     directory, one = tmp_path_factory.mktemp("crowded"), [prompt(0)]
@@ -194,6 +202,7 @@ def crowded(request, tiny, tmp_path_factory):
         "recomputed": [prompt(10, cache_salt="new")],
     }
     engine = tiny | {"disable_log_stats": False, "async_scheduling": True}
+    engine["in_process"] = request.param == "in process"
     if request.param == "MultiConnector on two":
         transfer = under_multi_connector(directory, "recompute", "fail")
         engine |= {"kv_transfer_config": transfer, "tensor_parallel_size": 2}
@@ -225,13 +234,21 @@ def test_hits_outlast_a_pause_unless_the_weights_change_and_saves_outlast_a_shut
     steps = {"slow": ["slow_down", 0.5], "first": ["generate", one]}
     for name, factor in {"same": 1, "changed": 2, "still changed": 1, "changed back": 0.5}.items():
         steps |= {f"pause before {name}": ["pause", factor], name: one}
+    steps |= {"retrain": ["retrain", 4], "retrained": one, "restore": ["retrain", 0.25]}
     results = run(tmp_path, steps | {"last": ["generate", last]}, **tiny)
     for name in ("same", "still changed", "changed back"):
         assert cached(results[name]) == [3 * CHUNK]
-    assert cached(results["changed"]) == [0]
+    assert cached(results["changed"] + results["retrained"]) == [0, 0]
     assert_same_answers(results["same"] + results["changed back"], results["first"] * 2)
     assert_same_answers(results["still changed"], results["changed"])
-    assert len(list(tmp_path.rglob("*.kvs"))) == 3 * 3  # two versions of one prompt, and the last
+    assert len(list(tmp_path.rglob("*.kvs"))) == 4 * 3  # three versions of one prompt, and the last
+
+
+def test_nothing_that_follows_a_failed_forward_pass_is_saved(tiny, tmp_path):
+    steps = {"crash": ["crash", [prompt(0, 470)], 2]}
+    assert run(tmp_path, steps, async_scheduling=True, **tiny)["crash"] == "EngineDeadError"
+    starts = [b'"start"' in path.read_bytes()[:4096] for path in tmp_path.rglob("*.kvs")]
+    assert sorted(starts) == [False, True]  # the two chunks of the first pass
 
 
 def test_bad_settings_are_refused_with_the_config_before_any_model_is_loaded(tiny, tmp_path):

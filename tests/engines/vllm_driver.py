@@ -3,6 +3,7 @@
 A step is a batch of requests, or the name of a function below and its arguments.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -14,8 +15,19 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
+from vllm.platforms.cpu import CpuPlatform
 
 from kvcodec.store.tiers.disk import DiskTier
+
+# The CPU build turns asynchronous scheduling off, although it works there.
+if os.environ.get("TEST_ASYNC_SCHEDULING"):
+    check = CpuPlatform.check_and_update_config
+
+    def check_and_keep_async(config):
+        check(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = staticmethod(check_and_keep_async)
 
 
 class Probe:
@@ -34,6 +46,18 @@ class Probe:
             return holds(tier, keys)
 
         DiskTier.holds = slowly
+
+    def is_async(self):
+        return self.vllm_config.scheduler_config.async_scheduling
+
+    def fail_in_pass(self, number):
+        passes = itertools.count(1)
+
+        def fail(*_):
+            if next(passes) == number:
+                raise torch.OutOfMemoryError
+
+        self.get_model().model.layers[0].register_forward_pre_hook(fail)
 
     @torch.inference_mode()
     def scale_a_weight(self, factor):
@@ -89,6 +113,20 @@ def pause(llm, factor):
     client.call_utility("resume_scheduler")
 
 
+def retrain(llm, factor):
+    """Changes a weight without a pause, and then resets only vLLM's own cache."""
+    llm.collective_rpc("scale_a_weight", args=(factor,))
+    assert llm.reset_prefix_cache()
+
+
+def crash(llm, batch, number):
+    llm.collective_rpc("fail_in_pass", args=(number,))
+    try:
+        generate(llm, batch)
+    except Exception as error:
+        return type(error).__name__
+
+
 def slow_down(llm, seconds):
     llm.collective_rpc("slow_down_saves", args=(seconds,))
 
@@ -102,6 +140,7 @@ if __name__ == "__main__":
     path = Path(sys.argv[1])
     job = json.loads(path.read_text())
     llm = LLM(**job["engine"], worker_extension_cls="vllm_driver.Probe")
+    assert llm.collective_rpc("is_async")[0] == job["engine"].get("async_scheduling", False)
     results = {name: take(llm, step) for name, step in job["steps"].items()}
     if not job["engine"].get("disable_log_stats", True):
         counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}

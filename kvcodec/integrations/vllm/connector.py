@@ -1,6 +1,5 @@
 """Implements vLLM's connector interface by handing each call to a `Scheduler` or a `Worker`."""
 
-import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -28,6 +27,7 @@ from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.scheduling import Scheduler
 from kvcodec.integrations.vllm.settings import ConnectorSettings, check_failure_policy
 from kvcodec.integrations.vllm.startup import outermost_config
+from kvcodec.integrations.vllm.steps import StepWatch
 from kvcodec.integrations.vllm.weights import Weights, models_with
 from kvcodec.integrations.vllm.worker import Worker
 
@@ -90,7 +90,7 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         self._name = repr((transfer.engine_id, transfer.kv_connector_extra_config))
         self._worker: Worker | None = None
         self._lockstep: Lockstep | None = None
-        self._jobs = Jobs()
+        self._jobs, self._steps = Jobs(), StepWatch()
         self._bad_blocks: set[int] = set()
         # An engine in its caller's process goes to sleep without finishing its steps, and vLLM 0.32
         # does not tell the workers before it unmaps their pages.
@@ -113,13 +113,13 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def bind_gpu_block_pool(self, gpu_block_pool: "BlockPool") -> None:
         config, pool = self._vllm_config, gpu_block_pool
         self._holds = Holds(pool, self._settings.workers)
-        # vLLM has no hook before a reset, which would fail for as long as a save is under way.
-        pool.reset_prefix_cache = partial(self._holds.reset_despite, pool.reset_prefix_cache)
         # With both of its caches off, vLLM names images by a counter and not by their content.
         media = config.model_config.multimodal_config
         caches_media = bool(media and media.mm_processor_cache_gb)
         hashed = config.cache_config.enable_prefix_caching or caches_media
         self._scheduler = Scheduler(self._settings, Prompts(media_are_hashed=hashed), self._holds)
+        # vLLM has no hook for a reset of its own cache, which would fail during any save.
+        pool.reset_prefix_cache = partial(self._scheduler.reset_pool, pool.reset_prefix_cache)
         if other_half := _unclaimed.pop(self._name, None):
             other_half._local_scheduler = self._scheduler
             self._scheduler.local_worker = other_half._worker
@@ -151,7 +151,10 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def has_pending_push_work(self) -> bool:
         """Keeps the engine stepping until the saves end, also before it pauses or shuts down."""
-        return bool(self._holds)
+        return self._scheduler.has_work()
+
+    def has_pending_block_frees(self) -> bool:
+        return self._holds.will_soon_free_blocks()
 
     def request_finished(self, request: "Request", block_ids: list[int]) -> tuple[bool, None]:
         self._scheduler.finished(request.request_id)
@@ -197,7 +200,8 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
             self._allowance.claim()
 
     def bind_connector_metadata(self, connector_metadata: ToWorkers) -> None:
-        self.wait_for_save()  # in case vLLM left that out of the last step, whose blocks are held
+        self._steps.begin()
+        self._start_saves()  # in case vLLM did not finalise the last step, whose blocks are held
         super().bind_connector_metadata(connector_metadata)
         self._jobs = connector_metadata.jobs
         if self._lockstep is not None:
@@ -214,9 +218,15 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         """Does nothing. All layers are saved together, which also works with full CUDA graphs."""
 
     def wait_for_save(self) -> None:
+        self._steps.end_forward()
+        self._start_saves()
+
+    def get_kv_connector_stats(self) -> None:
+        self._steps.end_forward()  # With a draft model, `wait_for_save` comes later or not at all.
+
+    def _start_saves(self) -> None:
         jobs, self._jobs = self._jobs, Jobs()
-        # vLLM also calls this when the model has raised half-way.
-        self._registered.after_forward(jobs, computed=sys.exception() is None)
+        self._registered.after_forward(jobs, computed=self._steps.all_sound)
         if self._sleeps_unannounced and jobs.saves:
             self._registered.leave_pages()
 

@@ -103,9 +103,13 @@ class Prompts:
     def __init__(self, *, media_are_hashed: bool) -> None:
         self.epoch = ""
         self._media_are_hashed = media_are_hashed
-        # Both are by an adapter's path and number. A digest of None marks an adapter as refused.
-        self._file_stamps: dict[tuple[str, int], object] = {}
-        self._digests: dict[tuple[str, int], str | None] = {}
+        # Both are by an adapter's number, as in vLLM. A digest of None marks one as refused.
+        self._file_stamps: dict[int, object] = {}
+        self._digests: dict[int, str | None] = {}
+
+    def knows_adapter(self, lora: "LoRARequest") -> bool:
+        """Tells whether it is sure which weights vLLM has under this adapter's number."""
+        return self._adapter_digest(lora) is not None
 
     def of(self, request: "Request") -> Prompt | None:
         """Returns None for a request whose inputs cannot be told from those of another."""
@@ -128,9 +132,9 @@ class Prompts:
     def _adapter_digest(self, lora: "LoRARequest") -> str | None:
         """Hashes a LoRA adapter's files.
 
-        Once they change, the result is None for good, since vLLM may hold either version.
+        Once they or their path change, the result is None for good, as vLLM may hold either.
         """
-        name = (lora.lora_path, lora.lora_int_id)
+        name = lora.lora_int_id
         try:
             directory = _directory(lora.lora_path)
             files = [*_weight_files(directory), directory / "adapter_config.json"]
@@ -139,7 +143,7 @@ class Prompts:
                 self._file_stamps[name], self._digests[name] = stamps, _digest(files)
             if stamps == self._file_stamps.get(name):
                 return self._digests[name]
-            reason = "its files changed while it was in use"
+            reason = "its files, or their path, changed while its number was in use"
         except (OSError, KVCodecError) as error:
             reason = str(error)
         if self._digests.get(name, "") is not None:  # each adapter is reported once

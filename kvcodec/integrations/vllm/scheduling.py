@@ -45,6 +45,7 @@ class _RequestState:
     held: int = 0  # tokens that vLLM had when it last asked for a match
     loaded: int = 0  # where its load should end, until the request runs and shows where it did
     saved: int = 0  # tokens that the store has, or that the workers have been asked to save
+    may_save: bool = True
     prompt_number: int | None = None  # set while the workers keep the prompt
 
 
@@ -64,6 +65,7 @@ class Scheduler:
         self._serial_numbers = itertools.count()
         self._epoch = Epoch(settings.workers)
         self._jobs = Jobs()
+        self._checks_at_once = False  # the weights, rather than before the next request
         self._was_idle = True  # the last step computed nothing
         self._wait_left = _LOOKUP_WAIT_SECONDS  # in this step
 
@@ -117,6 +119,8 @@ class Scheduler:
     ) -> Jobs:
         """Returns this step's jobs, given the `counts` of tokens that requests are to compute."""
         self._ask_local_worker()
+        if self._checks_at_once and self._knows_the_weights():
+            self._checks_at_once = False
         if self._settings.saves:
             for request_id, count in counts.items():
                 if state := self._requests.get(request_id):
@@ -138,8 +142,25 @@ class Scheduler:
         A request that is running saves nothing more, unless vLLM starts it over.
         """
         self._epoch.reset()
+        self._checks_at_once, self._jobs.weights_check = False, None
         for request_id in list(self._requests):
             self.finished(request_id)
+
+    def reset_pool(self, reset_prefix_cache: Callable[[], bool]) -> bool:
+        """Runs vLLM's reset of its own cache, which users call once they have changed weights.
+
+        The weights are then checked at once, unless a pause has put that off: they may be asleep.
+        """
+        if not self._holds.reset_despite(reset_prefix_cache):
+            return False
+        is_awake = self._epoch.name is not None or self._checks_at_once
+        self.reset()
+        self._checks_at_once = is_awake
+        return True
+
+    def has_work(self) -> bool:
+        """Tells whether the engine must take steps, even without a request."""
+        return bool(self._holds) or self._checks_at_once
 
     def _knows_the_weights(self) -> bool:
         if self._epoch.name is None:
@@ -153,10 +174,18 @@ class Scheduler:
     def _state_of(self, request: "Request") -> _RequestState:
         if request.request_id not in self._requests:
             length, chunk = request.num_prompt_tokens, self._settings.chunk_tokens
+            self._notice_adapter(request)
             prompt = self._prompts.of(request) if length >= chunk else None
             whole_chunks = None if prompt is None else prompt.first(length - length % chunk)
             self._requests[request.request_id] = _RequestState(request, whole_chunks)
         return self._requests[request.request_id]
+
+    def _notice_adapter(self, request: "Request") -> None:
+        """Stops the saves of running requests whose adapter this one may replace."""
+        if (lora := request.lora_request) and not self._prompts.knows_adapter(lora):
+            for state in self._requests.values():
+                if (own := state.request.lora_request) and own.lora_int_id == lora.lora_int_id:
+                    state.may_save = False
 
     def _drop_ticket(self, state: _RequestState) -> None:
         if state.ticket is not None:
@@ -181,7 +210,7 @@ class Scheduler:
         self, state: _RequestState, count: int, blocks_of: Callable[[str], Sequence["KVCacheBlock"]]
     ) -> None:
         """Queues a save of the chunks that are complete once `count` more tokens are computed."""
-        if state.prompt is None:
+        if state.prompt is None or not state.may_save:
             return
         chunk, block_size = self._settings.chunk_tokens, self._settings.block_size
         computed = state.request.num_computed_tokens

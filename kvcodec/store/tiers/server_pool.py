@@ -49,6 +49,7 @@ class ConnectionPool:
                 return self._on_a_connection(address, commands)
             except TimeoutError:
                 self._timed_out_at[address] = time.monotonic()
+                self.disconnect(address)  # A firewall may have dropped the idle ones too.
                 raise
             except (ValueError, OverflowError) as error:  # The reply or the address is malformed.
                 raise ConnectionError(str(error)) from None

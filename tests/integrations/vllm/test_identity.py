@@ -166,7 +166,7 @@ def test_an_adapter_is_known_by_its_settings_too(tmp_path):
     prompts, one, two = (
         Prompts(media_are_hashed=True),
         adapter(tmp_path / "1", b"1"),
-        adapter(tmp_path / "2", b"1"),
+        adapter(tmp_path / "2", b"1", number=2),
     )
     (tmp_path / "2/adapter_config.json").write_text('{"lora_alpha": 2}')
     assert prompts.of(request(lora_request=one)).salt != prompts.of(request(lora_request=two)).salt

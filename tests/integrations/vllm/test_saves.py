@@ -4,7 +4,7 @@ import pickle
 import threading
 
 import pytest
-from support.vllm import BlockPool, request, settings
+from support.vllm import BlockPool, adapter, request, settings
 from support.vllm_engine import FROM, TO
 
 from kvcodec.integrations.vllm import worker as worker_module
@@ -12,6 +12,7 @@ from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompts
 from kvcodec.integrations.vllm.messages import Answer, Report
 from kvcodec.integrations.vllm.scheduling import Scheduler
+from kvcodec.integrations.vllm.steps import StepWatch
 from kvcodec.store.tiers.disk import DiskTier
 
 
@@ -155,6 +156,56 @@ def test_sleep_and_shutdown_wait_for_the_saves(start, stall, method):
     engine, again = start(), request("b")
     engine.load(again, engine.match(again))
     assert engine.restored() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("runner", ["calls its hooks", "skips its hooks"])
+def test_no_step_is_sound_after_one_that_raised(runner):
+    steps = StepWatch()
+
+    def step(error=None):
+        steps.begin()
+        try:
+            if error:
+                raise error
+        finally:
+            if not error or runner == "calls its hooks":
+                steps.end_forward()
+
+    try:
+        raise KeyError("the caller's own")
+    except KeyError:
+        step()
+    step()
+    assert steps.all_sound
+    with pytest.raises(MemoryError):
+        step(MemoryError())
+    step()
+    assert not steps.all_sound
+
+
+def test_an_adapters_number_that_gets_another_path_saves_and_loads_nothing(start, tmp_path):
+    first, second = (adapter(tmp_path / name, name.encode()) for name in "12")
+    engine, running = start(), request(lora_request=first)
+    engine.match(running)
+    assert run(engine, running, [32]) == [(0, 32)]
+    engine.compute(request("b", lora_request=second))
+    assert run(engine, running, [68]) == [None]
+    assert engine.match(request("c", lora_request=adapter(tmp_path / "2", b"2", number=2))) == 0
+
+
+def test_shared_blocks_count_once_and_only_timely_saves_are_waited_for(monkeypatch):
+    pool = BlockPool(16)
+    holds, blocks = Holds(pool, workers=1), pool.blocks[1:4]
+    pool.touch(blocks)  # for the request
+    numbers = [holds.add(blocks), holds.add(blocks)]
+    assert holds.room == 5 and not holds.will_soon_free_blocks()
+    pool.free_blocks(blocks)
+    holds.release(numbers[:1])
+    assert holds.room == 5 and holds.will_soon_free_blocks()
+    monkeypatch.setattr("kvcodec.integrations.vllm.holds._USUAL_SECONDS", -1)
+    assert not holds.will_soon_free_blocks()
+    holds.release(numbers[1:])
+    assert holds.room == 8
 
 
 def test_vllms_reset_sees_no_holds_and_leaves_them_in_place():

@@ -27,6 +27,22 @@ def test_hits_follow_the_weights_across_resets(start, options):
     assert [hit_after_setting(value) for value in (2, 3, 1)] == [64, 0, 96]
 
 
+@pytest.mark.parametrize("options", [{"ranks": 2}, {"local": True}])
+def test_a_reset_of_vllms_own_cache_checks_the_weights_at_once_unless_asleep(start, options):
+    engine = start(**options)
+    scheduler, weight = engine.scheduler, engine.models[-1].weight.data
+    engine.compute(request())
+    for value, hit in [(2, 0), (1, 96)]:
+        weight[0] = value
+        assert scheduler.reset_pool(lambda: True) and scheduler.has_work()
+        engine.until(lambda: None if scheduler.has_work() else True)
+        assert engine.match(request("b")) == hit
+    scheduler.reset_pool(lambda: True)
+    scheduler.reset()  # as `sleep` does
+    scheduler.reset_pool(lambda: True)
+    assert not scheduler.has_work() and engine.step().weights_check is None
+
+
 def test_a_request_saves_nothing_after_a_reset_until_it_starts_over(start):
     engine, running = start(), request()
     engine.match(running)
