@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support.caches import ROOT, moved, real, same_bits
+from support.servers import wait_until
 from support.sliding import LONG, wrapped
 from support.stores import IDS, files, head, opened, pages, stacked
 
@@ -131,8 +132,7 @@ def test_it_follows_the_callers_stream_without_waiting_for_it(small):
                 pool[:, :, slots // 16, :, slots % 16] = expected.movedim(3, 0)
                 pending = store.put_async(IDS, cache, slots=slots, salt=turn)
                 assert not (turn and (pending.done() or stream.query()))  # The first loads kernels.
-            while not pending.done():
-                pass
+            wait_until(pending.done, 30)
             pool.fill_(torch.nan)
             assert same_bits(stacked(store.get(IDS, salt=turn)), expected)
 

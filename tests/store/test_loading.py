@@ -115,7 +115,7 @@ def test_an_entry_that_was_read_joins_the_memory_tier_as_it_is(tmp_path, small, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("setting", [{}, {"lossless": True}], ids=str)
-def test_gpu_memory_does_not_grow_with_the_prompt(url, setting):
+def test_gpu_memory_does_not_grow_with_the_prompt(url, setting, no_collector):
     tokens, limit = 40_960, 40 << 20
     arrays = [real(8, 256, 128, skip=n).bfloat16().cuda().repeat(1, 160, 1) for n in range(16)]
     cache = moved(KVCache(arrays[:8], arrays[8:]), "cuda")

@@ -257,7 +257,7 @@ def test_saves_and_loads_keep_their_place_in_a_busy_stream():
                 pages.copy_(computed[name])
             save(worker, FROM)
             while not worker.take_report().released:  # until then, the scheduler holds the blocks
-                pass
+                time.sleep(0.001)
             for pages in layers.values():
                 pages.zero_()
             worker.store.flush()
