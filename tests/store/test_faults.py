@@ -13,10 +13,20 @@ import pytest
 import torch
 from support import servers
 from support.caches import ROOT, assert_same, moved, real, same_bits
-from support.stores import IDS, SPAN, chunk_bytes, files, head, opened, pages, rows, stacked
+from support.stores import (
+    IDS,
+    SPAN,
+    chunk_bytes,
+    files,
+    head,
+    live_entries,
+    opened,
+    pages,
+    rows,
+    stacked,
+)
 
 from kvcodec import KVCache, KVCodecError
-from kvcodec.store.entry import Entry
 from kvcodec.store.tiers import disk
 
 
@@ -122,6 +132,7 @@ def test_ten_thousand_puts_and_gets_keep_memory_flat(device, caplog):
         pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
         return torch.tensor([resident, pinned, torch.cuda.memory_allocated()])
 
+    earlier = live_entries()
     with opened("memory://", max_bytes=budget, lossless=True) as store:
         for turn in range(turns):
             store.put(ids, cache, salt=turn)
@@ -130,7 +141,7 @@ def test_ten_thousand_puts_and_gets_keep_memory_flat(device, caplog):
             if turn == turns // 5:
                 before = held()
         assert (held() - before).max() < 0.1 * store.stats().bytes_stored
-        kept = [each for each in gc.get_objects() if type(each) is Entry]
+        kept = [each for each in live_entries() if each not in earlier]
         assert 0.9 * budget < sum(each.size for each in kept) <= store.stats().host_bytes <= budget
         assert device == "cpu" or all(torch.from_numpy(each.data).is_pinned() for each in kept)
     assert not caplog.records

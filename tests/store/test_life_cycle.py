@@ -13,16 +13,11 @@ from support import servers
 from support.caches import moved
 from support.servers import Server, wait_until
 from support.sliding import LONG, wrapped
-from support.stores import IDS, files, opened
+from support.stores import IDS, files, live_entries, opened
 
 from kvcodec import KVCache
 from kvcodec.container import Header, header
 from kvcodec.runtime import cuda
-from kvcodec.store.entry import Entry
-
-
-def live_entries():
-    return [each for each in gc.get_objects() if issubclass(type(each), Entry)]
 
 
 def wait_for_the_saving_thread():

@@ -1,5 +1,6 @@
 """Sound entries are never lost, and one put after damage makes a prefix whole."""
 
+import copy
 import errno
 import os
 import shutil
@@ -202,7 +203,7 @@ def test_a_chunk_is_kept_if_resources_to_read_it_run_out(tmp_path, small, monkey
 )
 def test_running_out_of_memory_is_not_damage(tmp_path, monkeypatch, cache, error):
     def fail(*_, **__):
-        raise error
+        raise copy.copy(error)  # The parameter outlives the test, and so would its traceback.
 
     with stored(tmp_path, cache) as store:
         with monkeypatch.context() as patch:

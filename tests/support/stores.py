@@ -1,5 +1,6 @@
 """Small stores, and ways to damage their entries."""
 
+import gc
 import os
 
 import numpy as np
@@ -28,6 +29,11 @@ def head(cache, t1, t0=0):
 def files(folder):
     """Lists a directory's entries, most recently used first, which for one prefix is in order."""
     return sorted((folder / "entries").iterdir(), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def live_entries():
+    """Lists every entry in the process, with any that earlier tests left."""
+    return [each for each in gc.get_objects() if issubclass(type(each), Entry)]
 
 
 def pages(device, fill=torch.nan):
