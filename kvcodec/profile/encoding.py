@@ -17,6 +17,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.profile.ambient import plain_torch
 from kvcodec.profile.quantising import AXES_AT_A_TIME, is_within, quantise
 from kvcodec.profile.rows import rows_of
+from kvcodec.runtime.arithmetic import ceil_div, round_up
 from kvcodec.runtime.arrays import device_of
 from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv2.coder import runs_with_tables, surveys
@@ -30,6 +31,7 @@ _ROUNDS_BACK_FROM_FP16 = 500  # below this, fp16 is off by less than TKV2's roun
 # For the choice of small rows, a profile's step of 1 counts as this step of TKV2: its default,
 # which does about as much harm.
 _STEP_IN_SPREADS = 0.25
+_CONVERTED_VALUES = 1 << 21  # of a matrix at a time, which is 17 MB in f64
 
 
 class ProfileEncoder:
@@ -92,11 +94,11 @@ class ProfileEncoder:
             x = ((x - means[layer]) / step).double()
             if self._has_first_position:  # the model leans on it so hard that it is kept
                 x[:, 0] = 0
-            own = matrices[layer].to(device, torch.float64)
-            reduced = torch.cat([x[..., :0], *earlier], 2) @ own.reduce
-            guess = reduced @ own.expand[: own.rank]
-            values, table = quantise(((x - guess) @ analysis[layer].double()).float())
-            held = guess + values[..., : x.shape[2]].double() @ own.axes[: values.shape[2]]
+            own = matrices[layer]
+            reduced = _product(torch.cat([x[..., :0], *earlier], 2), own.reduce)
+            guess = _product(reduced, own.expand[: own.rank])
+            values, table = quantise(_product(x - guess, analysis[layer]).float())
+            held = guess + _product(values[..., : x.shape[2]].double(), own.axes[: values.shape[2]])
             if not all(is_within(each, _FP16_RANGE) for each in (reduced, held)):
                 raise TooFine
             earlier = [*earlier, held][-profile.depth :]
@@ -104,6 +106,21 @@ class ProfileEncoder:
             coefficients.append(values.half() if fits_fp16 else values.contiguous())
             tables.append(table)
         return coefficients, tables, first_rows
+
+
+def _product(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Returns `x @ matrix` in f64, which `x` is in.
+
+    The matrix is converted some columns at a time. Whole, one layer's matrices would take 180 MB in
+    f64 at Llama-3-8B's shape, which is more than a serving engine leaves for a save.
+    """
+    out = x.new_empty(*x.shape[:2], matrix.shape[1])
+    values = max(x.numel(), _CONVERTED_VALUES)  # long caches keep their large, faster products
+    columns = round_up(ceil_div(values, max(len(matrix), 1)), AXES_AT_A_TIME)
+    targets = out.flatten(0, 1).split(columns, 1)
+    for part, target in zip(matrix.split(columns, 1), targets, strict=True):
+        torch.mm(x.flatten(0, 1), part.double(), out=target)
+    return out
 
 
 def _layers(profile: "Profile", sources: Sequence[Source], device: str) -> Iterator[torch.Tensor]:

@@ -179,13 +179,7 @@ class Profile:
         """Returns the inverse of each layer's axes, as they were rounded for the file."""
 
         def invert() -> list[torch.Tensor]:
-            found = [
-                torch.linalg.inv_ex(each.axes.double())
-                for each in self.matrices(device, torch.float16)
-            ]
-            if any(singular for _, singular in found):
-                raise KVCodecError("the profile's axes cannot be inverted; calibrate it again")
-            return [inverse.float() for inverse, _ in found]
+            return [_inverse(each.axes) for each in self.matrices(device, torch.float16)]
 
         return self._kept("analysis", device, invert)
 
@@ -196,6 +190,14 @@ class Profile:
                 torch.cuda.current_stream(device).synchronize()
             self._copies.setdefault((name, device), made)  # another thread's may be in use
         return self._copies[name, device]
+
+
+def _inverse(axes: torch.Tensor) -> torch.Tensor:
+    inverse: torch.Tensor
+    inverse, singular = torch.linalg.inv_ex(axes.double())
+    if singular:
+        raise KVCodecError("the profile's axes cannot be inverted; calibrate it again")
+    return inverse.float()
 
 
 def _checked_curve(curve: list[list[object]]) -> list[list[float]]:

@@ -8,7 +8,7 @@ from kvcodec import KVCache, Profile
 from kvcodec.cache import keys_and_values
 
 
-def random_profile(cache, depth=2):
+def random_profile(cache, depth=2, max_rank=16):
     """Its predictions are noise, which costs bits but must decode like any other.
 
     At the default `kl`, its error on values with a spread of 1 is about 0.1.
@@ -28,7 +28,7 @@ def random_profile(cache, depth=2):
     tensors = {"mean": noise(100, columns[-1])[0].clone()}
     for layer, width in enumerate(widths):
         earlier = columns[layer] - columns[max(layer - depth, 0)]
-        rank = min(width // 2, 16) if earlier else 0
+        rank = min(width // 2, max_rank) if earlier else 0
         axes = 0.3 * torch.eye(width)[torch.randperm(width, generator=generator)]
         tensors[f"layers.{layer}.reduce"] = noise(earlier, rank).half()
         tensors[f"layers.{layer}.expand"] = torch.cat([noise(rank, width) / 2, axes]).half()
