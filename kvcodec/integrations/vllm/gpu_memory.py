@@ -14,6 +14,7 @@ logger = logging.getLogger("kvcodec.vllm")
 BYTES_PER_TRANSFER = 125_000_000  # one save and one load run at a time
 _WORKING_BYTES = 256_000_000  # those two, and the allocator's rounding
 _LEFT_OUTSIDE_TORCH = 128 << 20  # for kernels that are loaded late, and for NCCL
+REMEDY = "set --gpu-memory-utilization to 0.95 or less, or lower --kv-cache-memory-bytes"
 
 
 class GPUAllowance:
@@ -49,7 +50,7 @@ class GPUAllowance:
             missing = self._needed - granted if self._fills_device else 0
         if missing > 0:
             logger.warning(
-                "kvcodec lacks %d MB of GPU memory, so a full batch may run out; "
-                "set --gpu-memory-utilization to 0.95 or less, or lower --kv-cache-memory-bytes",
+                "kvcodec lacks %d MB of GPU memory, so a full batch may run out; %s",
                 missing // 1_000_000 + 1,
+                REMEDY,
             )

@@ -16,7 +16,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from kvcodec.integrations.vllm.gpu_memory import BYTES_PER_TRANSFER
+from kvcodec.errors import KVCodecError
+from kvcodec.integrations.vllm.gpu_memory import BYTES_PER_TRANSFER, REMEDY
 from kvcodec.integrations.vllm.identity import Prompt
 from kvcodec.integrations.vllm.messages import (
     Answer,
@@ -212,8 +213,11 @@ class Worker:
         return Loaded(load.request_id, bad_blocks=bad, start_over=False)
 
     def _warm_up(self, pages_ready: torch.cuda.Event | None) -> None:
-        with self._on_own_stream(after=pages_ready):
-            self.store.warm_up(self._pages)
+        try:
+            with self._on_own_stream(after=pages_ready):
+                self.store.warm_up(self._pages)
+        except torch.OutOfMemoryError as error:  # a profile's matrices can take gigabytes
+            raise KVCodecError(f"kvcodec has too little GPU memory to start; {REMEDY}") from error
 
     @contextlib.contextmanager
     def _on_own_stream(self, after: torch.cuda.Event | None) -> Iterator[None]:

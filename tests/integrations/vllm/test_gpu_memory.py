@@ -4,8 +4,11 @@ from types import SimpleNamespace as Fields
 
 import pytest
 import torch
+from support.vllm import settings, start_worker
 
+from kvcodec import KVCache, KVCodecError
 from kvcodec.integrations.vllm.gpu_memory import GPUAllowance
+from kvcodec.store import chunk_store
 
 MIB, TOTAL, RESERVED = 1 << 20, 80 << 30, 16 << 30
 
@@ -53,3 +56,12 @@ def test_without_a_cap_none_is_set(gpu, caplog, free, warned):
     gpu.cap, gpu.free = TOTAL, free
     GPUAllowance("cuda", fills_device=False).claim()
     assert gpu.cap == TOTAL and ("lacks" in caplog.text) == warned
+
+
+def test_running_out_during_the_warm_up_names_the_flag(monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(chunk_store, "rehearse", run_out)
+    with pytest.raises(KVCodecError, match="--gpu-memory-utilization"):
+        start_worker(settings(), KVCache([torch.zeros(4, 2, 16, 8)]))
