@@ -59,15 +59,15 @@ def time_puts(store, name, source=paged, slots=slots, repeats=REPEATS):
     return statistics.median(flushes)
 
 
-def require_restored(store, lossless):
+def require_restored(store, lossless, salt=None):
     """Checks a hit, which also fills the pages for the puts."""
-    back = stacked(store.get(ids, device=device))
+    back = stacked(store.get(ids, device=device, salt=salt))
     require(back.shape == raw.shape, "the hit is short")
     for restored, original in zip(back.flatten(0, 1), raw.flatten(0, 1), strict=True):
         error = (restored.float() - original.float()).std() / original.float().std()
         require(bool(error <= (0 if lossless else 0.1)), f"the error is {error}")
     pool.fill_(torch.nan)
-    require(store.get_into(ids, *pages, slots=slots) == tokens, "the hit is short")
+    require(store.get_into(ids, *pages, slots=slots, salt=salt) == tokens, "the hit is short")
     rows = pool[:, :, slots // PAGE_SIZE, :, slots % PAGE_SIZE].movedim(0, 3)
     require(torch.equal(rows, back), "the pages differ")
     pool[:, :, slots // PAGE_SIZE, :, slots % PAGE_SIZE] = raw.movedim(3, 0)
@@ -106,6 +106,9 @@ def measure(url, lossless):
         require(
             stats.evicted > 0 and not stats.dropped, "nothing was evicted, or saves were dropped"
         )
+        require_restored(store, lossless, salt)
+        seconds = wall_time(partial(get_into, salt=salt), 15)
+        show("get_into scattered pages, with a full budget", seconds, uploading)
         if on_gpu:
             saving, loading = map(
                 gpu_memory, (partial(store.put, ids, cache, salt="x"), partial(get_into, salt="x"))

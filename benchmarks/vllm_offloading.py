@@ -3,9 +3,10 @@
 Usage: python benchmarks/vllm_offloading.py [--tests miss hit] [--settings file] [--help]
 
 Each figure stands beside that of a peer, which takes turns with kvcodec on the same card: vLLM with
-no connector for misses, and with its OffloadingConnector for hits. Misses are timed with room in
-the store, and again with its budget full. A whole run needs a card of 80 GB, 64 GB of host memory
-and 40 GB of disk. The exit status is 1 if a check failed or a figure is unsound.
+no connector for misses, and with its OffloadingConnector for hits. Both are timed with room in
+the store, and again with its budget full. The test "profile" measures only GPU memory. A whole run
+needs a card of 80 GB, 64 GB of host memory and 40 GB of disk. The exit status is 1 if a check
+failed or a figure is unsound.
 """
 
 import argparse
@@ -57,6 +58,7 @@ MISSES = {
     "long": Miss(122_880, peer_every=4),
 }
 HIT_REPEATS = 7
+PROFILE_STEPS = 3  # a prompt grows by a miss's length at a time, since a profile saves slowly
 
 
 def parse_options():
@@ -64,7 +66,7 @@ def parse_options():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     for flag, choices in {
-        "--tests": ("checks", "hit", *MISSES),
+        "--tests": ("checks", "hit", *MISSES, "profile"),
         "--settings": SETTINGS,
         "--budgets": ("roomy", "full"),
         "--peers": ("none", "offloading"),
@@ -76,7 +78,7 @@ def parse_options():
     add("--output", type=Path, default=Path("vllm-results"), help="for raw results and logs")
     add("--directory", help="where the file store goes; by default, among the temporary files")
     add("--engine", type=json.loads, default={}, metavar="JSON", help="more arguments for vllm.LLM")
-    add("--tiny", action="store_true", help="try the benchmark out, even on vLLM's CPU build")
+    add("--tiny", action="store_true", help="try it out; on the CPU, add --peers none")
     options = parser.parse_args()
     options.repeats = {test: int(n) for test, n in (each.split("=") for each in options.repeats)}
     if unknown := options.repeats.keys() - {"hit", *MISSES}:
@@ -159,6 +161,9 @@ class Benchmark:
             self.attempt("starting the peer", self.start, "none")
             for setting in options.settings:
                 self.attempt(f"misses, {setting}", self.time_misses, setting)
+        # This comes last, since cuBLAS keeps a workspace on the connector's stream from then on.
+        for preset in ("fast", "small") if "profile" in options.tests else ():
+            self.attempt(f"profile, {preset}", self.measure_profile, preset)
 
     # The engines and the record.
 
@@ -219,7 +224,7 @@ class Benchmark:
 
     # The store.
 
-    def open_store(self, setting, max_bytes, *, timed=True):
+    def open_store(self, setting, max_bytes, *, timed=True, preset=None):
         """Gives the engine an empty store, and returns the bytes that a token takes there.
 
         Only a store that is `timed` gets the connector's warm-up, which pins a whole memory budget.
@@ -228,15 +233,31 @@ class Benchmark:
         call, earlier = self.own.call, list(self.store_path.glob("*"))
         call("forget")
         url = (self.store_path / str(next(self.seeds))).as_uri() if "file" in setting else None
-        call(
-            "in_worker", "reopen_store", url or "memory://", max_bytes, "lossless" in setting, timed
-        )
+        coding = ("lossless" in setting, preset)
+        call("in_worker", "reopen_store", url or "memory://", max_bytes, *coding, timed)
         for path in earlier:
             shutil.rmtree(path)
         call("generate", [self.new_prompt(self.length)])
         call("forget")
         stats = self.stats()
         return stats["bytes_stored"] / stats["tokens_stored"]
+
+    def in_each_budget(self, setting, tokens):
+        """Opens a store with room for `tokens`. For each budget, yields whether it is now full."""
+        bytes_per_token = self.open_store(setting, 4 * self.length * self.raw_bytes, timed=False)
+        # The slack is for the warm-up, the store's buffers and the room that it frees in advance.
+        max_bytes = int(1.2 * tokens * bytes_per_token) + 2 * self.length * self.raw_bytes
+        self.record("store", setting=setting, bytes_per_token=bytes_per_token, budget=max_bytes)
+        self.open_store(setting, max_bytes)
+        for budget in sorted(self.options.budgets, reverse=True):
+            if budget == "full":
+                self.attempt(f"filling, {setting}", self.fill_store, max_bytes)
+            yield budget == "full"
+
+    def require_budget(self, full, evicted_before):
+        """Checks that a test ran with the budget that its figures are listed under."""
+        if (self.stats()["evicted"] > evicted_before) != full:
+            raise RuntimeError("nothing was evicted" if full else "the budget had no room")
 
     def fill_store(self, max_bytes):
         while not (stats := self.stats())["evicted"]:
@@ -262,34 +283,33 @@ class Benchmark:
             self.record("check", setting=setting, name=name, passed=passed, seen=seen)
 
     def time_hits(self, setting):
-        self.open_store(setting, 4 * self.length * self.raw_bytes)  # the peer's budget
+        rounds = 1 + self.options.repeats.get("hit", HIT_REPEATS)  # the first only warms up
+        for full in self.in_each_budget(setting, rounds * self.length):
+            evicted = self.stats()["evicted"]
+            for repeat in range(rounds):
+                own, peer = self.time_hit(peer_first=repeat % 2)
+                if repeat:
+                    self.report("hit", setting, full, self.length, own, peer)
+            self.require_budget(full, evicted)
+
+    def time_hit(self, peer_first):
+        """Returns kvcodec's sample and the peer's, each of the first hit of a new prompt."""
         engines = [engine for engine in (self.own, self.running("offloading")) if engine]
-        # Every hit is its prompt's first. The first round only warms up.
-        for repeat in range(1 + self.options.repeats.get("hit", HIT_REPEATS)):
-            tokens, samples = self.new_prompt(self.length), {}
-            for engine in engines[:: -1 if repeat % 2 else 1]:
-                engine.call("generate", [tokens])
-                engine.call("forget")
-                samples[engine.name] = measure(engine, "generate", [tokens])
-            if repeat:
-                own, peer = samples["kvcodec"], samples.get("offloading")
-                self.report("hit", setting, False, self.length, own, peer)
+        tokens, samples = self.new_prompt(self.length), {}
+        for engine in engines[:: -1 if peer_first else 1]:
+            engine.call("generate", [tokens])
+            engine.call("forget")
+            samples[engine.name] = measure(engine, "generate", [tokens])
+        return samples["kvcodec"], samples.get("offloading")
 
     def time_misses(self, setting):
         """The budget has room for one round of the tests. Filling the rest then takes little."""
-        bytes_per_token = self.open_store(setting, 4 * self.length * self.raw_bytes, timed=False)
         rounds = [test.tokens * test.prompts * test.repeats for test in self.misses.values()]
         tokens = sum(rounds) if "roomy" in self.options.budgets else max(rounds)
-        # The slack is for the warm-up, the store's buffers and the room that it frees in advance.
-        max_bytes = int(1.2 * tokens * bytes_per_token) + 2 * self.length * self.raw_bytes
-        self.record("store", setting=setting, bytes_per_token=bytes_per_token, budget=max_bytes)
-        self.open_store(setting, max_bytes)
-        for budget in sorted(self.options.budgets, reverse=True):
-            if budget == "full":
-                self.attempt(f"filling, {setting}", self.fill_store, max_bytes)
+        for full in self.in_each_budget(setting, tokens):
             for name in self.misses:
-                what = f"{name}, {setting}, {budget}"
-                self.attempt(what, self.time_miss, name, setting, budget == "full")
+                what = f"{name}, {setting}, {'full' if full else 'roomy'}"
+                self.attempt(what, self.time_miss, name, setting, full)
 
     def time_miss(self, name, setting, full):
         test, peer_samples = self.misses[name], self.peer_samples[name]
@@ -306,11 +326,23 @@ class Benchmark:
             peer = samples.get("none", peer_samples[-1] if turn % test.peer_every else None)
             peer_samples.append(peer)
             self.report(name, setting, full, test.tokens * test.prompts, samples["kvcodec"], peer)
-        if (self.stats()["evicted"] > evicted) != full:
-            raise RuntimeError("nothing was evicted" if full else "the budget had no room")
+        self.require_budget(full, evicted)
         if name == "long" and not full:
             own = measure(self.own, "generate", prompts)
             self.report("long_hit", setting, full, test.tokens, own, peer)
+
+    def measure_profile(self, preset):
+        length = PROFILE_STEPS * self.length
+        self.open_store("memory", 2 * length * self.raw_bytes, preset=preset)
+        tokens = self.new_prompt(length)
+        for end in range(self.length, length + 1, self.length):
+            measure(self.own, "generate", [tokens[:end]])
+        hit = measure(self.own, "generate", [tokens])
+        if faults := list(faults_of(True, length, hit, None)):
+            raise RuntimeError("; ".join(faults))
+        matrices = self.own.call("in_worker", "matrices_size")
+        sizes = {"gpu_MB": hit["gpu_MB"], "matrices_MB": matrices}
+        self.record("profile", setting=preset, tokens=length, **sizes)
 
     def report(self, test, setting, full, tokens, own, peer):
         faults = list(faults_of("hit" in test, tokens, own, peer if test != "long_hit" else None))

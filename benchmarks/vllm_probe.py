@@ -9,6 +9,8 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from kvcodec import KVCache, Profile
+from kvcodec.calibration.calibrating import PRESETS
 from kvcodec.coding.options import CodingOptions
 from kvcodec.integrations.vllm import worker as kvcodec_worker
 from kvcodec.store import PrefixStore
@@ -49,17 +51,40 @@ def _store():
     return worker.store if isinstance(worker, kvcodec_worker.Worker) else None
 
 
+def random_profile(pages, preset):
+    """Returns a profile of a preset's size. It keeps every axis, which takes the most memory."""
+    depth, share = PRESETS[preset]
+    layers, (_, heads, _, dim) = len(pages.keys), pages.keys[0].shape
+    features, seeded = 2 * heads * dim, torch.Generator().manual_seed(0)
+
+    def noise(rows, columns):
+        return (0.1 * torch.randn(rows, columns, generator=seeded) / max(rows, 1) ** 0.5).half()
+
+    tensors = {"mean": torch.zeros(layers * features)}
+    for layer in range(layers):
+        rank = int(share * features) // 8 * 8 if layer else 0
+        axes = torch.eye(features).half()
+        tensors[f"layers.{layer}.reduce"] = noise(min(layer, depth) * features, rank)
+        tensors[f"layers.{layer}.expand"] = torch.cat([noise(rank, features), axes])
+    empty = [torch.empty(heads, 0, dim)] * layers
+    description = {"version": 1, "model": "random", "preset": preset, "depth": depth}
+    description |= {"cache": KVCache(empty, empty, rope=pages.rope).layout().to_json()}
+    return Profile(description | {"curve": [[0.5, 0.004]]}, tensors)
+
+
 class Probe:
     """vLLM adds these methods to its worker, and `collective_rpc` calls them."""
 
-    def reopen_store(self, url, max_bytes, lossless, warm_up):
+    def reopen_store(self, url, max_bytes, lossless, preset, warm_up):
         """Lets one idle engine serve every setting, since a start takes a minute or two.
 
-        The connector does nothing with these three settings but pass them to its store.
+        The connector does nothing with these settings but pass them to its store.
         """
         worker = get_kv_transfer_group()._worker
         worker.store.close()
-        changes = {"url": url, "max_bytes": max_bytes, "options": CodingOptions(lossless=lossless)}
+        profile = preset and random_profile(worker._pages, preset)
+        options = CodingOptions(lossless=lossless, profile=profile)
+        changes = {"url": url, "max_bytes": max_bytes, "options": options}
         worker.store = RememberingStore(**worker.store.arguments | changes)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # or the buffers of each earlier store's stream would add up
@@ -93,6 +118,12 @@ class Probe:
         own = {stream.cuda_stream for stream in streams}
         segments = torch.cuda.memory_snapshot()
         return round(sum(each["total_size"] for each in segments if each["stream"] in own) / 1e6)
+
+    def matrices_size(self):
+        """Returns the MB of the profile's matrices, with the inverses that it makes to encode."""
+        profile = _store().options.profile
+        inverses = profile.analysis(str(self.device))
+        return round((profile.nbytes + sum(each.nbytes for each in inverses)) / 1e6)
 
     def describe_engine(self):
         config = self.vllm_config

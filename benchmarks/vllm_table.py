@@ -44,8 +44,10 @@ def print_table(path):
     print()
     print_prefill(records["sample"])
     print_memory(records["sample"])
-    for each in records["store"]:
-        print(f"{each['setting']}: {each['bytes_per_token']:,.0f} bytes stored per token")
+    for each in records["profile"]:
+        print_profile_memory(each)
+    for setting, size in {e["setting"]: e["bytes_per_token"] for e in records["store"]}.items():
+        print(f"{setting}: {size:,.0f} bytes stored per token")
     for each in records["shutdown"]:
         how = "HAD TO BE KILLED" if each["killed"] else f"exit codes {each['exit_codes']}"
         print(f"{each['engine']}: shut down in {each['seconds']:.1f} s, {how}")
@@ -85,6 +87,15 @@ def print_memory(samples):
             sizes[each["setting"]].append(each["own"]["gpu_MB"])
     for setting, own in sizes.items():
         print(f"{setting}: the connector reserved at most {max(own)} MB of GPU memory")
+
+
+def print_profile_memory(record):
+    reserved, matrices = record["gpu_MB"], record["matrices_MB"]
+    rest = "no GPU memory" if reserved is None else f"{reserved - matrices} MB of GPU memory"
+    print(
+        f"{record['setting']} profile, {record['tokens']:,} tokens: "
+        f"the connector reserved {rest} beside {matrices} MB of matrices"
+    )
 
 
 if __name__ == "__main__":
