@@ -24,14 +24,14 @@ from kvcodec.tkv2.coder import runs_with_tables, surveys
 from kvcodec.tkv2.encoding import Mode
 
 if TYPE_CHECKING:  # a profile makes its coder
-    from kvcodec.profile.profile import Profile
+    from kvcodec.profile.profile import Matrices, Profile
 
 _FP16_RANGE = 60_000  # a GPU decodes in fp16
 _ROUNDS_BACK_FROM_FP16 = 500  # below this, fp16 is off by less than TKV2's rounding takes away
 # For the choice of small rows, a profile's step of 1 counts as this step of TKV2: its default,
 # which does about as much harm.
 _STEP_IN_SPREADS = 0.25
-_CONVERTED_VALUES = 1 << 21  # of a matrix at a time, which is 17 MB in f64
+_CONVERTED_VALUES = 1 << 20  # of a matrix at a time, which is 8 MB in f64
 
 
 class ProfileEncoder:
@@ -94,18 +94,31 @@ class ProfileEncoder:
             x = ((x - means[layer]) / step).double()
             if self._has_first_position:  # the model leans on it so hard that it is kept
                 x[:, 0] = 0
-            own = matrices[layer]
-            reduced = _product(torch.cat([x[..., :0], *earlier], 2), own.reduce)
-            guess = _product(reduced, own.expand[: own.rank])
-            values, table = quantise(_product(x - guess, analysis[layer]).float())
-            held = guess + _product(values[..., : x.shape[2]].double(), own.axes[: values.shape[2]])
-            if not all(is_within(each, _FP16_RANGE) for each in (reduced, held)):
+            guess = _prediction(x, earlier, matrices[layer])
+            if len(earlier) == profile.depth:  # freed now, since quantising takes the most memory
+                del earlier[0]
+            x = _product(x.sub_(guess), analysis[layer]).float()
+            values, table = quantise(x)
+            axes = matrices[layer].axes[: values.shape[2]]
+            held = guess.add_(_product(values[..., : len(axes)].double(), axes))
+            if not is_within(held, _FP16_RANGE):
                 raise TooFine
-            earlier = [*earlier, held][-profile.depth :]
-            fits_fp16 = is_within(values, _ROUNDS_BACK_FROM_FP16)
-            coefficients.append(values.half() if fits_fp16 else values.contiguous())
+            earlier.append(held)
+            values = values.half() if is_within(values, _ROUNDS_BACK_FROM_FP16) else values
+            coefficients.append(values.contiguous())
             tables.append(table)
         return coefficients, tables, first_rows
+
+
+def _prediction(like: torch.Tensor, earlier: list[torch.Tensor], own: "Matrices") -> torch.Tensor:
+    """Returns what the `earlier` layers predict of a layer, without a copy that joins them."""
+    reduced = like.new_zeros(*like.shape[:2], own.rank)
+    parts = own.reduce.split([rows.shape[2] for rows in earlier])
+    for rows, part in zip(earlier, parts, strict=True):
+        reduced += _product(rows, part)
+    if not is_within(reduced, _FP16_RANGE):
+        raise TooFine
+    return _product(reduced, own.expand[: own.rank])
 
 
 def _product(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
