@@ -34,7 +34,8 @@ from kvcodec.tkv2.jobs import BLOCK, Jobs, make_jobs
 if TYPE_CHECKING:  # a profile makes its coder
     from kvcodec.profile.profile import Profile
 
-_GROUP_BYTES = 256 << 20  # of the layers' features that are made before any is stored
+# A group is the layers whose features are made before any is stored.
+_GROUP_LAYERS, _GROUP_BYTES = 8, 256 << 20
 _MAX_UPLOADS = 2  # the second upload hides behind the first one's products
 
 
@@ -69,7 +70,14 @@ def product_bytes(profile: "Profile", header: Header) -> int:
     """Returns the most that the fp16 inputs and features of one chunk take."""
     axes = sum(array.dim for array in header.coded.layout.arrays)
     rows = header.layout.arrays[0].sequences * header.layout.tokens
-    return 2 * rows * (sum(profile.ranks) + axes + profile.columns[-1])
+    features = _buffer_width(profile, max(_GROUP_LAYERS, profile.depth), len(profile.ranks))
+    return 2 * rows * (sum(profile.ranks) + axes + features)
+
+
+def _buffer_width(profile: "Profile", group: int, layers: int) -> int:
+    """Counts the features of a group of layers, and of those that predict its first."""
+    widest = int(np.diff(profile.columns).max())
+    return min((group + profile.depth) * widest, profile.columns[layers])
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -116,10 +124,9 @@ class ProfileDecoder(Decoder):
             shift=-selection.t0,
             dtype=dtype_code(self._dtype),
         )
-        # `_rows` holds the features of one group of layers, and of those that predict its first.
-        widest = int(features.max())
-        self._group = max(_GROUP_BYTES // max(count * widest * item, 1), profile.depth)
-        width = min((self._group + profile.depth) * widest, profile.columns[len(axes)])
+        fitting = _GROUP_BYTES // max(count * int(features.max()) * item, 1)
+        self._group = max(min(fitting, _GROUP_LAYERS), profile.depth)
+        width = _buffer_width(profile, self._group, len(axes))
         self._rows = self._empty(count * width).view(count, width)
 
         first_rows = _first_rows(selection, sequences * profile.columns[-1], options.verify)

@@ -97,6 +97,7 @@ def test_layers_decode_alike_in_groups_of_any_size(group, device, monkeypatch):
     profile = random_profile(cache, depth=4)
     data = compress(cache, profile=profile)
     monkeypatch.setattr(decoding, "_GROUP_BYTES", group * 40 * 32 * (4 if device == "cpu" else 2))
+    monkeypatch.setattr(decoding, "_GROUP_LAYERS", 14)
     shift_left = decoding.ProfileDecoder._shift_left
 
     def out_of_order(decoder, distance, count):
