@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,11 +19,13 @@ from kvcodec.profile.coder import ProfileCoder
 from kvcodec.profile.file import DESCRIPTION, HASH, read
 from kvcodec.rope.layers import MAX_LAYERS
 from kvcodec.runtime.access import Access
+from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.atomic import atomic_file
 from kvcodec.runtime.json_limits import parse_json
 from kvcodec.runtime.paths import StrPath, naming
 
 VERSION = 1
+_ALIGNED_VALUES = 128  # cuBLAS is fastest on matrices that start at a multiple of 256 bytes
 Copy = TypeVar("Copy")
 
 
@@ -41,9 +43,6 @@ class Matrices(NamedTuple):
     def axes(self) -> torch.Tensor:
         """The directions that coefficients stand for. Those that vary most come first."""
         return self.expand[self.rank :]
-
-    def to(self, device: str, dtype: torch.dtype) -> "Matrices":
-        return Matrices(self.reduce.to(device, dtype), self.expand.to(device, dtype))
 
 
 class Profile:
@@ -169,9 +168,11 @@ class Profile:
 
     def matrices(self, device: str, dtype: torch.dtype) -> list[Matrices]:
         def convert() -> list[Matrices]:
-            names, own = (f"layers.{n}" for n in range(len(self.layout.keys))), self._tensors
-            each = (Matrices(own[f"{name}.reduce"], own[f"{name}.expand"]) for name in names)
-            return [matrices.to(device, dtype) for matrices in each]
+            names = product(range(len(self.layout.keys)), Matrices._fields)
+            each = [self._tensors[f"layers.{layer}.{field}"] for layer, field in names]
+            if (device, dtype) != ("cpu", torch.float16):
+                each = list(map(torch.Tensor.copy_, _side_by_side(each, device, dtype), each))
+            return list(map(Matrices, each[::2], each[1::2]))
 
         return self._kept(str(dtype), device, convert)
 
@@ -179,7 +180,9 @@ class Profile:
         """Returns the inverse of each layer's axes, as they were rounded for the file."""
 
         def invert() -> list[torch.Tensor]:
-            return [_inverse(each.axes) for each in self.matrices(device, torch.float16)]
+            axes = [each.axes for each in self.matrices(device, torch.float16)]
+            inverses = _side_by_side(axes, device, torch.float32)
+            return [out.copy_(_inverse(each)) for out, each in zip(inverses, axes, strict=True)]
 
         return self._kept("analysis", device, invert)
 
@@ -192,12 +195,19 @@ class Profile:
         return self._copies[name, device]
 
 
+def _side_by_side(like: list[torch.Tensor], device: str, dtype: torch.dtype) -> list[torch.Tensor]:
+    """Returns empty tensors of these shapes in one allocation, as a GPU rounds each up by MBs."""
+    sizes = [round_up(each.numel(), _ALIGNED_VALUES) for each in like]
+    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes)
+    return [part[: each.numel()].view(each.shape) for part, each in zip(parts, like, strict=True)]
+
+
 def _inverse(axes: torch.Tensor) -> torch.Tensor:
     inverse: torch.Tensor
     inverse, singular = torch.linalg.inv_ex(axes.double())
     if singular:
         raise KVCodecError("the profile's axes cannot be inverted; calibrate it again")
-    return inverse.float()
+    return inverse
 
 
 def _checked_curve(curve: list[list[object]]) -> list[list[float]]:
