@@ -13,6 +13,7 @@ from kvcodec import KVCache, Profile
 from kvcodec.calibration.calibrating import PRESETS
 from kvcodec.coding.options import CodingOptions
 from kvcodec.integrations.vllm import worker as kvcodec_worker
+from kvcodec.integrations.vllm.gpu_memory import bytes_per_transfer
 from kvcodec.store import PrefixStore
 
 # A stalled worker prints its threads' stacks on this signal, which is otherwise ignored.
@@ -78,18 +79,19 @@ class Probe:
     def reopen_store(self, url, max_bytes, lossless, preset, warm_up):
         """Lets one idle engine serve every setting, since a start takes a minute or two.
 
-        The connector does nothing with these settings but pass them to its store.
+        It makes the store as the connector would have.
         """
         worker = get_kv_transfer_group()._worker
         worker.store.close()
         profile = preset and random_profile(worker._pages, preset)
         options = CodingOptions(lossless=lossless, profile=profile)
         changes = {"url": url, "max_bytes": max_bytes, "options": options}
+        changes["gpu_bytes"] = bytes_per_transfer(options)
         worker.store = RememberingStore(**worker.store.arguments | changes)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # or the buffers of each earlier store's stream would add up
         if warm_up:
-            worker.store.warm_up(worker._pages)
+            worker.warm_up()
 
     def finish_saves(self):
         if self.device.type == "cuda":

@@ -9,12 +9,21 @@ import logging
 
 import torch
 
+from kvcodec.coding.options import CodingOptions
+
 logger = logging.getLogger("kvcodec.vllm")
 
-BYTES_PER_TRANSFER = 125_000_000  # one save and one load run at a time
-_WORKING_BYTES = 256_000_000  # those two, and the allocator's rounding
+WORKING_BYTES = 256_000_000  # for one save, one load, and the allocator's rounding
 _LEFT_OUTSIDE_TORCH = 128 << 20  # for kernels that are loaded late, and for NCCL
 REMEDY = "set --gpu-memory-utilization to 0.95 or less, or lower --kv-cache-memory-bytes"
+
+
+def bytes_per_transfer(options: CodingOptions) -> int:
+    """Returns the store's `gpu_bytes`.
+
+    With a profile it is less, since cuBLAS keeps a workspace of 34 MB for saves and one for loads.
+    """
+    return 64_000_000 if options.profile else 125_000_000
 
 
 class GPUAllowance:
@@ -35,13 +44,13 @@ class GPUAllowance:
         device = self._device
         if self._needed is None:  # what the warm-up has left, such as a profile's matrices, stays
             kept = max(torch.cuda.memory_allocated(device) - self._allocated_before, 0)
-            self._needed = _WORKING_BYTES + kept
+            self._needed = WORKING_BYTES + kept
         fraction = torch.cuda.get_per_process_memory_fraction(device)
         if fraction == self._raised_fraction:
             return
         free, total = torch.cuda.mem_get_info(device)
         if fraction >= 1:
-            missing = _WORKING_BYTES - free
+            missing = WORKING_BYTES - free
         else:
             above_cap = free + torch.cuda.memory_reserved(device) - int(fraction * total)
             granted = max(min(self._needed, above_cap - _LEFT_OUTSIDE_TORCH), 0)

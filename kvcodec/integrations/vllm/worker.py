@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from kvcodec.errors import KVCodecError
-from kvcodec.integrations.vllm.gpu_memory import BYTES_PER_TRANSFER, REMEDY
+from kvcodec.integrations.vllm.gpu_memory import REMEDY, bytes_per_transfer
 from kvcodec.integrations.vllm.identity import Prompt
 from kvcodec.integrations.vllm.messages import (
     Answer,
@@ -65,7 +65,7 @@ class Worker:
             chunk_tokens=settings.chunk_tokens,
             shard=shard,
             options=registration.options,
-            gpu_bytes=BYTES_PER_TRANSFER,
+            gpu_bytes=bytes_per_transfer(registration.options),
             **settings.store_arguments,
         )
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
@@ -79,11 +79,14 @@ class Worker:
         self._prompts: dict[int, Prompt] = {}
         self._gave_result = False  # since the last idle step
         try:
-            # On another thread, nothing is allocated from the pool that vLLM discards to sleep.
-            self._load_thread.submit(self._warm_up, self._record_event()).result()
+            self.warm_up()
         except BaseException:
             self.close()
             raise
+
+    def warm_up(self) -> None:
+        # On another thread, nothing is allocated from the pool that vLLM discards to sleep.
+        self._load_thread.submit(self._warm_up, self._record_event()).result()
 
     def before_forward(self, jobs: Jobs) -> None:
         """Starts a step's look-ups and loads, which need not wait for its forward pass."""
@@ -213,9 +216,16 @@ class Worker:
         return Loaded(load.request_id, bad_blocks=bad, start_over=False)
 
     def _warm_up(self, pages_ready: torch.cuda.Event | None) -> None:
+        uses_cublas = self._stream is not None and self.store.options.profile is not None
         try:
             with self._on_own_stream(after=pages_ready):
+                if uses_cublas:
+                    # torch keeps a workspace for each handle on each stream, and passes on the
+                    # handle of a thread that ends. So this thread must not inherit that of a save.
+                    torch.cuda.current_blas_handle()
                 self.store.warm_up(self._pages)
+                if uses_cublas:  # inverting the profile's axes has taken more than a save will
+                    torch.cuda.empty_cache()
         except torch.OutOfMemoryError as error:  # a profile's matrices can take gigabytes
             raise KVCodecError(f"kvcodec has too little GPU memory to start; {REMEDY}") from error
 
