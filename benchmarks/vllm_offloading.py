@@ -4,9 +4,9 @@ Usage: python benchmarks/vllm_offloading.py [--tests miss hit] [--settings file]
 
 Each figure stands beside that of a peer, which takes turns with kvcodec on the same card: vLLM with
 no connector for misses, and with its OffloadingConnector for hits. Both are timed with room in
-the store, and again with its budget full. The test "profile" measures only GPU memory. A whole run
-needs a card of 80 GB, 64 GB of host memory and 40 GB of disk. The exit status is 1 if a check
-failed or a figure is unsound.
+the store, and again with its budget full. The test "profile" has no peer: it measures GPU memory
+and one hit. A whole run needs a card of 80 GB, 64 GB of host memory and 40 GB of disk. The exit
+status is 1 if a check failed or a figure is unsound.
 """
 
 import argparse
@@ -342,7 +342,7 @@ class Benchmark:
             raise RuntimeError("; ".join(faults))
         matrices = self.own.call("in_worker", "matrices_size")
         sizes = {"gpu_MB": hit["gpu_MB"], "matrices_MB": matrices}
-        self.record("profile", setting=preset, tokens=length, **sizes)
+        self.record("profile", setting=preset, tokens=length, hit=hit, **sizes)
 
     def report(self, test, setting, full, tokens, own, peer):
         faults = list(faults_of("hit" in test, tokens, own, peer if test != "long_hit" else None))

@@ -94,7 +94,8 @@ def print_profile_memory(record):
     rest = "no GPU memory" if reserved is None else f"{reserved - matrices} MB of GPU memory"
     print(
         f"{record['setting']} profile, {record['tokens']:,} tokens: "
-        f"the connector reserved {rest} beside {matrices} MB of matrices"
+        f"the connector reserved {rest} beside {matrices} MB of matrices, "
+        f"and a hit took {1e3 * record['hit']['seconds']:.0f} ms"
     )
 
 
