@@ -163,6 +163,10 @@ class Profile:
 
     # Copies for each device are made when first needed, and are freed with the profile.
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the copies out, since pickle writes a whole allocation for each view of it."""
+        return vars(self) | {"_copies": {}}
+
     def mean(self, device: str) -> torch.Tensor:
         return self._kept("mean", device, lambda: self._tensors["mean"].to(device))
 

@@ -1,5 +1,6 @@
 """The working memory of a profile at Llama-3-8B's width, where its matrices dwarf a chunk."""
 
+import pickle
 import weakref
 from contextlib import closing
 
@@ -102,3 +103,13 @@ def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypa
     assert (stats.tokens_stored, stats.tokens_restored) == (2 * tokens, 10 * tokens)
     matrices = profile.nbytes + ALL_LAYERS * 4 * FEATURES**2
     assert 0 < torch.cuda.memory_reserved() - before - matrices <= WORKING_BYTES
+
+
+def test_a_profile_is_pickled_without_its_copies(small):
+    profile = random_profile(small)
+    fresh = len(pickle.dumps(profile))
+    data = compress(small, profile=profile)
+    decompress(data, profile=profile)
+    pickled = pickle.dumps(profile)
+    assert len(pickled) < 1.01 * fresh
+    assert compress(small, profile=pickle.loads(pickled)) == data
