@@ -187,7 +187,8 @@ def tiny(tmp_path_factory):
 def crowded(request, tiny, tmp_path_factory):
     """Returns the results of an engine whose saves are slow, and whose blocks are all in demand."""
     directory, one = tmp_path_factory.mktemp("crowded"), [prompt(0)]
-    crowd = [prompt(1 + i, 3 * CHUNK - 2, tokens=40) for i in range(6)]
+    # Any two of these outgrow the blocks, so some are preempted however the saves stagger them.
+    crowd = [prompt(1 + i, 3 * CHUNK - 2, tokens=200) for i in range(6)]
     steps = {
         "slow": ["slow_down", 0.3],
         "miss": ["generate", one],
