@@ -15,8 +15,9 @@ ORDER = [
     *("evaluation", "calibration", "bench", "cli"),
 ]
 LOOSE_FILES = {"__init__", "__main__", "errors", "cache", "layout", "rope_search"}
-# `kvcodec.profile.calibrate` is a released name, which that module loads on demand.
-LAZY_EXPORTS = {("profile/__init__.py", "calibration")}
+# Both import on demand: the released name `kvcodec.profile.calibrate`, and the loader for a path
+# that is given as `profile=`.
+LAZY_IMPORTS = {("profile/__init__.py", "calibration"), ("coding/profile_argument.py", "profile")}
 
 
 def imported_modules(path):
@@ -51,7 +52,7 @@ def test_a_part_imports_only_from_those_before_it(part):
         for path in files
         for other in imported_parts(path) - allowed
     }
-    assert files and beyond <= LAZY_EXPORTS
+    assert files and beyond <= LAZY_IMPORTS
 
 
 def test_no_test_file_is_imported():

@@ -9,13 +9,13 @@ from kvcodec import codec
 from kvcodec.attention.cache import QuantizedCache
 from kvcodec.cache import KVCache
 from kvcodec.codec.compression import Options
+from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.rope import Rope
 from kvcodec.rope.layers import each_layer
 
 if TYPE_CHECKING:
-    from kvcodec.profile import Profile
     from kvcodec.runtime.arrays import Buffer
 
 _SLICES = 32  # A slice in f32 then takes at most a sixteenth of the cache's memory in bf16.
@@ -27,7 +27,7 @@ def restore(
     *,
     capacity: int | None = None,
     device: torch.types.Device = "cpu",
-    profile: "Profile | None" = None,
+    profile: ProfileArgument = None,
     verify: bool = True,
     **settings: Any,
 ) -> list[QuantizedCache]:
@@ -38,7 +38,7 @@ def restore(
         capacity: the most tokens of a sequence; by default, just those that are stored.
         settings: `format`, `sinks`, `recent` and `smooth`, as for `QuantizedCache`.
     """
-    layout = Selection(data).result(None)
+    layout, profile = Selection(data).result(None), checked_transform(profile)
     layers, starts = [], each_layer(layout.attributes.start, len(layout.keys))
     for index, keys in enumerate(layout.keys):
         values = layout.values[index] if layout.values else None

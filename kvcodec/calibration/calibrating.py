@@ -15,7 +15,9 @@ from kvcodec.evaluation.texts import calibration_texts
 from kvcodec.evaluation.yardstick import MAX_CHARACTERS_PER_TOKEN, windows_of
 from kvcodec.layout import Layout
 from kvcodec.profile.ambient import plain_torch
-from kvcodec.profile.profile import VERSION, Profile
+from kvcodec.profile.description import MAX_RANKS, VERSION
+from kvcodec.profile.profile import Profile
+from kvcodec.profile.weights import fingerprint_of
 from kvcodec.runtime.threads import Progress
 
 PRESETS = {"fast": Preset(depth=1, rank=1 / 4), "small": Preset(depth=4, rank=2 / 3)}
@@ -60,6 +62,7 @@ def calibrate(
     )
     description = {"version": VERSION, "model": str(model.config.name_or_path), "preset": preset}
     description |= {"cache": _without_tokens(seen.layout).to_json()}
+    description |= {"weights": fingerprint_of(model).to_json(), "shard": list(map(int, shard))}
     return Profile(description | {"depth": PRESETS[preset].depth, "curve": curve}, tensors)
 
 
@@ -70,7 +73,7 @@ def check_options(preset: str, windows: int, shard: tuple[int, int]) -> None:
     whole_number("windows", windows, 1, 1 << 20)
     if not (isinstance(shard, list | tuple) and len(shard) == 2):
         raise KVCodecError(f"shard must be a pair (rank, ranks), not {brief(shard)}")
-    ranks = whole_number("the number of ranks", shard[1], 1, 4096)
+    ranks = whole_number("the number of ranks", shard[1], 1, MAX_RANKS)
     whole_number("the rank", shard[0], 0, ranks - 1)
 
 

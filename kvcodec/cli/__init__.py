@@ -12,14 +12,14 @@ from typing import Annotated
 import typer
 
 import kvcodec
-from kvcodec.cli import benchmark, caches, evaluate, profiles, stores, streams, terminal
+from kvcodec.cli import benchmark, caches, evaluate, inspection, profiles, stores, streams, terminal
 from kvcodec.cli.lists import CommandWithLists
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 app.command()(caches.compress)
 app.command()(caches.decompress)
-app.command()(caches.info)
-app.command()(caches.verify)
+app.command()(inspection.info)
+app.command()(inspection.verify)
 app.command(cls=CommandWithLists)(profiles.calibrate)
 app.command()(benchmark.bench)
 app.command()(streams.encode)

@@ -1,6 +1,5 @@
-"""The commands for whole caches: compress, decompress, info and verify."""
+"""The commands for whole caches: compress and decompress."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,16 +12,16 @@ from kvcodec.cli.paths import Job, holds_data, jobs_of, run_jobs
 from kvcodec.cli.terminal import byte_size, progress_bar, say, say_json
 from kvcodec.coding.rate import Setting
 from kvcodec.container import MAGIC
+from kvcodec.container.origin import Origin
 from kvcodec.errors import KVCodecError
 from kvcodec.files.kvc_inputs import kvc_header
 from kvcodec.runtime.inputs import first_bytes
-from kvcodec.runtime.paths import STREAM, naming, shown
+from kvcodec.runtime.paths import STREAM, shown
 from kvcodec.runtime.workspace import START_BYTES, Workspace
 
 if TYPE_CHECKING:
     from kvcodec.files.packing import Packed
 
-_MAX_INFO_CHARACTERS = 400  # in a row of `info`, since metadata can be of any length
 _ROPE_SOURCES = {
     "given": "as given",
     "config": "from the model's config",
@@ -45,6 +44,7 @@ def compress(
         float | None, typer.Option(help="With a profile: the KL divergence.  [default: 0.004]")
     ] = None,
     profile: flags.ProfileFile = None,
+    any_weights: flags.AnyWeights = False,
     lossless: Annotated[bool, typer.Option("--lossless", help="Keep every bit.")] = False,
     codec: flags.Codec = "tkv2",
     model: Annotated[
@@ -93,7 +93,10 @@ def compress(
         options["config"] = configs.config_of_model(model)
     if config is not None:
         options["config"] = configs.read_config(config)
-    options |= {"lossless": lossless, "profile": flags.load_profile(profile), "codec": codec}
+    loaded = flags.load_profile(profile)
+    if loaded and model and (warning := loaded.check_weights(model, any_weights=any_weights)):
+        say(f"check: {warning}", to_stderr=True)
+    options |= {"lossless": lossless, "profile": loaded, "codec": codec}
     options |= {"keys": keys, "values": values, "axes": axes, "heads": heads}
     options |= {"device": device, "threads": threads, "overwrite": force}
 
@@ -223,7 +226,7 @@ def _restored_name(source: str, converted: str | None) -> str:
     stem = name.stem if suffix_of(name) == "kvc" else f"{name}.out"
     try:
         # A pipe can be read only once.
-        origin = _described(source).origin if holds_data(source) else None
+        origin = _origin(source) if holds_data(source) else None
     except Exception:  # The job itself will report what is wrong with the file.
         origin = None
     if origin and not converted:
@@ -232,49 +235,6 @@ def _restored_name(source: str, converted: str | None) -> str:
     return stem if suffix_of(stem) == suffix else f"{stem}.{suffix}"
 
 
-def info(sources: flags.Inputs, as_json: flags.Json = False) -> None:
-    """Describe .kvc files, from their headers."""
-
-    def work(job: Job) -> None:
-        described = _described(job.source)
-        if as_json:
-            say_json(described.to_dict())
-            return
-        ((name, value),), origin = described.setting.items(), described.origin
-        rows = {"file": shown(job.source)} if len(sources) > 1 else {}
-        rows |= {
-            "format": f".kvc version {described.version}, codec {described.codec}",
-            "made from": "; ".join(filter(None, [origin.format, origin.caveat]))
-            if origin
-            else "a cache in memory",
-            "setting": name if name == "lossless" else f"{name} {value:g} (lossy)",
-            "profile": described.profile or "none",
-            "cache": phrases.shapes(described),
-            "size": phrases.sizes(described),
-            "start": phrases.distinct(described.start),
-            "rope": phrases.ropes(described),
-            "metadata": json.dumps(described.metadata, ensure_ascii=False),
-        }
-        for name, text in rows.items():
-            rest = "... (see --json)" if len(text) > _MAX_INFO_CHARACTERS else ""
-            say(f"{name:9} {text[:_MAX_INFO_CHARACTERS]}{rest}")
-
-    run_jobs(work, [Job(source) for source in sources])
-
-
-def _described(source: str) -> kvcodec.Info:
+def _origin(source: str) -> Origin | None:
     with Workspace() as workspace:
-        data = kvc_header(workspace, source)
-        with naming(source):
-            return kvcodec.info(data)
-
-
-def verify(sources: flags.Inputs, threads: flags.Threads = None) -> None:
-    """Check every checksum of .kvc files, and decode every stream."""
-
-    def work(job: Job) -> None:
-        with progress_bar("verifying") as progress:
-            files.verify_file(job.source, threads=threads, progress=progress)
-        say(f"{shown(job.source)}: ok")
-
-    run_jobs(work, [Job(source) for source in sources])
+        return kvcodec.info(kvc_header(workspace, source)).origin

@@ -27,6 +27,9 @@ Codec = Annotated[str, typer.Option(help="tkv2 or tkv1.")]
 ProfileFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The model's, from `calibrate`.")
 ]
+AnyWeights = Annotated[
+    bool, typer.Option("--any-weights", help="Use a profile even if it is another model's.")
+]
 ModelName = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
 Texts = Annotated[
     list[Path] | None,

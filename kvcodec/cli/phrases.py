@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from kvcodec.cli.terminal import byte_size
 from kvcodec.container.describe import Info
 from kvcodec.layout import Form
+from kvcodec.profile import ProfileInfo
 from kvcodec.rope import Rope
 
 _MAX_LISTED = 4  # distinct values in one phrase
@@ -30,6 +31,27 @@ def shapes(described: Info) -> str:
     )
 
 
+def heads(described: ProfileInfo) -> str:
+    """Describes the caches that a profile is for."""
+
+    def forms(each: Sequence[Form | None]) -> str:
+        return distinct([_heads(form) if form else "none" for form in each])
+
+    values = forms(described.values or [None])
+    return f"{counted(described.layers, 'layer')}; keys {forms(described.keys)}; values {values}"
+
+
+def _heads(form: Form) -> str:
+    return f"{counted(form.shape[-3], 'head')} of {form.shape[-1]}"
+
+
+def calibrated_on(described: ProfileInfo) -> str:
+    rank, ranks = described.shard or (0, 1)
+    return f"{described.model or 'a model without a name'}" + (
+        f", shard {rank}/{ranks}" if ranks > 1 else ""
+    )
+
+
 def sizes(described: Info) -> str:
     text = f"{byte_size(described.size)} from {byte_size(described.raw_size)}"
     text += f", ratio {described.ratio:.2f}x"
@@ -37,7 +59,7 @@ def sizes(described: Info) -> str:
     return text if bits is None else f"{text}, {bits:.2f} bits/value"
 
 
-def ropes(described: Info) -> str:
+def ropes(described: Info | ProfileInfo) -> str:
     each = described.rope if isinstance(described.rope, list) else [described.rope]
     return distinct([_rope(rope) if rope else "none" for rope in each])
 

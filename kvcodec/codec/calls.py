@@ -10,7 +10,7 @@ from kvcodec.codec.planning import Plan
 from kvcodec.coding.destinations import Layers, new_tensors
 from kvcodec.coding.options import CodingOptions, DecodingOptions
 from kvcodec.coding.outputs import BufferOutput, FileOutput
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
 from kvcodec.coding.small_rows import SmallRows
 from kvcodec.container.selection import Compressed, Selection, TokenRange
 from kvcodec.errors import KVCodecError
@@ -26,7 +26,7 @@ def compress(
     options: CodingOptions | None = None,
     *,
     codec: str = "tkv2",
-    profile: Transform | None = None,
+    profile: ProfileArgument = None,
     error: float | None = None,
     bits: float | None = None,
     max_error: float | None = None,
@@ -45,7 +45,7 @@ def compress(
     Args:
         options: a `CodingOptions`, in place of the keywords from `codec` to `threads`.
         codec: "tkv2", or "tkv1".
-        profile: the model's `Profile`, from `calibrate`. It goes with `kl` or `bits`.
+        profile: the model's `Profile`, or its file's path. It goes with `kl` or `bits`.
         error: bounds the RMS error of each layer's keys, and of its values, as a share of their
             spread.
         bits: the most bits per value, counting every byte.
@@ -87,7 +87,7 @@ def plan(
     device: "str | int | torch.device | None" = None,
     tokens: TokenRange | None = None,
     layers: Iterable[int] | None = None,
-    profile: Transform | None = None,
+    profile: ProfileArgument = None,
     verify: bool = True,
     threads: int | None = None,
 ) -> Plan:
@@ -98,13 +98,13 @@ def plan(
         device: where to decode; by default the current GPU, or the CPU if there is none.
         tokens: `(t0, t1)`, counted from the cache's first token. Other tokens are not read.
         layers: the layers to decode. Others are not read.
-        profile: the `Profile` that the bytes were compressed with, if any.
+        profile: the `Profile` that the bytes were compressed with, if any, or its file's path.
         verify: check the pieces' checksums. Turn it off only for bytes that were checked before.
         threads: how many CPU threads to use; by default, all.
     """
     selection = Selection(data, tokens, layers)
     options = DecodingOptions(resolve_device(device), verify, thread_count(threads), reusable=True)
-    return Plan(selection, profile, options)
+    return Plan(selection, checked_transform(profile), options)
 
 
 def decompress(
@@ -114,7 +114,7 @@ def decompress(
     dtype: object = None,
     tokens: TokenRange | None = None,
     layers: Iterable[int] | None = None,
-    profile: Transform | None = None,
+    profile: ProfileArgument = None,
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -123,7 +123,7 @@ def decompress(
     selection = Selection(data, tokens, layers)
     layout = selection.result(None if dtype is None else dtype_name(dtype))
     options = DecodingOptions(resolve_device(device), verify, thread_count(threads), reusable=False)
-    ready = Plan(selection, profile, options)
+    ready = Plan(selection, checked_transform(profile), options)
     keys, values = new_tensors(layout, ready.device)
     ready.run(keys, values, progress=progress)
     cache = KVCache(keys, values, **layout.attributes._asdict())  # while a GPU is busy
@@ -139,7 +139,7 @@ def decompress_into(
     slots: SlotMap | None = None,
     tokens: TokenRange | None = None,
     layers: Iterable[int] | None = None,
-    profile: Transform | None = None,
+    profile: ProfileArgument = None,
     verify: bool = True,
     threads: int | None = None,
 ) -> None:
@@ -149,17 +149,18 @@ def decompress_into(
         raise KVCodecError("keys must be a list of tensors, one for each layer")
     device = resolve_device(device_of(first))
     options = DecodingOptions(device, verify, thread_count(threads), reusable=False)
-    ready = Plan(Selection(data, tokens, layers), profile, options)
+    ready = Plan(Selection(data, tokens, layers), checked_transform(profile), options)
     ready.run(keys, values, slots=slots)
     ready.check()
 
 
 def verify(
     data: Compressed, *, threads: int | None = None, progress: Progress | None = None
-) -> None:
+) -> str | None:
     """Checks every checksum, and decodes every stream without keeping the result.
 
-    Bytes that were made with a profile can be checked without it.
+    Bytes that were made with a profile can be checked without it. For those, it returns the hash
+    of the profile that restoring them needs, and otherwise None.
     """
     selection = Selection(data)
     for stored in selection.containers:
@@ -173,3 +174,5 @@ def verify(
     ready = Plan(selection.coded(len(selection.layers)), None, options)
     ready.run(decode_only=True, progress=progress)
     ready.check()
+    transform = selection.headers[0].transform
+    return transform.hash if transform else None

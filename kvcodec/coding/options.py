@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypedDict, Unpack
 
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.profile_argument import ProfileArgument, ProfileField
 from kvcodec.coding.rate import DEFAULT_SETTING, Setting
 from kvcodec.errors import KVCodecError, UnknownFormatError, brief, whole_number
 from kvcodec.runtime.threads import thread_count
@@ -17,7 +17,7 @@ class CodingKeywords(TypedDict, total=False):
     """The fields of `CodingOptions`, for calls that also take them one by one."""
 
     codec: str
-    profile: Transform | None
+    profile: ProfileArgument
     error: float | None
     bits: float | None
     max_error: float | None
@@ -35,7 +35,7 @@ class CodingOptions:
     """
 
     codec: str = "tkv2"
-    profile: Transform | None = None
+    profile: ProfileField = ProfileField()  # noqa: RUF009
     error: float | None = None
     bits: float | None = None
     max_error: float | None = None
@@ -59,7 +59,7 @@ class CodingOptions:
     @cached_property
     def setting(self) -> Setting:
         """The one of `error`, `bits`, `max_error`, `kl` and `lossless` that applies."""
-        transform = checked_transform(self.profile)
+        transform = self.profile
         values = {name: getattr(self, name) for name in ("error", "bits", "max_error", "kl")}
         given = Setting.one_of(self.lossless, **values)
         return transform.setting_for(given, self.codec) if transform else given or DEFAULT_SETTING
@@ -97,9 +97,3 @@ def require_codec(name: object) -> None:
         raise UnknownFormatError(
             f"codec {brief(name)} is unknown; this kvcodec has {', '.join(CODECS)}"
         )
-
-
-def checked_transform(profile: object) -> Transform | None:
-    if profile is None or isinstance(profile, Transform):
-        return profile
-    raise KVCodecError(f"profile must be a Profile, not {brief(profile)}; see Profile.load")

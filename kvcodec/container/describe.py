@@ -2,13 +2,16 @@
 
 import copy
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin
 from kvcodec.layout import Form, Ropes, Scales
 from kvcodec.rope.rotation import Rope, rope_to_json
 from kvcodec.runtime.arrays import Buffer
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,11 @@ class Info:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as plain JSON values."""
-        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        return plain_fields(self)
+
+
+def plain_fields(record: "DataclassInstance") -> dict[str, Any]:
+    return {field.name: _plain(getattr(record, field.name)) for field in fields(record)}
 
 
 def _plain(value: object) -> object:
@@ -50,7 +57,7 @@ def _plain(value: object) -> object:
         return value.to_json()
     if isinstance(value, Form):
         return {"shape": list(value.shape), "dtype": value.dtype}
-    return [_plain(entry) for entry in value] if isinstance(value, list) else value
+    return [_plain(entry) for entry in value] if isinstance(value, list | tuple) else value
 
 
 def info(data: Buffer) -> Info:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from kvcodec.coding.options import checked_transform
 from kvcodec.coding.protocols import Transform
 from kvcodec.errors import KVCodecError
 from kvcodec.files.contents import Contents
@@ -34,11 +33,11 @@ class Geometry(NamedTuple):
 
 
 def settle(
-    staged: Contents, rope: RopeChoice, config: object = None, profile: object = None
+    staged: Contents, rope: RopeChoice, config: object = None, profile: Transform | None = None
 ) -> Geometry:
     """Takes the RoPE from the first that has one: profile, `rope`, config, file or keys."""
-    if transform := checked_transform(profile):
-        return _of_profile(staged, transform)
+    if profile:
+        return _of_profile(staged, profile)
     if rope != "auto":
         if config is not None:
             raise KVCodecError("give a RoPE or a model's config, not both")

@@ -1,18 +1,11 @@
 """Opens a .kvc file or pipe, either whole or just far enough to describe it."""
 
-import mmap
-import os
-
-import numpy as np
-
 from kvcodec.container.header import INDEX_ENTRY_BYTES, MAGIC, MAX_HEADER_BYTES, PREFIX
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes
-from kvcodec.runtime.inputs import checked_size, read_errors
+from kvcodec.runtime.inputs import checked_size, front_only, read_errors
 from kvcodec.runtime.paths import STREAM, StrPath, is_pipe, naming, opened
 from kvcodec.runtime.workspace import START_BYTES, Workspace
-
-_MAP_NORESERVE = 0x4000  # Linux's value, which Python's mmap module lacks before 3.13
 
 
 def require_kvc(start: bytes) -> None:
@@ -31,7 +24,4 @@ def kvc_header(workspace: Workspace, path: StrPath) -> Bytes:
         size, front = checked_size(file), START_BYTES + header_bytes + INDEX_ENTRY_BYTES * pieces
         if header_bytes > MAX_HEADER_BYTES or front > size + START_BYTES:
             front = START_BYTES  # The prefix is enough for `Container` to refuse the file.
-        # An anonymous mapping takes memory only where it is written to.
-        data = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
-        os.preadv(file.fileno(), [data[:front].data], 0)
-    return data
+        return front_only(file, front)

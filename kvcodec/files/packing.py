@@ -6,6 +6,7 @@ from typing import NamedTuple, Unpack
 from kvcodec.codec.compression import Compression, Options
 from kvcodec.codec.quality import Errors, measure_errors
 from kvcodec.coding.outputs import FileOutput
+from kvcodec.coding.profile_argument import checked_transform
 from kvcodec.container import checksum
 from kvcodec.container.describe import Info, info
 from kvcodec.container.origin import Origin
@@ -57,7 +58,8 @@ def compress_file(
         config: the model's, from transformers or a parsed config.json.
     """
     check_output(source, out, overwrite)
-    profile, threads = options.get("profile"), options.get("threads")
+    options["profile"] = profile = checked_transform(options.get("profile"))
+    threads = options.get("threads")
     progress, device = options.get("progress"), resolve_device(device)
     with Workspace() as workspace:
         data = workspace.input(source, formats.reader_for)

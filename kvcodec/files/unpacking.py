@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 from kvcodec.codec import verify
 from kvcodec.codec.sections import Section, require_decodable, sections
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin, require_no_caveat
 from kvcodec.container.selection import Selection
@@ -43,7 +43,7 @@ def decompress_file(
     format: str | None = None,
     tokens: tuple[int | None, int | None] | None = None,
     dtype: object = None,
-    profile: Transform | None = None,
+    profile: ProfileArgument = None,
     device: object = "cpu",
     threads: int | None = None,
     progress: Progress | None = None,
@@ -58,6 +58,7 @@ def decompress_file(
         format: "original", "safetensors", "npz" or "npy", whatever `out` ends in.
     """
     check_output(source, out, overwrite)
+    profile = checked_transform(profile)
     with Workspace() as workspace:
         data = workspace.input(source, require_kvc)
         with naming(source):
@@ -87,13 +88,22 @@ def decompress_file(
 
 def verify_file(
     source: StrPath, *, threads: int | None = None, progress: Progress | None = None
-) -> None:
-    """Checks a .kvc file as `verify` does, and also what it keeps of the file that it came from."""
+) -> str | None:
+    """Checks a .kvc file as `verify` does, and also what it keeps of the file that it came from.
+
+    Returns the hash of the profile that restoring it needs, or None if it needs none.
+    """
     with Workspace() as workspace:
         data = workspace.input(source, require_kvc)
         with naming(source):
-            verify(data, threads=threads, progress=progress)
-            _require_sound_frame(Container(data))
+            return verify_whole(data, threads=threads, progress=progress)
+
+
+def verify_whole(data: Bytes, *, threads: int | None, progress: Progress | None) -> str | None:
+    """Does what `verify_file` does, for a file that has been read."""
+    needed = verify(data, threads=threads, progress=progress)
+    _require_sound_frame(Container(data))
+    return needed
 
 
 def _require_sound_frame(stored: Container) -> None:

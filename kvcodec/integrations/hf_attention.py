@@ -20,6 +20,7 @@ from torch import Tensor
 
 from kvcodec import attention
 from kvcodec.attention import QuantizedCache
+from kvcodec.coding.profile_argument import ProfileArgument
 from kvcodec.container.describe import info
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.hf import GROWING_LAYERS, import_transformers, require_continuable
@@ -29,7 +30,6 @@ from kvcodec.runtime.arrays import Buffer
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-    from kvcodec.profile import Profile
 
 NAME = "kvcodec"
 _MIN_GROWTH = 256  # A cache grows by this many tokens, or by an eighth if that is more.
@@ -225,7 +225,7 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         return [layer.quantized for layer in self.layers if layer.quantized is not None]
 
     def restore(
-        self, data: Buffer, *, device: torch.types.Device = "cpu", profile: "Profile | None" = None
+        self, data: Buffer, *, device: torch.types.Device = "cpu", profile: ProfileArgument = None
     ) -> None:
         """Replaces the contents with those of compressed bytes."""
         stored = info(data)

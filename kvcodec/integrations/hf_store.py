@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from kvcodec.coding.options import CodingOptions
+from kvcodec.coding.profile_argument import checked_transform
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations import hf, hf_calls, hf_identity
 from kvcodec.integrations.hf_check import PrefixCheck
 from kvcodec.integrations.hf_hooks import ALTERING_HOOK, HookError, UserHooks
 from kvcodec.integrations.hf_identity import namespace_of
+from kvcodec.profile import Profile
 from kvcodec.rope import Rope
 from kvcodec.store import PrefixStore
 
@@ -35,6 +37,7 @@ class CachedModel:
         url: the store's tier, or a list of tiers, as for `PrefixStore`.
         namespace: names the weights and the config. By default they are hashed.
         options: how the store compresses. The default is lossy.
+        any_weights: uses a profile even if it was calibrated on other weights.
         keywords: the store's other arguments, or the fields of `options` one by one.
 
     Attributes:
@@ -51,6 +54,7 @@ class CachedModel:
         *,
         namespace: object = None,
         options: CodingOptions | None = None,
+        any_weights: bool = False,
         **keywords: Any,
     ) -> None:
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
@@ -58,9 +62,13 @@ class CachedModel:
         self.model, self.reused = model, 0
         self.bypassed: str | None = None
         self._check, self._hooks = PrefixCheck(model), UserHooks(model)
-        if self._check.windows and (keywords.get("profile") or getattr(options, "profile", None)):
+        keywords["profile"] = checked_transform(keywords.get("profile"))
+        self._profile = keywords["profile"] or getattr(options, "profile", None)
+        self._any_weights, self._profile_fits = any_weights, True
+        if self._check.windows and self._profile:
             raise KVCodecError("a store cannot use a profile for a model with sliding windows")
         self._rope(0)  # refuses a config that it cannot read
+        self._check_weights()
         self._namespace = namespace_of(model) if namespace is None else namespace
         self._fingerprint = hf_identity.fingerprint(model)
         self._new_digest: str | None = None  # of the weights, once they have changed
@@ -81,6 +89,8 @@ class CachedModel:
 
         length = input_ids.shape[1]
         weights, switches = self._changed_weights(), hf_identity.switches(self.model)
+        if not self._profile_fits:
+            return self._bypass("a profile of other weights", input_ids, arguments)
         adapters = hf_identity.adapter_settings(self.model)
         identity = repr([weights, switches, adapters])
         with self._hooks.muted():
@@ -184,7 +194,18 @@ class CachedModel:
         if now != self._fingerprint:
             digest = hf_identity.digest_of(self.model)
             self._fingerprint, self._new_digest = now, None if digest == self._namespace else digest
+            try:
+                self._check_weights()
+                self._profile_fits = True
+            except KVCodecError:  # The call can still be answered, without the store.
+                self._profile_fits = False
         return self._new_digest
+
+    def _check_weights(self) -> None:
+        """Refuses a profile that was calibrated on other weights than the model now has."""
+        if isinstance(self._profile, Profile):
+            if warning := self._profile.check_weights(self.model, any_weights=self._any_weights):
+                _log.warning("%s", warning)
 
     def _rope(self, tokens: int) -> object:
         """Returns the RoPE of a sequence this long. Only dynamic RoPE and longrope vary by it."""

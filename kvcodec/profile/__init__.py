@@ -2,16 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from kvcodec.profile.profile import Profile
+from kvcodec.profile.summary import ProfileInfo, info
 
 if TYPE_CHECKING:
     from kvcodec.calibration import calibrate
+    from kvcodec.profile.profile import Profile
 
-__all__ = ["Profile", "calibrate"]
+__all__ = ["Profile", "ProfileInfo", "calibrate", "info"]
 
 
 def __getattr__(name: str) -> object:
-    # A released name. It is loaded on demand, so that running a profile needs no transformers.
+    # Both are loaded on demand, so that describing a profile needs no torch, and running one needs
+    # no transformers.
+    if name == "Profile":
+        from kvcodec.profile.profile import Profile
+
+        return Profile
     if name == "calibrate":
         from kvcodec.calibration import calibrate
 

@@ -29,7 +29,7 @@ def with_pairing(profile: Profile, arrays: Iterable[ArrayLayout], *, interleaved
     ropes = each_layer(layout.attributes.rope, len(layout.keys))
     rope = one_if_alike([each and replace(each, interleaved=interleaved) for each in ropes])
     layout = replace(layout, attributes=layout.attributes._replace(rope=rope))
-    return Profile(json.loads(profile._description) | {"cache": layout.to_json()}, tensors)
+    return Profile(json.loads(profile._description.text) | {"cache": layout.to_json()}, tensors)
 
 
 def _feature_order(profile: Profile, moved: set[ArrayLayout], interleaved: bool) -> torch.Tensor:

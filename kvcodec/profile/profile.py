@@ -1,30 +1,30 @@
 """A profile's contents, its file, and the caches that it fits."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise, product
+from itertools import product
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from safetensors.torch import save
 
 from kvcodec.coding.rate import DEFAULT_KL, Setting
 from kvcodec.container.transforms import ProfileRecord
-from kvcodec.errors import KVCodecError, positive_number, whole_number
-from kvcodec.layout import Layout
+from kvcodec.errors import KVCodecError, brief
+from kvcodec.layout import Form, Layout
+from kvcodec.profile import weights
 from kvcodec.profile.coder import ProfileCoder
-from kvcodec.profile.file import DESCRIPTION, HASH, read
-from kvcodec.rope.layers import MAX_LAYERS
+from kvcodec.profile.description import Description
+from kvcodec.profile.file import Arrays, ProfileFile, file_buffers, hash_of
+from kvcodec.profile.summary import ProfileInfo
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.atomic import atomic_file
-from kvcodec.runtime.json_limits import parse_json
 from kvcodec.runtime.paths import StrPath, naming
+from kvcodec.runtime.workspace import Workspace
 
-VERSION = 1
 _ALIGNED_VALUES = 128  # cuBLAS is fastest on matrices that start at a multiple of 256 bytes
 Copy = TypeVar("Copy")
 
@@ -61,47 +61,28 @@ class Profile:
     couples_arrays: ClassVar[bool] = ProfileRecord.couples_arrays
 
     def __init__(self, description: object, tensors: Mapping[str, torch.Tensor]) -> None:
-        match description:
-            case {
-                "version": 1,
-                "model": str(model),
-                "preset": str(preset),
-                "cache": cache,
-                "depth": depth,
-                "curve": list(curve),
-                **rest,
-            } if not rest:
-                self.model, self.preset = model, preset
-                self.layout = Layout.from_json(cache)
-                self.depth = whole_number("its depth", depth, 1, MAX_LAYERS)
-                self._curve = _checked_curve(curve)
-            case _:
-                raise KVCodecError(f"its description is not that of a profile of version {VERSION}")
-        widths = [0] * len(self.layout.keys)
-        for array in self.layout.arrays:
-            widths[array.layer] += array.heads * array.dim
-        self.columns = [0, *accumulate(widths)]
-        self._description, self._tensors = json.dumps(description, sort_keys=True), dict(tensors)
+        described = Description.from_json(description)
+        self.model, self.preset = described.model, described.preset
+        self.layout, self.depth = described.layout, described.depth
+        self.columns = described.columns()
+        self._description, self._tensors = described, dict(tensors)
         self._check_tensors()
-        self.ranks = [tensors[f"layers.{layer}.reduce"].shape[1] for layer in range(len(widths))]
-        digest = hashlib.sha256(self._description.encode())
-        for name in sorted(tensors):
-            digest.update(tensors[name].contiguous().numpy().data)
-        self.hash = digest.hexdigest()[:32]
+        layers = range(len(self.layout.keys))
+        self.ranks = [tensors[f"layers.{layer}.reduce"].shape[1] for layer in layers]
+        self.hash = hash_of(described, self._arrays())
         self._copies: dict[tuple[str, str], Any] = {}
 
     def _check_tensors(self) -> None:
-        expected: dict[str, object] = {"mean": ((self.columns[-1],), torch.float32)}
-        for layer, (first, end) in enumerate(pairwise(self.columns)):
-            earlier = first - self.columns[max(layer - self.depth, 0)]
-            reduce = self._tensors.get(f"layers.{layer}.reduce")
-            rank = 0 if reduce is None or reduce.ndim != 2 else min(reduce.shape[1], end - first)
-            expected[f"layers.{layer}.reduce"] = ((earlier, rank), torch.float16)
-            expected[f"layers.{layer}.expand"] = ((rank + end - first, end - first), torch.float16)
-        if {name: (x.shape, x.dtype) for name, x in self._tensors.items()} != expected:
-            raise KVCodecError("its tensors do not fit its description")
+        forms = {
+            name: Form(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+            for name, tensor in self._tensors.items()
+        }
+        self._description.require_tensors(forms)
         if not all(tensor.isfinite().all() for tensor in self._tensors.values()):
             raise KVCodecError("a profile's numbers must be finite, and within fp16's range")
+
+    def _arrays(self) -> Arrays:
+        return {name: tensor.numpy() for name, tensor in self._tensors.items()}
 
     @property
     def nbytes(self) -> int:
@@ -110,21 +91,51 @@ class Profile:
     def __repr__(self) -> str:
         return f"Profile({self.hash}, {self.model!r}, {self.preset!r}, {self.nbytes / 1e6:.1f} MB)"
 
+    def info(self) -> ProfileInfo:
+        """Returns what `kvcodec info` says of its file."""
+        return ProfileInfo.of(self._description, self.hash, self.nbytes)
+
+    def check_weights(
+        self, model: torch.nn.Module | StrPath, *, any_weights: bool = False
+    ) -> str | None:
+        """Refuses a model whose weights are not those that the profile was calibrated on.
+
+        Args:
+            model: a transformers model in any float type, or its folder or name, if its weights are
+                on this machine. Only a few numbers of each matrix are read.
+            any_weights: gives a warning in place of the refusal.
+
+        Returns None if the weights are the same. Otherwise it returns a warning for the caller to
+        show, such as why they could not be compared.
+        """
+        if not isinstance(any_weights, bool):  # The string "false" would count as true.
+            raise KVCodecError(f"any_weights must be true or false, not {brief(any_weights)}")
+        return weights.check(self._description, model, any_weights=any_weights)
+
+    def file_buffers(self) -> list[memoryview]:
+        """Returns the bytes of its file, in order, without copying the tensors."""
+        return file_buffers(self._description, self._arrays(), self.hash)
+
     def save(
         self, path: StrPath, *, overwrite: bool = True, sources: Sequence[Access] = ()
     ) -> None:
         """The file is as private as each of `sources`, such as the texts that were learnt from."""
-        tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
         with atomic_file(path, overwrite=overwrite, sources=sources) as file:
-            file.write(save(tensors, {DESCRIPTION: self._description, HASH: self.hash}))
+            file.writelines(self.file_buffers())
 
     @staticmethod
     def load(path: StrPath) -> "Profile":
-        strings, tensors = read(path)
-        with naming(path):
-            profile = Profile(parse_json(strings[DESCRIPTION]), tensors)
-            if profile.hash != strings.get(HASH):
-                raise KVCodecError("the profile is damaged: its contents do not have its hash")
+        with Workspace() as workspace:
+            data = workspace.input(Path(path))  # As a Path, "-" is just a name.
+            with naming(Path(path)):
+                return Profile.of_file(ProfileFile(data))
+
+    @staticmethod
+    def of_file(file: ProfileFile) -> "Profile":
+        """Copies the tensors out of a file, and checks them against its hash."""
+        tensors = {name: torch.from_numpy(array.copy()) for name, array in file.arrays.items()}
+        profile = Profile(json.loads(file.description.text), tensors)
+        file.require_hash(profile.hash)
         return profile
 
     def setting_for(self, given: Setting | None, codec: str) -> Setting:
@@ -137,7 +148,7 @@ class Profile:
 
     def step_for(self, kl: float) -> float:
         """Reads the step off calibration's curve. Beyond its ends, the KL goes as `step²`."""
-        steps, divergences = np.log(self._curve).T
+        steps, divergences = np.log(self._description.curve).T
         within = min(max(math.log(kl), divergences[0]), divergences[-1])
         return math.exp(np.interp(within, divergences, steps) + (math.log(kl) - within) / 2)
 
@@ -212,13 +223,3 @@ def _inverse(axes: torch.Tensor) -> torch.Tensor:
     if singular:
         raise KVCodecError("the profile's axes cannot be inverted; calibrate it again")
     return inverse
-
-
-def _checked_curve(curve: list[list[object]]) -> list[list[float]]:
-    """A curve has pairs of a step and the KL divergence expected of it, both rising."""
-    if not curve or not all(isinstance(point, list) and len(point) == 2 for point in curve):
-        raise KVCodecError("its curve is not a list of pairs")
-    points = [[positive_number("a point of its curve", x) for x in point] for point in curve]
-    if any(a[0] >= b[0] or a[1] >= b[1] for a, b in pairwise(points)):
-        raise KVCodecError("its curve does not rise")
-    return points

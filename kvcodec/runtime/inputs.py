@@ -27,6 +27,7 @@ MAX_FILE_BYTES = 1 << 40
 MAX_INDEX_BYTES = 16 << 20  # of a safetensors header, or of a zip file's directory
 MAX_TENSORS = 1 << 15
 MAX_AXES = 32
+_MAP_NORESERVE = 0x4000  # Linux's value, which Python's mmap module lacks before 3.13
 _CHANGED = "another program wrote to it meanwhile; try again once that is done"
 
 read_errors = partial(os_errors, "cannot read it")  # a context manager, for use inside `naming`
@@ -69,6 +70,20 @@ def read_whole(path: StrPath, max_bytes: int | None = None) -> bytes:
 def first_bytes(path: StrPath, count: int) -> bytes:
     with opened(path) as file, naming(path), read_errors():
         return file.read(count)
+
+
+def sparse_zeros(size: int) -> Bytes:
+    """Returns zeros that take memory only where they are written to."""
+    if not size:
+        return np.empty(0, np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+
+
+def front_only(file: BinaryIO, count: int) -> Bytes:
+    """Returns a file with zeros in place of all but its first `count` bytes."""
+    data = sparse_zeros(checked_size(file))
+    os.preadv(file.fileno(), [data[:count].data], 0)
+    return data
 
 
 def in_memory(file: BinaryIO) -> bytes:

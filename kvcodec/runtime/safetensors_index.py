@@ -1,11 +1,19 @@
 """Reads where the tensors of a safetensors file lie, which its own library does not tell."""
 
 import math
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import ITEM_SIZES, Bytes
-from kvcodec.runtime.inputs import MAX_AXES, is_size, require_few_tensors, require_small_index
+from kvcodec.runtime.inputs import (
+    MAX_AXES,
+    MAX_INDEX_BYTES,
+    front_only,
+    is_size,
+    read_errors,
+    require_few_tensors,
+    require_small_index,
+)
 from kvcodec.runtime.json_limits import parse_json
 
 DTYPES = {
@@ -28,6 +36,18 @@ class StoredTensor(NamedTuple):
     offset: int
     shape: list[int]
     dtype: str
+
+
+def header_end(start: bytes | memoryview) -> int:
+    """Returns how much of a file that starts like this `read_index` will look at."""
+    size = int.from_bytes(start[:LENGTH_BYTES], "little")
+    return LENGTH_BYTES + (size if size <= MAX_INDEX_BYTES else 0)
+
+
+def header_only(file: BinaryIO) -> Bytes:
+    """Returns a file that has just been opened, with zeros in place of its tensors."""
+    with read_errors():
+        return front_only(file, header_end(file.read(LENGTH_BYTES)))
 
 
 def read_index(data: Bytes) -> tuple[dict[str, StoredTensor | None], dict[str, str]]:

@@ -17,6 +17,7 @@ from support.caches import SAMPLE, real
 import kvcodec
 from kvcodec import KVCodecError, cli, files, tkv1
 from kvcodec.cli import main
+from kvcodec.container import MAGIC
 
 X = real(2, 8, 16).numpy()
 LONG = "x" * 300
@@ -126,12 +127,15 @@ def test_an_odd_path_does_not_stop_the_other_inputs(command, odd, capsys):
         (RuntimeError("can't start new thread"), "unexpected RuntimeError: can't start"),
     ],
 )
-def test_no_failure_of_one_input_stops_the_others(failure, words, monkeypatch, capsys):
-    def verify(source, **options):
-        if source == "first":
+def test_no_failure_of_one_input_stops_the_others(failure, words, monkeypatch, capsys, tmp_path):
+    def verify(data, **options):
+        if data.tobytes().endswith(b"first"):
             raise failure
 
-    monkeypatch.setattr(files, "verify_file", verify)
+    monkeypatch.chdir(tmp_path)
+    for name in ("first", "second"):
+        (tmp_path / name).write_bytes(MAGIC + name.encode())
+    monkeypatch.setattr("kvcodec.files.unpacking.verify_whole", verify)
     assert main(["verify", "first", "second"]) == 1
     out, error = capsys.readouterr()
     assert out == "second: ok\n"

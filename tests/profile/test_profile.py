@@ -213,7 +213,7 @@ def test_refusals(cache, profile):
         (lambda: decompress(data), f"profile {profile.hash}; pass it"),
         (lambda: decompress(data, profile=other), f"this one is {other.hash}"),
         (lambda: decompress([data, compress(sliced(cache, 300, 300))], profile=profile), "differ"),
-        (lambda: compress(cache, profile="file"), "Profile.load"),
+        (lambda: compress(cache, profile="file"), "cannot read file"),
         (lambda: compress(cache, kl=0.01), "only a profile"),
         (lambda: compress(cache, profile=profile, error=0.1), "kl or bits"),
         (lambda: compress(cache, profile=profile, lossless=True), "kl or bits"),
@@ -246,7 +246,8 @@ def test_the_file_is_safetensors_with_a_hash(profile, cache, tmp_path):
         (content[:-2] + bytes([content[-2] ^ 1]) + content[-1:], "hash"),
         (content[:-1], "damaged"),
         (content.replace(b'depth\\": 4', b'depth\\": 3'), "do not fit"),
-        (content.replace(b'version\\": 1', b'version\\": 2'), "version 1"),
+        (content.replace(b'version\\": 2', b'version\\": 1'), "of version 1"),
+        (content.replace(b'version\\": 2', b'version\\": 3'), "needs a newer kvcodec"),
         (safetensors.torch.save({"x": torch.ones(1)}), "no profile"),
     ]:
         path.write_bytes(bad)

@@ -6,12 +6,14 @@ import torch
 
 from kvcodec import KVCache, Profile
 from kvcodec.cache import keys_and_values
+from kvcodec.profile.weights import fingerprint_of
 
 
-def random_profile(cache, depth=2, max_rank=16):
+def random_profile(cache, depth=2, max_rank=16, model=None):
     """Its predictions are noise, which costs bits but must decode like any other.
 
-    At the default `kl`, its error on values with a spread of 1 is about 0.1.
+    At the default `kl`, its error on values with a spread of 1 is about 0.1. With a `model`, it is
+    of version 2, and knows that model's weights.
     """
     generator = torch.Generator().manual_seed(0)
     layout = cache.layout()
@@ -33,4 +35,6 @@ def random_profile(cache, depth=2, max_rank=16):
         tensors[f"layers.{layer}.reduce"] = noise(earlier, rank).half()
         tensors[f"layers.{layer}.expand"] = torch.cat([noise(rank, width) / 2, axes]).half()
     names = {"version": 1, "model": "random", "preset": "small", "depth": depth}
+    if model is not None:
+        names |= {"version": 2, "weights": fingerprint_of(model).to_json(), "shard": [0, 1]}
     return Profile(names | {"cache": empty.layout().to_json(), "curve": [[1, 0.004]]}, tensors)

@@ -99,7 +99,7 @@ def start_worker(settings, pages, namespace="model", shard="shard", model=None):
     return Worker(settings, registration, shard, Weights([model or torch.nn.Identity()]))
 
 
-def serving(described, layers, module, *, native=True, latent=False):
+def serving(described, layers, module, *, native=True, latent=False, folder="/no/such/model"):
     """Returns vLLM's config for the model config `described`, a dict, and these layers."""
     hf_config = Fields(to_dict=lambda: described)
     model = Fields(
@@ -110,10 +110,13 @@ def serving(described, layers, module, *, native=True, latent=False):
         model_impl="auto",
         dtype=torch.bfloat16,
         max_model_len=4096,
+        model=str(folder),
+        **dict.fromkeys(["model_weights", "revision"]),
         **dict.fromkeys(["multimodal_config", "quantization", "quantization_config"]),
     )
     return Fields(
         model_config=model,
+        load_config=Fields(load_format="auto", download_dir=None),
         speculative_config=None,
         compilation_config=Fields(static_forward_context=dict.fromkeys(layers, module)),
     )

@@ -20,6 +20,7 @@ from kvcodec.errors import KVCodecError, brief
 from kvcodec.integrations.hf_identity import config_text
 from kvcodec.rope.families import Family, Settings, if_it_slides
 from kvcodec.runtime.arrays import Integers
+from kvcodec.runtime.checkpoints import model_directory, weight_files
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("kvcodec.vllm")
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 _FORMATS_READ_ELSEWHERE = ("dummy", "tensorizer")  # they do not load the model's own files
 _PICKLED_FORMATS = ("pt", "npcache")  # with these, vLLM does not prefer safetensors files
 _HASHING_THREADS = 8
@@ -136,8 +136,8 @@ class Prompts:
         """
         name = lora.lora_int_id
         try:
-            directory = _directory(lora.lora_path)
-            files = [*_weight_files(directory), directory / "adapter_config.json"]
+            directory = model_directory(lora.lora_path)
+            files = [*weight_files(directory), directory / "adapter_config.json"]
             stamps = [(path, path.stat().st_size, path.stat().st_ctime_ns) for path in files]
             if name not in self._digests:
                 self._file_stamps[name], self._digests[name] = stamps, _digest(files)
@@ -152,49 +152,28 @@ class Prompts:
         return None
 
 
+def checkpoint_of(model: "ModelConfig", loading: "LoadConfig") -> Path:
+    """Returns the file or the directory that vLLM loads the model from."""
+    if loading.load_format in _FORMATS_READ_ELSEWHERE:
+        raise KVCodecError(f"the load format is {loading.load_format}")
+    source = model.model_weights or model.model
+    if Path(source).is_file():
+        return Path(source)
+    return model_directory(source, model.revision, loading.download_dir)
+
+
 def _weights_digest(model: "ModelConfig", loading: "LoadConfig") -> str:
     """Hashes the files that vLLM loads the model from."""
     try:
-        if loading.load_format in _FORMATS_READ_ELSEWHERE:
-            raise KVCodecError(f"the load format is {loading.load_format}")
-        source = model.model_weights or model.model
-        if Path(source).is_file():
-            return _digest([Path(source)])
-        directory = _directory(source, model.revision, loading.download_dir)
+        if (checkpoint := checkpoint_of(model, loading)).is_file():
+            return _digest([checkpoint])
         is_pickled = loading.load_format in _PICKLED_FORMATS
-        return _digest(_weight_files(directory, prefer_safetensors=not is_pickled))
+        return _digest(weight_files(checkpoint, prefer_safetensors=not is_pickled))
     except (OSError, KeyError, ValueError) as error:
         raise KVCodecError(
             f'cannot hash the model\'s weights ({error}); set "weights" in '
             "kv_connector_extra_config to a name that changes whenever they do"
         ) from None
-
-
-def _directory(source: str, revision: str | None = None, downloads: str | None = None) -> Path:
-    """Returns `source` if it is a directory, or else the snapshot downloaded under that name."""
-    if Path(source).expanduser().is_dir():
-        return Path(source).expanduser()
-    from huggingface_hub import snapshot_download
-
-    try:
-        # vLLM downloads only some of a snapshot's files, so no file may be required here.
-        snapshot = snapshot_download(
-            source, revision=revision, cache_dir=downloads, allow_patterns=[], local_files_only=True
-        )
-    except (OSError, ValueError):
-        raise KVCodecError(f"{brief(source)} is not on this machine's disks") from None
-    return Path(snapshot)
-
-
-def _weight_files(directory: Path, *, prefer_safetensors: bool = True) -> list[Path]:
-    files = {path for path in directory.iterdir() if path.suffix in _WEIGHT_SUFFIXES}
-    if (index := directory / "model.safetensors.index.json").exists():  # it may name subfolders
-        files |= {directory / name for name in json.loads(index.read_text())["weight_map"].values()}
-    if prefer_safetensors:
-        files = {path for path in files if path.suffix == ".safetensors"} or files
-    if not files:
-        raise KVCodecError(f"there are no weights in {directory}")
-    return sorted(files)
 
 
 def _digest(files: Sequence[Path]) -> str:

@@ -1,20 +1,26 @@
 """Turns the pages that vLLM registers with a worker into what the worker's store needs."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from kvcodec.errors import KVCodecError
 from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm, reordered, rope_hint
-from kvcodec.integrations.vllm.identity import family_in_namespace, namespace_of
+from kvcodec.integrations.vllm.identity import checkpoint_of, family_in_namespace, namespace_of
 from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.profile import Profile
+from kvcodec.profile.weights import unchecked
 from kvcodec.rope.config import is_latent, text_settings
 from kvcodec.rope.families import family_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+logger = logging.getLogger("kvcodec.vllm")
 
 
 class Registration:
@@ -49,3 +55,21 @@ class Registration:
         hashed = views(rope_hint(text, model.max_model_len, family_in_namespace(text)))
         self.namespace = namespace_of(config, vllm_version, hashed, settings.weights)
         self.options = settings.coding_options(rank, partial(reordered, text, family))
+        if isinstance(self.options.profile, Profile):
+            _check_weights(self.options.profile, config, any_weights=settings.any_weights)
+
+
+def _check_weights(profile: Profile, config: "VllmConfig", *, any_weights: bool) -> None:
+    """Refuses another model's profile.
+
+    It reads the model's files, since vLLM has by now fused, sharded, reordered and perhaps
+    quantised the weights that are in memory.
+    """
+    try:
+        checkpoint = checkpoint_of(config.model_config, config.load_config)
+    except (KVCodecError, OSError) as error:
+        warning: str | None = unchecked(profile.model, str(error))
+    else:
+        warning = profile.check_weights(checkpoint, any_weights=any_weights)
+    if warning:
+        logger.warning("%s", warning)

@@ -22,7 +22,7 @@ _LAUNCHER = "external_launcher"
 _NOT_TAKEN = ("codec", "lane_ch")
 _CODING_NAMES = [name for name in CodingKeywords.__annotations__ if name not in _NOT_TAKEN]
 _STORE_NAMES = ("url", "max_bytes", "timeout")
-_KNOWN_NAMES = (*_STORE_NAMES, *_CODING_NAMES, "chunk_tokens", "weights")
+_KNOWN_NAMES = (*_STORE_NAMES, *_CODING_NAMES, "chunk_tokens", "weights", "any_weights")
 # These kinds of cache have one row for each token, at its position. vLLM 0.32 tells the kinds apart
 # by the class of the spec, and 0.35 by the class of the manager.
 _SPECS = (
@@ -38,6 +38,7 @@ class ConnectorSettings:
     Attributes:
         store_arguments: the URL, budget and timeout that the user gave for the `PrefixStore`.
         weights: the user's name for the weights, which replaces a hash of their files.
+        any_weights: whether a profile is used even if it was calibrated on other weights.
         specs: vLLM's description of each attention layer's cache, by the layer's name.
         workers: how many workers each hold a shard of the cache.
         in_lockstep: whether each worker has a scheduler of its own, as under `external_launcher`.
@@ -52,6 +53,7 @@ class ConnectorSettings:
         self._coding = {name: given[name] for name in _CODING_NAMES if name in given}
         self.store_arguments = {name: given[name] for name in _STORE_NAMES if name in given}
         self.weights: str | None = given.get("weights")
+        self.any_weights: bool = given.get("any_weights", False)
         self.specs = _specs_by_layer(cache_config.kv_cache_groups)
         self.block_size = block_size = int(next(iter(self.specs.values())).block_size)
         tokens = given.get("chunk_tokens", round_up(_DEFAULT_CHUNK_TOKENS, block_size))
@@ -139,8 +141,9 @@ def _check_names_and_types(given: Mapping[str, object]) -> None:
     for name in ("weights", "profile"):
         if not isinstance(given.get(name, ""), str):
             raise KVCodecError(f'"{name}" must be a string, not {brief(given[name])}')
-    if not isinstance(given.get("lossless", False), bool):  # the string "false" would count as true
-        raise KVCodecError(f'"lossless" must be true or false, not {brief(given["lossless"])}')
+    for name in ("lossless", "any_weights"):
+        if not isinstance(given.get(name, False), bool):  # the string "false" would count as true
+            raise KVCodecError(f'"{name}" must be true or false, not {brief(given[name])}')
 
 
 def _check_engine(config: "VllmConfig") -> None:
