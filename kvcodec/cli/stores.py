@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,14 @@ from typing import Annotated
 import typer
 
 from kvcodec.cli import flags
-from kvcodec.cli.phrases import counted
+from kvcodec.cli.phrases import calibrated_on, counted
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError
+from kvcodec.profile import ProfileInfo
+from kvcodec.runtime.access import Access
+from kvcodec.runtime.atomic import atomic_file, check_writable
 from kvcodec.store import upkeep
+from kvcodec.store.stored_profiles import TIMEOUT, find_copy
 from kvcodec.store.tiers import open_tier
 from kvcodec.store.tiers.protocol import SharedTier
 from kvcodec.store.units import byte_count, seconds
@@ -28,7 +33,6 @@ Url = Annotated[
         show_default=False,
     ),
 ]
-_TIMEOUT = 30  # in seconds; generous, since no request is waiting on these commands
 _FINDINGS = {
     "damaged": "failed; `kvcodec store prune --damaged` removes those",
     "unknown": "can only be checked by a newer kvcodec",
@@ -38,7 +42,7 @@ _FINDINGS = {
 
 @contextlib.contextmanager
 def _opened(url: str) -> Iterator[SharedTier]:
-    tier = open_tier(url if "://" in url else Path(url), None, _TIMEOUT, create=False)
+    tier = open_tier(url if "://" in url else Path(url), None, TIMEOUT, create=False)
     if not isinstance(tier, SharedTier):
         raise KVCodecError("memory:// lives in the process that opened it; call its stats()")
     try:
@@ -60,8 +64,9 @@ def stats(url: Url, as_json: flags.Json = False) -> None:
     """Show how much a store holds."""
     with _opened(url) as tier:
         held = upkeep.contents(tier)
+        copies = upkeep.copies(tier, header_only=True)
     if as_json:
-        print(json.dumps(held._asdict(), indent=2))
+        print(json.dumps(held._asdict() | {"profiles": list(map(_as_json, copies))}, indent=2))
         return
     budget = "no budget" if held.budget is None else f"a budget of {byte_size(held.budget)}"
     say(f"{tier.name}: {_entries(held.entries)}, {held.tokens:,} tokens")
@@ -69,21 +74,51 @@ def stats(url: Url, as_json: flags.Json = False) -> None:
     if held.ratio is not None and held.longest_idle is not None:
         say(f"raw     {byte_size(held.raw_size)}, {held.ratio:.2f} times as much")
         say(f"oldest  last used {held.longest_idle / 3600:,.1f} hours ago")
+    say(*(f"profile {copy.hash}: {_in_words(copy)}" for copy in copies))
+
+
+def _as_json(copy: upkeep.Copy) -> dict[str, object]:
+    fault = str(copy.fault.cause) if copy.fault else None
+    return (copy.info.to_dict() if copy.info else {}) | {"hash": copy.hash, "fault": fault}
+
+
+def _in_words(copy: upkeep.Copy) -> str:
+    if copy.info is None:
+        return str(copy.fault and copy.fault.cause)
+    return f"{calibrated_on(copy.info)}, preset {copy.info.preset}, {byte_size(copy.info.size)}"
 
 
 @app.command()
 def verify(url: Url) -> None:
-    """Check and decode every entry. Changes nothing."""
+    """Check and decode every entry, and check the copies of profiles. Changes nothing."""
     with _opened(url) as tier, progress_bar("verifying") as progress:
-        listed, counts = list(tier.listing()), Counter[str]()
-        for fault in upkeep.faults(tier, listed, progress):
-            say(f"{fault.entry.key.hex()}: {fault.cause}")
-            counts[fault.kind] += 1
-    total = _entries(len(listed))
-    if counts:
-        findings = (f"{count:,} of {total} {_FINDINGS[kind]}" for kind, count in counts.items())
-        raise KVCodecError(". ".join(findings))
-    say(f"{tier.name}: ok, {total}")
+        found = []
+        for each in upkeep.findings(tier, list(tier.listing()), progress, decode=True):
+            found.append(each)
+            if each.fault:
+                say(f"{each.entry.key.hex()}: {each.fault.cause}")
+        copies = upkeep.copies(tier, header_only=False)
+    say(*(f"profile {copy.hash}: {copy.fault.cause}" for copy in copies if copy.fault))
+    sound = {copy.hash for copy in copies if not copy.fault}
+    for digest, count in sorted(upkeep.needed_profiles(found).items()):
+        where = "has a sound copy" if digest in sound else "has no sound copy, so keep its file"
+        say(f"restoring {_entries(count)} needs profile {digest}; the store {where}")
+    failures = [
+        *_failures([each.fault for each in found], _entries(len(found))),
+        *_failures([copy.fault for copy in copies], counted(len(copies), "profile")),
+    ]
+    if failures:
+        raise KVCodecError(". ".join(failures))
+    say(f"{tier.name}: ok, {_entries(len(found))}")
+
+
+def _failures(faults: list[upkeep.Fault | None], total: str) -> list[str]:
+    counts = Counter(fault.kind for fault in faults if fault)
+    return [f"{count:,} of {total} {_FINDINGS[kind]}" for kind, count in counts.items()]
+
+
+def _is_damage(fault: upkeep.Fault | None) -> bool:
+    return fault is not None and fault.kind == "damaged"
 
 
 @app.command()
@@ -97,21 +132,62 @@ def prune(
         str | None, typer.Option(metavar="TIME", help="Remove those unused for, say, 12h or 7d.")
     ] = None,
     damaged: Annotated[bool, typer.Option("--damaged", help="Remove those that fail.")] = False,
+    unused_profiles: Annotated[
+        bool, typer.Option("--unused-profiles", help="Remove the profiles that no entry needs.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
 ) -> None:
-    """Remove entries. Other files and keys are left alone."""
-    if max_bytes is None and older_than is None and not damaged:
-        raise typer.BadParameter("say what to remove, with --max-bytes, --older-than or --damaged")
+    """Remove entries. A sound copy of a profile goes only with --unused-profiles.
+
+    Other files and keys are left alone.
+    """
+    if max_bytes is None and older_than is None and not damaged and not unused_profiles:
+        raise typer.BadParameter(
+            "say what to remove, with --max-bytes, --older-than, --damaged or --unused-profiles"
+        )
     size = None if max_bytes is None else byte_count("--max-bytes", max_bytes)
     idle = None if older_than is None else seconds("--older-than", older_than)
     with _opened(url) as tier, progress_bar("verifying") as progress:
+        # The copies come first: one that a store adds meanwhile has entries that are not listed.
+        copies = upkeep.copies(tier, header_only=not damaged)
         listed = list(tier.listing())
-        faults = upkeep.faults(tier, listed if damaged else [], progress)
-        faulty = {fault.entry for fault in faults if fault.kind == "damaged"}
+        to_read = listed if damaged or (unused_profiles and copies) else []
+        found = list(upkeep.findings(tier, to_read, progress, decode=damaged))
+        faulty = {each.entry for each in found if damaged and _is_damage(each.fault)}
         removed = [*faulty, *upkeep.surplus([e for e in listed if e not in faulty], size, idle)]
+        going = {copy.hash for copy in copies if damaged and _is_damage(copy.fault)}
+        if unused_profiles:
+            gone = set(removed)
+            staying = [each for each in found if each.entry not in gone]
+            going |= {copy.hash for copy in upkeep.unused(copies, staying)}
         if not dry_run:
             upkeep.remove(tier, removed)
+            for digest in going:
+                tier.profiles.remove(digest)
     freed = sum(each.size for each in removed)
     left = sum(each.size for each in listed) - freed
     verb = "would remove" if dry_run else "removed"
     say(f"{verb} {_entries(len(removed))} ({byte_size(freed)}), leaving {byte_size(left)}")
+    for copy in copies:
+        say(f"{verb if copy.hash in going else 'kept'} profile {copy.hash}: {_in_words(copy)}")
+
+
+@app.command()
+def get_profile(
+    url: Url,
+    out: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The file to write.")],
+    digest: Annotated[
+        str | None, typer.Option("--hash", help="Which one, if there are several; see `stats`.")
+    ] = None,
+    force: flags.Force = False,
+) -> None:
+    """Write the store's copy of a profile to a file, once it has passed its hash."""
+    check_writable(out, overwrite=force)
+    with _opened(url) as tier:
+        copy = find_copy([tier], digest)
+    # A profile is as private as its calibration texts, and who may read those is not known here.
+    owner_only = Access(mode=0o600, owner=os.getuid(), group=os.getgid(), acl=b"")
+    with atomic_file(out, overwrite=force, sources=[owner_only]) as file:
+        file.write(copy.data.data)
+    described = upkeep.Copy(copy.hash, ProfileInfo.of_file(copy))
+    say(f"{out}: profile {copy.hash}, {_in_words(described)}")

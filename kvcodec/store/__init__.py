@@ -4,12 +4,14 @@
 ids instead. Beneath them, `keys` names the entries, `saving` and `loading` turn caches into entries
 and back, and `windows` does both for sliding windows. `stack` reads entries from the `tiers`, and
 `writing` hands entries to them. `background` runs `put_async`, and `upkeep` serves the
-`kvcodec store` command.
+`kvcodec store` command. `profile_keeper` leaves a copy of the profile beside the entries, and
+`stored_profiles` reads such copies back.
 """
 
 from kvcodec.store.background import PendingPut
 from kvcodec.store.chunk_store import ChunkStore
 from kvcodec.store.prefix_store import PrefixStore
 from kvcodec.store.statistics import Statistics
+from kvcodec.store.stored_profiles import stored_profile
 
-__all__ = ["ChunkStore", "PendingPut", "PrefixStore", "Statistics"]
+__all__ = ["ChunkStore", "PendingPut", "PrefixStore", "Statistics", "stored_profile"]

@@ -19,6 +19,7 @@ from kvcodec.runtime.paths import StrPath
 from kvcodec.store.background import Background, PendingPut, gpus_of, snapshot
 from kvcodec.store.keys import CHUNK, Chain, label, root_hash
 from kvcodec.store.loading import Destinations, Fill, NewTensors, Restored, decode_leading, groups
+from kvcodec.store.profile_keeper import keepers_for
 from kvcodec.store.saving import Chunker, Inventory
 from kvcodec.store.stack import TierStack
 from kvcodec.store.statistics import Statistics, log
@@ -84,6 +85,7 @@ class ChunkStore(Generic[K]):
         tiers = [open_tier(each, budget, timeout) for each in urls]
         self._stack = TierStack(tiers, timeout, queue_bytes)
         self._writer, self._background = TierWriter(self._stack), Background()
+        self._keepers = keepers_for(self.options.profile, self._stack)
         self._pid, self._closed = os.getpid(), False
         self._callers: list[int] = []  # the thread of each call in progress
         self._call_ended = threading.Condition()
@@ -132,7 +134,13 @@ class ChunkStore(Generic[K]):
             prefix_bytes = layout.nbytes * chain.tokens // max(layout.tokens, 1)
             inventory = Inventory(self._writer, needed, prefix_bytes)
         device = resolve_device(device_of(cache.keys[0]))
+        if chain.chunks:  # This comes first, as a save that fails halfway leaves entries too.
+            self._keep_profile()
         return inventory.complete(device, self._gpu_bytes, may_wait=may_wait)
+
+    def _keep_profile(self) -> None:
+        for keeper in self._keepers:
+            keeper.note_use()
 
     def warm_up(self, cache: KVCache) -> None:
         """Does now what would slow the first saves and loads of caches like this one.
@@ -240,6 +248,7 @@ class ChunkStore(Generic[K]):
                 group.clear()  # The next reads can have its buffers.
         if done > first:
             self._writer.refresh(use, keys[first:done], verified={})
+            self._keep_profile()
         return max(min(done * size, end), start)
 
     def _count_load(self, chain: Chain, start: int, reached: int, end: int) -> None:
@@ -293,6 +302,8 @@ class ChunkStore(Generic[K]):
         if os.getpid() == self._pid:
             self._background.flush()
             self._writer.flush()
+            for keeper in self._keepers:
+                keeper.flush()
 
     def close(self) -> None:
         """Waits for other threads' calls and for the saves, then frees memory and connections."""
@@ -303,6 +314,8 @@ class ChunkStore(Generic[K]):
             self._closed = True
             self._call_ended.wait_for(lambda: own.issuperset(self._callers))
         self.flush()
+        for keeper in self._keepers:
+            keeper.close()
         self._stack.close()
 
     def __enter__(self) -> Self:

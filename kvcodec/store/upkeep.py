@@ -2,13 +2,16 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from kvcodec.errors import KVCodecError, UnknownFormatError
+from kvcodec.profile import ProfileInfo
 from kvcodec.runtime.threads import Progress
 from kvcodec.store.entry import Entry, EntryHeader
-from kvcodec.store.tiers.protocol import Listed, ReadResult, SharedTier, eviction_order
+from kvcodec.store.stored_profiles import read_copy
+from kvcodec.store.tiers.protocol import Listed, SharedTier, eviction_order
 
 _HEADER_BATCH = 1024  # Headers are small, so one round trip can carry many.
 _REMOVAL_BATCH = 64  # A removal holds the writers' lock, for which running stores wait.
@@ -27,11 +30,32 @@ class Contents(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """An entry that did not pass. Only a "damaged" one is known to be unsound."""
+    """Why an entry or a profile's copy did not pass. Only a "damaged" one is surely unsound."""
 
-    entry: Listed
     kind: Literal["damaged", "unknown", "unreadable"]
     cause: Exception
+
+    @staticmethod
+    def of(error: OSError | KVCodecError) -> "Fault":
+        if isinstance(error, OSError):
+            return Fault("unreadable", error)
+        return Fault("unknown" if isinstance(error, UnknownFormatError) else "damaged", error)
+
+
+class Finding(NamedTuple):
+    """What reading one entry has shown."""
+
+    entry: Listed
+    fault: Fault | None = None
+    profile: str | None = None  # the hash of the profile that it needs, if it is sound
+
+
+class Copy(NamedTuple):
+    """A tier's copy of a profile, with either its description or its fault."""
+
+    hash: str
+    info: ProfileInfo | None = None
+    fault: Fault | None = None
 
 
 def _key_batches(listed: Sequence[Listed], size: int) -> Iterator[list[bytes]]:
@@ -44,7 +68,7 @@ def contents(tier: SharedTier) -> Contents:
     listed, tokens, raw_size = list(tier.listing()), 0, 0
     for keys in _key_batches(listed, _HEADER_BATCH):
         for data in tier.headers(keys):
-            with contextlib.suppress(KVCodecError):  # `faults` reports such entries.
+            with contextlib.suppress(KVCodecError):  # `findings` reports such entries.
                 header = EntryHeader.parse(data)
                 tokens, raw_size = tokens + header.tokens, raw_size + header.raw_bytes
     size = sum(each.size for each in listed)
@@ -63,32 +87,57 @@ def _idle_seconds(listed: Listed) -> float:
     return time.time() - listed.used_ns / 1e9
 
 
-def faults(
-    tier: SharedTier, listed: Sequence[Listed], progress: Progress | None = None
-) -> Iterator[Fault]:
-    """Checks every checksum and decodes every stream. An entry evicted meanwhile is no fault."""
+def findings(
+    tier: SharedTier, listed: Sequence[Listed], progress: Progress | None, *, decode: bool
+) -> Iterator[Finding]:
+    """Checks each entry's checksum, and with `decode` its streams. An evicted one has no fault."""
     for done, each in enumerate(listed, 1):
-        (data,) = tier.read([each.key])
-        if fault := _fault(each, data):
-            yield fault
+        yield _finding(tier, each, decode=decode)
         if progress:
             progress(done, len(listed))
 
 
-def _fault(listed: Listed, data: ReadResult) -> Fault | None:
-    if data is None or isinstance(data, Entry):  # It is gone, or its tier has checked it.
-        return None
+def _finding(tier: SharedTier, listed: Listed, *, decode: bool) -> Finding:
+    (data,) = tier.read([listed.key])
+    if data is None:
+        return Finding(listed)
     if isinstance(data, MemoryError):
         raise data
     if isinstance(data, OSError):
-        return Fault(listed, "unreadable", data)
+        return Finding(listed, Fault.of(data))
     try:
-        entry = Entry.checked(listed.key, data)
-    except UnknownFormatError as error:
-        return Fault(listed, "unknown", error)
+        entry = data if isinstance(data, Entry) else Entry.checked(listed.key, data)
     except KVCodecError as error:
-        return Fault(listed, "damaged", error)
-    return Fault(listed, "damaged", damage) if (damage := entry.find_damage()) else None
+        return Finding(listed, Fault.of(error))
+    if decode and (damage := entry.find_damage()):
+        return Finding(listed, Fault.of(damage))
+    transform = entry.container.header.transform if entry.container else None
+    return Finding(listed, profile=transform.hash if transform else None)
+
+
+def needed_profiles(found: Sequence[Finding]) -> Counter[str]:
+    """Counts the entries that need each profile."""
+    return Counter(each.profile for each in found if each.profile)
+
+
+def copies(tier: SharedTier, *, header_only: bool) -> list[Copy]:
+    """Describes a tier's profiles. Unless `header_only`, each is checked against its hash."""
+    found = []
+    for digest in tier.profiles.hashes():
+        try:
+            file = read_copy(tier, digest, header_only=header_only)
+            found.append(Copy(digest, info=ProfileInfo.of_file(file)))
+        except (OSError, KVCodecError) as error:
+            found.append(Copy(digest, fault=Fault.of(error)))
+    return found
+
+
+def unused(held: Sequence[Copy], staying: Sequence[Finding]) -> list[Copy]:
+    """Picks the copies that no entry needs. An entry that could not be understood may need any."""
+    if any(each.fault and each.fault.kind != "damaged" for each in staying):
+        return []
+    needed = needed_profiles(staying)
+    return [copy for copy in held if copy.hash not in needed]
 
 
 def surplus(listed: Sequence[Listed], max_bytes: int | None, idle: float | None) -> list[Listed]:

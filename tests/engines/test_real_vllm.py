@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 import transformers
 from support import offline  # noqa: F401
-from support.caches import ROOT
+from support.caches import ROOT, SAMPLE
+from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import cli
@@ -299,8 +300,18 @@ def test_two_ranks_use_their_own_profiles(tmp_path):
     [first], [again] = results["first"], results["again"]
     assert (again["cached"], again["tokens"]) == (3 * CHUNK, first["tokens"])
     assert again["logprob"] == pytest.approx(first["logprob"], abs=0.3)
+    assert "cannot tell whether the profile fits" not in results["log"]
+    assert len(list(tmp_path.glob("store/profiles/*.profile"))) == 2
     bf16_bytes = 3 * CHUNK * 12 * 2 * 768 * 2
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.kvs")) < bf16_bytes / 5
+
+
+def test_another_models_profile_is_refused(tmp_path):
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tuned.model.layers[3].self_attn.v_proj.weight.data *= 1.05
+    random_profile(kvcodec.load(SAMPLE), model=tuned).save(tmp_path / "profile")
+    with pytest.raises(AssertionError, match="1 of 211 matrices differ"):  # `run` quotes the log
+        run(tmp_path, {}, setting={"profile": str(tmp_path / "profile")}, dtype="bfloat16")
 
 
 def test_llama_4s_keys_are_transformers_in_halves_and_stored_with_that_rope(tmp_path):

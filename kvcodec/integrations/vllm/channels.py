@@ -58,6 +58,9 @@ def reordered(settings: Settings, family: Family, profile: Profile) -> Profile:
     """Reorders a profile's channels if the engine's `family` pairs them unlike transformers."""
     if family.interleaved == family_of(settings).interleaved:
         return profile
+    pairings = {array.rope.interleaved for array in profile.layout.arrays if array.rope}
+    if pairings == {family.interleaved}:  # It is a store's copy, which was reordered before.
+        return profile
     if is_latent(settings):
         arrays = [array for array in profile.layout.arrays if array.rope]
     else:

@@ -23,7 +23,8 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
 from kvcodec.store.tiers.disk_eviction import Candidate, Candidates
-from kvcodec.store.tiers.disk_sharing import Ledger, Record, share_like_folder
+from kvcodec.store.tiers.disk_profiles import DiskProfiles
+from kvcodec.store.tiers.disk_sharing import Ledger, Record, make_shared_folder
 from kvcodec.store.tiers.disk_transit import Transit, discard
 from kvcodec.store.tiers.protocol import (
     Allocate,
@@ -83,13 +84,11 @@ class DiskTier(SharedTier):
 
     def _create(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)  # A cache gives its prompt away.
-        self._entries.mkdir(exist_ok=True)
-        with contextlib.suppress(OSError):  # It is a link, whose target is not ours to change.
-            descriptor = os.open(self._entries, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                share_like_folder(descriptor, self._folder.stat())
-            finally:
-                os.close(descriptor)
+        make_shared_folder(self._entries, self._folder.stat())
+
+    @property
+    def profiles(self) -> DiskProfiles:
+        return DiskProfiles(self._folder, self._folder_status)
 
     def _folder_status(self) -> os.stat_result:
         """Also makes the directories anew if they were deleted, or opened to a group."""
@@ -170,12 +169,12 @@ class DiskTier(SharedTier):
         if time.monotonic() >= self._next_sweep:
             self._sweep()
         # A later chunk may have been written sooner, and must then give way.
-        spared = use.needs_before(key)
+        spared, used_ns = use.needs_before(key), use.time_ns(key)
         retries, evicted = 0, self.evicted
         while True:
             folder = self._folder_status()
             try:
-                with self._transit.incoming(entry.data.data, use.time_ns(key), folder) as incoming:
+                with self._transit.incoming([entry.data.data], used_ns, folder) as incoming:
                     stored = self._publish(incoming, path, cost, spared, folder)
                 break
             except OSError as error:

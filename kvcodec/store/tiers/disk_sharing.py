@@ -255,6 +255,17 @@ def _contradicts(counted: int, before: Record, after: Record) -> bool:
     return abs(counted - after.used) > (after.turnover - before.turnover) % _TURNOVER_MODULUS
 
 
+def make_shared_folder(path: Path, folder: os.stat_result) -> None:
+    """Makes a directory inside a store's `folder`, unless it exists, and shares it like that."""
+    path.mkdir(exist_ok=True)
+    with contextlib.suppress(OSError):  # It is a link, whose target is not ours to change.
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            share_like_folder(descriptor, folder)
+        finally:
+            os.close(descriptor)
+
+
 def share_like_folder(descriptor: int, folder: os.stat_result) -> None:
     """Opens a file or directory to the users who may write to `folder`, whatever the umask.
 

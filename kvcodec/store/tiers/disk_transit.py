@@ -12,7 +12,7 @@ import fcntl
 import itertools
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kvcodec.store.tiers.disk_sharing import share_like_folder
@@ -31,7 +31,9 @@ class Transit:
         return f"{self._folder}/{kind}{self._token}.{next(self._serials)}"
 
     @contextlib.contextmanager
-    def incoming(self, data: memoryview, used_ns: int, folder: os.stat_result) -> Iterator[str]:
+    def incoming(
+        self, parts: Iterable[memoryview], used_ns: int, folder: os.stat_result
+    ) -> Iterator[str]:
         """Writes a file, and yields its path. It is removed unless the caller renames it.
 
         It needs no fsync, as a torn entry fails its checksum.
@@ -39,8 +41,9 @@ class Transit:
         path, descriptor = self._create_locked()
         try:
             share_like_folder(descriptor, folder)
-            while data:
-                data = data[os.write(descriptor, data) :]
+            for data in parts:
+                while data:
+                    data = data[os.write(descriptor, data) :]
             os.close(os.dup(descriptor))  # NFS reports a full disk only on a close.
             os.utime(descriptor, ns=(used_ns, used_ns))
             yield path

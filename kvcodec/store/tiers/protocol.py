@@ -1,7 +1,7 @@
 """What a tier must do, and what the store tells it about the use of its entries."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -13,6 +13,9 @@ from kvcodec.store.entry import Entry
 # that concerns this entry alone, or None if there is no such entry.
 ReadResult: TypeAlias = Entry | memoryview | bytes | OSError | MemoryError | None
 Allocate: TypeAlias = Callable[[int], Bytes]  # gives a buffer of that size, to read an entry into
+# A profile's copy moves in parts of this size. With a server's own header, one still fits 1 MiB.
+PART_BYTES = 1_000_000
+MAX_PROFILE_BYTES = 64 << 30
 _TIME_STEP_NS = 100  # Some file systems keep no finer times.
 _CLOCK_SKEW_NS = 10**9  # The clocks of hosts that share a directory may differ by this much.
 
@@ -105,9 +108,32 @@ class Tier(Protocol):
         """Frees its memory and connections."""
 
 
+class ProfileCopies(Protocol):
+    """A tier's copies of profiles' files, by their hashes. Its methods raise OSError too."""
+
+    def hashes(self) -> list[str]:
+        """Lists the copies, whole or not, in order."""
+
+    def size(self, digest: str) -> int | None:
+        """Returns a copy's size, or None if it is absent or lacks a part. This counts as a use."""
+
+    def read(self, digest: str) -> Iterator[bytes]:
+        """Yields a copy's bytes, which are still to be checked, in parts of up to `PART_BYTES`."""
+
+    def write(self, digest: str, size: int, parts: Iterable[bytes]) -> None:
+        """Adds or replaces a copy. A new one has no `size` until it is whole."""
+
+    def remove(self, digest: str) -> None:
+        """Removes whatever there is of a copy."""
+
+
 @runtime_checkable
 class SharedTier(Tier, Protocol):
     """A tier that outlives the process, so that `kvcodec store` can inspect and prune it."""
+
+    @property
+    def profiles(self) -> ProfileCopies:
+        """The profiles that its entries need, which are no entries themselves."""
 
     def listing(self) -> Iterator[Listed]:
         """Yields every entry, of all namespaces."""

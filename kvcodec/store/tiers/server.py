@@ -17,15 +17,15 @@ from kvcodec.store.tiers.protocol import (
     unpooled,
 )
 from kvcodec.store.tiers.server_connection import (
-    LIST_REPLY_BYTES,
     PIPELINE_BYTES,
     Command,
     Login,
-    Refusal,
     Reply,
     Word,
+    accepted,
 )
 from kvcodec.store.tiers.server_nodes import Nodes
+from kvcodec.store.tiers.server_profiles import ServerProfiles
 from kvcodec.store.tiers.server_socket import Address, Tls
 from kvcodec.store.units import seconds
 
@@ -34,7 +34,6 @@ _NAME = re.compile(_PREFIX + rb"([0-9a-f]{64})")
 _DEFAULT_PORT = 6379
 _SLICE_BYTES = PIPELINE_BYTES // 2  # The server prepares one slice while another is received.
 _WHOLE_BYTES = 1 << 24  # An entry up to this size is one slice, if the server need not copy it.
-_SCAN_KEYS = 1000  # One SCAN looks at this many keys, which keeps other clients' waits short.
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _FORM = "a server's url is redis://[user:password@]host:port[/db]; percent-encode the password"
 
@@ -104,7 +103,7 @@ class ServerTier(SharedTier):
 
     def _each(self, verb: str, keys: Sequence[bytes], *arguments: Word) -> list[Reply]:
         """Sends one command for each key, and returns the replies."""
-        return _accepted(self._nodes.route([Command((verb, _name(k), *arguments)) for k in keys]))
+        return accepted(self._nodes.route([Command((verb, _name(k), *arguments)) for k in keys]))
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         return [reply == 1 for reply in self._each("EXISTS", keys)]
@@ -115,7 +114,7 @@ class ServerTier(SharedTier):
         slices: list[tuple[int, Command]] = []  # Each has the index of its key.
         zero_copy = self._nodes.zero_copy()
         asked = [Command((verb, _name(key))) for key in keys for verb in ("STRLEN", "EXISTS")]
-        sizes = _accepted(self._nodes.route(asked))
+        sizes = accepted(self._nodes.route(asked))
         for index, (size, exists) in enumerate(zip(sizes[::2], sizes[1::2], strict=True)):
             if not isinstance(size, int) or not 0 < size <= MAX_BYTES:
                 results.append(b"" if exists else None)
@@ -126,7 +125,7 @@ class ServerTier(SharedTier):
                 results.append(error.with_traceback(None))  # That would keep the buffers alive.
                 continue
             slices += [(index, each) for each in _slices(_name(keys[index]), buffer, zero_copy)]
-        replies = _accepted(self._nodes.route([command for _, command in slices]))
+        replies = accepted(self._nodes.route([command for _, command in slices]))
         for (index, command), reply in zip(slices, replies, strict=True):
             if reply is not command.into:  # The entry was evicted or replaced meanwhile.
                 results[index] = None
@@ -142,7 +141,7 @@ class ServerTier(SharedTier):
         A prefix's entries are spread over a whole cluster, so one primary that refuses is enough.
         """
         names = self._nodes.key_on_each_primary(_PREFIX + b"probe")
-        _accepted(self._nodes.route([Command(("SET", name, b"", "XX")) for name in names]))
+        accepted(self._nodes.route([Command(("SET", name, b"", "XX")) for name in names]))
         return True
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
@@ -161,51 +160,25 @@ class ServerTier(SharedTier):
         self._each("UNLINK", keys)
 
     def listing(self) -> Iterator[Listed]:
-        seen: set[bytes] = set()  # A scan may repeat keys.
-        for node in self._nodes.primaries():
-            cursor = None
-            while cursor != b"0":
-                cursor, names = self._scan(node, cursor or b"0")
-                names = list(set(names) - seen)
-                seen.update(names)
-                # Unlike STRLEN, these two do not count as a use.
-                idle, sizes = (
-                    self._nodes.send(node, [Command((*verb, name)) for name in names])
-                    for verb in (("OBJECT", "IDLETIME"), ("MEMORY", "USAGE"))
-                )
-                for name, age, size in zip(names, idle, _accepted(sizes), strict=True):
-                    if isinstance(size, int):
-                        age = age if isinstance(age, int) else 0  # An LFU policy keeps no age.
-                        key = bytes.fromhex(name.removeprefix(_PREFIX).decode())
-                        yield Listed(used_ns=time.time_ns() - age * 10**9, key=key, size=size)
-
-    def _scan(self, node: Address, cursor: bytes) -> tuple[bytes, list[bytes]]:
-        """Returns the next cursor, and the names of some entries."""
-        words = ("SCAN", cursor, "MATCH", _PREFIX + b"*", "COUNT", _SCAN_KEYS)
-        match _accepted(self._nodes.send(node, [Command(words, max_reply=LIST_REPLY_BYTES)])):
-            case [[bytes(following), list(names)]]:
-                return following, [n for n in names if isinstance(n, bytes) and _NAME.fullmatch(n)]
-        raise OSError("the server's list of keys is not understood")
+        for node, found in self._nodes.scan(_PREFIX + b"*"):
+            names = list(filter(_NAME.fullmatch, found))
+            # Unlike STRLEN, these two do not count as a use.
+            idle, sizes = (
+                self._nodes.send(node, [Command((*verb, name)) for name in names])
+                for verb in (("OBJECT", "IDLETIME"), ("MEMORY", "USAGE"))
+            )
+            for name, age, size in zip(names, idle, accepted(sizes), strict=True):
+                if isinstance(size, int):
+                    age = age if isinstance(age, int) else 0  # An LFU policy keeps no age.
+                    key = bytes.fromhex(name.removeprefix(_PREFIX).decode())
+                    yield Listed(used_ns=time.time_ns() - age * 10**9, key=key, size=size)
 
     def budget(self) -> int | None:
-        limits = []
-        for node in self._nodes.primaries():
-            (reply,) = self._nodes.send(
-                node, [Command(("INFO", "memory"), max_reply=LIST_REPLY_BYTES)]
-            )
-            limit = isinstance(reply, bytes) and re.search(rb"\bmaxmemory:([0-9]{1,20})", reply)
-            limits.append(int(limit[1]) if limit else 0)
-        return sum(limits) if all(limits) else None
+        return self._nodes.max_memory()
+
+    @property
+    def profiles(self) -> ServerProfiles:
+        return ServerProfiles(self._nodes)
 
     def close(self) -> None:
         self._nodes.close()
-
-
-def _accepted(replies: list[Reply]) -> list[Reply]:
-    """Raises a refusal. Only a key of another type reads as empty, and so counts as damaged."""
-    for index, reply in enumerate(replies):
-        if isinstance(reply, Refusal):
-            if not reply.startswith("WRONGTYPE"):
-                raise OSError(f"the server refused: {reply}")
-            replies[index] = b""
-    return replies

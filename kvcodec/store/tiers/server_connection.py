@@ -44,6 +44,16 @@ class Command(NamedTuple):
         return max(len(self.into or b""), self.max_reply)
 
 
+def accepted(replies: list[Reply]) -> list[Reply]:
+    """Raises a refusal. Only a key of another type reads as empty, and so counts as damaged."""
+    for index, reply in enumerate(replies):
+        if isinstance(reply, Refusal):
+            if not reply.startswith("WRONGTYPE"):
+                raise OSError(f"the server refused: {reply}")
+            replies[index] = b""
+    return replies
+
+
 class Login(NamedTuple):
     """What a URL says about connecting to each of its servers."""
 

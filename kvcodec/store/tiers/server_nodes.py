@@ -10,7 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
-from kvcodec.store.tiers.server_connection import LIST_REPLY_BYTES, Command, Login, Refusal, Reply
+from kvcodec.store.tiers.server_connection import (
+    LIST_REPLY_BYTES,
+    Command,
+    Login,
+    Refusal,
+    Reply,
+    accepted,
+)
 from kvcodec.store.tiers.server_pool import ConnectionPool
 from kvcodec.store.tiers.server_socket import Address
 
@@ -20,6 +27,7 @@ _MAX_REDIRECTS = 3  # This bounds the round trips while nodes disagree about a h
 # A line of CLUSTER NODES: an id, then ip:port@bus port, perhaps ",host name", then flags.
 _NODE = re.compile(r"^[0-9a-f]{40} (\S+):([1-9][0-9]{0,4})@[0-9]+(?:,([^, ]*))?", re.MULTILINE)
 _REPLICA_SEARCH_SECONDS = 10  # A cluster of one shard is asked this often for new replicas.
+_SCAN_KEYS = 1000  # One SCAN looks at this many keys, which keeps other clients' waits short.
 _BAD_MAP = "its map of the cluster is not understood"
 _ASKING = Command(("ASKING",))
 
@@ -114,6 +122,31 @@ class Nodes:
 
     def primaries(self) -> list[Address]:
         return sorted(set(self._current_owners().addresses))
+
+    def scan(self, pattern: bytes) -> Iterator[tuple[Address, list[bytes]]]:
+        """Yields the keys that match a pattern, some at a time, with the primary that has them."""
+        seen: set[bytes] = set()  # A scan may repeat keys.
+        for node in self.primaries():
+            cursor: bytes | None = None
+            while cursor != b"0":
+                words = ("SCAN", cursor or b"0", "MATCH", pattern, "COUNT", _SCAN_KEYS)
+                match accepted(self.send(node, [Command(words, max_reply=LIST_REPLY_BYTES)])):
+                    case [[bytes(following), list(found)]]:
+                        cursor = following
+                        names = {name for name in found if isinstance(name, bytes)} - seen
+                    case _:
+                        raise OSError("the server's list of keys is not understood")
+                seen |= names
+                yield node, list(names)
+
+    def max_memory(self) -> int | None:
+        """Returns the sum of the primaries' `maxmemory`, or None if one has none, or hides it."""
+        limits = []
+        for node in self.primaries():
+            (reply,) = self.send(node, [Command(("INFO", "memory"), max_reply=LIST_REPLY_BYTES)])
+            limit = isinstance(reply, bytes) and re.search(rb"\bmaxmemory:([0-9]{1,20})", reply)
+            limits.append(int(limit[1]) if limit else 0)
+        return sum(limits) if all(limits) else None
 
     def key_on_each_primary(self, prefix: bytes) -> list[bytes]:
         """Makes up keys with this prefix. The endings of two bytes reach every hash slot."""

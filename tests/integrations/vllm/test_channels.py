@@ -17,6 +17,7 @@ from kvcodec.evaluation.model import Model
 from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.weights import Weights
 from kvcodec.integrations.vllm.worker import Worker
+from kvcodec.store import stored_profile
 
 LAYERS, TOKENS = 4, 64
 PLAIN = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 4, "rope_theta": 1e4}
@@ -142,7 +143,7 @@ def test_a_profile_does_for_vllms_pages_what_it_does_in_transformers(
     def in_vllm(cache):
         return [*map(of_keys, cache.keys), *map(of_values, cache.values)]
 
-    options = {"profile": str(tmp_path / "profile")}
+    options = {"profile": str(tmp_path / "profile"), "url": (tmp_path / "kv").as_uri()}
     registration, chosen = registered(config.to_dict(), **engine, **options)
     pages = registration.pages
     for view, rows in zip([*pages.keys, *pages.values], in_vllm(cache), strict=True):
@@ -151,6 +152,10 @@ def test_a_profile_does_for_vllms_pages_what_it_does_in_transformers(
         worker.store.put(range(TOKENS), pages, slots=np.arange(TOKENS))
         worker.store.flush()
         restored = worker.store.get(range(TOKENS))
+    # The store's copy has vLLM's order already, and must find the same entries when it is given.
+    stored_profile(tmp_path / "kv").save(tmp_path / "profile")
+    again, _ = registered(config.to_dict(), **engine, **options)
+    assert again.options.profile.hash == registration.options.profile.hash
     arrays = zip([*restored.keys, *restored.values], in_vllm(expected), in_vllm(cache), strict=True)
     for back, as_in_transformers, original in arrays:
         # Sums in another order round a few coefficients the other way.
