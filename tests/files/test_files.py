@@ -88,9 +88,9 @@ def test_a_file_that_could_not_be_loaded_is_not_saved(name, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_path_in_place_of_a_profile_is_refused(small, tmp_path):
+def test_a_missing_profile_is_refused(small, tmp_path):
     save(small, path := tmp_path / "a.safetensors")
-    with pytest.raises(KVCodecError, match="must be a Profile"):
+    with pytest.raises(KVCodecError, match="cannot read profile.safetensors"):
         compress_file(path, tmp_path / "a.kvc", profile="profile.safetensors")
 
 
