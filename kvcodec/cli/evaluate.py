@@ -1,83 +1,148 @@
 """The eval command."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
 from kvcodec.cli import flags
 from kvcodec.cli.terminal import progress_bar, say, say_json
-from kvcodec.coding.rate import DEFAULT_ERROR, DEFAULT_KL, Setting
-from kvcodec.errors import KVCodecError, positive_number
+from kvcodec.coding.options import CodingKeywords
+from kvcodec.coding.rate import DEFAULT_ERROR, DEFAULT_KL
+from kvcodec.errors import KVCodecError
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import resolve_device
-from kvcodec.runtime.atomic import atomic_file, check_writable
+from kvcodec.runtime.atomic import atomic_file, check_output, check_writable
+
+if TYPE_CHECKING:
+    from kvcodec.evaluation.measuring import Outcome
+    from kvcodec.evaluation.plotting import Panel
+    from kvcodec.evaluation.yardstick import Method
 
 # The settings that are tried if none is given. KL goes with the square of the error.
 _ERRORS = [DEFAULT_ERROR / 2, DEFAULT_ERROR, DEFAULT_ERROR * 2]
 _DIVERGENCES = [DEFAULT_KL / 4, DEFAULT_KL, DEFAULT_KL * 4]
+_DEFAULT_CONTEXT = 1024
 
 
 def evaluate(
     model: flags.ModelName,
     text: flags.Texts = None,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=FILE...",
+            help="Files to measure as one kind of text, or a built-in kind: prose, code, look-up.",
+        ),
+    ] = None,
     error: Annotated[list[float] | None, typer.Option(help="One or more settings to try.")] = None,
     bits: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
     max_error: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
     kl: Annotated[list[float] | None, typer.Option(help="Likewise, with a profile.")] = None,
     profile: flags.ProfileFile = None,
     codec: flags.Codec = "tkv2",
-    context: Annotated[int, typer.Option(min=1, help="Tokens whose cache is compressed.")] = 1024,
+    context: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1,
+            help=f"Tokens whose cache is compressed; one or more.  [default: {_DEFAULT_CONTEXT}]",
+        ),
+    ] = None,
     continuation: Annotated[int, typer.Option(min=1, help="Tokens predicted after them.")] = 256,
-    windows: Annotated[int, typer.Option(min=1, help="The most windows to measure.")] = 8,
+    windows: Annotated[int, typer.Option(min=1, help="The most windows at each context.")] = 8,
+    chat: Annotated[bool, typer.Option("--chat", help="Use the model's chat template.")] = False,
+    facts: Annotated[
+        int | None,
+        typer.Option(min=0, max=10_000, help="Made-up facts to ask for, or 0.  [default: 120]"),
+    ] = None,
     device: flags.Device = "cpu",
     plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
     force: flags.Force = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Show what settings cost on a model, beside fp8, q8, q4 and q4_0."""
-    from kvcodec.evaluation import plotting, texts, yardstick
-    from kvcodec.evaluation.baselines import BASELINES
+    """Show what settings cost on a model, for each kind of text, beside fp8, q8, q4 and q4_0."""
+    from kvcodec.evaluation import plotting, report
+    from kvcodec.evaluation.kinds import kinds_of
+    from kvcodec.evaluation.measuring import measure
     from kvcodec.evaluation.model import Model
+    from kvcodec.evaluation.planning import Request, plan
 
-    given: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
-    if not any(given.values()):
-        given |= {"kl": _DIVERGENCES} if profile else {"error": _ERRORS}
-    settings = [
-        Setting(n, positive_number(n, v)) for n, values in given.items() for v in values or []
-    ]
-    methods = {name: yardstick.fixed_width(name) for name in BASELINES}
     label, loaded_profile = "profile" if profile else codec, flags.load_profile(profile)
-    for name, value in settings:
-        method = yardstick.compressed(codec=codec, profile=loaded_profile, **{name: value})
-        methods[f"{label} {name} {value:g}"] = method
+    settings = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
+    methods = _methods(label, settings, codec=codec, profile=loaded_profile)
+    device = resolve_device(device)
+    kinds = kinds_of(text or [], kind or [])
+    files = [Path(file.name) for each in kinds for file in each.files]
+    sources = [Access.of(path) for path in files]
     if plot:
-        if (kind := plot.suffix.lower()[1:]) not in plotting.FORMATS:
-            raise KVCodecError(f"the name {plot} must end in .png, .svg or .pdf")
-        check_writable(plot, overwrite=force)
-        plotting.new_figure()  # Fails now, not after the run, if matplotlib is missing.
-    user_texts = [texts.read_text(path) for path in text or []]
-    sources = [Access.of(path) for path in text or []]
+        _check_plot(plot, files, force)
+    request = Request(
+        model=model,
+        kinds=kinds,
+        contexts=context or [_DEFAULT_CONTEXT],
+        continuation=continuation,
+        windows=windows,
+        facts=facts,
+        chat=chat,
+        has_profile=loaded_profile is not None,
+    )
+    trials = plan(request)
+    for trial in trials:  # The report says this too, but by then the wait is over.
+        notes = (f"kvcodec: at --context {trial.context}, {note}" for note in trial.left_out)
+        say(*notes, to_stderr=True)
 
     with progress_bar("evaluating") as progress:
-        loaded, tokens = Model.load(model, resolve_device(device)), context + continuation
-        if tokens > loaded.max_positions:
-            raise KVCodecError(
-                f"{model} has {loaded.max_positions} positions; lower --context to fit"
-            )
-        chosen = user_texts or texts.default_texts(loaded, context, tokens)
-        found = yardstick.windows_of(loaded, chosen, tokens, windows)
-        scores = yardstick.evaluate(loaded, found, context, methods, progress)
+        outcomes = measure(Model.load(model, device), trials, methods, progress)
     if plot:
-        baselines, ours = scores[: len(BASELINES)], scores[len(BASELINES) :]
+        panels = [_panel(model, label, outcome) for outcome in outcomes]
         with atomic_file(plot, overwrite=force, sources=sources) as file:
-            plotting.draw({label: ours}, baselines, model, file, kind)
+            plotting.draw_panels(panels, file, _format_of(plot))
     if as_json:
-        rows = [score._asdict() | {"ratio": score.ratio} for score in scores]
-        sizes = {"windows": len(found), "context": context, "continuation": continuation}
-        say_json({"model": model, **sizes, "results": rows})
-        return
-    say(f"{model}: {len(found)} windows of {context} + {continuation} tokens, against a bf16 cache")
-    say(f"{'method':24} {'bits/value':>10} {'ratio':>7} {'KL':>9} {'top-1':>7}")
-    for s in scores:
-        say(f"{s.method:24} {s.bits_per_value:10.2f} {s.ratio:6.1f}x {s.kl:9.5f} {s.top1:7.1%}")
+        say_json(report.as_json(request, outcomes))
+    else:
+        say(*report.as_lines(request, outcomes))
+
+
+def _methods(
+    label: str, settings: dict[str, list[float] | None], **options: Unpack[CodingKeywords]
+) -> dict[str, "Method"]:
+    """Returns the baselines, and a method for each setting. Making one checks it with `options`."""
+    from kvcodec.evaluation import yardstick
+    from kvcodec.evaluation.baselines import BASELINES
+
+    if not any(settings.values()):
+        settings = {"kl": _DIVERGENCES} if options.get("profile") else {"error": _ERRORS}
+    methods = {name: yardstick.fixed_width(name) for name in BASELINES}
+    for name, values in settings.items():
+        for value in values or []:
+            methods[f"{label} {name} {value:g}"] = yardstick.compressed(**options, **{name: value})
+    return methods
+
+
+def _format_of(plot: Path) -> str:
+    return plot.suffix.lower()[1:]
+
+
+def _check_plot(plot: Path, inputs: Sequence[Path], force: bool) -> None:
+    from kvcodec.evaluation import plotting
+
+    if _format_of(plot) not in plotting.FORMATS:
+        raise KVCodecError(f"the name {plot} must end in .png, .svg or .pdf")
+    for path in inputs:
+        check_output(path, plot, overwrite=force)
+    check_writable(plot, overwrite=force)
+    plotting.new_figure()  # Fails now, not after the run, if matplotlib is missing.
+
+
+def _panel(model: str, label: str, outcome: "Outcome") -> "Panel":
+    from kvcodec.evaluation.baselines import BASELINES
+    from kvcodec.evaluation.comparison import summarise
+    from kvcodec.evaluation.plotting import Panel
+
+    means = [summary.mean for summary in summarise(outcome.windows).values()]
+    return Panel(
+        title=f"{model}, context of {outcome.context} tokens",
+        curves={label: [score for score in means if score.method not in BASELINES]},
+        points=[score for score in means if score.method in BASELINES],
+    )

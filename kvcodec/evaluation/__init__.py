@@ -1,1 +1,1 @@
-"""Measures what a setting costs on a model, for `kvcodec eval` (docs/settings.md)."""
+"""Measures what a setting costs on a model, for `kvcodec eval` (docs/evaluation.md)."""

@@ -1,13 +1,18 @@
 """Wraps a transformers model as something that makes caches and predicts from them."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations import hf
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 UNLIMITED = 1 << 30  # stands in for a length that a config does not limit
 # Sampling is a little cautious, so that a small model's text stays coherent.
@@ -20,22 +25,16 @@ class Model:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.config = model.config.get_text_config()
-        self.max_positions: int = getattr(self.config, "max_position_embeddings", UNLIMITED)
+        self.max_positions = max_positions(self.config)
         self._keyword = hf.cache_keyword(model)
 
     @staticmethod
     def load(name: str, device: str) -> "Model":
         """Loads a model by name or from a folder: in f32 on the CPU, and as saved on a GPU."""
-        transformers = hf.import_transformers()
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
+        with loading(name) as transformers:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             dtype = torch.float32 if device == "cpu" else "auto"
             model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0][:200]
-            raise KVCodecError(f"cannot load the model {name}: {reason}") from None
         return Model(model.to(device).eval(), tokenizer)
 
     def tokens(self, text: str) -> torch.Tensor:
@@ -74,6 +73,26 @@ class Model:
             new = top_ids.gather(1, torch.multinomial(top.softmax(-1), 1, generator=generator))
             ids = torch.cat([ids, new], 1)
         return [self.tokenizer.decode(row, skip_special_tokens=True) for row in ids]
+
+
+@contextlib.contextmanager
+def loading(name: str) -> Iterator[ModuleType]:
+    """Yields a quiet transformers, and explains in one line its failure to load part of a model."""
+    transformers = hf.import_transformers()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (OSError, ValueError) as error:
+        raise KVCodecError(f"cannot load the model {name}: {first_line(error)}") from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def max_positions(config: "PreTrainedConfig") -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
 
 
 def map_arrays(

@@ -1,26 +1,22 @@
-"""Texts to measure on: the user's files, or ones that need no download."""
+"""Reads the user's texts, and makes ones that need no download."""
 
 import codecs
+import itertools
 import logging
 import random
 import sysconfig
+from bisect import bisect_right
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.inputs import read_whole
 
 if TYPE_CHECKING:
     from kvcodec.evaluation.model import Model
+    from kvcodec.evaluation.tokenizer import Tokenizer
 
-# Evaluation and calibration start the model off differently, so that they share no text.
-_EVALUATION_OPENINGS = [
-    "The history of the town begins with the river, which",
-    "She had not expected the letter to arrive so soon, and",
-    "In this report we describe how the committee reached its",
-    "There are three things that every beginner should know about",
-]
 _CALIBRATION_OPENINGS = [
     "The battle was fought in the spring of 1644, near",
     "Once upon a time, in a village by the sea,",
@@ -41,6 +37,8 @@ _CALIBRATION_OPENINGS = [
 ]
 _SAMPLES_PER_WINDOW = 4  # Several short samples take far less time than one long one.
 _SYLLABLES = ["ka", "lo", "mi", "ren", "tus", "vo", "zed", "pa", "ni", "gor"]
+_MIN_TOKENS_PER_FACT = 5  # It has six words.
+_MAX_FREE_FACTS = 128  # Of more than this many from `facts`, over an eighth would share a name.
 _UNMARKED_ENCODINGS = ["utf-8", "cp1252"]  # of files without a byte order mark, in this order
 _EMPTY_FILES = {b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE}
 _EMPTY_FILES |= {codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE}
@@ -71,21 +69,48 @@ def python_source(module: str) -> str:
 
 
 def facts(seed: int, count: int) -> list[str]:
-    """Returns lines that each give a made-up name a random five-digit code."""
+    """Returns lines that each give one of 1,000 made-up names a random five-digit code."""
     rng = random.Random(seed)
-    return [
-        f"The code of {''.join(rng.choices(_SYLLABLES, k=3))} is {rng.randrange(10**4, 10**5)}.\n"
-        for _ in range(count)
-    ]
+    return [_fact(rng, syllables=3) for _ in range(count)]
 
 
-def look_up_text(model: "Model", seed: int, context: int, tokens: int) -> str:
+def _fact(rng: random.Random, syllables: int) -> str:
+    name = "".join(rng.choices(_SYLLABLES, k=syllables))
+    return f"The code of {name} is {rng.randrange(10**4, 10**5)}.\n"
+
+
+def code_span(fact: str) -> tuple[int, int]:
+    """Returns where a fact's code starts, with the space before it, and where it ends."""
+    return fact.rindex(" "), fact.rindex(".")
+
+
+def facts_within(tokenizer: "Model | Tokenizer", seed: int, tokens: int) -> list[str]:
+    """Returns as many facts as fit in `tokens` tokens. No two of them have the same name."""
+    rows = list(itertools.islice(_distinct_facts(seed), max(tokens, 0) // _MIN_TOKENS_PER_FACT))
+
+    def length(count: int) -> int:
+        return tokenizer.tokens("".join(rows[:count])).shape[1]
+
+    return rows[: bisect_right(range(1, len(rows) + 1), tokens, key=length)]
+
+
+def _distinct_facts(seed: int) -> Iterator[str]:
+    """Never ends: the names get another syllable once nearly half of the shorter ones are used."""
+    rng = random.Random(seed)
+    for syllables in itertools.count(3):
+        drawn = (_fact(rng, syllables) for _ in range(len(_SYLLABLES) ** syllables * 3 // 5))
+        yield from {fact[: code_span(fact)[0]]: fact for fact in drawn}.values()
+
+
+def look_up_text(model: "Model | Tokenizer", seed: int, context: int, tokens: int) -> str:
     """Lists facts in nine tenths of the context, and then repeats them in other orders.
 
     The repeats can only be predicted by looking the codes up in the context.
     """
     tokens_per_fact = model.tokens("".join(facts(seed, 20))).shape[1] / 20
     rows = facts(seed, max(int(0.9 * context / tokens_per_fact), 2))
+    if len(rows) > _MAX_FREE_FACTS:
+        rows = facts_within(model, seed, int(0.9 * context))
     rng, repeats = random.Random(seed), 1 + int(tokens / tokens_per_fact / len(rows))
     return "".join(rows + [row for _ in range(repeats) for row in rng.sample(rows, len(rows))])
 
@@ -100,13 +125,3 @@ def calibration_texts(model: "Model", tokens: int, count: int) -> list[str]:
         samples += model.sample(batch, length, seed=1 + len(samples))
     random.Random(0).shuffle(samples)
     return ["\n\n".join(samples[first::count]) for first in range(count)]
-
-
-def default_texts(model: "Model", context: int, tokens: int) -> list[str]:
-    """Returns eight texts of at least `tokens` tokens: prose, code, and facts to look up."""
-    # Sampled text shrinks when it is tokenised again, so an eighth more is made.
-    prose = model.sample(_EVALUATION_OPENINGS, min(tokens * 9 // 8 + 8, model.max_positions))
-    code = [python_source("heapq.py")[6000:], python_source("shutil.py")]  # past heapq's essay
-    texts = [*prose, *code, *(look_up_text(model, seed, context, tokens) for seed in (1, 2))]
-    # A text that is still too short is repeated. Two of its tokens may be special, or may merge.
-    return [text * ceil_div(tokens, max(model.tokens(text).shape[1] - 2, 1)) for text in texts]

@@ -4,7 +4,7 @@ A text window is a context and a continuation. The context's cache, in bf16, is 
 continuation is fed on top of it, and on top of what each method makes of it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError
 from kvcodec.evaluation.baselines import BASELINES
 from kvcodec.evaluation.model import Model, map_arrays
-from kvcodec.runtime.threads import Progress
 
 # A method takes a cache through a format, and returns what comes back and the bits per value.
 Method = Callable[[KVCache[torch.Tensor]], tuple[KVCache[torch.Tensor], float]]
@@ -26,7 +25,7 @@ MAX_CHARACTERS_PER_TOKEN = 20
 
 
 class Score(NamedTuple):
-    """One method's results, as means over the text windows."""
+    """One method's results on a text window, or their means over several."""
 
     method: str
     bits_per_value: float
@@ -73,24 +72,33 @@ def divergence(expected: torch.Tensor, got: torch.Tensor) -> float:
 
 
 @torch.no_grad()
+def score_window(
+    model: Model, ids: torch.Tensor, context: int, methods: Mapping[str, Method]
+) -> Iterator[Score]:
+    """Yields each method's score on one text window, whose context is its first tokens."""
+    cache, continuation = model.prefill(ids[:, :context]), ids[:, context:]
+    expected = model.logits(continuation, cache).log_softmax(-1)
+    for name, method in methods.items():
+        restored, bits = method(cache)
+        got = model.logits(continuation, restored).log_softmax(-1)
+        del restored  # A long cache is large, and the next method is about to make another.
+        top1 = (got.argmax(-1) == expected.argmax(-1)).float().mean().item()
+        yield Score(name, bits, kl=divergence(expected, got), top1=top1)
+
+
+def mean_of(scores: Sequence[Score]) -> Score:
+    """Averages one method's scores."""
+    return Score(
+        method=scores[0].method,
+        bits_per_value=fmean(score.bits_per_value for score in scores),
+        kl=fmean(score.kl for score in scores),
+        top1=fmean(score.top1 for score in scores),
+    )
+
+
 def evaluate(
-    model: Model,
-    windows: list[torch.Tensor],
-    context: int,
-    methods: Mapping[str, Method],
-    progress: Progress | None = None,
+    model: Model, windows: list[torch.Tensor], context: int, methods: Mapping[str, Method]
 ) -> list[Score]:
-    """Scores each method. The first `context` tokens of each text window are its context."""
-    scores: dict[str, list[Score]] = {name: [] for name in methods}
-    for ids in windows:
-        cache, continuation = model.prefill(ids[:, :context]), ids[:, context:]
-        expected = model.logits(continuation, cache).log_softmax(-1)
-        for name, method in methods.items():
-            restored, bits = method(cache)
-            got = model.logits(continuation, restored).log_softmax(-1)
-            top1 = (got.argmax(-1) == expected.argmax(-1)).float().mean().item()
-            scores[name].append(Score(name, bits, kl=divergence(expected, got), top1=top1))
-            if progress:
-                progress(sum(map(len, scores.values())), len(windows) * len(methods))
-    columns = (zip(*each, strict=True) for each in scores.values())
-    return [Score(names[0], *map(fmean, figures)) for names, *figures in columns]
+    """Returns each method's mean score over the text windows."""
+    by_window = [list(score_window(model, ids, context, methods)) for ids in windows]
+    return [mean_of(scores) for scores in zip(*by_window, strict=True)]
