@@ -21,7 +21,9 @@ class Tokenizer:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         probe = tokenizer("a", return_special_tokens_mask=True)
-        count = [*probe.special_tokens_mask, 0].index(0)
+        if all(probe.special_tokens_mask):  # Without its files, transformers may make an empty one.
+            raise KVCodecError("its tokenizer has no vocabulary; save the tokenizer beside it")
+        count = probe.special_tokens_mask.index(0)
         self.opening = torch.tensor([probe.input_ids[:count]], dtype=torch.int64)
 
     def tokens(self, text: str) -> torch.Tensor:

@@ -49,7 +49,7 @@ def models(tmp_path_factory):
     ]:
         config.save_pretrained(folder / name)
         byte_tokenizer(template).save_pretrained(folder / name)
-    model.config.save_pretrained(folder / "untokenized")
+    transformers.GPT2Config().save_pretrained(folder / "untokenized")
     return folder
 
 
@@ -160,7 +160,7 @@ def test_what_cannot_be_measured_is_named_before_the_run_and_after_it(capsys):
         ("fussy", "--context 64 --chat", "a system turn is needed"),
         ("sliding", "--context 16 --profile profile", "keeps only 15"),
         ("recurrent", "--context 64", "does not keep plain keys and values"),
-        ("untokenized", "--context 64", "cannot load the model"),
+        ("untokenized", "--context 64", "has no vocabulary"),
         (".", "", "cannot load the model"),
         # These need no model at all.
         (".", "--kind poems", "--kind takes NAME=FILE"),
