@@ -10,7 +10,7 @@ from kvcodec.evaluation.windows import Window
 from kvcodec.evaluation.yardstick import Score, mean_of
 
 FP8 = "fp8"
-# fp8's KL is 0.001 to 0.02 on models that take it well, and 2 on pythia-160m, which does not.
+# fp8's KL is 0.001 to 0.03 on models that take it well, and 2 on pythia-160m, which does not.
 _MAX_SOUND_KL = 0.1
 _MIN_TELLING_SHARE = 0.25  # of the facts. If bf16 finds fewer, a setting has too few to lose.
 

@@ -1,5 +1,4 @@
 import re
-from collections import Counter
 
 import pytest
 
@@ -8,15 +7,19 @@ from kvcodec.evaluation.windows import Cutter, turns_of
 
 
 @pytest.mark.model
-def test_long_built_in_windows_repeat_nothing(tokenizer):
-    windows = Cutter(tokenizer, 7168, 256, max_windows=8).windows(kinds_of([], []))
-    assert Counter(window.kind for window in windows) == {"prose": 3, "code": 3, "look-up": 2}
-    assert {window.ids.shape for window in windows} == {(1, 7424)}
-    for kind in ("prose", "code"):
-        each = [window.ids[0].tolist() for window in windows if window.kind == kind]
-        runs = [tuple(ids[at : at + 64]) for ids in each for at in range(len(ids) - 64)]
-        assert len(set(runs)) > 0.97 * len(runs), kind
-    facts = re.findall(r"of (\w+) is (\d{5})", tokenizer.text(windows[2].ids))
+@pytest.mark.parametrize("kind", ["prose", "code"])
+def test_long_built_in_windows_repeat_nothing(tokenizer, kind):
+    windows = Cutter(tokenizer, 7168, 256, max_windows=6).windows(kinds_of([], [kind]))
+    assert [window.ids.shape for window in windows] == [(1, 7424)] * 6
+    ids = [token for window in windows for token in window.ids[0].tolist()]
+    runs = [tuple(ids[at : at + 64]) for at in range(len(ids) - 64)]
+    assert len(set(runs)) > 0.97 * len(runs)
+
+
+@pytest.mark.model
+def test_a_long_look_up_window_asks_for_facts_that_it_has_listed_once(tokenizer):
+    (window,) = Cutter(tokenizer, 7168, 256, max_windows=1).windows(kinds_of([], ["look-up"]))
+    facts = re.findall(r"of (\w+) is (\d{5})", tokenizer.text(window.ids))
     assert len(dict(facts)) == len(set(facts)) > 350  # No name has two codes.
     assert set(facts[-10:]) <= set(facts[:-20])
 
