@@ -1,4 +1,4 @@
-"""Size against quality, with and without profiles, for each kind of text apart.
+"""Size against quality, with and without mixing and profiles, for each kind of text apart.
 
 Usage: python benchmarks/profile_quality.py MODEL [--profile FILE...] --prose FILE...
        python benchmarks/profile_quality.py MODEL [--profile FILE...] --text FILE... [--plot FILE]
@@ -69,9 +69,11 @@ def curves_of(arguments):
     """For each way of compressing, the yardstick's methods by name, one for each setting."""
     curves = {}
     if arguments.error:
-        curves["no profile"] = {
-            f"error {error}": yardstick.compressed(error=error) for error in arguments.error
-        }
+        for name, mix in {"default": False, "mix": True}.items():
+            curves[name] = {
+                f"{name}, error {error}": yardstick.compressed(error=error, mix=mix)
+                for error in arguments.error
+            }
     for profile in arguments.profile:
         curves[f"profile, {profile.preset}"] = {
             f"{profile.preset}, kl {kl}": yardstick.compressed(profile=profile, kl=kl)
@@ -115,6 +117,8 @@ def main():
     methods = {name: yardstick.fixed_width(name) for name in baselines}
     for curve in curves.values():
         methods |= curve
+    if arguments.error:
+        methods["mix, default, in chunks"] = in_chunks(mix=True)
     for profile in arguments.profile:
         print(profile)
         methods[f"{profile.preset}, default, in chunks"] = in_chunks(profile=profile)

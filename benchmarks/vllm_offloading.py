@@ -4,8 +4,8 @@ Usage: python benchmarks/vllm_offloading.py [--tests miss hit] [--settings file]
 
 Each figure stands beside that of a peer, which takes turns with kvcodec on the same card: vLLM with
 no connector for misses, and with its OffloadingConnector for hits. Both are timed with room in
-the store, and again with its budget full. The test "profile" has no peer: it measures GPU memory
-and one hit. A whole run needs a card of 80 GB, 64 GB of host memory and 40 GB of disk. The exit
+the store, and again with its budget full. The profiles are random, of the presets' sizes.
+A whole run needs a card of 80 GB, 64 GB of host memory and 40 GB of disk. The exit
 status is 1 if a check failed or a figure is unsound.
 """
 
@@ -36,7 +36,16 @@ TINY = LLAMA | {
     "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2,
     "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": VOCABULARY,
 }  # fmt: skip
-SETTINGS = ("memory", "file", "memory-lossless", "file-lossless")
+# Those that mix come last, since cuBLAS keeps a workspace on the connector's streams from then on.
+SETTINGS = (
+    "memory",
+    "file",
+    "memory-lossless",
+    "file-lossless",
+    "memory-mix",
+    "memory-fast",
+    "memory-small",
+)
 CHUNK_TOKENS = 256
 ENGINE_BYTES = 19 << 30  # the weights, activations and CUDA context of one engine
 
@@ -58,7 +67,6 @@ MISSES = {
     "long": Miss(122_880, peer_every=4),
 }
 HIT_REPEATS = 7
-PROFILE_STEPS = 3  # a prompt grows by a miss's length at a time, since a profile saves slowly
 
 
 def parse_options():
@@ -66,7 +74,7 @@ def parse_options():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     for flag, choices in {
-        "--tests": ("checks", "hit", *MISSES, "profile"),
+        "--tests": ("checks", "hit", *MISSES),
         "--settings": SETTINGS,
         "--budgets": ("roomy", "full"),
         "--peers": ("none", "offloading"),
@@ -161,9 +169,6 @@ class Benchmark:
             self.attempt("starting the peer", self.start, "none")
             for setting in options.settings:
                 self.attempt(f"misses, {setting}", self.time_misses, setting)
-        # This comes last, since cuBLAS keeps a workspace on the connector's stream from then on.
-        for preset in ("fast", "small") if "profile" in options.tests else ():
-            self.attempt(f"profile, {preset}", self.measure_profile, preset)
 
     # The engines and the record.
 
@@ -224,7 +229,7 @@ class Benchmark:
 
     # The store.
 
-    def open_store(self, setting, max_bytes, *, timed=True, preset=None):
+    def open_store(self, setting, max_bytes, *, timed=True):
         """Gives the engine an empty store, and returns the bytes that a token takes there.
 
         Only a store that is `timed` gets the connector's warm-up, which pins a whole memory budget.
@@ -233,8 +238,7 @@ class Benchmark:
         call, earlier = self.own.call, list(self.store_path.glob("*"))
         call("forget")
         url = (self.store_path / str(next(self.seeds))).as_uri() if "file" in setting else None
-        coding = ("lossless" in setting, preset)
-        call("in_worker", "reopen_store", url or "memory://", max_bytes, *coding, timed)
+        call("in_worker", "reopen_store", url or "memory://", max_bytes, setting, timed)
         for path in earlier:
             shutil.rmtree(path)
         call("generate", [self.new_prompt(self.length)])
@@ -330,19 +334,6 @@ class Benchmark:
         if name == "long" and not full:
             own = measure(self.own, "generate", prompts)
             self.report("long_hit", setting, full, test.tokens, own, peer)
-
-    def measure_profile(self, preset):
-        length = PROFILE_STEPS * self.length
-        self.open_store("memory", 2 * length * self.raw_bytes, preset=preset)
-        tokens = self.new_prompt(length)
-        for end in range(self.length, length + 1, self.length):
-            measure(self.own, "generate", [tokens[:end]])
-        hit = measure(self.own, "generate", [tokens])
-        if faults := list(faults_of(True, length, hit, None)):
-            raise RuntimeError("; ".join(faults))
-        matrices = self.own.call("in_worker", "matrices_size")
-        sizes = {"gpu_MB": hit["gpu_MB"], "matrices_MB": matrices}
-        self.record("profile", setting=preset, tokens=length, hit=hit, **sizes)
 
     def report(self, test, setting, full, tokens, own, peer):
         faults = list(faults_of("hit" in test, tokens, own, peer if test != "long_hit" else None))

@@ -76,15 +76,16 @@ def random_profile(pages, preset):
 class Probe:
     """vLLM adds these methods to its worker, and `collective_rpc` calls them."""
 
-    def reopen_store(self, url, max_bytes, lossless, preset, warm_up):
+    def reopen_store(self, url, max_bytes, setting, warm_up):
         """Lets one idle engine serve every setting, since a start takes a minute or two.
 
         It makes the store as the connector would have.
         """
         worker = get_kv_transfer_group()._worker
         worker.store.close()
-        profile = preset and random_profile(worker._pages, preset)
-        options = CodingOptions(lossless=lossless, profile=profile)
+        coding = setting.partition("-")[2]
+        profile = random_profile(worker._pages, coding) if coding in PRESETS else None
+        options = CodingOptions(lossless=coding == "lossless", mix=coding == "mix", profile=profile)
         changes = {"url": url, "max_bytes": max_bytes, "options": options}
         changes["gpu_bytes"] = bytes_per_transfer(options)
         worker.store = RememberingStore(**worker.store.arguments | changes)
@@ -110,7 +111,7 @@ class Probe:
             torch.cuda.synchronize()
 
     def connector_gpu_memory(self):
-        """Returns the MB that torch has reserved for the connector's streams.
+        """Returns the MB that torch has reserved for the connector's streams, less any matrices.
 
         torch keeps what a stream has freed, so this is also the peak.
         """
@@ -119,13 +120,10 @@ class Probe:
         streams = [get_kv_transfer_group()._worker._stream, *store._background._streams.values()]
         own = {stream.cuda_stream for stream in streams}
         segments = torch.cuda.memory_snapshot()
-        return round(sum(each["total_size"] for each in segments if each["stream"] in own) / 1e6)
-
-    def matrices_size(self):
-        """Returns the MB of the profile's matrices, with the inverses that it makes to encode."""
-        profile = _store().options.profile
-        inverses = profile.analysis(str(self.device))
-        return round((profile.nbytes + sum(each.nbytes for each in inverses)) / 1e6)
+        size = sum(each["total_size"] for each in segments if each["stream"] in own)
+        if profile := store.options.profile:
+            size -= profile.nbytes + sum(each.nbytes for each in profile.analysis(str(self.device)))
+        return round(size / 1e6)
 
     def describe_engine(self):
         config = self.vllm_config

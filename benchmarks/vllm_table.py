@@ -44,8 +44,6 @@ def print_table(path):
     print()
     print_prefill(records["sample"])
     print_memory(records["sample"])
-    for each in records["profile"]:
-        print_profile_memory(each)
     for setting, size in {e["setting"]: e["bytes_per_token"] for e in records["store"]}.items():
         print(f"{setting}: {size:,.0f} bytes stored per token")
     for each in records["shutdown"]:
@@ -86,17 +84,9 @@ def print_memory(samples):
         if each["own"]["gpu_MB"] is not None:
             sizes[each["setting"]].append(each["own"]["gpu_MB"])
     for setting, own in sizes.items():
-        print(f"{setting}: the connector reserved at most {max(own)} MB of GPU memory")
-
-
-def print_profile_memory(record):
-    reserved, matrices = record["gpu_MB"], record["matrices_MB"]
-    rest = "no GPU memory" if reserved is None else f"{reserved - matrices} MB of GPU memory"
-    print(
-        f"{record['setting']} profile, {record['tokens']:,} tokens: "
-        f"the connector reserved {rest} beside {matrices} MB of matrices, "
-        f"and a hit took {1e3 * record['hit']['seconds']:.0f} ms"
-    )
+        print(
+            f"{setting}: the connector reserved at most {max(own)} MB of GPU memory beside any matrices"
+        )
 
 
 if __name__ == "__main__":

@@ -174,6 +174,14 @@ class Layout:
         return tuple(arrays)
 
     @cached_property
+    def features(self) -> list[int]:
+        """For each layer, the channels of its keys and values in all heads of one sequence."""
+        counts = [0] * len(self.keys)
+        for array in self.arrays:
+            counts[array.layer] += array.shape[-3] * array.dim
+        return counts
+
+    @cached_property
     def starts(self) -> list[int]:
         """The position of each array's first token."""
         return [array.start for array in self.arrays]

@@ -6,6 +6,7 @@
 #pragma once
 #include "attention/call.h"
 #include "tkv1/tables.h"
+#include "mixing/work.h"
 #include "tkv2/jobs.h"
 
 // What a function returns. TOO_FAR means that a value does not fit TKV1's 24-bit integers at this
@@ -96,3 +97,7 @@ void tkv2_tabulate(const Tkv2Work* work, const Place* places, int64_t job);
 // Stores the rows of a profile's products.
 void profile_rows(int path, const Tkv2Work* work, const ProfileRows* from, const Place* places,
                   int64_t first, int64_t end, uint32_t* status);
+
+// Runs tasks [first, end) of one stage of mixing. Only MIX_STORE needs `places`.
+int mix_stage(int path, int stage, const MixLaunch* launch, const Place* places, uint32_t first,
+              uint32_t end, uint32_t* status);

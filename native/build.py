@@ -10,6 +10,7 @@ INTERFACE = [
     "gpu/common/place.h",
     "gpu/tkv1/tables.h",
     "gpu/tkv2/jobs.h",
+    "gpu/mixing/work.h",
     "gpu/attention/call.h",
     "native/api.h",
     "native/lease.h",

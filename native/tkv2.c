@@ -54,3 +54,8 @@ void profile_rows(int path, const Tkv2Work* work, const ProfileRows* from, const
   for (const Tkv2Job* job = work->jobs + first; job < work->jobs + end; job++)
     paths[path]->rebuild(work, from, job, places + job->place, status);
 }
+
+int mix_stage(int path, int stage, const MixLaunch* launch, const Place* places, uint32_t first,
+              uint32_t end, uint32_t* status) {
+  return paths[path]->mix(stage, launch, places, first, end, status);
+}

@@ -15,6 +15,8 @@ typedef struct {
   void (*decode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status);
   void (*rebuild)(const Tkv2Work* work, const ProfileRows* from, const Tkv2Job* job,
                   const Place* place, uint32_t* status);
+  int (*mix)(int stage, const MixLaunch* launch, const Place* places, uint32_t first, uint32_t end,
+             uint32_t* status);
 } Tkv2Path;
 
 extern const Tkv2Path tkv2_portable, tkv2_avx2, tkv2_avx512;

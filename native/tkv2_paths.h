@@ -71,4 +71,6 @@ static void decode(const Tkv2Work* work, const Tkv2Job* job, const Place* place,
     report(status, decode_tile(work, work->family, job, tile, place, addresses, (uint8_t*)buffer));
 }
 
-const Tkv2Path PATH = {measure, encode, decode, rebuild};
+#include "mixing_paths.h"
+
+const Tkv2Path PATH = {measure, encode, decode, rebuild, mix};

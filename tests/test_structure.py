@@ -11,7 +11,7 @@ PACKAGE = ROOT / "kvcodec"
 # A part imports only from those before it. docs/architecture.md says what each is for.
 ORDER = [
     *("errors", "runtime", "rope", "layout", "cache", "container", "coding", "tkv2", "tkv1"),
-    *("profile", "codec", "rope_search", "files", "store", "attention", "integrations"),
+    *("mixing", "profile", "codec", "rope_search", "files", "store", "attention", "integrations"),
     *("evaluation", "calibration", "bench", "cli"),
 ]
 LOOSE_FILES = {"__init__", "__main__", "errors", "cache", "layout", "rope_search"}

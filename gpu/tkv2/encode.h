@@ -321,9 +321,7 @@ INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* 
   TileEncoder e;
   e.work = work, e.family = family, e.tile = tile_of(job, number), e.trailer = no_trailer();
   const Tkv2Moments* moments = work->moments + job->first_tile + number;
-  if (work->row_sizes &&
-      !mark_rows(&e.trailer, work, &e.tile, moments, place, out, room, STREAM_ROOM))
-    return 0;
+  if (!mark_rows(&e.trailer, work, &e.tile, moments, place, out, room, STREAM_ROOM)) return 0;
   open_rows(&e.rows, work, &e.tile, place, addresses, queue);
   NO_UNROLL do {
     if (!read_model(&e.model, work, &e.tile, SYMBOLS)) return 0;

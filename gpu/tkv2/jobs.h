@@ -111,9 +111,7 @@ typedef struct {
   Tkv2Moments* moments;       // one for each tile
   Tkv2Channel* channels;      // four for each lane of each array
   Tkv2Summary* summaries;     // one for each array; the arrays of several chunks share a Place
-  // Each array has [heads][row_parts][tokens] of these. The pointer is null if the tables were
-  // given, so that nothing was measured.
-  Tkv2RowSize* row_sizes;
+  Tkv2RowSize* row_sizes;     // [heads][row_parts][tokens] for each array
   // A row is small if its size is below its head's limit, which is entry first_channel / 4 + head.
   float* small_limits;
 } Tkv2Work;

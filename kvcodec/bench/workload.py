@@ -18,10 +18,12 @@ _NOISE = 0.3
 _MIN_TOKENS = SINKS + 16
 
 
-def grown(real: KVCache, layers: int, tokens: int, device: str) -> KVCache[torch.Tensor]:
+def grown(
+    real: KVCache, layers: int, tokens: int, device: str, noise: float = _NOISE
+) -> KVCache[torch.Tensor]:
     """Returns a bf16 cache with Llama-3-8B's heads and RoPE.
 
-    Each array repeats a real one's un-rotated channels and tokens, with fresh noise.
+    Each array repeats a real one's un-rotated channels and tokens, with fresh `noise`.
     """
     _, sources = sources_of(real, None)
     sources = [source for source in sources if source.layout.tokens >= _MIN_TOKENS]
@@ -36,14 +38,14 @@ def grown(real: KVCache, layers: int, tokens: int, device: str) -> KVCache[torch
         # Take the real layer at the same relative depth.
         source = alike[(2 * layer + 1) * len(alike) // (2 * layers)]
         x = source.unrotated()
-        noise = _NOISE * step_for_error(DEFAULT_ERROR, spreads([source], 1)[0])
+        deviation = noise * step_for_error(DEFAULT_ERROR, spreads([source], 1)[0])
         # This is [tokens, 2, pairs], so the two channels of a RoPE pair stay together.
         pairs = as_tensor(x).to(device).unflatten(2, (2, -1)).permute(1, 2, 0, 3).flatten(2)
         rows = torch.arange(tokens, device=device)
         rows[SINKS:] = SINKS + (rows[SINKS:] - SINKS) % (len(pairs) - SINKS)
         columns = torch.arange(HEADS * DIM // 2, device=device) % pairs.shape[2]
         y = pairs[rows][..., columns].unflatten(2, (HEADS, -1)).permute(1, 2, 0, 3)
-        a, b = y + noise * torch.randn(y.shape, generator=generator, device=device)
+        a, b = y + deviation * torch.randn(y.shape, generator=generator, device=device)
         halves = (a * cos - b * sin, b * cos + a * sin) if kind == "keys" else (a, b)
         return torch.cat(halves, -1).bfloat16().contiguous()
 

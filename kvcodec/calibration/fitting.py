@@ -1,40 +1,33 @@
 """Fits a profile's matrices to observations (docs/profiles.md).
 
-Each layer takes three steps:
+First a network learns to weigh the tokens. Then each layer takes three steps:
 
 1. Predict its rows from the layers before it, by reduced-rank ridge regression.
 2. Weigh the residual by the Fisher matrices, so that errors cost the same in every direction.
 3. Decorrelate the weighted residual by its principal axes. The coefficients are what is stored.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvcodec.calibration.observations import Observations
-from kvcodec.profile.quantising import rounded
+from kvcodec.calibration import importance
+from kvcodec.calibration.observations import Observations, shrunk
 from kvcodec.runtime.threads import Progress
 
 # The length of a step of 1 is `_UNIT / sqrt(features)`, in units where errors `e` cost a KL of
 # `|e|² / 2`. That is near fp8's divergence, and the predictors are fitted for that step.
 _UNIT = 0.26
-# A head's Fisher eigenvalues move this far towards their mean, and gain this share of the mean over
-# all heads. So no direction and no head counts as free just because the text did not exercise it.
-_SHRINKAGE, _FISHER_FLOOR = 0.1, 1e-4
+_FISHER_FLOOR = 1e-4  # Each head's eigenvalues gain this share of the mean over all heads.
+_ROUNDING = (
+    0.42  # Added to a magnitude that is then rounded down, it imitates the encoder's rounding.
+)
 # The ridge, as a share of each input's energy. It keeps the rounding differences between decoders
 # from growing through the layers; a larger one predicts less well.
 _RIDGE = 2e-3
-_MIN_RISE = 1.01  # between points of the curve; a flat stretch could not be inverted to find a step
 _RANK_MULTIPLE = 8  # Tensor cores want the sides of fp16 matrices to be multiples of this.
-
-# A profile's curve gives the expected KL divergence at each of these steps.
-_CURVE_STEPS = [2 ** (n / 2) for n in range(-6, 9)]
-_CURVE_ROWS = 2048  # About this many rows are rounded at each step, to save time.
-# The Fisher matrices predict too small a divergence `p`, the more so at coarse steps, where errors
-# are shared between tokens and spoil the prediction. The curve holds `a p + b p²` instead, with
-# these `a` and `b`, which were fitted to the divergences measured on SmolLM2-135M.
-_KL_LINEAR_GAIN, _KL_QUADRATIC_GAIN = 2.6, 250
 
 
 class Preset(NamedTuple):
@@ -43,14 +36,14 @@ class Preset(NamedTuple):
 
 
 def fit(
-    seen: Observations, preset: Preset, device: str, progress: Progress
-) -> tuple[dict[str, Tensor], list[list[float]]]:
-    """Returns a profile's tensors, and its curve of `[step, KL divergence]` points."""
+    seen: Observations, preset: Preset, sampled: Sequence[int], device: str, progress: Progress
+) -> dict[str, Tensor]:
+    """Returns a profile's tensors. Its network reads the `sampled` layers."""
     unit = _UNIT / (seen.ranks * sum(rows.shape[1] for rows in seen.rows)) ** 0.5
     diagonals = torch.cat([fisher.diagonal(0, 1, 2).flatten() for fisher in seen.fisher])
     floor = _FISHER_FLOOR * diagonals.mean().item()
-    tensors, means, earlier = {}, [], _Earlier(preset.depth, len(seen.rows[0]), device)
-    distortions = torch.zeros(len(_CURVE_STEPS), dtype=torch.float64)
+    means, earlier = [], _Earlier(preset.depth, len(seen.rows[0]), device)
+    tensors, token_weights = _weighing(seen, sampled, device)
     for layer, rows in enumerate(seen.rows):
         x = rows.to(device, torch.float32)
         means.append(x.mean(0))
@@ -64,30 +57,29 @@ def fit(
         reduce, predict = reduce.half(), (kept.T @ unweigh).half()
         residual = x - earlier.rows @ reduce.float() @ predict.float()
 
+        residual *= token_weights
         directions = _principal_axes(weigh.T @ (residual.T @ residual).double() @ weigh)
         analysis, axes = weigh @ directions, (directions.T @ unweigh).half()
         coefficients = residual @ analysis.float()
         # Later layers are predicted from what a decoder will hold, with its rounding errors.
-        earlier.add(x - (coefficients - rounded(coefficients)) @ axes.float())
-
-        sample = coefficients[:: max(len(x) // _CURVE_ROWS, 1)]
-        errors = (sample - rounded(sample / step) * step for step in _CURVE_STEPS)
-        distortions += torch.stack([error.square().mean(0).sum() for error in errors]).cpu()
+        rounded = coefficients.sign() * (coefficients.abs() + _ROUNDING).floor()
+        earlier.add(x - (coefficients - rounded) @ axes.float() / token_weights)
         tensors[f"layers.{layer}.reduce"] = reduce.cpu()
         tensors[f"layers.{layer}.expand"] = torch.cat([predict, axes]).cpu()
         progress(layer + 1, len(seen.rows))
     tensors["mean"] = torch.cat(means).cpu()
-    return tensors, _curve(seen.ranks * unit**2 / 2 * distortions)
+    return tensors
 
 
-def _curve(predicted: Tensor) -> list[list[float]]:
-    """Corrects the Fisher matrices' divergences, and keeps the points at which they still rise."""
-    divergences = (predicted * (_KL_LINEAR_GAIN + _KL_QUADRATIC_GAIN * predicted)).tolist()
-    curve = [[_CURVE_STEPS[0], max(divergences[0], 1e-12)]]
-    for step, kl in zip(_CURVE_STEPS, divergences, strict=True):
-        if kl > _MIN_RISE * curve[-1][1]:
-            curve.append([step, kl])
-    return curve
+def _weighing(
+    seen: Observations, sampled: Sequence[int], device: str
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Returns the tensors of the network of importance, and the weight that it gives each row."""
+    each = (seen.rows[layer].to(device, torch.float32) for layer in sampled)
+    rows = torch.cat([(x - x.mean(0)).bfloat16() for x in each], 1)
+    network = importance.train(rows, seen.importance.to(device))
+    tensors = {f"importance.{name}": x.cpu() for name, x in network._asdict().items()}
+    return tensors, network.weights(rows)
 
 
 def _principal_axes(covariance: Tensor) -> Tensor:
@@ -99,8 +91,7 @@ def _weights(fishers: list[Tensor], floor: float) -> Tensor:
     """Returns a block-diagonal matrix with a square root of each head's Fisher matrix."""
     roots = []
     for fisher in fishers:
-        values, directions = torch.linalg.eigh(fisher)
-        values = values.lerp(values.mean(1, keepdim=True), _SHRINKAGE) + max(floor, 1e-20)
+        values, directions = torch.linalg.eigh(shrunk(fisher, floor))
         roots += list(directions * values.sqrt()[:, None])
     return torch.block_diag(*roots)
 

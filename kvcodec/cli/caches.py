@@ -46,6 +46,7 @@ def compress(
     profile: flags.ProfileFile = None,
     any_weights: flags.AnyWeights = False,
     lossless: Annotated[bool, typer.Option("--lossless", help="Keep every bit.")] = False,
+    mix: flags.Mix = False,
     codec: flags.Codec = "tkv2",
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Take RoPE from this model, or folder.")
@@ -96,7 +97,7 @@ def compress(
     loaded = flags.load_profile(profile)
     if loaded and model and (warning := loaded.check_weights(model, any_weights=any_weights)):
         say(f"check: {warning}", to_stderr=True)
-    options |= {"lossless": lossless, "profile": loaded, "codec": codec}
+    options |= {"lossless": lossless, "mix": mix, "profile": loaded, "codec": codec}
     options |= {"keys": keys, "values": values, "axes": axes, "heads": heads}
     options |= {"device": device, "threads": threads, "overwrite": force}
 

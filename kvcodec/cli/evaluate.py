@@ -41,6 +41,8 @@ def evaluate(
     max_error: Annotated[list[float] | None, typer.Option(help="Likewise.")] = None,
     kl: Annotated[list[float] | None, typer.Option(help="Likewise, with a profile.")] = None,
     profile: flags.ProfileFile = None,
+    any_weights: flags.AnyWeights = False,
+    mix: flags.Mix = False,
     codec: flags.Codec = "tkv2",
     context: Annotated[
         list[int] | None,
@@ -68,9 +70,10 @@ def evaluate(
     from kvcodec.evaluation.model import Model
     from kvcodec.evaluation.planning import Request, plan
 
-    label, loaded_profile = "profile" if profile else codec, flags.load_profile(profile)
+    label = "profile" if profile else "mix" if mix else codec
+    loaded_profile = flags.load_profile(profile)
     settings = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
-    methods = _methods(label, settings, codec=codec, profile=loaded_profile)
+    methods = _methods(label, settings, codec=codec, profile=loaded_profile, mix=mix)
     device = resolve_device(device)
     kinds = kinds_of(text or [], kind or [])
     files = [Path(file.name) for each in kinds for file in each.files]
@@ -93,7 +96,12 @@ def evaluate(
         say(*notes, to_stderr=True)
 
     with progress_bar("evaluating") as progress:
-        outcomes = measure(Model.load(model, device), trials, methods, progress)
+        loaded = Model.load(model, device)
+        if loaded_profile and (
+            warning := loaded_profile.check_weights(loaded.model, any_weights=any_weights)
+        ):
+            say(f"kvcodec: {warning}", to_stderr=True)
+        outcomes = measure(loaded, trials, methods, progress)
     if plot:
         panels = [_panel(model, label, outcome) for outcome in outcomes]
         with atomic_file(plot, overwrite=force, sources=sources) as file:

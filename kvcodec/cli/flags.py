@@ -23,6 +23,9 @@ Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output i
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: all]")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+Mix = Annotated[
+    bool, typer.Option("--mix", help="Code tokens together: smaller, for more computation.")
+]
 Codec = Annotated[str, typer.Option(help="tkv2 or tkv1.")]
 ProfileFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The model's, from `calibrate`.")

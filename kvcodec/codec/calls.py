@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Unpack
 
 from kvcodec.cache import KVCache
+from kvcodec.codec.coders import check_streams
 from kvcodec.codec.compression import Compression, Options
+from kvcodec.codec.parts import parts_of
 from kvcodec.codec.planning import Plan
 from kvcodec.coding.destinations import Layers, new_tensors
-from kvcodec.coding.options import CodingOptions, DecodingOptions
+from kvcodec.coding.options import DEFAULT_GPU_BYTES, CodingOptions, DecodingOptions
 from kvcodec.coding.outputs import BufferOutput, FileOutput
 from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
-from kvcodec.coding.small_rows import SmallRows
 from kvcodec.container.selection import Compressed, Selection, TokenRange
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.runtime.arrays import Buffer, SlotMap, device_of, dtype_name, is_array, resolve_device
 from kvcodec.runtime.threads import Progress, thread_count
 
@@ -32,6 +33,7 @@ def compress(
     max_error: float | None = None,
     kl: float | None = None,
     lossless: bool = False,
+    mix: bool = False,
     lane_ch: int | None = None,
     threads: int | None = None,
     slots: SlotMap | None = None,
@@ -52,6 +54,8 @@ def compress(
         max_error: the largest error of any value, before it is rounded to the output type.
         kl: the divergence of the model's predictions, in nats, by the profile's estimate.
         lossless: keep every bit.
+        mix: code each 256 tokens together, which is smaller and takes more work. It goes with
+            `error` or `bits`. A profile always does so.
         lane_ch: channels per TKV1 lane. Narrower lanes decode faster on a GPU, and take more room.
         threads: how many CPU threads to use; by default, all.
         slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
@@ -142,13 +146,20 @@ def decompress_into(
     profile: ProfileArgument = None,
     verify: bool = True,
     threads: int | None = None,
+    gpu_bytes: int = DEFAULT_GPU_BYTES,
 ) -> None:
-    """Decodes into the caller's tensors, on their device. See `plan` and `Plan.run`."""
+    """Decodes into the caller's tensors, on their device. See `plan` and `Plan.run`.
+
+    Args:
+        gpu_bytes: about the most GPU memory for the matrices of `mix` or of a profile. With less,
+            fewer tokens are decoded at a time.
+    """
     first = next(filter(is_array, keys), None) if hasattr(keys, "__iter__") else None
     if first is None:
         raise KVCodecError("keys must be a list of tensors, one for each layer")
     device = resolve_device(device_of(first))
     options = DecodingOptions(device, verify, thread_count(threads), reusable=False)
+    options = options._replace(gpu_bytes=whole_number("gpu_bytes", gpu_bytes, 0, 1 << 62))
     ready = Plan(Selection(data, tokens, layers), checked_transform(profile), options)
     ready.run(keys, values, slots=slots)
     ready.check()
@@ -163,16 +174,10 @@ def verify(
     of the profile that restoring them needs, and otherwise None.
     """
     selection = Selection(data)
+    options = DecodingOptions("cpu", verify=True, threads=thread_count(threads), reusable=False)
     for stored in selection.containers:
         stored.frame()
-        for name, numbers in stored.header.side_pieces.items():
-            for index in range(len(numbers)):
-                stored.side_piece(name, index, verify=True)
-    options = DecodingOptions("cpu", verify=True, threads=thread_count(threads), reusable=False)
-    # Their checksums have passed. Parsing them finds those that do not fit the shapes.
-    SmallRows(selection, options._replace(verify=False)).table()
-    ready = Plan(selection.coded(len(selection.layers)), None, options)
-    ready.run(decode_only=True, progress=progress)
-    ready.check()
+    for part in parts_of(selection):
+        check_streams(part.selection, options, progress)
     transform = selection.headers[0].transform
     return transform.hash if transform else None

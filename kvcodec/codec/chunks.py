@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from kvcodec.coding.outputs import BufferOutput
 from kvcodec.coding.sources import sources_of
 from kvcodec.container import Header, Run, write
 from kvcodec.container.header import shared
+from kvcodec.container.transforms import TransformRecord
 from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Array, Bytes, device_of
 from kvcodec.runtime.device import DeviceBytes
@@ -66,7 +68,8 @@ def compress_whole(
 class ChunkCompression:
     """The chunks of `size` tokens of a cache whose layers all start at the same position.
 
-    Each chunk gets the bytes that `compress` would give it. Only position 0 takes the metadata.
+    Each chunk gets the bytes that `compress` would give it, except that a GPU's matrix products may
+    round otherwise in a batch. Only position 0 takes the metadata.
 
     Args:
         known: headers by their chunks' positions. One that fits is used again, since a header
@@ -166,10 +169,19 @@ class ChunkCompression:
             layout, options = known.layout, self._options
             same_cache = (layout.keys, layout.values) == (self._keys, self._values)
             same_coding = (known.codec, known.setting) == (options.codec, dict([options.setting]))
+            same_coding = same_coding and known.transform == self._record
             if same_cache and same_coding and layout.attributes == attributes:
                 return known
         layout = Layout(self._keys, self._values, attributes)
         return shared(self._coder.header(layout, self._options))
+
+    @cached_property
+    def _record(self) -> TransformRecord | None:
+        """That of every chunk in a batch. A known header may be of a chunk that was not mixed."""
+        if not self._options.mixes:
+            return None
+        layout = Layout(self._keys, self._values, self._whole.attributes)
+        return self._coder.header(layout, self._options).transform
 
     def _alone(self, start: int, room: Room) -> Bytes | None:
         cache, slots, row = self._cache, self._slots, start - self._whole.start

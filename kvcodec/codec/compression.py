@@ -73,9 +73,9 @@ class Compression:
     def _size_at(self, encoder: Encoder, coarseness: float) -> float:
         try:
             header, runs = encoder.encode(coarseness)
+            pieces = sum(sum(run.sizes) for run in self._reported(header, runs))
         except TooFine:
             return math.inf
-        pieces = sum(sum(run.sizes) for run in self._reported(header, runs))
         return header.front_bytes + pieces + (header.origin.frame_bytes if header.origin else 0)
 
     def _reported(self, header: Header, runs: Iterator[Run]) -> Iterator[Run]:

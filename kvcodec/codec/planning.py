@@ -1,11 +1,11 @@
 """A decode that is prepared once and can then run many times."""
 
-from kvcodec.codec.coders import coder_for_reading
+from kvcodec.codec.parts import decoder_for
 from kvcodec.coding.decoder import Destination
 from kvcodec.coding.destinations import Layers, places_for, refuse_shared
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.placement import Slots, nowhere
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.protocols import ModelTransform
 from kvcodec.container.selection import Selection
 from kvcodec.runtime.arrays import SlotMap
 from kvcodec.runtime.threads import Progress
@@ -20,10 +20,10 @@ class Plan:
     """
 
     def __init__(
-        self, selection: Selection, profile: Transform | None, options: DecodingOptions
+        self, selection: Selection, profile: ModelTransform | None, options: DecodingOptions
     ) -> None:
         self.device, self.tokens = options.device, selection.tokens
-        self._decoder = coder_for_reading(selection.headers[0], profile).decoder(selection, options)
+        self._decoder = decoder_for(selection, profile, options)
         self._checksums = [stored.checksums for stored in selection.containers]
         self._selection, selection.containers = selection, []  # the caller may free its bytes
 

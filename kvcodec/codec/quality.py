@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvcodec.cache import KVCache
 from kvcodec.codec.sections import sections
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.protocols import ModelTransform
 from kvcodec.coding.sources import sources_of
 from kvcodec.container.describe import info
 from kvcodec.errors import KVCodecError
@@ -28,7 +28,7 @@ def measure_errors(
     cache: KVCache,
     data: Buffer,
     *,
-    profile: Transform | None = None,
+    profile: ModelTransform | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Errors:

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvcodec.codec.calls import decompress, plan
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.protocols import ModelTransform
 from kvcodec.container import Container, Header
 from kvcodec.layout import ArrayLayout
 from kvcodec.runtime.arrays import ITEM_SIZES, Buffer
@@ -58,7 +58,7 @@ def sections(
 
 
 def require_decodable(
-    data: Buffer, *, tokens: tuple[int, int] | None = None, profile: Transform | None = None
+    data: Buffer, *, tokens: tuple[int, int] | None = None, profile: ModelTransform | None = None
 ) -> None:
     """Refuses a wrong profile, and pieces that are too small for the values that they claim.
 

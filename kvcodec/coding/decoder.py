@@ -8,7 +8,6 @@ import numpy as np
 
 from kvcodec.coding.placement import Slots
 from kvcodec.errors import KVCodecError, damaged
-from kvcodec.runtime import cuda
 from kvcodec.runtime.arrays import Records, Words
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import lib
@@ -80,13 +79,4 @@ class CpuDecoder(Decoder):
 
 
 class CudaDecoder(DeviceWork, Decoder):
-    def take_status(self) -> list[int]:
-        self.wait()
-        words = np.empty(2, np.uint32)  # the driver copies these sooner than torch would
-        cuda.copy(self.device, words.ctypes.data, self.status_address, 8, self.stream.cuda_stream)
-        self.stream.synchronize()
-        status: list[int] = words.tolist()
-        if any(status):
-            with self._torch.inference_mode():  # in which the plan may have been made
-                self.status.copy_(self.status.new_zeros(2, device="cpu"))  # and waits for that
-        return status
+    """A decoder that owns its memory on a GPU."""

@@ -100,8 +100,8 @@ def refuse_shared(selection: Selection, checksums: Sequence[Records], places: Re
         return
 
     def contents(index: int) -> object:
-        if selection.headers[0].couples_arrays:  # its pieces do not tell, so all count as different
-            return index
+        if any(header.transform for header in selection.headers):
+            return index  # The pieces do not tell, so all count as different.
         return [
             own[header.first_pieces[index] : header.first_pieces[index + 1]].tolist()
             for header, own in zip(selection.headers, checksums, strict=True)

@@ -10,6 +10,7 @@ from kvcodec.errors import KVCodecError, UnknownFormatError, brief, whole_number
 from kvcodec.runtime.threads import thread_count
 
 CODECS = ("tkv2", "tkv1")
+DEFAULT_GPU_BYTES = 1 << 30
 MAX_LANE_CH = 128  # the most channels that TKV1's lane decoder takes in one lane
 
 
@@ -23,6 +24,7 @@ class CodingKeywords(TypedDict, total=False):
     max_error: float | None
     kl: float | None
     lossless: bool
+    mix: bool
     lane_ch: int | None
     threads: int | None
 
@@ -41,6 +43,7 @@ class CodingOptions:
     max_error: float | None = None
     kl: float | None = None
     lossless: bool = False
+    mix: bool = False
     lane_ch: int | None = None
     threads: int | None = None
 
@@ -54,7 +57,16 @@ class CodingOptions:
             whole_number("lane_ch", self.lane_ch, 2, MAX_LANE_CH)
         if self.lossless and self.codec == "tkv1":
             raise KVCodecError("codec tkv1 has no lossless mode; use tkv2")
+        if not isinstance(self.mix, bool):  # The string "false" would count as true.
+            raise KVCodecError(f"mix must be true or false, not {brief(self.mix)}")
+        if self.mix and (self.codec != "tkv2" or self.setting.name in ("max_error", "lossless")):
+            raise KVCodecError("mix goes with codec tkv2, and with error or bits as the setting")
         thread_count(self.threads)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether tokens are coded together, as they always are with a profile."""
+        return self.mix or self.profile is not None
 
     @cached_property
     def setting(self) -> Setting:
@@ -84,12 +96,14 @@ class DecodingOptions(NamedTuple):
         verify: whether the needed pieces' checksums are checked.
         reusable: whether the decoder takes its own copy of the bytes, and may run many times.
             Otherwise it runs once, and needs the caller's bytes until that run has been checked.
+        gpu_bytes: about the most GPU memory that decoding mixed tokens takes.
     """
 
     device: str
     verify: bool
     threads: int
     reusable: bool
+    gpu_bytes: int = DEFAULT_GPU_BYTES
 
 
 def require_codec(name: object) -> None:

@@ -11,11 +11,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.protocols import ModelTransform
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.paths import StrPath, os_errors
 
-ProfileArgument: TypeAlias = Transform | StrPath | None
+ProfileArgument: TypeAlias = ModelTransform | StrPath | None
 _KEPT_PROFILES = 2  # Each can take gigabytes, on a GPU too.
 _IF_LOST = "; if a store has used this profile, `kvcodec store get-profile` gives it back"
 
@@ -32,8 +32,8 @@ class _FileState(NamedTuple):
 _loaded_before: deque[_FileState] = deque(maxlen=64)
 
 
-def checked_transform(profile: object) -> Transform | None:
-    if profile is None or isinstance(profile, Transform):
+def checked_transform(profile: object) -> ModelTransform | None:
+    if profile is None or isinstance(profile, ModelTransform):
         return profile
     if not isinstance(profile, str | os.PathLike):
         raise KVCodecError(f"profile must be a Profile or its file's path, not {brief(profile)}")
@@ -44,7 +44,7 @@ def checked_transform(profile: object) -> Transform | None:
 
 
 @lru_cache(_KEPT_PROFILES)
-def _load(path: Path, state: _FileState) -> Transform:
+def _load(path: Path, state: _FileState) -> ModelTransform:
     # The one import against the order of the parts: `CodingOptions` must load what it is given.
     from kvcodec.profile import Profile
 
@@ -64,7 +64,7 @@ class ProfileField:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, instance: object, owner: type | None = None) -> Transform | None:
+    def __get__(self, instance: object, owner: type | None = None) -> ModelTransform | None:
         """On the class, it gives the field's default."""
         return None if instance is None else vars(instance)[self._name]
 

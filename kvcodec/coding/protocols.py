@@ -64,21 +64,31 @@ class Coder(Protocol):
     def decoder(self, selection: Selection, options: "DecodingOptions") -> Decoder: ...
 
 
-@runtime_checkable
 class Transform(Protocol):
-    """Rewrites a cache so that it codes smaller. A `Profile` is one.
+    """Rewrites a cache so that it codes smaller. `mix=True` is one, and a `Profile` another.
 
-    It leaves a `TransformRecord` of its `kind` in the header, and owns the side pieces that the
-    record names.
+    It leaves a `TransformRecord` in the header, and owns the side pieces that the record names.
 
     Attributes:
         couples_arrays: whether it codes all arrays together, so that none can be left out.
+    """
+
+    couples_arrays: ClassVar[bool]
+
+    def coder(self) -> Coder:
+        """Returns the transform together with the coder behind it."""
+
+
+@runtime_checkable
+class ModelTransform(Transform, Protocol):
+    """A transform that was learnt from one model, and that the user brings to restore a cache.
+
+    Attributes:
         hash: identifies it, in headers and in a store's keys.
         layout: describes the caches that it is for, with their RoPE but without tokens.
     """
 
     kind: ClassVar[str]
-    couples_arrays: ClassVar[bool]
     hash: str
     layout: Layout
 
@@ -87,6 +97,3 @@ class Transform(Protocol):
 
     def setting_for(self, given: Setting | None, codec: str) -> Setting:
         """Returns the setting to code with, or refuses one that it cannot serve."""
-
-    def coder(self) -> Coder:
-        """Returns the transform together with the coder behind it."""

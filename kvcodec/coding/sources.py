@@ -10,7 +10,7 @@ from kvcodec.coding.placement import PLACE, Slots, pairs_of, place_of, slot_map
 from kvcodec.coding.rate import SINKS
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, SlotMap, as_tensor
+from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, SlotMap, as_tensor, device_of
 from kvcodec.runtime.native import checked, lib, pointer
 
 
@@ -42,13 +42,18 @@ class Source(NamedTuple):
             if array.dtype.isnative and array.flags.aligned:
                 return self
             return self._replace(array=array.astype(array.dtype.newbyteorder("=")))
-        if array.is_cpu:
+        return self if array.is_cpu else self.on("cpu")
+
+    def on(self, device: str) -> "Source":
+        """Returns the source itself if it is on this device, and otherwise a copy of its rows."""
+        if device_of(self.array) == device:
             return self
+        array = as_tensor(self.array)
         if self.slots is not None:
             Slots.on("cpu", self.slots.array, lowest=0).check_within(array, self.layout.name)
             rows, page_size = as_tensor(self.slots.array), array.shape[2]
-            array = array.detach()[rows // page_size, :, rows % page_size].transpose(0, 1)
-        return Source(self.layout, array.detach().cpu(), None)
+            array = array[rows // page_size, :, rows % page_size].transpose(0, 1)
+        return Source(self.layout, array.to(device), None)
 
     def unrotated(self) -> Floats:
         """Undoes RoPE, into f32 `[heads, tokens, 2 * pairs]` with the first channels first."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin
+from kvcodec.container.transforms import MixRecord
 from kvcodec.layout import Form, Ropes, Scales
 from kvcodec.rope.rotation import Rope, rope_to_json
 from kvcodec.runtime.arrays import Buffer
@@ -40,6 +41,7 @@ class Info:
     raw_size: int  # of that file, or else of the cache
     ratio: float
     bits_per_value: float | None  # None for zero tokens
+    mixed: bool = False  # whether its tokens were coded together, by `mix` or by a profile
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as plain JSON values."""
@@ -80,4 +82,5 @@ def info(data: Buffer) -> Info:
         raw_size=raw_size,
         ratio=raw_size / size,
         bits_per_value=8 * size / layout.size if layout.size else None,
+        mixed=isinstance(header.transform, MixRecord),
     )

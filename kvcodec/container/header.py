@@ -2,6 +2,7 @@
 
 import json
 import struct
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,15 @@ import xxhash
 
 from kvcodec.container.origin import Origin
 from kvcodec.container.spans import Spans
-from kvcodec.container.transforms import TransformRecord, record_from_json
+from kvcodec.container.transforms import (
+    MIXED_TOKENS,
+    MixRecord,
+    ProfileRecord,
+    TransformRecord,
+    record_from_json,
+)
 from kvcodec.errors import KVCodecError, UnknownFormatError, brief, positive_number, whole_number
-from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, Layout
+from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, ArrayLayout, Layout
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.json_limits import parse_json
 
@@ -64,9 +71,13 @@ class Header:
 
     @cached_property
     def _transformed(self) -> "Header | None":
-        if self.transform is None:
-            return None
-        return Header(self.codec, {}, self.piece_tokens, self.transform.coded_layout(self.layout))
+        layout = self.transform and self.transform.coded_layout(self.layout)
+        return layout and Header(self.codec, {}, self.piece_tokens, layout)
+
+    @property
+    def _coded_arrays(self) -> Sequence[ArrayLayout]:
+        """There are none if a transform keeps everything in pieces of its own."""
+        return () if self.transform and not self._transformed else self.coded.layout.arrays
 
     @property
     def couples_arrays(self) -> bool:
@@ -76,7 +87,7 @@ class Header:
     @cached_property
     def first_pieces(self) -> list[int]:
         """The number of each coded array's first piece, and lastly the count of all theirs."""
-        arrays = self.coded.layout.arrays
+        arrays = self._coded_arrays
         return [0, *accumulate(1 + ceil_div(array.tokens, self.piece_tokens) for array in arrays)]
 
     @cached_property
@@ -93,12 +104,20 @@ class Header:
     def piece_count(self) -> int:
         return self.first_pieces[-1] + sum(map(len, self.side_pieces.values()))
 
+    def piece_name(self, piece: int) -> str:
+        """Says what a piece belongs to, for a message."""
+        if piece < self.first_pieces[-1]:
+            return self.layout.arrays[bisect_right(self.first_pieces, piece) - 1].name
+        name = next(name for name, numbers in self.side_pieces.items() if piece in numbers)
+        return f"its {name.replace('_', ' ')}"
+
     @cached_property
     def min_piece_bytes(self) -> int:
         """No codec needs less for all pieces: a byte a channel, or more for very many tokens."""
-        return sum(
+        own = self.transform.min_side_bytes(self.layout) if self.transform else 0
+        return own + sum(
             max(array.heads * array.dim, array.size // _MAX_VALUES_PER_BYTE)
-            for array in self.coded.layout.arrays
+            for array in self._coded_arrays
             if array.tokens
         )
 
@@ -192,8 +211,11 @@ def _header_from(entries: object) -> Header:
             origin = Origin.from_json(rest["origin"], layout.nbytes) if "origin" in rest else None
             if transform and codec != "tkv2":
                 raise KVCodecError(f"a {transform.kind} goes with codec tkv2 only")
+            if isinstance(transform, MixRecord) and piece_tokens != MIXED_TOKENS:
+                raise KVCodecError(f"mixed pieces have {MIXED_TOKENS} tokens")
             small_rows = "small_rows" in rest
-            if small_rows and not (rest["small_rows"] is True and (transform or codec == "tkv1")):
+            may_have_them = codec == "tkv1" or isinstance(transform, ProfileRecord)
+            if small_rows and not (rest["small_rows"] is True and may_have_them):
                 raise KVCodecError("small_rows is true or absent, and goes with tkv1 or a profile")
             return Header(codec, setting, piece_tokens, layout, transform, origin, small_rows)
     raise KVCodecError("its fields are not those of this version; a newer kvcodec may know them")

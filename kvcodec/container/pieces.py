@@ -1,6 +1,7 @@
-"""Which of the coder's pieces a selection needs, and whether they pass their checksums."""
+"""Which pieces a selection needs, and whether they pass their checksums."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -33,9 +34,24 @@ class NeededPieces(NamedTuple):
     runs: list[StoredRun]
     run_starts: Integers  # where each run starts in `numbers`, and lastly the length of that
 
+    @staticmethod
+    def of(numbers: Integers, chunk_starts: list[int]) -> "NeededPieces":
+        starts_a_run = (np.diff(numbers, prepend=-2) != 1) | np.isin(numbers, chunk_starts)
+        run_starts = np.append(np.flatnonzero(starts_a_run), len(numbers))
+        located = (_locate(chunk_starts, number) for number in numbers[run_starts[:-1]].tolist())
+        counted = zip(located, np.diff(run_starts).tolist(), strict=True)
+        runs = [StoredRun(chunk, first, first + count) for (chunk, first), count in counted]
+        return NeededPieces(numbers, chunk_starts, runs, run_starts)
+
+    def picked(self, of_chunks: Sequence[Records]) -> Records:
+        """Takes something for each piece of each chunk, and returns that of the needed ones."""
+        bounds = zip(of_chunks, self.chunk_starts, self.chunk_starts[1:], strict=False)
+        return np.concatenate([each[: end - first] for each, first, end in bounds])[self.numbers]
+
 
 @derived
 def needed_pieces(selection: Selection) -> NeededPieces:
+    """Finds those of a coder that has a table piece, and pieces of tokens, for each array."""
     chunk_starts = [0, *accumulate(header.first_pieces[-1] for header in selection.headers)]
     whole = selection.whole
     if (selection.tokens, len(selection.layers)) == (whole.tokens, len(whole.keys)):
@@ -48,43 +64,35 @@ def needed_pieces(selection: Selection) -> NeededPieces:
         firsts = counts.cumsum() - counts
         numbers = np.arange(counts.sum()) + np.repeat(tables + skipped - firsts, counts)
         numbers[firsts] = tables
-    starts_a_run = (np.diff(numbers, prepend=-2) != 1) | np.isin(numbers, chunk_starts)
-    run_starts = np.append(np.flatnonzero(starts_a_run), len(numbers))
-    located = (_locate(chunk_starts, number) for number in numbers[run_starts[:-1]].tolist())
-    counted = zip(located, np.diff(run_starts).tolist(), strict=True)
-    runs = [StoredRun(chunk, first, first + count) for (chunk, first), count in counted]
-    return NeededPieces(numbers, chunk_starts, runs, run_starts)
+    return NeededPieces.of(numbers, chunk_starts)
 
 
-def piece_sizes(selection: Selection) -> Integers:
+def piece_sizes(selection: Selection, needed: NeededPieces) -> Integers:
     """Returns the size of each needed piece."""
-    each = [stored.sizes[: stored.header.first_pieces[-1]] for stored in selection.containers]
-    return np.concatenate(each)[needed_pieces(selection).numbers]
+    return needed.picked([stored.sizes for stored in selection.containers])
 
 
-def verify_pieces(selection: Selection, threads: int) -> None:
+def verify_pieces(selection: Selection, needed: NeededPieces, threads: int) -> None:
     """Checks the needed pieces on the CPU."""
-    needed, threads = needed_pieces(selection), min(threads, _MAX_CHECKSUM_THREADS)
+    threads = min(threads, _MAX_CHECKSUM_THREADS)
 
     def checksums(job: tuple[int, int]) -> list[int]:
         located = (_locate(needed.chunk_starts, n) for n in needed.numbers[slice(*job)].tolist())
         return [checksum(selection.containers[c].pieces(i, i + 1).data) for c, i in located]
 
-    work = int(piece_sizes(selection).sum()) // _BYTES_PER_VALUE_OF_WORK
+    work = int(piece_sizes(selection, needed).sum()) // _BYTES_PER_VALUE_OF_WORK
     jobs = split(0, len(needed.numbers), work, threads)
     found = [value for values in in_order(checksums, jobs, threads) for value in values]
-    require_checksums(selection, np.array(found, np.uint64))
+    require_checksums(selection, needed, np.array(found, np.uint64))
 
 
-def require_checksums(selection: Selection, found: Records) -> None:
+def require_checksums(selection: Selection, needed: NeededPieces, found: Records) -> None:
     """`found` has the checksum that was computed for each needed piece."""
-    needed, containers = needed_pieces(selection), selection.containers
-    each = [stored.checksums[: stored.header.first_pieces[-1]] for stored in containers]
-    wrong = needed.numbers[found != np.concatenate(each)[needed.numbers]]
+    containers = selection.containers
+    wrong = needed.numbers[found != needed.picked([stored.checksums for stored in containers])]
     if len(wrong):
         chunk, piece = _locate(needed.chunk_starts, int(wrong[0]))
-        header = selection.headers[chunk]
-        name = header.layout.arrays[bisect_right(header.first_pieces, piece) - 1].name
+        name = selection.headers[chunk].piece_name(piece)
         where = f" in chunk {chunk}" if len(containers) > 1 else ""
         raise damaged(f"a piece of {name}{where} fails its checksum")
 

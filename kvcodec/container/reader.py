@@ -72,12 +72,16 @@ class Container:
         """Returns pieces `[first, end)`, back to back, in host memory."""
         return self._read(self.bounds[first], self.bounds[end])
 
+    def part_of(self, piece: int, offset: int, size: int) -> Bytes:
+        """Returns some bytes of a piece that is known to have them, in host memory."""
+        return self._read(self.bounds[piece] + offset, self.bounds[piece] + offset + size)
+
     def side_piece(self, name: str, index: int, *, verify: bool) -> Bytes:
         """Returns one of the side pieces of this name, in host memory."""
         number = self.header.side_pieces[name][index]
         piece = self.pieces(number, number + 1)
         if verify and checksum(piece.data) != self.checksums[number]:
-            raise damaged(f"a piece of its {name.replace('_', ' ')} fails its checksum")
+            raise damaged(f"a piece of {self.header.piece_name(number)} fails its checksum")
         return piece
 
     def frame(self) -> Bytes:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.protocols import ModelTransform
 from kvcodec.errors import KVCodecError
 from kvcodec.files.contents import Contents
 from kvcodec.rope import Rope
@@ -33,7 +33,7 @@ class Geometry(NamedTuple):
 
 
 def settle(
-    staged: Contents, rope: RopeChoice, config: object = None, profile: Transform | None = None
+    staged: Contents, rope: RopeChoice, config: object = None, profile: ModelTransform | None = None
 ) -> Geometry:
     """Takes the RoPE from the first that has one: profile, `rope`, config, file or keys."""
     if profile:
@@ -81,7 +81,7 @@ def _of_config(staged: Contents, config: object) -> Geometry:
     return _checked(staged, Geometry(rope, "config", dim if staged.merged_heads else None))
 
 
-def _of_profile(staged: Contents, profile: Transform) -> Geometry:
+def _of_profile(staged: Contents, profile: ModelTransform) -> Geometry:
     own = profile.layout
     geometry = Geometry(None, "profile", own.arrays[0].dim if staged.merged_heads else None)
     profile.require_fits(geometry.applied(staged).layout())

@@ -1,55 +1,122 @@
-"""A profile in front of TKV2, as one `Coder` (coding/protocols.py)."""
+"""A profile with mixing behind it, as one `Coder` (coding/protocols.py)."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+import math
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from kvcodec.coding import small_rows
+from kvcodec.coding.decoder import Decoder
 from kvcodec.coding.options import CodingOptions, DecodingOptions
+from kvcodec.coding.rate import Knob
 from kvcodec.coding.sources import Source
-from kvcodec.container import Header
+from kvcodec.container import Header, Run
 from kvcodec.container.selection import Selection
-from kvcodec.container.transforms import ProfileRecord
+from kvcodec.container.transforms import MAX_MIXED_FEATURES, MixRecord, ProfileRecord
+from kvcodec.errors import whole_number
 from kvcodec.layout import Layout
-from kvcodec.profile.decoding import ProfileDecoder, product_bytes
-from kvcodec.profile.encoding import ProfileEncoder
-from kvcodec.profile.quantising import AXES_AT_A_TIME
-from kvcodec.runtime.arithmetic import round_up
-from kvcodec.tkv2 import coder as tkv2
+from kvcodec.mixing import batching
+from kvcodec.mixing.encoding import Rate, Size
+from kvcodec.mixing.stages import Stages
+from kvcodec.mixing.tables import BLOCK, Layers
+from kvcodec.profile import prediction, unmixed
+from kvcodec.profile.decoding import ProfileDecoder
+from kvcodec.profile.encoding import ProfileBlockEncoder
+from kvcodec.runtime.threads import thread_count
+from kvcodec.tkv2.encoding import Measurements
 
 if TYPE_CHECKING:  # a profile makes its coder
     from kvcodec.profile.profile import Profile
 
-_STEP_BYTES = 32  # that a header may need for its step's digits and its padding, beyond "1.0"
+_KNOB = Knob(finest=2**-10, coarsest=2**10, usual=1, usual_bits=0.9, bits_per_doubling=0.5)
+# For the choice of small rows, a profile's step of 1 counts as this step of TKV2: its default,
+# which does about as much harm.
+_STEP_IN_SPREADS = 0.25
+_TILE_STRIPS = 3  # Each tile costs 200 bytes, which at a profile's rates is several percent.
+_WIDE_FEATURES, _WIDE_TILE_STRIPS = 1024, 2  # A GPU needs more tiles of a large model's layer.
+_LIKELY_DEVIATION = 2.5  # of the coefficients at a step of 1, with a margin, for sizing the heap
+
+
+def _rate(step: float) -> Rate:
+    bits = min(math.log2(1 + (_LIKELY_DEVIATION / step) ** 2) / 2, 16)
+    return Rate(step, step * _STEP_IN_SPREADS, allowed_error=0, likely_bits=bits)
+
+
+class ProfileEncoder:
+    """Codes one cache at any step."""
+
+    knob = _KNOB
+
+    def __init__(self, header: Header, cache: batching.CacheBatches | None, step: float) -> None:
+        """A cache without tokens has no pieces, and so needs no `cache`."""
+        self._header, self._cache, self._step = header, cache, step
+
+    def encode(self, coarseness: float | None) -> tuple[Header, Iterator[Run]]:
+        rate = _rate(coarseness or self._step)
+        return self._header, self._cache.runs(rate) if self._cache else iter(())
 
 
 class ProfileCoder:
+    has_profile = True
+
     def __init__(self, profile: "Profile") -> None:
         self._profile = profile
 
     def header(self, layout: Layout, options: CodingOptions) -> Header:
-        """Returns the header of a stream that keeps every axis."""
-        plain, profile = tkv2.header(layout, options), self._profile
-        profile.require_fits(layout)
-        axes = (round_up(end - first, AXES_AT_A_TIME) for first, end in pairwise(profile.columns))
-        record = ProfileRecord(profile.hash, 1.0, tuple(axes))
-        return Header("tkv2", plain.setting, plain.piece_tokens, layout, record, small_rows=True)
+        self._profile.require_fits(layout)
+        widest = whole_number("heads * dim of a layer", max(layout.features), 1, MAX_MIXED_FEATURES)
+        strips = _WIDE_TILE_STRIPS if widest >= _WIDE_FEATURES else _TILE_STRIPS
+        record = MixRecord(strips, self._profile.hash)
+        return Header("tkv2", dict([options.setting]), BLOCK, layout, record)
 
     def max_bytes(self, header: Header) -> int:
-        first_position = 2 * sum(array.heads * array.dim for array in header.layout.arrays)
-        side_pieces = small_rows.max_bytes(header) + first_position
-        return _STEP_BYTES + tkv2.max_bytes(header.coded) + side_pieces
+        return batching.max_bytes(header)
 
     def encoder(
         self, header: Header, sources: Sequence[Source], options: CodingOptions
     ) -> ProfileEncoder:
-        return ProfileEncoder(self._profile, header, sources, options)
+        cache = None
+        if header.layout.tokens:
+            threads = thread_count(options.threads)
+            cache = batching.CacheBatches(header, self._with_own_rope(sources), self, threads)
+        return ProfileEncoder(header, cache, self._step(options))
 
-    def chunk_batches(self, *_: object) -> None:
-        """Each chunk is coded alone, since it keeps axes of its own."""
+    def chunk_batches(
+        self,
+        header: Header,
+        sources: Sequence[Source],
+        starts: Sequence[int],
+        options: CodingOptions,
+        gpu_bytes: int,
+    ) -> Generator[list[Run | None], None, None] | None:
+        if options.setting.name == "bits":  # Each chunk needs a search of its own.
+            return None
+        own, rate = self._with_own_rope(sources), _rate(self._step(options))
+        return batching.chunk_batches(header, own, starts, self, rate, gpu_bytes)
+
+    def _step(self, options: CodingOptions) -> float:
+        return min(self._profile.step_for(options.setting.value), _KNOB.coarsest)
+
+    def _with_own_rope(self, sources: Sequence[Source]) -> list[Source]:
+        """The matrices were made for rows that the profile's RoPE was taken off."""
+        return [
+            source._replace(layout=source.layout._replace(rope=own.rope))
+            for source, own in zip(sources, self._profile.layout.arrays, strict=True)
+        ]
+
+    def matrices_held(self, group: int) -> float:
+        return prediction.matrices_held(self._profile, group)
+
+    def block_encoder(
+        self, stages: Stages, measured: Measurements, layers: Layers, tile_strips: int, size: Size
+    ) -> ProfileBlockEncoder:
+        return ProfileBlockEncoder(self._profile, stages, measured, layers, tile_strips, size)
 
     def decoding_bytes(self, header: Header, size: int) -> int:
-        return size + product_bytes(self._profile, header)
+        if isinstance(header.transform, ProfileRecord):
+            return size + unmixed.product_bytes(self._profile, header)
+        return 2 * size  # All bytes are on the GPU at once, and half the room is for the products.
 
-    def decoder(self, selection: Selection, options: DecodingOptions) -> ProfileDecoder:
+    def decoder(self, selection: Selection, options: DecodingOptions) -> Decoder:
+        self._profile.require_fits(selection.whole)
+        if isinstance(selection.headers[0].transform, ProfileRecord):
+            return unmixed.UnmixedDecoder(self._profile, selection, options)
         return ProfileDecoder(self._profile, selection, options)

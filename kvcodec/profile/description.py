@@ -12,10 +12,11 @@ from kvcodec.rope.layers import MAX_LAYERS
 
 VERSION = 2  # the one that `calibrate` writes
 MAX_RANKS = 4096
+_MAX_HIDDEN, _MAX_WINDOWS = 1024, 1 << 21
 # Each version has these fields, and those of the versions before it.
 _NEW_FIELDS = {
     1: {"version", "model", "preset", "cache", "depth", "curve"},
-    2: {"weights", "shard"},
+    2: {"weights", "shard", "sampled_layers", "windows"},
 }
 
 
@@ -27,6 +28,8 @@ class Description:
         text: the JSON as it is hashed and stored.
         curve: pairs of a step and the KL divergence expected of it, both rising.
         shard: the tensor-parallel rank whose heads it is for, and the number of ranks.
+        sampled_layers: those whose rows the network of importance reads.
+        windows: how many text windows it was fitted on, and how many others measured `curve`.
     """
 
     text: str
@@ -38,6 +41,8 @@ class Description:
     curve: list[list[float]]
     weights: Fingerprint | None
     shard: tuple[int, int] | None
+    sampled_layers: list[int] | None
+    windows: tuple[int, int] | None
 
     @staticmethod
     def from_json(fields: object) -> "Description":
@@ -51,24 +56,26 @@ class Description:
         names = {name for since, new in _NEW_FIELDS.items() if since <= version for name in new}
         if fields.keys() != names or not all(type(fields[n]) is str for n in ("model", "preset")):
             raise KVCodecError(f"its description is not that of a profile of version {version}")
+        layout, is_weighing = Layout.from_json(fields["cache"]), "sampled_layers" in names
         return Description(
             version=version,
             model=fields["model"],
             preset=fields["preset"],
-            layout=Layout.from_json(fields["cache"]),
+            layout=layout,
             depth=whole_number("its depth", fields["depth"], 1, MAX_LAYERS),
             curve=_checked_curve(fields["curve"]),
             weights=Fingerprint.from_json(fields["weights"]) if "weights" in names else None,
             shard=_checked_shard(fields["shard"]) if "shard" in names else None,
+            sampled_layers=_checked_layers(fields["sampled_layers"], layout)
+            if is_weighing
+            else None,
+            windows=_checked_windows(fields["windows"]) if "windows" in names else None,
             text=json.dumps(fields, sort_keys=True),
         )
 
     def columns(self) -> list[int]:
         """Returns where each layer's features start among all layers', and lastly their number."""
-        widths = [0] * len(self.layout.keys)
-        for array in self.layout.arrays:
-            widths[array.layer] += array.heads * array.dim
-        return [0, *accumulate(widths)]
+        return [0, *accumulate(self.layout.features)]
 
     def require_tensors(self, forms: Mapping[str, Form]) -> None:
         """Refuses tensors of other names, shapes or types than such a profile has."""
@@ -80,6 +87,12 @@ class Description:
             rank = min(reduce.shape[1], width) if reduce and len(reduce.shape) == 2 else 0
             expected[f"layers.{layer}.reduce"] = Form((earlier, rank), "float16")
             expected[f"layers.{layer}.expand"] = Form((rank + width, width), "float16")
+        if self.sampled_layers:
+            features = sum(self.layout.features[layer] for layer in self.sampled_layers)
+            bias = forms.get("importance.bias")
+            hidden = min(max(bias.shape[0], 1), _MAX_HIDDEN) if bias and bias.shape else 1
+            shapes = {"first": (features, hidden), "bias": (hidden,), "last": (hidden, 1)}
+            expected |= {f"importance.{n}": Form(shape, "float16") for n, shape in shapes.items()}
         if forms != expected:
             raise KVCodecError("its tensors do not fit its description")
 
@@ -103,3 +116,20 @@ def _checked_shard(shard: object) -> tuple[int, int]:
             ranks = whole_number("its number of ranks", ranks, 1, MAX_RANKS)
             return whole_number("its rank", rank, 0, ranks - 1), ranks
     raise KVCodecError("its shard is not a pair")
+
+
+def _checked_layers(layers: object, layout: Layout) -> list[int]:
+    if not (layers and isinstance(layers, list)):
+        raise KVCodecError("its sampled layers are not a list")
+    numbers = [whole_number("a sampled layer", n, 0, len(layout.keys) - 1) for n in layers]
+    if any(a >= b for a, b in pairwise(numbers)):
+        raise KVCodecError("its sampled layers do not rise")
+    return numbers
+
+
+def _checked_windows(windows: object) -> tuple[int, int]:
+    match windows:
+        case [fitted, measured]:
+            fitted = whole_number("its windows", fitted, 1, _MAX_WINDOWS)
+            return fitted, whole_number("its unseen windows", measured, 0, _MAX_WINDOWS)
+    raise KVCodecError("its windows are not a pair")

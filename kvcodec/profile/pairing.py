@@ -19,13 +19,22 @@ def with_pairing(profile: Profile, arrays: Iterable[ArrayLayout], *, interleaved
     """
     layout, columns = profile.layout, profile.columns
     order = _feature_order(profile, set(arrays), interleaved)
-    tensors = {"mean": profile.mean("cpu")[order]}
+    tensors = profile._tensors | {"mean": profile.mean("cpu")[order]}
     matrices = profile.matrices("cpu", torch.float16)
     for layer, (first, end) in enumerate(pairwise(columns)):
         earliest = columns[max(layer - profile.depth, 0)]
         reduce, expand = matrices[layer]
         tensors[f"layers.{layer}.reduce"] = reduce[order[earliest:first] - earliest]
         tensors[f"layers.{layer}.expand"] = expand[:, order[first:end] - first]
+    if profile.sampled_layers:
+        own = [
+            order[columns[layer] : columns[layer + 1]] - columns[layer]
+            for layer in profile.sampled_layers
+        ]
+        first = profile._tensors["importance.first"].split(list(map(len, own)))
+        tensors["importance.first"] = torch.cat(
+            [part[moved] for part, moved in zip(first, own, strict=True)]
+        )
     ropes = each_layer(layout.attributes.rope, len(layout.keys))
     rope = one_if_alike([each and replace(each, interleaved=interleaved) for each in ropes])
     layout = replace(layout, attributes=layout.attributes._replace(rope=rope))

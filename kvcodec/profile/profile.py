@@ -14,6 +14,7 @@ from kvcodec.coding.rate import DEFAULT_KL, Setting
 from kvcodec.container.transforms import ProfileRecord
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.layout import Form, Layout
+from kvcodec.mixing.stages import Matrix, as_matrix
 from kvcodec.profile import weights
 from kvcodec.profile.coder import ProfileCoder
 from kvcodec.profile.description import Description
@@ -45,8 +46,23 @@ class Matrices(NamedTuple):
         return self.expand[self.rank :]
 
 
+class Products(NamedTuple):
+    """A layer's `Matrices`, in the form that one device multiplies."""
+
+    reduce: Matrix
+    expand: Matrix
+
+
+class Importance(NamedTuple):
+    """A token's weight is 2^(code / 2), where the code is `relu(rows @ first + bias) @ last`."""
+
+    first: Matrix  # [features of the sampled layers, hidden]
+    bias: Matrix
+    last: Matrix  # [hidden, 1]
+
+
 class Profile:
-    """What `calibrate` learnt about one model's caches. It is a `Transform` in front of TKV2.
+    """What `calibrate` learnt about one model's caches. It is a `ModelTransform`.
 
     Attributes:
         hash: identifies the contents. A .kvc names its profile by it.
@@ -55,6 +71,7 @@ class Profile:
         depth: how many earlier layers predict a layer.
         columns: where each layer's features start among all layers', and lastly their number.
         ranks: how many directions the prediction of each layer has.
+        sampled_layers: those from which it guesses a token's importance; None in version 1.
     """
 
     kind: ClassVar[str] = ProfileRecord.kind
@@ -64,6 +81,7 @@ class Profile:
         described = Description.from_json(description)
         self.model, self.preset = described.model, described.preset
         self.layout, self.depth = described.layout, described.depth
+        self.sampled_layers = described.sampled_layers
         self.columns = described.columns()
         self._description, self._tensors = described, dict(tensors)
         self._check_tensors()
@@ -191,15 +209,33 @@ class Profile:
 
         return self._kept(str(dtype), device, convert)
 
-    def analysis(self, device: str) -> list[torch.Tensor]:
+    def products(self, device: str) -> list[Products]:
+        """Returns the matrices as the coders multiply by them: in f32 on the CPU, else in f16."""
+        matrices = self.matrices(device, _dtype_on(device))
+        return self._kept(
+            "products", device, lambda: [Products(*map(as_matrix, m)) for m in matrices]
+        )
+
+    def analysis(self, device: str) -> list[Matrix]:
         """Returns the inverse of each layer's axes, as they were rounded for the file."""
 
-        def invert() -> list[torch.Tensor]:
+        def invert() -> list[Matrix]:
             axes = [each.axes for each in self.matrices(device, torch.float16)]
-            inverses = _side_by_side(axes, device, torch.float32)
-            return [out.copy_(_inverse(each)) for out, each in zip(inverses, axes, strict=True)]
+            inverses = _side_by_side(axes, device, _dtype_on(device))
+            return [
+                as_matrix(out.copy_(_inverse(a))) for out, a in zip(inverses, axes, strict=True)
+            ]
 
         return self._kept("analysis", device, invert)
+
+    def importance(self, device: str) -> Importance | None:
+        """Returns the network that weighs tokens, which a profile of version 1 lacks."""
+
+        def convert() -> Importance:
+            each = (self._tensors[f"importance.{name}"] for name in Importance._fields)
+            return Importance(*(as_matrix(x.to(device, _dtype_on(device))) for x in each))
+
+        return self._kept("importance", device, convert) if self.sampled_layers else None
 
     def _kept(self, name: str, device: str, make: Callable[[], Copy]) -> Copy:
         if (name, device) not in self._copies:
@@ -208,6 +244,10 @@ class Profile:
                 torch.cuda.current_stream(device).synchronize()
             self._copies.setdefault((name, device), made)  # another thread's may be in use
         return self._copies[name, device]
+
+
+def _dtype_on(device: str) -> torch.dtype:
+    return torch.float32 if device == "cpu" else torch.float16
 
 
 def _side_by_side(like: list[torch.Tensor], device: str, dtype: torch.dtype) -> list[torch.Tensor]:

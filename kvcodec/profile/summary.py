@@ -11,6 +11,9 @@ from kvcodec.profile.file import ProfileFile
 from kvcodec.runtime.paths import StrPath, naming, opened
 from kvcodec.runtime.safetensors_index import header_only
 
+# With fewer, the mean divergence on other text can be far from the measured one.
+ENOUGH_UNSEEN_WINDOWS = 4
+
 
 @dataclass(frozen=True)
 class ProfileInfo:
@@ -25,6 +28,8 @@ class ProfileInfo:
     preset: str
     shard: tuple[int, int] | None  # the rank and the number of ranks; version 1 does not say
     sampled_matrices: int  # of the model's weights, by which it knows them; 0 in version 1
+    # The text windows that it was fitted on, and the others that `kl` was measured on.
+    windows: tuple[int, int] | None
     layers: int
     keys: list[Form]
     values: list[Form | None] | None
@@ -41,6 +46,7 @@ class ProfileInfo:
             preset=description.preset,
             shard=description.shard,
             sampled_matrices=len(weights.samples) if weights else 0,
+            windows=description.windows,
             layers=len(layout.keys),
             keys=list(layout.keys),
             values=None if layout.values is None else list(layout.values),
@@ -52,6 +58,17 @@ class ProfileInfo:
     def of_file(file: ProfileFile) -> "ProfileInfo":
         size = sum(array.nbytes for array in file.arrays.values())
         return ProfileInfo.of(file.description, file.hash, size)
+
+    @property
+    def caveat(self) -> str | None:
+        """Says so if there was too little text to measure what each `kl` needs."""
+        if self.windows is None or (unseen := self.windows[1]) >= ENOUGH_UNSEEN_WINDOWS:
+            return None
+        return (
+            f"there was too little text: kl was measured on {unseen} unseen text windows, and "
+            f"needs {ENOUGH_UNSEEN_WINDOWS}, so the real divergence may be far from the one that "
+            "you ask for; calibrate on more text"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as plain JSON values, and a `kind` that tells it from a .kvc's."""

@@ -178,6 +178,18 @@ class DeviceWork:
             self._torch.cuda.synchronize(self._index)
         self.stream.synchronize()
 
+    def take_status(self) -> list[int]:
+        """Waits for the work so far, and then returns and clears its status."""
+        self.wait()
+        words = np.empty(2, np.uint32)  # the driver copies these sooner than torch would
+        cuda.copy(self.device, words.ctypes.data, self.status_address, 8, self.stream.cuda_stream)
+        self.stream.synchronize()
+        status: list[int] = words.tolist()
+        if any(status):
+            with self._torch.inference_mode():  # in which the plan may have been made
+                self.status.copy_(self.status.new_zeros(2, device="cpu"))  # and waits for that
+        return status
+
     def launch_for(
         self, places: Records, kernel: cuda.Kernel, grid: cuda.Grid, stream: int, *structs: Records
     ) -> None:

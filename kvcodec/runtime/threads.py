@@ -1,5 +1,6 @@
 """Spreads work over threads. The C code releases the GIL, so they run side by side."""
 
+import contextlib
 import os
 import threading
 from collections import deque
@@ -79,6 +80,50 @@ def in_order(
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class Crew:
+    """Threads for many short rounds of work, which starting new ones each time would slow down.
+
+    They exist only inside a `with` block, so none is left behind for a forked child to miss.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._helpers = threads - 1
+        self._pool: ThreadPoolExecutor | None = None
+
+    def __enter__(self) -> None:
+        self._pool = ThreadPoolExecutor(self._helpers) if self._helpers else None
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        self._pool = None
+
+    def run(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Returns the results in any order. The calling thread works too."""
+        waiting, results = deque(items), list[Result]()
+
+        def drain() -> None:
+            while True:
+                try:
+                    item = waiting.popleft()
+                except IndexError:
+                    return
+                results.append(work(item))
+
+        release_mapped_memory()
+        helping = []
+        with contextlib.suppress(RuntimeError):  # Python is exiting, or has no threads left.
+            while self._pool and len(helping) < min(self._helpers, len(items) - 1):
+                helping.append(self._pool.submit(drain))
+        try:
+            drain()
+        finally:
+            waiting.clear()
+            for each in helping:
+                each.result()
+        return results
 
 
 def split(first: int, end: int, values: int, threads: int) -> list[Job]:

@@ -187,7 +187,7 @@ class ChunkStore(Generic[K]):
         with self._call("get", hashes, salt) as chain:
             device = resolve_device(device)
             _, end = token_range(0, end, chain.tokens)
-            tensors = NewTensors(device, self.options)
+            tensors = NewTensors(device, self.options, self._gpu_bytes)
             cache = tensors.first(reached := self._load(chain, 0, end, device, tensors.fill))
             windows = self._windows(chain, self._shard)
             for length in windows.lengths(reached, end):
@@ -217,7 +217,7 @@ class ChunkStore(Generic[K]):
         with self._call("get", hashes, salt) as chain:
             start, end = token_range(start, end, chain.tokens)
             destinations = Destinations(keys, values, slots)
-            fill = partial(destinations.fill, options=self.options)
+            fill = partial(destinations.fill, options=self.options, gpu_bytes=self._gpu_bytes)
             reached = self._load(chain, start, end, destinations.device, fill)
             self._count_load(chain, start, reached, end)
             return reached - start

@@ -46,12 +46,14 @@ def label(name: str, value: object) -> bytes:
 
 def root_hash(namespace: object, chunk_tokens: int, options: CodingOptions) -> bytes:
     """Hashes what all keys of a store share, including each option that decides the bytes."""
-    method = {
+    method: dict[str, object] = {
         "codec": options.codec,
         "setting": [options.setting.name, options.setting.value],
         "lane_ch": options.lane_ch,
         "profile": options.profile.hash if options.profile else None,
     }
+    if options.mix and not options.profile:  # Without it, keys are those that they always were.
+        method["mix"] = True
     return label("the namespace", ["kvcodec", VERSION, namespace, chunk_tokens, method])
 
 

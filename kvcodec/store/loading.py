@@ -182,7 +182,9 @@ class Destinations:
         self._values = None if values is None else list(values)
         self.device = resolve_device(device_of(self._keys[0]))
 
-    def fill(self, chunks: list[Container], start: int, end: int, options: CodingOptions) -> None:
+    def fill(
+        self, chunks: list[Container], start: int, end: int, options: CodingOptions, gpu_bytes: int
+    ) -> None:
         """Decodes what consecutive chunks have of positions `[start, end)`."""
         layout = chunks[0].header.layout
         t0, t1 = max(layout.start, start), min(layout.start + len(chunks) * layout.tokens, end)
@@ -198,14 +200,15 @@ class Destinations:
                 "from the first token, and end= takes fewer"
             )
         tokens, keywords = (t0 - layout.start, t1 - layout.start), decode_keywords(options)
+        keywords["gpu_bytes"] = gpu_bytes
         codec.decompress_into(chunks, keys, values, slots=slots, tokens=tokens, **keywords)
 
 
 class NewTensors:
     """The tensors that a `get` returns, which are made once the first chunks tell their shapes."""
 
-    def __init__(self, device: str, options: CodingOptions) -> None:
-        self._device, self._options = device, options
+    def __init__(self, device: str, options: CodingOptions, gpu_bytes: int) -> None:
+        self._device, self._options, self._gpu_bytes = device, options, gpu_bytes
         self._cache: Restored | None = None
 
     def fill(self, chunks: list[Container], start: int, end: int) -> None:
@@ -220,7 +223,7 @@ class NewTensors:
             self._cache = KVCache(*new_tensors(layout, self._device), **layout.attributes._asdict())
         assert self._cache is not None
         Destinations(self._cache.keys, self._cache.values, None).fill(
-            chunks, start, end, self._options
+            chunks, start, end, self._options, self._gpu_bytes
         )
 
     def first(self, tokens: int) -> Restored | None:

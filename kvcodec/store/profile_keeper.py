@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
-from kvcodec.coding.protocols import Transform
+from kvcodec.coding.protocols import ModelTransform
 from kvcodec.store.save_queue import Job, SaveQueue
 from kvcodec.store.stack import TierStack
 from kvcodec.store.statistics import Counters, log
@@ -87,7 +87,7 @@ class ProfileKeeper:
         self._tier.profiles.write(self._digest, self._size, _parts(self._file))
 
 
-def keepers_for(profile: Transform | None, stack: TierStack) -> list[ProfileKeeper]:
+def keepers_for(profile: ModelTransform | None, stack: TierStack) -> list[ProfileKeeper]:
     """Returns a keeper for each tier that outlives the process."""
     if profile is None:
         return []

@@ -1,4 +1,4 @@
-"""Codes a cache of zeros, so that kernels compile and unmet settings show before any real work."""
+"""Codes a cache of noise, so that kernels compile and unmet settings show before any real work."""
 
 from dataclasses import replace
 
@@ -13,8 +13,9 @@ from kvcodec.runtime.arrays import Array, is_tensor
 from kvcodec.store.loading import decode_keywords
 from kvcodec.store.tiers.protocol import unpooled
 
-# Zeros are far from what a profile predicts, so they need a very coarse step.
+# Noise is far from what a profile predicts, so it needs a very coarse step.
 _KL = 1e6
+_PAGE_TOKENS = 2  # With one, the cache would be constant, and `mix` would leave it to TKV2.
 _GPU_CHUNKS = 8  # They fill a batch, whose buffers torch's allocator then keeps.
 
 
@@ -22,17 +23,18 @@ def rehearse(like: KVCache, chunk_tokens: int, options: CodingOptions, gpu_bytes
     """Saves and loads chunks shaped `like` a cache, but in one page. Returns their tokens."""
 
     def page(array: ArrayLayout) -> Array:
-        own, shape = like.array(array), (1, array.shape[-3], 1, array.dim)
-        return own.new_zeros(shape) if is_tensor(own) else np.zeros(shape, own.dtype)
+        own, shape = like.array(array), (1, array.shape[-3], _PAGE_TOKENS, array.dim)
+        values = random.standard_normal(shape, np.float32)
+        return own.new_tensor(values) if is_tensor(own) else values.astype(own.dtype)
 
-    layout = like.layout()
-    zeros = KVCache.assemble(replace(layout, attributes=layout.attributes._replace(start=0)), page)
-    chunks = 1 if options.profile or str(zeros.keys[0].device) == "cpu" else _GPU_CHUNKS
+    layout, random = like.layout(), np.random.default_rng(0)
+    noise = KVCache.assemble(replace(layout, attributes=layout.attributes._replace(start=0)), page)
+    chunks = 1 if str(noise.keys[0].device) == "cpu" else _GPU_CHUNKS
     if options.profile:
         options = replace(options, kl=_KL, bits=None)
-    slots = np.zeros(chunks * chunk_tokens, np.int64)
-    compression = ChunkCompression(zeros, slots, chunk_tokens, options, known={})
+    slots = np.arange(chunks * chunk_tokens) % _PAGE_TOKENS
+    compression = ChunkCompression(noise, slots, chunk_tokens, options, known={})
     room = Room(unpooled, margin=0, gpu_bytes=gpu_bytes)
     data = list(compression.buffers(range(0, len(slots), chunk_tokens), room))
-    codec.decompress_into(data, zeros.keys, zeros.values, slots=slots, **decode_keywords(options))
+    codec.decompress_into(data, noise.keys, noise.values, slots=slots, **decode_keywords(options))
     return len(slots)

@@ -15,7 +15,7 @@ from kvcodec.coding.placement import pairs_of
 from kvcodec.coding.rate import Setting, step_for_error, step_for_max_error
 from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Run
-from kvcodec.container.pieces import verify_pieces
+from kvcodec.container.pieces import needed_pieces, verify_pieces
 from kvcodec.container.selection import Selection
 from kvcodec.container.spans import SPAN
 from kvcodec.errors import KVCodecError, damaged
@@ -206,7 +206,7 @@ def _step(
 def decoder(selection: Selection, options: DecodingOptions) -> Decoder:
     device, threads = options.device, options.threads
     if options.verify:
-        verify_pieces(selection, threads)
+        verify_pieces(selection, needed_pieces(selection), threads)
     tables, parse, spans = Tables(), partial(_parse, selection), _span_fields(selection)
     for stream, target in list(in_order(parse, spans, min(threads, _MAX_PARSING_THREADS))):
         tables.add(stream, target)

@@ -1,12 +1,10 @@
-"""How work is cut up for a GPU: uploads, their copies, batches of encoding, and launches.
+"""How work is cut up for a GPU: batches of encoding, and launches.
 
 This is arithmetic alone, so that it is tested without a GPU.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,57 +13,12 @@ from kvcodec.runtime.arrays import Integers
 from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid
 from kvcodec.runtime.threads import Job
 
-MIN_UPLOAD_BYTES = 12 << 20  # a smaller upload is over before the host has queued the next
 MIN_WORKING_BYTES = 32 << 20
-# These two bound the GPU memory of a call, as shares of the raw cache's size: the bytes that a
-# decode holds to check them, and a batch's coded tiles together with the pieces made of them.
-_HELD_SHARE, _WORKING_SHARE = 0.25, 0.21
+# A batch's coded tiles, together with the pieces made of them, take this share of the raw cache.
+_WORKING_SHARE = 0.21
 _WARP_SHARED_BYTES = 1024 + WARP_THREADS * 8  # a ring of rANS words, and row addresses
 _STATISTICS_BYTES = 6 << 10  # about what measuring and tabulating keep for each tile
 _MIN_WARPS, _MAX_WARPS = 8, 32  # of a thread block; several load its tables sooner than one
-
-
-class Upload(NamedTuple):
-    """Jobs `[first_job, end_job)`, and the bytes `[start, end)` of the pieces that they need."""
-
-    first_job: int
-    end_job: int
-    start: int
-    end: int
-
-
-class Copy(NamedTuple):
-    """The part of an upload that comes from one run of stored pieces."""
-
-    run: int
-    source: int  # the offset in the run
-    target: int  # the offset in the upload
-    size: int
-
-
-def is_one_upload(size: int, raw_size: int, *, verify: bool, reusable: bool) -> bool:
-    """Tells whether all `size` bytes are to be on the GPU at once.
-
-    Checksums precede all writes, so the GPU can check only what it holds whole.
-    """
-    return reusable or size < 2 * MIN_UPLOAD_BYTES or (verify and size <= _HELD_SHARE * raw_size)
-
-
-def cut_uploads(table_offsets: Integers, size: int, max_uploads: int) -> list[Upload]:
-    """Cuts between arrays, since each job needs its array's table, at `table_offsets[job]`."""
-    wanted = np.arange(0, size, max(ceil_div(size, max_uploads), MIN_UPLOAD_BYTES))
-    cuts = sorted({*np.searchsorted(table_offsets, wanted).tolist(), len(table_offsets)})
-    bounds = [*table_offsets[cuts[:-1]].tolist(), size]
-    return list(map(Upload, cuts, cuts[1:], bounds, bounds[1:]))
-
-
-def copies_of(upload: Upload, run_offsets: Sequence[int]) -> Iterator[Copy]:
-    """`run_offsets` has where each run starts among the needed bytes, and lastly their size."""
-    for run in range(bisect_right(run_offsets, upload.start) - 1, len(run_offsets) - 1):
-        start, end = max(run_offsets[run], upload.start), min(run_offsets[run + 1], upload.end)
-        if start >= end:
-            break
-        yield Copy(run, start - run_offsets[run], start - upload.start, end - start)
 
 
 def decoding_grid(tiles: int, table_bytes: int, gpu: Gpu) -> Grid:

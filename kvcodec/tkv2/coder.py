@@ -5,7 +5,8 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import groupby
 
 from kvcodec.coding.options import CodingOptions, DecodingOptions
-from kvcodec.coding.rate import DEFAULT_SETTING, ERROR_KNOB
+from kvcodec.coding.pieces import UPLOAD_BUFFERS
+from kvcodec.coding.rate import ERROR_KNOB
 from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import Header, Run
 from kvcodec.container.selection import Selection
@@ -17,7 +18,7 @@ from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv2.batching import chunks_in_a_batch
 from kvcodec.tkv2.cpu import CpuEncoding, CpuTileDecoder
 from kvcodec.tkv2.cuda_chunks import CudaChunkEncoding
-from kvcodec.tkv2.cuda_decoding import UPLOAD_BUFFERS, CudaTileDecoder
+from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
 from kvcodec.tkv2.encoding import EmptyArrays, Encoding, Mode, likely_room
 from kvcodec.tkv2.jobs import BLOCK, LANES, QUAD, max_table_bytes
@@ -97,10 +98,17 @@ def decoder(
     return CudaTileDecoder(selection, options, max_uploads)
 
 
-def runs_with_tables(sources: Sequence[Source], mode: Mode, threads: int) -> Iterator[Run]:
-    """Codes arrays on one device, for which a transform has made the table pieces."""
-    (encoding,) = _encodings(sources, mode, threads)
-    return encoding.runs(DEFAULT_SETTING)
+def measuring(sources: Sequence[Source], threads: int) -> Encoding:
+    """Measures arrays with tokens on one device."""
+    (encoding,) = _encodings(sources, _MEASURING, threads)
+    assert isinstance(encoding, Encoding)
+    return encoding
+
+
+def chunk_measuring(sources: Sequence[Source], chunks: int, origin: int) -> CudaChunkEncoding:
+    """Prepares to measure so many chunks at a time on a GPU, as `CudaChunkEncoding` describes."""
+    device = resolve_device(str(sources[0].array.device))
+    return CudaChunkEncoding(sources, _MEASURING._replace(chunks=chunks), device, origin)
 
 
 def spreads(sources: Sequence[Source], threads: int) -> list[float]:

@@ -8,11 +8,12 @@ import numpy as np
 
 from kvcodec.coding.decoder import CpuDecoder, Destination
 from kvcodec.coding.options import DecodingOptions
+from kvcodec.coding.pieces import HostPieces
 from kvcodec.coding.placement import slot_map
 from kvcodec.coding.rate import Setting
 from kvcodec.coding.sources import Source
 from kvcodec.container import Run, checksum
-from kvcodec.container.pieces import StoredRun, needed_pieces, piece_sizes, verify_pieces
+from kvcodec.container.pieces import needed_pieces, piece_sizes
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import Bytes, Records, Words
@@ -22,7 +23,7 @@ from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import job_ranges
 from kvcodec.tkv2.decoding import decoding_jobs
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, likely_room, setting_fields
-from kvcodec.tkv2.jobs import PIECE_ALIGNMENT, TILE_VALUES, Jobs
+from kvcodec.tkv2.jobs import TILE_VALUES, Jobs
 
 PATHS = ("portable", "avx2", "avx512")  # as in native/api.h
 
@@ -49,17 +50,15 @@ class CpuEncoding(Encoding):
         self._ranges = _thread_ranges(self.jobs, threads)
         self._buffers: dict[str, Records] = {
             **{name: np.empty(size, np.uint8) for name, size in self.buffer_sizes.items()},
-            **self.given_buffers,
             "jobs": self.jobs.table,
             "pairs": self.jobs.pairs,
             "family": family.encoding_table(mode.lossless),
             "class_bounds": family.class_bounds(),
         }
-        addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
-        self._work = new_struct("Tkv2Work", slots=slot_map(self.slots), **addresses)
+        self.addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
+        self._work = new_struct("Tkv2Work", slots=slot_map(self.slots), **self.addresses)
         self._arguments = (pointer(self._work), pointer(self.places))
-        if not self.given_buffers:
-            list(in_order(self._measure, self._ranges, threads))
+        list(in_order(self._measure, self._ranges, threads))
 
     def _measure(self, jobs: Job) -> None:
         lib.tkv2_measure(self._path, *self._arguments, *jobs)
@@ -74,8 +73,7 @@ class CpuEncoding(Encoding):
         return self._buffers[buffer]
 
     def coded_runs(self, setting: Setting) -> Iterator[Run]:
-        if not self.given_buffers:
-            self.summarise(setting)
+        self.summarise(setting)
         yield from in_order(lambda jobs: self._encode(setting, *jobs), self._ranges, self._threads)
 
     def _encode(self, setting: Setting, first: int, end: int) -> Run:
@@ -102,20 +100,13 @@ class CpuTileDecoder(CpuDecoder):
 
     def __init__(self, selection: Selection, options: DecodingOptions) -> None:
         super().__init__(options.threads)
-        if options.verify:
-            verify_pieces(selection, options.threads)
         decoding, needed = decoding_jobs(selection), needed_pieces(selection)
-        sizes = piece_sizes(selection)
-        offsets = decoding.offsets_for(sizes)
-        self._runs = [_held(selection, run, options.reusable) for run in needed.runs]
-        addresses = np.array([run.ctypes.data for run in self._runs], np.int64)
-        base = addresses[0] if self._runs else 0
-        shifts = addresses - base - offsets[needed.run_starts[:-1]]
-        offsets = offsets[:-1] + np.repeat(shifts, np.diff(needed.run_starts))
-        self._jobs = decoding.jobs._replace(table=decoding.table_for(offsets, sizes))
+        sizes = piece_sizes(selection, needed)
+        self._pieces = pieces = HostPieces(selection, needed, decoding.offsets_for(sizes), options)
+        self._jobs = decoding.jobs._replace(table=decoding.table_for(pieces.offsets, sizes))
         self._work = new_struct(
             "Tkv2Work",
-            bytes=base,
+            bytes=pieces.base,
             jobs=self._jobs.table.ctypes.data,
             pairs=self._jobs.pairs.ctypes.data,
             family=family.decoding_table(decoding.lossless).ctypes.data,
@@ -135,11 +126,3 @@ class CpuTileDecoder(CpuDecoder):
         """Does what `CudaTileDecoder.stages` does, in one stage."""
         self.run(destination)
         yield len(destination.places)
-
-
-def _held(selection: Selection, run: StoredRun, reusable: bool) -> Bytes:
-    """Returns the run's pieces; as a copy if they are misaligned, or could change under a plan."""
-    stored = selection.containers[run.chunk]
-    pieces = stored.pieces(run.first, run.end)
-    is_misaligned = pieces.ctypes.data % PIECE_ALIGNMENT
-    return pieces.copy() if is_misaligned or (reusable and not stored.frozen) else pieces

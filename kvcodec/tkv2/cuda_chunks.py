@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from kvcodec.coding.rate import Setting
+from kvcodec.coding.rate import DEFAULT_SETTING, Setting
 from kvcodec.coding.sources import Source
 from kvcodec.container import Run
 from kvcodec.runtime.device import DeviceBytes, Download
@@ -29,7 +29,8 @@ class CudaChunkEncoding(CudaStages):
         self._origin, self._chunks = origin, mode.chunks
         self._jobs_each = len(self.jobs.table) // mode.chunks
         self._table = self._gpu.allocate(self.jobs.table.nbytes)
-        fill(self._launch["work"], jobs=self._table.data_ptr())
+        setting = setting_fields(DEFAULT_SETTING)
+        fill(self._launch["work"], jobs=self._table.data_ptr(), setting=setting)
 
     def batches(
         self, starts: Sequence[int], setting: Setting, room: int
@@ -48,16 +49,27 @@ class CudaChunkEncoding(CudaStages):
                 status, summaries = self._fetch_summaries()
                 if following:  # it runs while this batch is copied out
                     self._encode(following)
-                self._require_slots(status)
+                self.require_slots(status)
                 yield self._runs(DeviceBytes(buffers["packed"], 0, gpu.stream), index, summaries)
         finally:
-            gpu.stream.synchronize()  # The caller may reuse the cache, even after an early end.
+            self.wait()  # The caller may reuse the cache, even after an early end.
 
-    def _encode(self, starts: Sequence[int]) -> None:
+    def measure(self, starts: Sequence[int]) -> None:
+        """Queues the first two stages for the chunks at these positions."""
         table = self.jobs_at(starts, self._origin)
         self._gpu.overwrite(self._table, table)
-        for stage in ("measure", "tabulate", "encode"):
+        for stage in ("measure", "tabulate"):
             self._start(stage, 0, len(table))
+
+    def fetch_status(self) -> Download:
+        return self._gpu.fetch(self._gpu.status)
+
+    def wait(self) -> None:
+        self._gpu.stream.synchronize()
+
+    def _encode(self, starts: Sequence[int]) -> None:
+        self.measure(starts)
+        self._start("encode", 0, len(starts) * self._jobs_each)
 
     def _runs(self, packed: DeviceBytes, index: Download, summaries: Download) -> list[Run | None]:
         """Cuts a batch into its chunks, and leaves out those that need more than one attempt."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvcodec.coding.pieces import PIECE_ALIGNMENT
 from kvcodec.coding.placement import slot_map
 from kvcodec.coding.rate import Setting
 from kvcodec.coding.sources import Source
@@ -22,7 +23,7 @@ from kvcodec.runtime.threads import Job, made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import encoding_batches
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, EncodingWork, Mode, likely_room, setting_fields
-from kvcodec.tkv2.jobs import PIECE_ALIGNMENT, TILE_VALUES
+from kvcodec.tkv2.jobs import TILE_VALUES
 
 if TYPE_CHECKING:
     import torch
@@ -53,10 +54,9 @@ class CudaStages(EncodingWork):
         self._buffers = {
             **_constants_on(device, mode.lossless),
             **{name: gpu.allocate(size) for name, size in self.buffer_sizes.items()},
-            **{name: on_device(device, table) for name, table in self.given_buffers.items()},
         }
-        addresses = {name: buffer.data_ptr() for name, buffer in self._buffers.items()}
-        work = {"jobs": jobs, "pairs": pairs, "slots": slot_map(self.slots), **addresses}
+        self.addresses = {name: buffer.data_ptr() for name, buffer in self._buffers.items()}
+        work = {"jobs": jobs, "pairs": pairs, "slots": slot_map(self.slots), **self.addresses}
         self._launch = new_struct("Tkv2Launch", work=work, status=gpu.status_address)
 
     def _batch_buffers(self, batches: Sequence[Job], room: int) -> "dict[str, torch.Tensor]":
@@ -86,7 +86,7 @@ class CudaStages(EncodingWork):
     def _fetch_summaries(self) -> list[Download]:
         return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
 
-    def _require_slots(self, status: Download) -> None:
+    def require_slots(self, status: Download) -> None:
         if status.result()[0]:
             raise KVCodecError("a slot does not exist; only decoding skips a slot of -1")
 
@@ -94,8 +94,7 @@ class CudaStages(EncodingWork):
 class CudaEncoding(CudaStages, Encoding):
     def __init__(self, sources: Sequence[Source], mode: Mode, device: str) -> None:
         super().__init__(sources, mode, device)
-        if not self.given_buffers:
-            self._start("measure", 0, len(self.jobs.table))
+        self._start("measure", 0, len(self.jobs.table))
 
     def summarise(self, setting: Setting) -> Records:
         self._tabulate(setting)
@@ -117,11 +116,10 @@ class CudaEncoding(CudaStages, Encoding):
 
     def _tabulate(self, setting: Setting) -> None:
         fill(self._launch["work"], setting=setting_fields(setting))
-        if not self.given_buffers:
-            self._start("tabulate", 0, len(self.jobs.table))
+        self._start("tabulate", 0, len(self.jobs.table))
 
     def _summaries(self, status: Download, summaries: Download) -> Records:
-        self._require_slots(status)
+        self.require_slots(status)
         return self.checked(summaries.result().view(SUMMARY))
 
     def _batches(self, first_job: int, room: int) -> Iterator[Run]:

@@ -7,20 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec.coding.placement import PLACE, place_of
+from kvcodec.coding.placement import PLACE, Slots, place_of
 from kvcodec.coding.rate import DEFAULT_SETTING, SINKS, Setting, step_for_error
 from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.container.spans import Spans
 from kvcodec.errors import KVCodecError
-from kvcodec.layout import ArrayLayout
+from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import ITEM_SIZES, Bytes, Floats, Halves, Records, from_bf16, to_bf16
 from kvcodec.runtime.native import fill, struct_dtype
 from kvcodec.tkv2.jobs import BLOCK, JOB, LANES, QUAD, make_jobs, max_table_bytes, padded, row_parts
 from kvcodec.tkv2.stored import never_larger
 
-SUMMARY = struct_dtype("Tkv2Summary")
+SUMMARY, _MOMENTS = struct_dtype("Tkv2Summary"), struct_dtype("Tkv2Moments")
+_CHANNEL_BYTES = struct_dtype("Tkv2Channel").itemsize
+_MEASURED_BUFFERS = ("summaries", "channels", "row_sizes", "small_limits", "family", "class_bounds")
 MAX_PIECE_BYTES = 2**32 - 8  # an aligned size that fits 32 bits
 # A first guess at a tile's size; one that outgrows it is coded again. Gaussian values take
 # log2(1.2 / error) bits each, and the margin covers channels that spread more than their array.
@@ -71,8 +73,27 @@ class Mode(NamedTuple):
 
     piece_tokens: int
     lossless: bool = False
-    tables: Sequence[bytes] = ()  # a transform may bring each array's; nothing is measured then
     chunks: int = 1  # the jobs cover the arrays so many times; see `Encoding.jobs_at`
+
+
+class Measurements(NamedTuple):
+    """Where the first two stages leave their results on a device, for a transform's kernels."""
+
+    addresses: dict[str, int]  # by their fields in a Tkv2Work
+    jobs: Records  # one for each array, which tells where its results are for the first chunk
+    chunk_strides: dict[str, int]  # how far on those of the next chunk are
+    places: Records
+    slots: Slots | None
+
+    @staticmethod
+    def likely_bytes(layout: Layout) -> int:
+        """Returns about what measuring a cache of this layout takes."""
+        tiles, rows, channels = 0, 0, 0
+        for array in layout.arrays:
+            lanes = array.heads * ceil_div(array.dim, QUAD)
+            tiles += ceil_div(lanes, LANES) * ceil_div(array.tokens, BLOCK)
+            rows, channels = rows + array.heads * array.tokens, channels + QUAD * lanes
+        return tiles * _MOMENTS.itemsize + 4 * rows + 2 * _CHANNEL_BYTES * channels
 
 
 class EncodingWork:
@@ -80,11 +101,13 @@ class EncodingWork:
 
     Attributes:
         buffer_sizes: the bytes of each buffer that a Tkv2Work struct points to, by its field.
-        given_buffers: the contents of those that do not start empty.
+        addresses: where those buffers are, and the constant tables.
     """
 
+    addresses: dict[str, int]
+
     def __init__(self, sources: Sequence[Source], mode: Mode) -> None:
-        piece_tokens, lossless, tables, chunks = mode
+        piece_tokens, lossless, chunks = mode
         self.sources, self.lossless, self.slots = sources, lossless, sources[0].slots
         self.arrays = arrays = [source.layout for source in sources]
         spans = Spans.whole(arrays, piece_tokens)
@@ -100,20 +123,25 @@ class EncodingWork:
         rooms, rows = max_table_bytes(lanes), heads * parts * spans.table["tokens"]
         fill(self.jobs.table, table=(rooms.cumsum() - rooms)[owners], row_parts=parts[owners])
         fill(self.jobs.table, first_row_size=(rows.cumsum() - rows)[owners], summary=owners)
-        self.buffer_sizes = {"bytes": int(rooms.sum()), "summaries": len(rooms) * SUMMARY.itemsize}
-        self.given_buffers: dict[str, Records] = {}
-        if tables:
-            spaced = (table.ljust(room, b"\0") for table, room in zip(tables, rooms, strict=True))
-            summaries = fill(np.zeros(len(tables), SUMMARY), table_bytes=list(map(len, tables)))
-            self.given_buffers["bytes"] = np.frombuffer(b"".join(spaced), np.uint8)
-            self.given_buffers["summaries"] = summaries
-        else:
-            self.buffer_sizes |= {
-                "moments": int(self.jobs.first_tiles[-1]) * struct_dtype("Tkv2Moments").itemsize,
-                "channels": QUAD * int(lanes.sum()) * struct_dtype("Tkv2Channel").itemsize,
-                "row_sizes": 4 * int(rows.sum()),
-                "small_limits": 4 * int(lanes.sum()),
-            }
+        self.buffer_sizes = {
+            "bytes": int(rooms.sum()),
+            "summaries": len(rooms) * SUMMARY.itemsize,
+            "moments": int(self.jobs.first_tiles[-1]) * _MOMENTS.itemsize,
+            "channels": QUAD * int(lanes.sum()) * _CHANNEL_BYTES,
+            "row_sizes": 4 * int(rows.sum()),
+            "small_limits": 4 * int(lanes.sum()),
+        }
+        self._chunk_strides = {
+            "chunk_arrays": len(arrays),
+            "chunk_channels": QUAD * int(lanes.sum()) // chunks,
+            "chunk_row_sizes": int(rows.sum()) // chunks,
+            "chunk_tokens": arrays[0].tokens,
+        }
+
+    def measurements(self) -> Measurements:
+        jobs = self.jobs.table[self.table_jobs[: len(self.arrays)]]
+        addresses = {name: self.addresses[name] for name in _MEASURED_BUFFERS}
+        return Measurements(addresses, jobs, self._chunk_strides, self.places, self.slots)
 
     def jobs_at(self, starts: Sequence[int], origin: int) -> Records:
         """Returns the leading jobs, as those of the chunks that start at these positions.
@@ -135,9 +163,7 @@ class Encoding(EncodingWork, ABC):
 
     def runs(self, setting: Setting) -> Iterator[Run]:
         """Yields all pieces, in order. A run's bytes last until the next run is asked for."""
-        coded = self.coded_runs(setting)
-        # Tables are given for a profile's coefficients, which may not have their header's type.
-        return coded if self.given_buffers else never_larger(coded, self.jobs, self.sources)
+        return never_larger(self.coded_runs(setting), self.jobs, self.sources)
 
     @abstractmethod
     def coded_runs(self, setting: Setting) -> Iterator[Run]:
@@ -146,6 +172,9 @@ class Encoding(EncodingWork, ABC):
     @abstractmethod
     def contents(self, buffer: str) -> Bytes:
         """Returns one of the buffers that `buffer_sizes` names, on the host."""
+
+    def has_zero_rows(self) -> bool:
+        return bool(self.contents("moments").view(_MOMENTS)["has_zeros"].any())
 
     def spreads(self) -> list[float]:
         return self.summarise(DEFAULT_SETTING)["spread"].tolist()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvcodec.coding.pieces import PIECE_ALIGNMENT
 from kvcodec.coding.placement import PAIR, pairs_of
 from kvcodec.coding.rate import SINKS
 from kvcodec.container.spans import Spans
@@ -21,7 +22,6 @@ JOB = struct_dtype("Tkv2Job")
 BLOCK: int = lib.TKV2_BLOCK
 LANES, QUAD = 32, 4
 TILE_VALUES = QUAD * LANES * BLOCK
-PIECE_ALIGNMENT = 8
 _TABLE_HEAD_BYTES = struct_dtype("Tkv2Table").itemsize
 
 
@@ -71,7 +71,7 @@ def make_jobs(spans: Spans, *, with_tables: bool, rotate: bool) -> Jobs:
     first_jobs = counts.cumsum() - counts
     numbers = np.arange(len(owners)) + (1 - table_jobs + skipped - first_jobs)[owners]
 
-    pairs, first_pairs = _pair_table(spans)
+    pairs, first_pairs = pair_table(spans)
     quads = ceil_div(span["dim"], QUAD)
     channels = QUAD * span["heads"] * quads
     of_span = {name: span[name] for name in ("start", "row", "heads", "place", "dim", "dtype")}
@@ -99,7 +99,7 @@ def make_jobs(spans: Spans, *, with_tables: bool, rotate: bool) -> Jobs:
     return Jobs(table, pairs, first_tiles, owners, numbers)
 
 
-def _pair_table(spans: Spans) -> tuple[Records, Integers]:
+def pair_table(spans: Spans) -> tuple[Records, Integers]:
     """Returns the pairs of each distinct RoPE and dim, joined, and where each span's start."""
     kinds = spans.table["rope"] * (MAX_DIM + 1) + spans.table["dim"]
     distinct = sorted(set(kinds.tolist()))

@@ -21,7 +21,9 @@ def cache_at(start, **attributes):
 
 
 def options_for(method, cache):
-    return {"profile": random_profile(cache)} if method == "profile" else {"codec": method}
+    if method == "profile":
+        return {"profile": random_profile(cache)}
+    return {"mix": True} if method == "mix" else {"codec": method}
 
 
 def living_headers():
@@ -44,7 +46,7 @@ def use_every_call(method, device):
     return [weakref.ref(each) for each in (ready, data, *arrays(out), profile or ready)]
 
 
-@pytest.mark.parametrize("method", ["tkv2", "tkv1", "profile"])
+@pytest.mark.parametrize("method", ["tkv2", "tkv1", "mix", "profile"])
 def test_plans_profiles_bytes_and_tensors_are_freed(method, device, no_collector):
     def on_gpu():
         return torch.cuda.memory_allocated() if device == "cuda" else 0
@@ -55,7 +57,7 @@ def test_plans_profiles_bytes_and_tensors_are_freed(method, device, no_collector
     assert on_gpu() == before
 
 
-@pytest.mark.parametrize("method", ["tkv2", "tkv1", "profile"])
+@pytest.mark.parametrize("method", ["tkv2", "tkv1", "mix", "profile"])
 def test_a_plan_lets_go_of_the_callers_buffer(method, device, no_collector):
     options = options_for(method, cache := cache_at(0))
     data = bytearray(kvcodec.compress(cache, **options))

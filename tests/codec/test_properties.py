@@ -18,6 +18,8 @@ import kvcodec
 from kvcodec import KVCache, Rope, compress, decompress
 from kvcodec.cache import keys_and_values
 from kvcodec.codec import sections
+from kvcodec.coding import uploads
+from kvcodec.mixing import decoding as mixed_decoding
 from kvcodec.profile import decoding
 from kvcodec.tkv2 import batching
 
@@ -33,6 +35,7 @@ SETTINGS = {
     "tkv2": [{}, {"error": 0.4}, {"max_error": 0.01}],
     "tkv1": [{"codec": "tkv1"}, {"codec": "tkv1", "max_error": 0.01}],
     "lossless": [{"lossless": True}],
+    "mix": [{"mix": True}, {"mix": True, "error": 0.4}, {}],
     "profile": [{}, {"kl": 1e-4}],
 }
 UNTOUCHED = 96  # exact in every type
@@ -100,14 +103,18 @@ def whole_of(coded):
 
 
 def make_buffers_small(patch, draw):
-    patch.setattr(decoding, "_GROUP_BYTES", draw(st.sampled_from([1, 1 << 19, 1 << 21])))
-    patch.setattr(batching, "MIN_UPLOAD_BYTES", 1 << 12)
+    for name in ("_CPU_GROUP", "_GPU_GROUP"):
+        patch.setattr(decoding, name, draw(st.sampled_from([1, 3, 8])))
+    for name in ("_THREAD_VALUES", "_MAX_GPU_VALUES"):
+        patch.setattr(mixed_decoding, name, draw(st.sampled_from([1, 1 << 18, 1 << 21])))
+    patch.setattr(uploads, "MIN_UPLOAD_BYTES", 1 << 12)
     patch.setattr(batching, "MIN_WORKING_BYTES", 1 << 14)
     patch.setattr(sections, "_SECTION_BYTES", 1 << 16)
 
 
 def assert_alike(got, expected, coded):
-    if coded.profile is None:
+    is_mixed = any(kvcodec.info(chunk).mixed for chunk in coded.chunks)
+    if coded.profile is None and (got.is_cpu or not is_mixed):
         assert same_bits(got, expected.to(got.dtype))
     else:
         # Matrix products round differently for different numbers of rows. A GPU's are fp16, and

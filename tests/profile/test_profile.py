@@ -1,30 +1,24 @@
 """Coding with a profile, on a small random model."""
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from support import mixing_reference
 from support.caches import (
-    ROOT,
     arrays,
     assert_same,
     moved,
     pieces_of,
-    real,
     resealed,
     rms,
-    same_bits,
 )
 from support.calibration import PROSE, by_bytes, error_between, sliced, tiny_cache, tiny_model
-from support.profiles import random_profile
-from support.tkv2_reference import decode_array, small_rows_in
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
 from kvcodec.evaluation.texts import python_source
+from kvcodec.mixing import batching
 from kvcodec.profile import decoding
-from kvcodec.profile.quantising import is_within
 
 
 @pytest.fixture(scope="module")
@@ -39,77 +33,32 @@ def cache():
     return tiny_cache()
 
 
-def reference(data, profile):
-    """docs/formats/profile.md in f64, on top of TKV2's reference."""
-    header, pieces = pieces_of(data)
-    matrices, rows, out = profile.matrices("cpu", torch.float64), [], []
-    first = np.frombuffer(pieces[-1], "<f2").reshape(-1, profile.columns[-1])
-    for layer, array in enumerate(header.coded.layout.arrays):
-        table, end = header.first_pieces[layer : layer + 2]
-        coefficients = decode_array(
-            array, header.piece_tokens, pieces[table], pieces[table + 1 : end]
-        )
-        reduce, expand = (matrix.numpy() for matrix in matrices[layer])
-        earlier = np.concatenate([coefficients[..., :0], *rows[-profile.depth :]], 2)
-        inputs = np.concatenate([earlier @ reduce, coefficients], 2)[..., : len(expand)]
-        rows.append(inputs @ expand[: inputs.shape[2]])
-    x = np.concatenate(rows, 2) * header.transform.step + profile.mean("cpu").numpy()
-    x[:, 0] = first
-    for array in profile.layout.arrays:
-        own, x = np.split(x, [array.heads * array.dim], 2)
-        own = own.reshape(*own.shape[:2], array.heads, -1).swapaxes(1, 2)
-        out.append(torch.from_numpy(array.rope.rotate(own) if array.rope else own))
-    for index, head, token, values in small_rows_in(header, pieces):
-        out[index][(*divmod(head, out[index].shape[1]), token)] = torch.from_numpy(values).double()
-    return out
-
-
 @pytest.mark.parametrize("writer", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_any_device_decodes_like_the_reference(cache, profile, writer, device):
     data = compress(moved(cache, writer), profile=profile, bits=4)
     back = decompress(data, profile=profile, device=device, dtype="f32")
     tolerance = 1e-5 if device == "cpu" else 2e-3  # the same in the last layer as in the first
-    for got, expected in zip(arrays(back), reference(data, profile), strict=True):
+    for got, expected in zip(arrays(back), mixing_reference.decode(data, profile), strict=True):
         assert rms(got, expected) < tolerance * expected.std()
     assert error_between(back, cache) < 0.15
-    assert same_bits(back.values[3][:, :, 0].bfloat16(), cache.values[3][:, :, 0])
+    assert rms(back.values[3][:, :, 0], cache.values[3][:, :, 0]) < 1e-4 * cache.values[3].std()
 
 
-class CopiesOutOfOrder(TorchDispatchMode):
-    """Copies a matrix's later columns before its earlier ones, as threads or a GPU may."""
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if function is not torch.ops.aten.copy_.default:
-            return function(*arguments, **options or {})
-        target, source = arguments
-        for to, of in reversed(list(zip(target.chunk(8, 1), source.chunk(8, 1), strict=True))):
-            to.copy_(of)
-        return target
-
-
-@pytest.mark.parametrize("group", [4, 5, 6, 7, 9, 14])
-def test_layers_decode_alike_in_groups_of_any_size(group, device, monkeypatch):
-    """Between groups, the four layers that predict the next move to the front of a buffer.
-
-    In groups of under eight, where they go overlaps where they come from.
-    """
-    cache, shifts = KVCache([real(2, 40, 16, skip=32 * layer) for layer in range(14)]), []
-    profile = random_profile(cache, depth=4)
-    data = compress(cache, profile=profile)
-    monkeypatch.setattr(decoding, "_GROUP_BYTES", group * 40 * 32 * (4 if device == "cpu" else 2))
-    monkeypatch.setattr(decoding, "_GROUP_LAYERS", 14)
-    shift_left = decoding.ProfileDecoder._shift_left
-
-    def out_of_order(decoder, distance, count):
-        shifts.append(distance)
-        with CopiesOutOfOrder():
-            shift_left(decoder, distance, count)
-
-    monkeypatch.setattr(decoding.ProfileDecoder, "_shift_left", out_of_order)
-    back = decompress(data, profile=profile, device=device)
-    assert len(shifts) == len(range(group, 14, group)) - (group == 4)
-    for got, expected in zip(arrays(back), reference(data, profile), strict=True):
-        assert (got.cpu() - expected[0]).abs().max() < (1e-4 if device == "cpu" else 0.02)
+@pytest.mark.parametrize("group", [1, 3, 7])
+def test_layers_are_coded_alike_in_groups_of_any_size(cache, profile, group, device, monkeypatch):
+    expected = decompress(compress(cache, profile=profile, kl=0.01), profile=profile, dtype="f32")
+    make = batching._Shape.encoder
+    monkeypatch.setattr(
+        batching._Shape,
+        "encoder",
+        lambda own, measured, size: make(own, measured, size._replace(group=group)),
+    )
+    for name in ("_CPU_GROUP", "_GPU_GROUP"):
+        monkeypatch.setattr(decoding, name, group)
+    data = compress(moved(cache, device), profile=profile, kl=0.01)
+    back = decompress(data, profile=profile, device=device, dtype="f32")
+    assert error_between(back, cache) == pytest.approx(error_between(expected, cache), rel=0.03)
+    assert error_between(back, decompress(data, profile=profile, dtype="f32")) < 2e-3
 
 
 def test_one_profile_serves_every_rate(cache, profile, device):
@@ -177,7 +126,7 @@ def test_decode_only_and_verify(cache, profile, device):
             with pytest.raises(KVCodecError, match="checksum"):
                 check(flipped)
     header, pieces = pieces_of(data)
-    with pytest.raises(KVCodecError, match="wrong size"):
+    with pytest.raises(KVCodecError, match="size cannot be"):
         decompress(resealed(header, [*pieces[:-1], pieces[-1][2:]]), profile=profile, device=device)
 
 
@@ -194,14 +143,6 @@ def test_a_graph_captures_the_products_too(cache, profile):
     graph.replay()
     ready.check()
     assert_same(out, decompress(data, profile=profile, device="cuda"))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_one_value_out_of_range_is_noticed_among_many(dtype, device):
-    x = torch.zeros(100_001, dtype=dtype, device=device)
-    for value in (5, -5, torch.inf, torch.nan, 4.9, -4.9):
-        x[54_321] = value
-        assert is_within(x, 5) == (abs(value) < 5)
 
 
 def test_refusals(cache, profile):
@@ -253,14 +194,3 @@ def test_the_file_is_safetensors_with_a_hash(profile, cache, tmp_path):
         path.write_bytes(bad)
         with pytest.raises(KVCodecError, match=cause):
             Profile.load(path)
-
-
-@pytest.mark.parametrize("suffix", ["", "_v2"])
-def test_the_golden_profile_still_opens(suffix, device):
-    golden = ROOT / "tests/data/golden/profile_v1"
-    back = kvcodec.load(
-        golden / f"cache{suffix}.kvc",
-        profile=Profile.load(golden / "profile.safetensors"),
-        device=device,
-    )
-    assert error_between(back, kvcodec.load(golden / f"decoded{suffix}.safetensors")) < 2e-3

@@ -5,9 +5,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from kvcodec.coding import uploads
+from kvcodec.coding.uploads import copies_of, cut_uploads
 from kvcodec.runtime.cuda import Gpu
-from kvcodec.tkv2 import batching
-from kvcodec.tkv2.batching import copies_of, cut_uploads, decoding_grid, encoding_batches
+from kvcodec.tkv2.batching import decoding_grid, encoding_batches
 from kvcodec.tkv2.family import decoding_table
 
 MB = 1 << 20
@@ -41,7 +42,7 @@ def test_each_job_is_in_one_upload_with_its_table_and_its_piece(count, max_piece
 
 @pytest.mark.parametrize("seed", range(20))
 def test_an_uploads_copies_fill_it_with_its_bytes(seed, monkeypatch):
-    monkeypatch.setattr(batching, "MIN_UPLOAD_BYTES", 64)
+    monkeypatch.setattr(uploads, "MIN_UPLOAD_BYTES", 64)
     rng = np.random.default_rng(seed)
     tables, ends = arrays_of(rng, 12, 200)
     stored = rng.integers(1, 256, ends[-1], np.uint8)
@@ -66,7 +67,7 @@ def test_an_uploads_copies_fill_it_with_its_bytes(seed, monkeypatch):
     ],
 )
 def test_what_a_gpu_holds_at_once_of_a_gigabytes_cache(size, verify, reusable, expected):
-    assert batching.is_one_upload(size, 1024 * MB, verify=verify, reusable=reusable) == expected
+    assert uploads.is_one_upload(size, 1024 * MB, verify=verify, reusable=reusable) == expected
 
 
 @pytest.mark.parametrize("shared", [99 << 10, 227 << 10])

@@ -10,6 +10,7 @@ from support.tkv2_reference import decode_array, is_stored, tiles_of
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, compress, decompress
+from kvcodec.coding import uploads
 from kvcodec.runtime.native import lib
 from kvcodec.tkv2 import batching, family
 from kvcodec.tkv2.cpu import PATHS
@@ -256,7 +257,7 @@ def test_gpu_checksums_for_pieces_of_every_length():
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"lossless": True}, {"max_error": 1e-4}], ids=str)
 def test_large_caches_pass_through_small_buffers(sample, options, monkeypatch):
-    monkeypatch.setattr(batching, "MIN_UPLOAD_BYTES", 1 << 16)
+    monkeypatch.setattr(uploads, "MIN_UPLOAD_BYTES", 1 << 16)
     monkeypatch.setattr(batching, "MIN_WORKING_BYTES", 1 << 18)
     out = torch.empty(kvcodec.max_size(sample), dtype=torch.uint8, pin_memory=True)
     data = out[: kvcodec.compress_into(out, moved(sample, "cuda"), **options)]

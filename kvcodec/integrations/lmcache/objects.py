@@ -61,9 +61,10 @@ class ObjectCoder:
                 raise KVCodecError(f'"{name}" must be true or false, not {brief(options[name])}')
         given = {name: options[name] for name in _CODING_NAMES if name in options}
         threads = whole_number("threads", given.pop("threads", _DEFAULT_THREADS), 1, _MAX_THREADS)
+        mix = given.pop("mix", False)
         if all(value is None or value is False for value in given.values()):
             given = {"bits": DEFAULT_BITS}
-        self._options = CodingOptions(threads=threads, **given)
+        self._options = CodingOptions(threads=threads, mix=mix, **given)
         self._pads = options.get("pad", True)
         if self._pads and self._options.bits is None:
             raise KVCodecError(

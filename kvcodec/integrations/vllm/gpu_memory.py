@@ -21,9 +21,9 @@ REMEDY = "set --gpu-memory-utilization to 0.95 or less, or lower --kv-cache-memo
 def bytes_per_transfer(options: CodingOptions) -> int:
     """Returns the store's `gpu_bytes`.
 
-    With a profile it is less, since cuBLAS keeps a workspace of 34 MB for saves and one for loads.
+    With mixing it is less, since cuBLAS keeps a workspace of 34 MB for saves and one for loads.
     """
-    return 64_000_000 if options.profile else 125_000_000
+    return 64_000_000 if options.mixes else 125_000_000
 
 
 class GPUAllowance:

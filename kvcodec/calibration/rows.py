@@ -2,22 +2,14 @@
 
 import torch
 
-from kvcodec.coding.placement import Slots
 from kvcodec.rope import Rope
 from kvcodec.runtime.arrays import Array, as_tensor
 
 
-def rows_of(
-    array: Array, rope: Rope | None, start: int, slots: Slots | None = None
-) -> torch.Tensor:
+def rows_of(array: Array, rope: Rope | None, start: int) -> torch.Tensor:
     """Returns one array's part of that matrix, as f32 `[sequences, tokens, heads * dim]`."""
     x = as_tensor(array)
-    if slots is None:
-        x = (x if x.ndim == 4 else x[None]).transpose(1, 2)
-    else:
-        Slots.on("cpu", slots.array, lowest=0).check_within(x, "the cache")
-        rows = torch.as_tensor(slots.array, device=x.device)
-        x = x[rows // x.shape[2], :, rows % x.shape[2]][None]
+    x = (x if x.ndim == 4 else x[None]).transpose(1, 2)
     x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if rope is not None:
         pairs = rope.pairs(x.shape[3])

@@ -1,4 +1,4 @@
-"""Keeps the caller's torch settings out of the arithmetic of calibration and of the encoder."""
+"""Keeps the caller's torch settings out of the arithmetic of calibration."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

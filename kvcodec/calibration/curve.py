@@ -1,0 +1,72 @@
+"""Measures how far each step moves the model's predictions, on text that the fit did not see."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kvcodec.cache import KVCache
+from kvcodec.calibration.observations import own_heads
+from kvcodec.codec import compress, decompress
+from kvcodec.coding.rate import TooFine
+from kvcodec.evaluation.model import Model, map_arrays
+from kvcodec.evaluation.yardstick import divergence
+from kvcodec.profile import Profile
+from kvcodec.runtime.threads import Progress
+
+UNIT_CURVE = [[1.0, 1.0]]  # With it, `kl` is the square of the step.
+_STEPS = (0.5, 1, 1.7, 3, 6)  # from a third of fp8's divergence to several times q4_0's
+# A model in bf16 rounds otherwise after any change of its cache, which makes a divergence of its
+# own. A step this fine shows that alone, and it is taken off the others.
+_NOISE_STEP = 1 / 32
+_MIN_RISE = 1.01  # between points; a flat stretch could not be inverted to find a step
+_MIN_KL = 1e-12
+
+
+def measure(
+    model: Model,
+    profile: Profile,
+    windows: Sequence[torch.Tensor],
+    context: int,
+    shard: tuple[int, int],
+    progress: Progress,
+) -> list[list[float]]:
+    """Returns `[step, KL divergence]` points, both rising. `profile` has the `UNIT_CURVE`."""
+    totals = dict.fromkeys((_NOISE_STEP, *_STEPS), 0.0)
+    for done, ids in enumerate(windows, 1):
+        cache, continuation = model.prefill(ids[:, :context]), ids[:, context:]
+        expected = model.logits(continuation, cache).log_softmax(-1)
+        own = map_arrays(lambda x: own_heads(x, shard), cache)
+        # Each rank is taken to do as much harm as this one.
+        share = own.layout().size / cache.layout().size
+        for step in list(totals):
+            try:
+                data = compress(own, profile=profile, kl=step**2)
+            except TooFine:
+                del totals[step]
+                continue
+            back = decompress(data, profile=profile, device=_device_for(own))
+            got = model.logits(continuation, _with_heads(cache, back, shard)).log_softmax(-1)
+            totals[step] += divergence(expected, got) / share / len(windows)
+        progress(done, len(windows))
+    noise = totals.pop(_NOISE_STEP, 0.0)
+    # A divergence that is mostly noise says little. The curve goes on as the step's square there.
+    points = [[step, kl - noise] for step, kl in totals.items() if kl > max(2 * noise, _MIN_KL)]
+    curve = points[:1] or [[_STEPS[-1], max(noise, _MIN_KL)]]
+    for point in points:
+        if point[1] > _MIN_RISE * curve[-1][1]:
+            curve.append(point)
+    return curve
+
+
+def _device_for(cache: KVCache[torch.Tensor]) -> torch.device | str:
+    return cache.keys[0].device if cache.keys[0].is_cuda else "cpu"
+
+
+def _with_heads(
+    cache: KVCache[torch.Tensor], own: KVCache[torch.Tensor], shard: tuple[int, int]
+) -> KVCache[torch.Tensor]:
+    """Returns a copy of a cache in which one rank's heads are replaced."""
+    changed = map_arrays(torch.Tensor.clone, cache)
+    for array in cache.layout().arrays:
+        own_heads(changed.array(array), shard).copy_(own.array(array))
+    return changed

@@ -1,0 +1,168 @@
+"""Decodes mixed blocks, a batch at a time.
+
+A batch's bases are decoded and built first. Then, for each group of layers, the tiles are decoded,
+the mix is undone, and the rows are stored. A profile's subclass puts its products in between.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvcodec.coding.decoder import Decoder, Destination
+from kvcodec.coding.options import DecodingOptions
+from kvcodec.coding.pieces import HostPieces, PieceUploads
+from kvcodec.coding.placement import slot_map
+from kvcodec.container.pieces import piece_sizes
+from kvcodec.container.selection import Selection
+from kvcodec.container.transforms import MixRecord
+from kvcodec.layout import Layout
+from kvcodec.mixing.cpu import CpuStages
+from kvcodec.mixing.selecting import selected
+from kvcodec.mixing.stages import Batch, BatchRoom, Matrix, Stages, described
+from kvcodec.mixing.tables import BLOCK, STRIP, groups_of
+from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.device import DeviceWork
+from kvcodec.runtime.native import fill, lib, new_struct, struct_dtype
+from kvcodec.runtime.threads import Progress
+from kvcodec.tkv2 import family
+from kvcodec.tkv2.cuda_decoding import family_on
+
+# On a GPU, each of the two matrices holds this share of the selected values, within these bounds.
+_GPU_SHARE, _MIN_GPU_VALUES, _MAX_GPU_VALUES = 1 / 8, 1 << 23, 1 << 26
+_THREAD_VALUES = 1 << 19  # On the CPU, so many for each thread, which then stay near the processor.
+_PIECE_BYTES = struct_dtype("MixPiece").itemsize
+
+
+class BlockDecoder(Decoder):
+    max_uploads = 8  # The last one's decoding overlaps nothing, but small ones leave a GPU idle.
+
+    def __init__(
+        self, selection: Selection, options: DecodingOptions, profile: Layout | None = None
+    ) -> None:
+        self.chosen = chosen = selected(selection, profile)
+        self.layers, self._reusable = chosen.layers, options.reusable
+        sizes, each = piece_sizes(selection, chosen.needed), len(chosen.layers.table)
+        offsets = chosen.offsets_for(sizes)
+        self._gpu: DeviceWork | None = None
+        self.stages: Stages
+        self._pieces: HostPieces | PieceUploads
+        if options.device == "cpu":
+            self.stages = self._cpu = CpuStages(options.threads)
+            self._pieces = HostPieces(selection, chosen.needed, offsets, options)
+            offsets, table = self._pieces.offsets, family.decoding_table(False).ctypes.data
+            self._ranges = [range(len(chosen.blocks))]
+        else:
+            from kvcodec.mixing.cuda import CudaStages
+
+            self._gpu = gpu = DeviceWork(options.device, len(selection.arrays))
+            self.stages = self._cuda = CudaStages(gpu, lasting=True)
+            self._pieces = PieceUploads(
+                gpu, selection, chosen.needed, offsets, offsets[:-1:each], self.max_uploads, options
+            )
+            offsets, table = offsets[:-1], family_on(options.device, False).data_ptr()
+            self._ranges = [range(each.first_job, each.end_job) for each in self._pieces.uploads]
+        self._batch_blocks = 1
+        self.groups: list[range] = []
+        if len(chosen.blocks):
+            budget = max(options.gpu_bytes - self._pieces.gpu_bytes, options.gpu_bytes // 2)
+            self._batch_blocks = self._make_room(selection, max(map(len, self._ranges)), budget)
+        self._room = BatchRoom(self.stages, self._batch_blocks)
+        pieces = np.stack([offsets, sizes], 1)
+        addresses = self.stages.upload(
+            [chosen.blocks, self.layers.table, self.layers.pairs, pieces]
+        )
+        self.launch = new_struct(
+            "MixLaunch",
+            work={"pairs": addresses[2], "family": table},
+            blocks=addresses[0],
+            layers=addresses[1],
+            pieces=addresses[3],
+            block_pieces=each,
+            height=chosen.height,
+            tile_strips=MixRecord.of(selection.headers[0].transform).tile_strips,
+        )
+        if isinstance(self._pieces, PieceUploads) and self._gpu:
+            self.launch["status"] = self._gpu.status_address
+            for stage in (lib.MIX_DECODE_TILES, lib.MIX_BUILD_BASIS, lib.MIX_STORE):
+                self._cuda.kernel(stage)  # A CUDA graph cannot load one.
+            self._pieces.settle(selection)
+
+    def _make_room(self, selection: Selection, most_blocks: int, budget: int) -> int:
+        """Sets `groups`, and makes the matrices. Returns how many blocks a batch can have.
+
+        On a GPU, the matrices are to take at most `budget` bytes.
+        """
+        chosen, stages = self.chosen, self.stages
+        columns = STRIP * int(self.layers.table["strips"][1:].max())
+        plane = chosen.height * columns
+        if isinstance(stages, CpuStages):
+            values = stages.threads * _THREAD_VALUES
+        else:
+            share = int(_GPU_SHARE * len(chosen.blocks) * self.layers.count * plane)
+            values = min(max(share, _MIN_GPU_VALUES), _MAX_GPU_VALUES, budget // (2 * stages.item))
+        # A basis takes room too, so narrow layers do not come in any number.
+        blocks = min(max(values // max(self.layers.count * plane, BLOCK * BLOCK), 1), most_blocks)
+        blocks = ceil_div(most_blocks, ceil_div(most_blocks, blocks))
+        self.groups = groups_of(self.layers.count, max(values // (blocks * plane), 1))
+        elements = blocks * chosen.height * stages.stride_for(len(self.groups[0]) * columns)
+        self._coefficients, self.unmixed = stages.elements(elements), stages.elements(elements)
+        return blocks
+
+    def run(self, destination: Destination, progress: Progress | None = None) -> None:
+        if not len(self.chosen.blocks):
+            return
+        places, slots, decode_only = destination
+        launch = fill(
+            self.launch.copy(), work={"slots": slot_map(slots), "decode_only": decode_only}
+        )
+        if self._gpu and self._reusable:
+            self._cuda.stream = self._gpu.enter_stream()
+        with self.stages.working():
+            self._run(launch, places, progress)
+
+    def _run(self, launch: Records, places: Records, progress: Progress | None) -> None:
+        done, groups = 0, len(self.groups)
+        for batch in self._batches(launch):
+            batch.run(lib.MIX_DECODE_TILES, target=described(batch.integers))
+            self.stages.build_bases(batch, batch.integers)
+            for group in self.groups:
+                self._restore(batch, group, places)
+                done += batch.count
+                if progress:
+                    progress(done, groups * len(self.chosen.blocks))
+
+    def _batches(self, launch: Records) -> Iterator[Batch]:
+        for base, blocks in zip(self._pieces.arrivals(), self._ranges, strict=True):
+            fill(launch, work={"bytes": base})
+            for first in range(0, len(blocks), self._batch_blocks):
+                own = blocks[first : first + self._batch_blocks]
+                batch = Batch(self.stages, self._room, self.layers, launch, own)
+                batch.launch["pieces"] += own.start * len(self.layers.table) * _PIECE_BYTES
+                yield batch
+
+    def _restore(self, batch: Batch, group: range, places: Records) -> None:
+        self.store(batch, group, self.decode_tiles(batch, group), places)
+
+    def decode_tiles(self, batch: Batch, group: range) -> Matrix:
+        mixed = batch.matrix(self._coefficients, self.layers.columns(group))
+        target = described(mixed, self.layers.table["coefficient_column"][group.start])
+        batch.run(lib.MIX_DECODE_TILES, group, batch.tiles(group), target=target)
+        return mixed
+
+    def store(self, batch: Batch, group: range, mixed: Matrix, places: Records) -> None:
+        """Undoes the mix of a group's rows, and stores them."""
+        rows = batch.matrix(self.unmixed, mixed.shape[1])
+        self.stages.mix(batch, mixed, rows, inverse=True)
+        source = described(rows, self.layers.table["row_column"][group.start])
+        batch.run(lib.MIX_STORE, group, batch.shares(group), places, source=source)
+
+    def take_status(self) -> list[int]:
+        return self._gpu.take_status() if self._gpu else self._cpu.take_status()
+
+
+class BlockChecker(BlockDecoder):
+    """Decodes every tile and checks the notes, which needs no profile. It stores nothing."""
+
+    def _restore(self, batch: Batch, group: range, places: Records) -> None:
+        self.decode_tiles(batch, group)

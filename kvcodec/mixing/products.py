@@ -1,0 +1,46 @@
+"""Matrix products that no setting of the caller's can make less precise.
+
+On the CPU they are NumPy's, since torch's f32 products are in bf16 if the process has asked for
+that. On a GPU they are torch's, in f16, and each names its `out`, which keeps autocast away.
+"""
+
+import sys
+
+import numpy as np
+
+from kvcodec.mixing.stages import Matrix
+
+
+def product(a: Matrix, b: Matrix, out: Matrix) -> None:
+    """Sets `out` to `a @ b`. Tensors may have a batch axis in front."""
+    if isinstance(out, np.ndarray):
+        with np.errstate(all="ignore"):  # the stage that reads the result reports an overflow
+            np.matmul(a, b, out=out)
+    elif _sums_in_f16():
+        out.copy_(_in_f32(a, b, out))
+    else:
+        torch = sys.modules["torch"]
+        (torch.mm if out.ndim == 2 else torch.bmm)(a, b, out=out)
+
+
+def add_product(a: Matrix, b: Matrix, out: Matrix, factor: float) -> None:
+    """Adds `factor * a @ b` to `out`."""
+    if isinstance(out, np.ndarray):
+        with np.errstate(all="ignore"):
+            out += np.float32(factor) * np.matmul(a, b)
+    elif _sums_in_f16():
+        out.copy_(_in_f32(a, b, out).mul_(factor).add_(out))
+    else:
+        torch = sys.modules["torch"]
+        (torch.addmm if out.ndim == 2 else torch.baddbmm)(out, a, b, alpha=factor, out=out)
+
+
+def _sums_in_f16() -> bool:
+    """A process can ask for that, but it is too coarse for such long sums."""
+    return bool(sys.modules["torch"].backends.cuda.matmul.allow_fp16_accumulation)
+
+
+def _in_f32(a: Matrix, b: Matrix, like: Matrix) -> Matrix:
+    torch = sys.modules["torch"]
+    sums = torch.empty_like(like, dtype=torch.float32, memory_format=torch.contiguous_format)
+    return torch.matmul(a.float(), b.float(), out=sums)

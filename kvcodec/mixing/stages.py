@@ -1,0 +1,172 @@
+"""Runs the stages of gpu/mixing/work.h on one device, and owns the memory that they use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from kvcodec.container.writer import Payload
+from kvcodec.errors import KVCodecError
+from kvcodec.mixing.tables import BASIS, BLOCK, REFLECTORS, Layers
+from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arrays import Records, address_of
+from kvcodec.runtime.native import fill, struct_dtype
+
+if TYPE_CHECKING:
+    import torch
+
+# A NumPy array of f32 on the CPU, or a tensor of f16 on a GPU. Buffers are of int32 on either.
+Matrix: TypeAlias = "np.ndarray[Any, Any] | torch.Tensor"
+_BLOCK_BYTES, _LAYER_BYTES = (struct_dtype(name).itemsize for name in ("MixBlock", "MixLayer"))
+
+
+class Stages(ABC):
+    """What differs between the CPU and a GPU.
+
+    Attributes:
+        item: the bytes of a matrix's element.
+        row_tasks: how many tasks gather, or store, a strip of lanes over a block.
+        basis_elements: how many a block's basis takes once it is built.
+    """
+
+    device: str
+    item: int
+    row_tasks: int
+    basis_elements: int
+
+    @abstractmethod
+    def working(self) -> AbstractContextManager[object]:
+        """Returns what a series of stages is to be run inside."""
+
+    @abstractmethod
+    def buffer(self, size: int) -> Matrix:
+        """Returns at least `size` bytes, which last while they are held."""
+
+    @abstractmethod
+    def elements(self, count: int) -> Matrix:
+        """Returns a flat array from which matrices are cut. What it holds is unspecified."""
+
+    @abstractmethod
+    def floats(self, buffer: Matrix) -> Matrix:
+        """Views a buffer as f32."""
+
+    @abstractmethod
+    def upload(self, tables: Sequence[Records]) -> list[int]:
+        """Returns the addresses of tables that last as long as this object."""
+
+    @abstractmethod
+    def overwrite(self, buffer: Matrix, table: Records) -> None:
+        """Queues a copy of a table into the start of a buffer."""
+
+    @abstractmethod
+    def fetch(self, buffer: Matrix) -> Callable[[], Records]:
+        """Queues a copy to the host. Calling the result waits for it."""
+
+    @abstractmethod
+    def payload(self, buffer: Matrix, size: int) -> Payload:
+        """Returns the start of a buffer, as the data of a `Run`."""
+
+    @abstractmethod
+    def run(self, stage: int, launch: Records, tasks: int, places: Records | None = None) -> None:
+        """Queues a stage. Only MIX_STORE takes `places`."""
+
+    @abstractmethod
+    def build_bases(self, batch: "Batch", integers: Matrix) -> None:
+        """Fills the batch's `bases` and its weights."""
+
+    @abstractmethod
+    def mix(self, batch: "Batch", source: Matrix, target: Matrix, *, inverse: bool) -> None:
+        """Multiplies each block's rows by its basis, or undoes that."""
+
+    @abstractmethod
+    def add_to_gram(self, batch: "Batch", rows: Matrix, gram: Matrix, share: float) -> None:
+        """Adds the products of each block's rows. `share` keeps their sum within f16's range."""
+
+    @abstractmethod
+    def stride_for(self, columns: int) -> int:
+        """Returns the elements between the rows of a matrix of this width."""
+
+    def matrix(self, elements: Matrix, rows: int, columns: int) -> Matrix:
+        """Cuts a matrix from the start of `elements`."""
+        stride = self.stride_for(columns)
+        return elements[: rows * stride].reshape(rows, stride)[:, :columns]
+
+
+def out_of_memory() -> KVCodecError:
+    return KVCodecError("the products do not fit in memory; take fewer tokens")
+
+
+def as_matrix(tensor: "torch.Tensor") -> Matrix:
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def described(matrix: Matrix, first_column: int = 0) -> dict[str, int]:
+    """Returns the fields of a MixMatrix, for a matrix whose column 0 is `first_column`."""
+    item = matrix.itemsize
+    stride = matrix.strides[0] // item if isinstance(matrix, np.ndarray) else matrix.stride(0)
+    return {"data": (address_of(matrix) - item * int(first_column)) % 2**64, "stride": stride}
+
+
+class BatchRoom:
+    """What every batch of up to `blocks` blocks needs, whichever way it is coded."""
+
+    def __init__(self, stages: Stages, blocks: int) -> None:
+        self.integers = stages.elements(blocks * REFLECTORS * stages.stride_for(BLOCK))
+        self.bases = stages.elements(blocks * stages.basis_elements)
+        self.weights = stages.floats(stages.buffer(4 * blocks * BLOCK))
+
+
+class Batch:
+    """Blocks that go through the stages together.
+
+    Attributes:
+        launch: a MixLaunch with all that does not change between the stages.
+        height: the rows that a matrix has for each block.
+        integers: what the blocks' bases are stored as.
+    """
+
+    def __init__(
+        self, stages: Stages, room: BatchRoom, layers: Layers, launch: Records, blocks: range
+    ) -> None:
+        """`launch` points to the tables of all blocks and layers, of which it takes `blocks`."""
+        self.stages, self.layers, self.count = stages, layers, len(blocks)
+        self.height: int = launch["height"].item()
+        self.rows = self.count * self.height
+        self.bases, self.weights = room.bases, room.weights
+        self.integers = stages.matrix(room.integers, self.count * REFLECTORS, BLOCK)
+        self.launch = fill(launch.copy(), block_count=self.count, weights=address_of(room.weights))
+        self.launch["blocks"] += blocks.start * _BLOCK_BYTES
+        self._first_layer: int = launch["layers"].item()
+
+    def run(
+        self,
+        stage: int,
+        layers: range = BASIS,
+        units: int = 1,
+        places: Records | None = None,
+        table: int = 0,
+        **fields: object,
+    ) -> None:
+        """Runs a stage on these entries of the table of layers, or of the one at `table`."""
+        first = (table or self._first_layer) + layers.start * _LAYER_BYTES
+        launch = fill(self.launch.copy(), layers=first, layer_count=len(layers), units=units)
+        self.stages.run(stage, fill(launch, **fields), self.count * len(layers) * units, places)
+
+    def tiles(self, layers: range) -> int:
+        """Returns the units of a stage that works on tiles."""
+        return int(self.layers.tiles[layers.start : layers.stop].max())
+
+    def shares(self, layers: range) -> int:
+        """Returns the units of a stage that gathers or stores rows."""
+        strips = int(self.layers.lane_strips[layers.start : layers.stop].max())
+        return strips * self.stages.row_tasks
+
+    def matrix(self, elements: Matrix, columns: int) -> Matrix:
+        return self.stages.matrix(elements, self.rows, columns)
+
+
+def height_for(tokens: int) -> int:
+    """Returns the rows for each block, if the longest chunk has so many tokens."""
+    return 8 * ceil_div(min(tokens, BLOCK), 8)
