@@ -21,8 +21,8 @@ from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import read_text
 
 LAYERS, PAGE_SIZE, REPEATS = 32, 16, 11
-# A wide layer spreads a block's basis over more values, so it may be this much smaller.
-RATE_TOLERANCE = 0.08
+# In bits a value. A wide layer spreads the basis and the notes of a block over more values.
+RATE_TOLERANCE = 0.1
 
 
 def parse_arguments():
@@ -42,7 +42,7 @@ def compressed(name, cache, real, options, real_options):
     data, of_real = kvcodec.compress(cache, **options), kvcodec.compress(real, **real_options)
     bits, real_bits = (kvcodec.info(each).bits_per_value for each in (data, of_real))
     print(f"{name}: {bits:.3f} bits a value; the real cache takes {real_bits:.3f}", flush=True)
-    require(abs(bits / real_bits - 1) < RATE_TOLERANCE, "the rate is not the real model's")
+    require(abs(bits - real_bits) < RATE_TOLERANCE, "the rate is not the real model's")
     if "profile" not in options:
         require_sound(cache, data)
     return data

@@ -66,14 +66,11 @@ STAGE run_decode_tile(const Task* task, uint32_t* status) {
 }
 
 STAGE run_store(const Task* task, const Place* places, uint32_t* status) {
-  const MixMatrix matrix = task->launch->source;
   char* addresses[GROUP];
   Share share;
   find_share(&share, task);
   if (!share.array) return;
-  const Real* in = first_row(task, matrix, task->layer->row_column + share.array->column);
-  report(status,
-         store_features(task, &share, in, matrix.stride, places + share.array->place, addresses));
+  report(status, store_features(task, &share, places + share.array->place, addresses));
 }
 
 STAGE run_build_basis(const Task* task) { build_basis(task); }

@@ -52,8 +52,7 @@ INLINE void add_to_gram(const Task* task) {
   const uint32_t first = task->unit * LANES, tokens = task->block->tokens;
   if (first >= tokens) return;
   const int64_t stride = launch->source.stride;
-  const float* in = (const float*)launch->source.data +
-                    ((int64_t)task->block_number * launch->height + first) * stride;
+  const float* in = first_row(task, launch->source, 0) + first * stride;
   const uint32_t rows = tokens - first, columns = MIN(rows, LANES);
   _Alignas(64) float sums[MIX_BLOCK][LANES] = {{0}}, panel[GRAM_DEPTH][LANES] = {{0}};
   for (uint32_t feature = 0; feature < task->layer->width; feature += GRAM_DEPTH) {
@@ -63,8 +62,7 @@ INLINE void add_to_gram(const Task* task) {
     add_product((Strided){in + feature, stride, 1}, rows, *panel, depth, *sums);
   }
   const int64_t apart = launch->target.stride;
-  float* gram = (float*)launch->target.data +
-                ((int64_t)task->block_number * launch->height + first) * apart + first;
+  float* gram = first_row(task, launch->target, first) + first * apart;
   for (uint32_t row = 0; row < rows; row++)
     for (uint32_t column = 0; column < columns; column++) {
       gram[row * apart + column] += sums[row][column];
@@ -77,16 +75,17 @@ INLINE void add_to_gram(const Task* task) {
 INLINE void reflect_columns(const Task* task) {
   const MixLaunch* launch = task->launch;
   const uint32_t tokens = task->block->tokens, count = reflectors_of(task->block);
-  const int64_t first = (int64_t)task->block_number * launch->height, column = task->unit * LANES;
-  const float* v = reflectors_in((MixMatrix){launch->scratch, 0}, task->block_number);
+  const float* in = first_row(task, launch->source, task->unit * LANES);
+  float* out = first_row(task, launch->target, task->unit * LANES);
+  const float* v = reflectors_in((MixMatrix){launch->scratch, 0, 0}, task->block_number);
   const float* y = v + MIX_REFLECTORS * MIX_BLOCK;
   _Alignas(64) float x[MIX_BLOCK][LANES], along[MIX_REFLECTORS][LANES] = {{0}};
   for (uint32_t t = 0; t < launch->height; t++)
-    memcpy(x[t], (const float*)launch->source.data + (first + t) * launch->source.stride + column, sizeof *x);
+    memcpy(x[t], in + t * launch->source.stride, sizeof *x);
   add_product((Strided){launch->inverse ? v : y, MIX_BLOCK, 1}, count, *x, tokens, *along);
   for (uint32_t j = 0; j < count; j++)
     EACH_VEC(k) store_floats(along[j], k, -load_floats(along[j], k));
   add_product((Strided){launch->inverse ? y : v, 1, MIX_BLOCK}, tokens, *along, count, *x);
   for (uint32_t t = 0; t < launch->height; t++)
-    memcpy((float*)launch->target.data + (first + t) * launch->target.stride + column, x[t], sizeof *x);
+    memcpy(out + t * launch->target.stride, x[t], sizeof *x);
 }

@@ -1,4 +1,4 @@
-// MIX_BUILD_BASIS: turns a block's stored integers, in `source`, into what mixes its tokens.
+// MIX_BUILD_BASIS: turns a block's `integers` into what mixes its tokens.
 //
 // The basis is a product of Householder reflections, Q = H[0] H[1] ..., so it is orthogonal whatever
 // the integers are, and depends on them smoothly. Mixed rows are Q' times the tokens' rows.
@@ -89,11 +89,11 @@ INLINE Column weights_of(const Column* codes) {
 // follows from the weights, so that the first mixed row is the tokens' weighted mean.
 INLINE void load_reflectors(const Task* task, float* reflectors) {
   const MixLaunch* launch = task->launch;
-  const Real* stored = first_row(task, launch->source, 0);
+  const Real* stored = first_row(task, launch->integers, 0);
   EACH_WARP(j, 0, MAX(reflectors_of(task->block), 1)) {
     Column x;
     EACH_GROUP_VEC(g, k)
-      x.at[g][k] = load_reals(stored + j * launch->source.stride + LANES * g, k) * (float)MIX_UNIT;
+      x.at[g][k] = load_reals(stored + j * launch->integers.stride + LANES * g, k) * (float)MIX_UNIT;
     if (!j) x = weights_of(&x);
     if (!j && !task->unit) store_column(launch->weights + task->block_number * MIX_BLOCK, &x);
     make_reflector(&x, sinks_of(task->block) + j, task->block->tokens);

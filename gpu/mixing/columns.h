@@ -1,6 +1,8 @@
 // Reads and writes the four channels of each of TKV2's lanes in a row of a matrix of features.
 //
 // A lane's channels usually lie two by two, and the next lane's follow. That case has fast code.
+// On the GPU, a caller that passes the constant `usual` promises it, and that they are not
+// interleaved.
 #pragma once
 #include "mixing/lanes.h"
 
@@ -23,8 +25,13 @@ typedef struct {
   uint32_t words[2];
 } Features;
 
-INLINE int32_t column_of(const Columns* columns, int word, int half) {
-  return columns->interleaved ? columns->at[word + 2 * half][0] : columns->at[2 * word + half][0];
+INLINE int is_interleaved(int usual, const Columns* columns) {
+  return !usual && columns->interleaved;
+}
+
+INLINE int32_t column_of(int usual, const Columns* columns, int word, int half) {
+  const int32_t apart = columns->at[word + 2 * half][0], adjacent = columns->at[2 * word + half][0];
+  return is_interleaved(usual, columns) ? apart : adjacent;
 }
 
 // The caller has filled in `at`. `first` is column 0 of some row.
@@ -32,36 +39,38 @@ INLINE void open_columns(Columns* columns, int interleaved, const Real* first, i
   columns->interleaved = interleaved;
   bool fits = ((uint64_t)first | 2 * stride) % 4 == 0;
   UNROLL for (int word = 0; word < 2; word++) {
-    const int32_t low = column_of(columns, word, 0), high = column_of(columns, word, 1);
+    const int32_t low = column_of(0, columns, word, 0), high = column_of(0, columns, word, 1);
     fits &= low < 0 ? high < 0 : low % 2 == 0 && high == low + 1;
   }
   columns->paired = __all_sync(ALL_LANES, fits);
 }
 
 // A channel that does not exist repeats another.
-INLINE void load_columns(const Columns* columns, const Real* row, Features* out) {
+INLINE void load_columns(int usual, const Columns* columns, const Real* row, Features* out) {
   UNROLL for (int word = 0; word < 2; word++) {
-    const Real* low = row + MAX(column_of(columns, word, 0), 0);
-    out->words[word] = columns->paired ? *(const uint32_t*)low
-                                       : *low | (uint32_t)row[MAX(column_of(columns, word, 1), 0)] << 16;
+    const Real* low = row + MAX(column_of(usual, columns, word, 0), 0);
+    const Real* high = row + MAX(column_of(usual, columns, word, 1), 0);
+    out->words[word] =
+        usual || columns->paired ? *(const uint32_t*)low : *low | (uint32_t)*high << 16;
   }
 }
 
-INLINE void feature_values(const Columns* columns, const Features* features,
+INLINE void feature_values(int usual, const Columns* columns, const Features* features,
                            Floats values[4][VECS]) {
   const Floats second = from_f16(features->words[0] >> 16), third = from_f16(features->words[1]);
   values[0][0] = from_f16(features->words[0]), values[3][0] = from_f16(features->words[1] >> 16);
-  values[1][0] = columns->interleaved ? third : second;
-  values[2][0] = columns->interleaved ? second : third;
+  values[1][0] = is_interleaved(usual, columns) ? third : second;
+  values[2][0] = is_interleaved(usual, columns) ? second : third;
 }
 
-INLINE void store_columns(const Columns* columns, Real* row, Floats values[4][VECS]) {
-  const uint32_t words[2] = {
-      to_f16s(values[0][0], columns->interleaved ? values[2][0] : values[1][0]),
-      to_f16s(columns->interleaved ? values[1][0] : values[2][0], values[3][0])};
+INLINE void store_columns(int usual, const Columns* columns, Real* row, Floats values[4][VECS]) {
+  const Floats second = values[1][0], third = values[2][0];
+  const int swapped = is_interleaved(usual, columns);
+  const uint32_t words[2] = {to_f16s(values[0][0], swapped ? third : second),
+                             to_f16s(swapped ? second : third, values[3][0])};
   UNROLL for (int word = 0; word < 2; word++) {
-    const int32_t low = column_of(columns, word, 0), high = column_of(columns, word, 1);
-    if (columns->paired) {
+    const int32_t low = column_of(usual, columns, word, 0), high = column_of(usual, columns, word, 1);
+    if (usual || columns->paired) {
       if (low >= 0) *(uint32_t*)(row + low) = words[word];
     } else {
       if (low >= 0) row[low] = words[word];
@@ -103,7 +112,7 @@ INLINE Floats pick(Floats a, Floats b, Uints lanes) {
 #endif
 }
 
-INLINE void load_columns(const Columns* columns, const Real* row, Features* out) {
+INLINE void load_columns(int usual, const Columns* columns, const Real* row, Features* out) {
   EACH_VEC(k) {
     if (UNLIKELY(!(columns->paired >> k & 1))) {
       for (int i = 0; i < 4; i++)
@@ -120,12 +129,12 @@ INLINE void load_columns(const Columns* columns, const Real* row, Features* out)
   }
 }
 
-INLINE void feature_values(const Columns* columns, const Features* features,
+INLINE void feature_values(int usual, const Columns* columns, const Features* features,
                            Floats values[4][VECS]) {
   EACH_CHANNEL_VEC(i, k) values[i][k] = features->values[i][k];
 }
 
-INLINE void store_columns(const Columns* columns, Real* row, Floats values[4][VECS]) {
+INLINE void store_columns(int usual, const Columns* columns, Real* row, Floats values[4][VECS]) {
   const Uints alternate = (lane_numbers(0) >> 1) + (lane_numbers(0) & 1) * WIDTH;
   EACH_VEC(k) {
     if (UNLIKELY(!(columns->paired >> k & 1))) {

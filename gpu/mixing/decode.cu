@@ -31,8 +31,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3)
     if (!share.array) continue;
     const uint32_t place = share.array->place - launch.first_place;
     if (place >= PLACES) continue;  // another launch has this destination
-    const Real* in = first_row(&task, launch.source, task.layer->row_column + share.array->column);
-    const Outcome outcome = store_features(&task, &share, in, launch.source.stride, places.at + place,
+    const Outcome outcome = store_features(&task, &share, places.at + place,
                                            addresses[warp_in_block()]);
     if (outcome.faults) atomicOr(launch.status, outcome.faults);
     if (launch.work.decode_only) {

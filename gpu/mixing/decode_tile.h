@@ -1,8 +1,8 @@
 // MIX_DECODE_TILES: decodes a tile of coefficients into `target`, in units of MIX_UNIT steps.
 //
 // A tile is a header, a 32-bit rANS state for each lane, and 16-bit words. It is valid only if it
-// ends with every state at RANS_L and no word left. A tile of no bytes is all zeros. Every row of
-// the layer's `strips` is written, also beyond the block's tokens. The reference is `decode_tile`
+// ends with every state at RANS_L and no word left. A tile of no bytes is all zeros. Every row that
+// the layer has room for is written, also beyond the block's tokens. A basis goes to `integers`. The reference is `decode_tile`
 // in tests/support/mixing_reference.py.
 #pragma once
 #include "mixing/notes.h"
@@ -38,17 +38,16 @@ INLINE void read_strip(WordReader* reader, Uints* states, Family family, ClassCo
   }
 }
 
-INLINE void clear_rows(Real* out, int64_t stride, uint32_t first, uint32_t end) {
-  for (uint32_t row = first; row < end; row++)
-    EACH_CHANNEL_VEC(i, k) store_reals(out + row * stride + 32 * i, k, splat_float(0));
+// `depths` has a byte for each strip. It is read only once, since the caller's bytes could change.
+INLINE uint32_t coded_rows(uint32_t depths, uint32_t strip, uint32_t rows) {
+  return MIN((depths >> 8 * strip & 255) * DEPTH_UNIT, rows);
 }
 
-// Decodes the live strips, of which there are `strips` at most. Gives whether the tile is valid.
-INLINE int read_tile(PartBytes part, Family family, uint32_t rows, uint32_t strips, Real* out,
+// Decodes the strips of a tile whose header has been checked. Gives whether the rest is valid.
+INLINE int read_tile(PartBytes part, Family family, uint32_t depths, uint32_t rows, Real* out,
                      int64_t stride, uint8_t* row_classes, uint8_t* buffer) {
   const TileHeader* header = (const TileHeader*)part.begin;
   const uint16_t* words = (const uint16_t*)(header + 1);
-  if (header->shrink > MAX_TILE_SHRINK || header->live >> strips) return 0;
   WordReader reader;
   Uints states[VECS], classes[4][VECS], unfinished = splat(0);
   EACH_LANE(l) LANE(states, l) = words[2 * l] | (uint32_t)words[2 * l + 1] << 16;
@@ -59,13 +58,19 @@ INLINE int read_tile(PartBytes part, Family family, uint32_t rows, uint32_t stri
   }
   sync_lanes();
   const float unit = (float)(SHRINK_PARTS - header->shrink) / (SHRINK_PARTS * MIX_UNIT);
-  NO_UNROLL for (uint32_t s = 0; s < strips; s++) {
-    if (header->live >> s & 1)
-      read_strip(&reader, states, family, header->columns[s], row_classes, rows, unit,
+  NO_UNROLL for (uint32_t s = 0; s < MIX_TILE_STRIPS; s++) {
+    if (depths >> 8 * s & 255)
+      read_strip(&reader, states, family, header->columns[s], row_classes,
+                 coded_rows(depths, s, rows), unit,
                  out + s * MIX_STRIP, stride);
   }
   EACH_VEC(k) unfinished |= states[k] ^ RANS_L;
   return close_reader(&reader) & !reduce_max(unfinished);
+}
+
+// Counts the rows that a strip may have.
+INLINE uint32_t room_in(StripCounts counts, uint32_t strip) {
+  return strip >= counts.strips ? 0 : strip < counts.deep_strips ? MIX_BLOCK : MIX_LEADING_ROWS;
 }
 
 // Gives the faults. `row_classes` has room for MIX_BLOCK bytes, and `buffer` for READER_BYTES.
@@ -74,19 +79,29 @@ INLINE uint32_t decode_mixed_tile(const Task* task, Family family, uint8_t* row_
   const TileExtent tile = extent_of(task);
   if (!tile.strips) return 0;
   const MixLayer* layer = task->layer;
-  const MixMatrix matrix = task->launch->target;
-  const uint32_t strips = MIN(layer->strips - MIN(tile.first_strip, layer->strips), tile.strips);
+  const MixMatrix matrix = is_basis(layer) ? task->launch->integers : task->launch->target;
   Real* out = first_row(task, matrix, layer->coefficient_column + tile.first_strip * MIX_STRIP);
+  const StripCounts room = {(uint16_t)layer->strips, (uint16_t)layer->deep_strips};
+  const StripCounts claimed = is_basis(layer) ? room : claimed_strips(task);
   const PartBytes part = find_part(task, 1 + task->unit);
   int valid = part.begin != 0;
-  uint32_t live = 0;
+  uint32_t depths = 0;
   if (valid && part.begin != part.end) {
+    const TileHeader* header = (const TileHeader*)part.begin;
     valid = (uint64_t)(part.end - part.begin) >= sizeof(TileHeader) + 4 * LANES &&
-            read_tile(part, family, tile.rows, strips, out, matrix.stride, row_classes, buffer);
-    if (valid) live = ((const TileHeader*)part.begin)->live;
+            header->shrink <= MAX_TILE_SHRINK;
+    for (uint32_t s = 0; valid && s < MIX_TILE_STRIPS; s++) {
+      depths |= (uint32_t)header->depths[s] << 8 * s;
+      const uint32_t strip = tile.first_strip + s;
+      const uint32_t most = s < tile.strips ? MIN(room_in(room, strip), room_in(claimed, strip)) : 0;
+      valid = coded_rows(depths, s, tile.rows) <= most;
+    }
+    valid = valid &&
+            read_tile(part, family, depths, tile.rows, out, matrix.stride, row_classes, buffer);
   }
-  for (uint32_t s = 0; s < strips; s++)
-    clear_rows(out + s * MIX_STRIP, matrix.stride, live >> s & 1 ? tile.rows : 0, height_of(task));
+  for (uint32_t s = 0; s < tile.strips; s++)
+    clear_rows(out + s * MIX_STRIP, matrix.stride, valid ? coded_rows(depths, s, tile.rows) : 0,
+               MIN(room_in(room, tile.first_strip + s), height_of(task)));
   // Notes are checked here, so that bytes can be verified without the profile that restores them.
   if (!task->unit && !is_basis(layer)) valid &= are_notes_valid(task);
   return valid ? 0 : FAULT_STREAM;

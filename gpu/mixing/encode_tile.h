@@ -61,8 +61,9 @@ INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room,
   if (!tile.strips) return;
   const MixLaunch* launch = task->launch;
   const MixClasses* classes = launch->classes + part_number(task);
-  TileHeader header = {classes->shrink, classes->live, {{0, 0}}, {{0, 0}}};
-  if (!header.live) {
+  const uint8_t* depths = classes->depths;
+  TileHeader header = {classes->shrink, {depths[0], depths[1], depths[2]}, {{0, 0}}, {{0, 0}}};
+  if (!(depths[0] | depths[1] | depths[2])) {
     claim_part(launch, part_number(task), 0);
     return;
   }
@@ -76,10 +77,10 @@ INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room,
   EACH_VEC(k) states[k] = splat(RANS_L);
   const float* bounds = launch->work.class_bounds;
   NO_UNROLL for (uint32_t s = tile.strips; s--;) {
-    if (!(header.live >> s & 1)) continue;
+    if (!depths[s]) continue;
     const uint32_t column = task->layer->coefficient_column + (tile.first_strip + s) * MIX_STRIP;
     write_strip(&writer, states, family, first_row(task, launch->source, column), launch->source.stride,
-                tile.rows, row_classes, classes->columns[s]);
+                MIN(depths[s] * DEPTH_UNIT, tile.rows), row_classes, classes->columns[s]);
     header.columns[s] = write_classes(&writer, states, family, bounds, classes->columns[s], MIX_STRIP);
   }
   NO_UNROLL for (uint32_t group = ROW_GROUPS; group--;) {

@@ -1,4 +1,4 @@
-// MIX_FIND_BASIS: chooses a block's weights and reflectors, and writes their integers to `target`.
+// MIX_FIND_BASIS: chooses a block's weights and reflectors, and writes them to `integers`.
 //
 // `source` is the Gram matrix of the tokens' rows in a few layers, as [height][height]. Its leading
 // eigenvectors would decorrelate the tokens best. A few subspace iterations come within 0.2% of the
@@ -24,7 +24,7 @@ typedef struct {
 } BasisScratch;
 
 INLINE void store_integers(const Task* task, uint32_t row, const Column* x) {
-  Real* out = first_row(task, task->launch->target, 0) + row * task->launch->target.stride;
+  Real* out = first_row(task, task->launch->integers, 0) + row * task->launch->integers.stride;
   EACH_GROUP_VEC(g, k) store_reals(out + LANES * g, k, x->at[g][k] * (1.0f / MIX_UNIT));
 }
 
@@ -52,8 +52,7 @@ INLINE Column choose_weights(const Task* task) {
 // Multiplies column j by the Gram matrix of the weighted rows.
 INLINE void multiply_by_gram(const Task* task, BasisScratch* scratch, uint32_t j) {
   const MixLaunch* launch = task->launch;
-  const Real* gram = (const Real*)launch->source.data +
-                     (uint64_t)task->block_number * launch->height * launch->source.stride;
+  const Real* gram = first_row(task, launch->source, 0);
   const Column weights = load_column(scratch->weights);
   Column x = load_column(scratch->columns[j]);
   EACH_GROUP_VEC(g, k) x.at[g][k] *= weights.at[g][k];

@@ -28,6 +28,13 @@ INLINE void prefetch_strip(const Real* at) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(at + 4 * FIRST_OWN_LANE));
 }
 
+// Has a strip of 32 rows from `at` on brought near, a row for each lane, as far as `rows` go.
+INLINE void prefetch_rows(const Real* at, int64_t stride, uint32_t rows) {
+  if (FIRST_OWN_LANE < rows)
+    asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%0 + 128];" ::"l"(
+        at + FIRST_OWN_LANE * stride));
+}
+
 // Adds to a counter that all tasks share, once for the whole warp, and gives what it held.
 INLINE uint32_t claim(uint32_t* counter, uint32_t amount) {
   uint32_t before = 0;
@@ -73,6 +80,8 @@ INLINE float sum_lanes(const Floats x[VECS]) {
 INLINE void prefetch_strip(const Real* at) {
   for (int column = 0; column < MIX_STRIP; column += 16) __builtin_prefetch(at + column);
 }
+
+INLINE void prefetch_rows(const Real* at, int64_t stride, uint32_t rows) {}
 
 INLINE uint32_t claim(uint32_t* counter, uint32_t amount) {
   return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
@@ -123,7 +132,7 @@ INLINE uint32_t height_of(const Task* task) {
 
 // Finds a column of the first row of the task's block.
 INLINE Real* first_row(const Task* task, MixMatrix matrix, uint32_t column) {
-  return (Real*)matrix.data + (int64_t)task->block_number * height_of(task) * matrix.stride + column;
+  return (Real*)matrix.data + task->block_number * matrix.block_stride + column;
 }
 
 // Marks the task's block. Tasks may do so at the same time, and all write the same word.

@@ -3,7 +3,8 @@
 //   [a NoteHeader for each array] [each array's means, first rows and small rows] [zeros]
 //
 // First rows are those at position 0, as 16-bit integers. Small rows (common/small_rows.h) have
-// 8 bits a value. Both are stored as the cache has them, and replace what the mix gives.
+// 8 bits a value, and at coarse steps those at position 0 count among them.
+// Both are stored as the cache has them, and replace what the mix gives.
 #pragma once
 #include "mixing/piece.h"
 
@@ -11,8 +12,10 @@
 
 typedef struct {
   float step;
-  uint32_t contents;  // twice the number of small rows, plus 1 if there are means
+  uint32_t contents;  // a sum of the following
 } NoteHeader;
+
+enum { HAS_MEANS = 1, HAS_FIRST_ROWS = 2, ONE_SMALL_ROW = 4 };
 
 // Precedes the integers of a row that is stored apart.
 typedef struct {
@@ -32,11 +35,11 @@ typedef struct {
   uint64_t first_rows, small_rows, end;
 } Sections;
 
-INLINE Sections sections_of(const MixBlock* block, const MixArray* array, uint32_t contents) {
+INLINE Sections sections_of(const MixArray* array, uint32_t contents) {
   Sections at;
-  at.first_rows = contents & 1 ? whole_words(array->heads * array->dim) : 0;
-  at.small_rows = at.first_rows + (block->start ? 0 : array->heads * row_bytes(array, 2));
-  at.end = at.small_rows + (uint64_t)(contents / 2) * row_bytes(array, 1);
+  at.first_rows = contents & HAS_MEANS ? whole_words(array->heads * array->dim) : 0;
+  at.small_rows = at.first_rows + (contents & HAS_FIRST_ROWS ? array->heads * row_bytes(array, 2) : 0);
+  at.end = at.small_rows + (uint64_t)(contents / ONE_SMALL_ROW) * row_bytes(array, 1);
   return at;
 }
 
@@ -55,21 +58,21 @@ INLINE Notes open_notes(const Task* task, uint32_t which) {
   const Notes none = {0, 0, 0, 0, 0, 0};
   uint64_t at = arrays * sizeof(NoteHeader);
   if (!part.begin || at > (uint64_t)(part.end - part.begin)) return none;
-  if (which) at += sections_of(task->block, task->layer->arrays, headers[0].contents).end;
+  if (which) at += sections_of(task->layer->arrays, headers[0].contents).end;
   const MixArray* array = task->layer->arrays + which;
   const NoteHeader header = headers[which];
-  const Sections own = sections_of(task->block, array, header.contents);
+  const Sections own = sections_of(array, header.contents);
   // The step is positive and finite just if its bits lie in [1, F32_INFINITY).
   if (at + own.end > (uint64_t)(part.end - part.begin) ||
       bits_of(header.step) - 1 >= F32_INFINITY - 1)
     return none;
   const uint8_t* begin = part.begin + at;
   const Notes notes = {header.step,
-                       header.contents & 1 ? (const int8_t*)begin : 0,
+                       header.contents & HAS_MEANS ? (const int8_t*)begin : 0,
                        begin + own.first_rows,
                        begin + own.small_rows,
-                       task->block->start ? 0 : array->heads,
-                       header.contents / 2};
+                       header.contents & HAS_FIRST_ROWS ? array->heads : 0,
+                       header.contents / ONE_SMALL_ROW};
   return notes;
 }
 

@@ -1,7 +1,7 @@
 // Finds the parts of a piece, which is not trusted.
 //
 // The host has checked that the piece lies within `bytes`, is aligned to 8 bytes, is under 4 GB,
-// and holds its directory.
+// and holds its directory. A basis's piece holds its notes too.
 #pragma once
 #include "mixing/tile.h"
 
@@ -24,4 +24,11 @@ INLINE PartBytes find_part(const Task* task, uint32_t number) {
       end <= piece.bytes)
     part.begin = bytes + begin, part.end = bytes + end;
   return part;
+}
+
+// Reads what the basis's notes say of the task's layer. They follow a directory of two entries.
+INLINE StripCounts claimed_strips(const Task* task) {
+  const MixLaunch* launch = task->launch;
+  const MixPiece basis = launch->pieces[(uint64_t)task->block_number * launch->block_pieces];
+  return ((const StripCounts*)(launch->work.bytes + basis.at + 8))[task->layer->number];
 }

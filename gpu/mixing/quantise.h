@@ -18,6 +18,9 @@
 #define UNBIASED_CLASS 10
 // On a GPU, a value passes through five roundings to f16, which add this share of its square.
 #define F16_NOISE 2.4e-7f
+// With a profile, a strip's trailing rows are dropped if their magnitudes add up to no more than
+// this. Such integers hardly pay for their bits, and a decoder saves the strip's products.
+#define FEW_INTEGERS 32
 #define MAX_COEFFICIENT (60000.0f * MIX_UNIT)  // in steps; a GPU decodes into f16
 
 typedef struct {
@@ -138,15 +141,15 @@ typedef struct {
   Floats sums[2][VECS];
 } TileErrors;
 
-// Rounds one strip at a step of 1 / `gain`. Gives whether any integer is not 0.
-INLINE int round_strip(const Task* task, uint32_t number, float gain, uint32_t apart,
+// Rounds one strip at a step of 1 / `gain`. Gives its depth: all rows beyond that are zeros.
+INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint32_t apart,
                        uint32_t highest_row, const QuantiseScratch* scratch, uint8_t* classes,
                        TileErrors* errors) {
   const MixLaunch* launch = task->launch;
   const Strip strip = strip_of(task, number);
   Real* out = first_row(task, launch->target, task->layer->coefficient_column + number * MIX_STRIP);
   Floats squares[4][VECS];
-  Uints columns[4][VECS], any = splat(0);
+  Uints columns[4][VECS], end = splat(0), leading_end = splat(0), trailing = splat(0);
   sum_columns(&strip, scratch->rows, gain, squares);
   EACH_CHANNEL_VEC(i, k) {
     const Floats cls = class_of_variance(squares[i][k]) + (float)UNIT_VARIANCE_CLASS;
@@ -158,6 +161,7 @@ INLINE int round_strip(const Task* task, uint32_t number, float gain, uint32_t a
   EACH_CHANNEL_LANE(i, l) classes[32 * i + l] = LANE(columns[i], l);
   NO_UNROLL for (uint32_t first = 0; first < strip.height; first += ROWS_AT_ONCE) {
     Floats x[ROWS_AT_ONCE][4][VECS];
+    Uints sum = splat(0);
     load_rows(&strip, first, gain, x);
     UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
       // The basis is whole numbers already. Attention cannot average away an error in the mean.
@@ -169,12 +173,21 @@ INLINE int round_strip(const Task* task, uint32_t number, float gain, uint32_t a
         const Uints n = round_even(fmadd(distance * -dead_zone, distance, size));
         const Floats whole = to_floats(n), error = whole - size;
         squares[i][k] = fmadd(error, error, fmadd(size * F16_NOISE, size, squares[i][k]));
-        any |= n;
+        sum += n;
         const Uints sign = as_uints(x[r][i][k]) & 0x80000000;
         store_reals(out + (first + r) * launch->target.stride + 32 * i, k,
                     as_floats(as_uints(whole * (1.0f / MIX_UNIT)) | sign));
       }
     }
+    end = where(equal(sum, splat(0)), end, splat(first + ROWS_AT_ONCE));
+    if (first < MIX_LEADING_ROWS)
+      leading_end = end;
+    else
+      trailing += sum;
+  }
+  if (launch->step && reduce_max(end) > MIX_LEADING_ROWS && reduce_add(trailing) <= FEW_INTEGERS) {
+    clear_rows(out, launch->target.stride, MIX_LEADING_ROWS, strip.height);
+    end = leading_end;
   }
   const MixArray* keys = task->layer->arrays;
   EACH_CHANNEL_VEC(i, k) {
@@ -183,7 +196,7 @@ INLINE int round_strip(const Task* task, uint32_t number, float gain, uint32_t a
     errors->sums[0][k] += as_floats(where(is_key, own, splat(0)));
     errors->sums[1][k] += as_floats(where(is_key, splat(0), own));
   }
-  return reduce_or(any) != 0;
+  return (reduce_max(end) + DEPTH_UNIT - 1) / DEPTH_UNIT;
 }
 
 // Gives the larger of the keys' and the values' mean squared errors in the tile.
@@ -206,16 +219,16 @@ INLINE void quantise_tile(const Task* task, QuantiseScratch* scratch) {
   const uint32_t apart = MIN(is_basis(task->layer) ? 1 : sinks_of(task->block) + 1, tile.rows - 1);
   sync_lanes();
   const uint32_t highest_row = classify_rows(task, tile, apart, scratch);
-  uint32_t shrink = 0, live = 0;
+  uint32_t shrink = 0;
+  ONE_LANE for (uint32_t s = 0; s < MIX_TILE_STRIPS; s++) chosen->depths[s] = 0;
   NO_UNROLL while (highest_row) {
     const float step = (float)(SHRINK_PARTS - shrink) / SHRINK_PARTS;
     TileErrors errors;
     EACH_VEC(k) errors.sums[0][k] = errors.sums[1][k] = splat_float(0);
-    live = 0;
     NO_UNROLL for (uint32_t s = 0; s < tile.strips; s++) {
-      live |= round_strip(task, tile.first_strip + s, 1 / step, apart, highest_row, scratch,
-                          chosen->columns[s], &errors)
-              << s;
+      const uint32_t depth = round_strip(task, tile.first_strip + s, 1 / step, apart, highest_row,
+                                         scratch, chosen->columns[s], &errors);
+      ONE_LANE chosen->depths[s] = depth;
     }
     if (!launch->allowed_error || is_basis(task->layer)) break;
     const float excess = worst_error(task, tile, &errors) * step * step / launch->allowed_error;
@@ -232,5 +245,5 @@ INLINE void quantise_tile(const Task* task, QuantiseScratch* scratch) {
   EACH_LANE(l)
     for (uint32_t row = l; highest_row && row < MIX_BLOCK; row += LANES)
       chosen->rows[row] = scratch->classes[row];
-  ONE_LANE chosen->shrink = shrink, chosen->live = live;
+  ONE_LANE chosen->shrink = shrink;
 }

@@ -3,7 +3,7 @@
 //   feature = (un-rotated element * scale - mean) * weight / (step * MIX_UNIT)
 //
 // The mean is the profile's, or else the coarse one in the notes. A task takes 32 of TKV2's lanes
-// of one array over TASK_TOKENS tokens, and reads or writes the cache through tkv2/rows.h. The
+// of one array over `task_tokens` tokens, and reads or writes the cache through tkv2/rows.h. The
 // reference is `decode` in tests/support/mixing_reference.py.
 #pragma once
 #include "common/small_rows.h"
@@ -12,11 +12,6 @@
 #include "mixing/notes.h"
 #include "tkv2/rows.h"
 
-#ifdef __CUDACC__
-#define TASK_TOKENS 64
-#else
-#define TASK_TOKENS MIX_BLOCK
-#endif
 // Features stay under this, so that a sum over 256 weighted tokens cannot leave f16's range.
 #define MAX_FEATURE (60000.0f / MIX_UNIT)
 // For the Gram matrix: a channel's variance counts as this share of the spread's square larger,
@@ -40,10 +35,10 @@ INLINE void find_share(Share* share, const Task* task) {
   const MixBlock* block = task->block;
   const MixArray* array = task->layer->arrays;
   const uint32_t key_strips = (array->heads * array->quads + LANES - 1) / LANES;
-  const uint32_t strip = task->unit / (MIX_BLOCK / TASK_TOKENS);
+  const uint32_t strip = task->unit / (MIX_BLOCK / task->launch->task_tokens);
   share->which = strip >= key_strips, array += share->which;
   share->first_lane = (strip - share->which * key_strips) * LANES;
-  share->first_token = task->unit % (MIX_BLOCK / TASK_TOKENS) * TASK_TOKENS;
+  share->first_token = task->unit % (MIX_BLOCK / task->launch->task_tokens) * task->launch->task_tokens;
   const uint32_t lanes = array->heads * array->quads;
   share->array = share->first_lane < lanes && array->place != MIX_NO_PLACE ? array : 0;
   Tkv2Job* job = &share->job;
@@ -85,7 +80,7 @@ INLINE void gather_tokens(int access, const Task* task, const Share* share, Rows
   const MixLaunch* launch = task->launch;
   const Tkv2Work* work = &launch->work;
   const int rotated = share->array->rotated;
-  const uint32_t end = MIN(share->first_token + TASK_TOKENS, task->block->tokens);
+  const uint32_t end = MIN(share->first_token + task->launch->task_tokens, task->block->tokens);
   uint32_t faults = 0;  // the slots were checked when the rows were measured
   Floats peak = splat_float(0);
   Angles angles;
@@ -105,7 +100,7 @@ INLINE void gather_tokens(int access, const Task* task, const Share* share, Rows
         if (launch->normalise) values[i][k] = clamp(values[i][k], MAX_DEVIATIONS);
         peak = max_magnitude(peak, values[i][k]);
       }
-      store_columns(columns, out + token * launch->target.stride, values);
+      store_columns(access == BY_BF16_WORDS, columns, out + token * launch->target.stride, values);
     }
   }
   if (!(float_of(reduce_max(as_uints(peak))) < MAX_FEATURE)) mark_unfit(task);
@@ -141,36 +136,43 @@ INLINE void gather_features(const Task* task, char** addresses, void* queue) {
   }
   Rows rows;
   open_rows(&rows, &launch->work, &share.tile, launch->places + array->place, addresses, queue);
-  DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, 0, gather_tokens, task, &share, &rows, &columns,
+  DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, !columns.paired, gather_tokens, task, &share, &rows, &columns,
                   out, gain, offset);
-  const uint32_t end = MIN(share.first_token + TASK_TOKENS, launch->height);
+  const uint32_t end = MIN(share.first_token + task->launch->task_tokens, launch->height);
   for (uint32_t token = MAX(share.first_token, task->block->tokens); token < end; token++)
-    store_columns(&columns, out + token * launch->target.stride, zeros);
+    store_columns(0, &columns, out + token * launch->target.stride, zeros);
 }
 
-// Stores the lanes' part of the rows that the notes hold for tokens [group, group + GROUP), whose
-// addresses have been found. Sets a bit of `replaced` for each of a lane's.
-INLINE void store_rows_apart(const Task* task, const Share* share, const Notes* notes,
-                             const Rows* rows, const Columns* columns, uint32_t group,
-                             Uints replaced[VECS], Outcome* outcome) {
+// Stores the lanes' part of the rows that the notes hold, over what the mix gave. Each lane stores
+// the same elements as it did then, so nothing needs to wait for anything.
+INLINE void store_rows_apart(const Task* task, const Share* share, const Place* place,
+                             uint32_t first, uint32_t end, Outcome* outcome) {
+  const Tkv2Work* work = &task->launch->work;
   const MixArray* array = share->array;
-  NO_UNROLL for (uint32_t number = 0; number < notes->first_count + notes->small_count; number++) {
-    const RowHeader* header = row_apart(notes, array, number);
+  const Notes notes = open_notes(task, share->which);
+  NO_UNROLL for (uint32_t number = 0; number < notes.first_count + notes.small_count; number++) {
+    const RowHeader* header = row_apart(&notes, array, number);
     const uint32_t head = header->where / MIX_BLOCK, token = header->where % MIX_BLOCK;
-    if (token - group >= GROUP || token < task->block->t0 || token >= task->block->t1) continue;
-    char* row = rows->addresses[token - group];
+    if (token < first || token >= end) continue;
     EACH_LANE(l) {
       if (l >= share->tile.lanes || (share->first_lane + l) / array->quads != head) continue;
-      LANE(replaced, l) |= 1u << (token - group);
-      EACH_CHANNEL_SELDOM(i) {
-        if (columns->at[i][OWNED(l)] < 0 || (!row && !task->launch->work.decode_only)) continue;
-        const uint32_t channel = columns->at[i][OWNED(l)] - head * array->dim;
-        const float n = number < notes->first_count ? ((const int16_t*)(header + 1))[channel]
-                                                    : ((const int8_t*)(header + 1))[channel];
+      char* row = 0;
+      if (!work->decode_only) {
+        char* own = head_address(place, task->block->sequence * array->heads + head);
+        row = row_address(place, work->slots, own, (int64_t)task->block->row + token,
+                          &outcome->faults);
+        if (!row) continue;
+      }
+      const Pair* pairs = pairs_of(work, &share->job, share->first_lane + l);
+      NO_UNROLL for (int i = 0; i < 4; i++) {
+        const int32_t channel = channel_of(pairs, i);
+        if (channel < 0) continue;
+        const float n = number < notes.first_count ? ((const int16_t*)(header + 1))[channel]
+                                                   : ((const int8_t*)(header + 1))[channel];
         const uint32_t element =
-            convert_element(bits_of(n * header->unit), FLOAT32, rows->place, &outcome->faults);
+            convert_element(bits_of(n * header->unit), FLOAT32, place, &outcome->faults);
         if (row)
-          store_element(row + rows->at[i][OWNED(l)], rows->place->dtype, element);
+          store_element(row + channel * place->channel_stride, place->dtype, element);
         else
           outcome->digest += element;
       }
@@ -178,57 +180,89 @@ INLINE void store_rows_apart(const Task* task, const Share* share, const Notes* 
   }
 }
 
-// Stores tokens [group, group + GROUP), or adds those that are not `replaced` to the digest.
-INLINE void store_group(int access, const Task* task, const Share* share, const Rows* rows,
-                        const Columns* columns, const Real* in, int64_t stride, uint32_t group,
-                        float unit, Floats mean[4][VECS], Angles* angles, const Uints* replaced,
-                        Floats* peak, Uints* digest) {
-  const MixBlock* block = task->block;
-  const int rotated = share->array->rotated;
-  const int decode_only = access != BY_BF16_WORDS && task->launch->work.decode_only;
-  const uint32_t end = MIN(group + GROUP, block->t1);
-  NO_UNROLL for (uint32_t first = group; first < end; first += ROWS_AT_ONCE) {
-    Features loaded[ROWS_AT_ONCE];
-    UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++)
-        load_columns(columns, in + (first + r) * stride, loaded + r);
-    UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
-      const uint32_t token = first + r;
-      const Floats step = splat_float(unit * inverse_weight(weight_of(task, token)));
-      Floats values[4][VECS];
-      feature_values(columns, loaded + r, values);
-      EACH_CHANNEL_VEC(i, k) values[i][k] = fmadd(values[i][k], step, mean[i][k]);
-      if (rotated) rotate_row(angles, values);
-      char* row = rows->addresses[token - group];
-      if (row) {
-        EACH_CHANNEL_VEC(i, k) *peak = max_magnitude(*peak, values[i][k]);
-        store_values(rows, row, access, values);
-      } else if (decode_only && token >= block->t0 && token < block->t1) {
-        EACH_CHANNEL_LANE(i, l)
-          if (columns->at[i][OWNED(l)] >= 0 && !(LANE(replaced, l) >> (token - group) & 1))
-            LANE(digest, l) += bits_of(LANE(values[i], l));
+// Gives each lane a bit for every token of [group, group + GROUP) whose row the notes replace.
+INLINE void find_rows_apart(const Task* task, const Share* share, uint32_t group,
+                            Uints replaced[VECS]) {
+  const Notes notes = open_notes(task, share->which);
+  EACH_VEC(k) replaced[k] = splat(0);
+  NO_UNROLL for (uint32_t number = 0; number < notes.first_count + notes.small_count; number++) {
+    const uint32_t where = row_apart(&notes, share->array, number)->where;
+    EACH_LANE(l)
+      if ((share->first_lane + l) / share->array->quads == where / MIX_BLOCK &&
+          where % MIX_BLOCK - group < GROUP)
+        LANE(replaced, l) |= 1u << (where % MIX_BLOCK - group);
+  }
+}
+
+// Stores tokens [first, end), or adds those that the notes do not replace to the digest. `first`
+// starts a group. A value is its feature times `unit`, over its weight, plus `mean`.
+INLINE void store_tokens(int access, const Task* task, const Share* share, Rows* rows,
+                         const Columns* columns, const Real* in, uint32_t first, uint32_t end,
+                         float unit, Floats mean[4][VECS], Floats* peak, Outcome* outcome) {
+  const Tkv2Work* work = &task->launch->work;
+  const int64_t stride = task->launch->source.stride;
+  const float* weights = task->launch->weights + task->block_number * MIX_BLOCK;
+  const int rotated = share->array->rotated, usual = access == BY_BF16_WORDS;
+  const int decode_only = !usual && work->decode_only;
+  // The other layouts need more registers for each row.
+  const int count = MAX(ROWS_AT_ONCE / (usual ? 1 : access == BY_WORDS ? 2 : 8), 1);
+  Angles angles;
+  Uints replaced[VECS];
+  if (rotated) set_angles(angles.step_cos, angles.step_sin, work, &share->tile, 1);
+  NO_UNROLL for (uint32_t group = first; group < end; group += GROUP) {
+    const uint32_t next = MIN(group + GROUP, end);
+    prefetch_rows(in + 4 * share->first_lane + next * stride, stride, end - next);
+    find_rows(rows, work, &share->tile, group, &outcome->faults);
+    if (rotated) set_angles(angles.cos, angles.sin, work, &share->tile, share->job.start + group);
+    if (decode_only) find_rows_apart(task, share, group, replaced);
+    NO_UNROLL for (uint32_t at = group; at < next; at += count) {
+      Features loaded[ROWS_AT_ONCE];
+      float steps[ROWS_AT_ONCE];
+      UNROLL for (int r = 0; r < count; r++) {
+        load_columns(usual, columns, in + (at + r) * stride, loaded + r);
+        steps[r] = weights[at + r];
+      }
+      UNROLL for (int r = 0; r < count; r++) {
+        const uint32_t token = at + r;
+        const Floats step = splat_float(unit * inverse_weight(steps[r]));
+        Floats values[4][VECS];
+        feature_values(usual, columns, loaded + r, values);
+        EACH_CHANNEL_VEC(i, k) values[i][k] = fmadd(values[i][k], step, mean[i][k]);
+        if (rotated) rotate_row(&angles, values);
+        char* row = rows->addresses[token - group];
+        if (row) {
+          EACH_CHANNEL_VEC(i, k) *peak = max_magnitude(*peak, values[i][k]);
+          store_values(rows, row, access, values);
+        } else if (decode_only && token >= share->job.t0 && token < end) {
+          EACH_CHANNEL_LANE(i, l)
+            if (columns->at[i][OWNED(l)] >= 0 && !(LANE(replaced, l) >> (token - group) & 1))
+              outcome->digest += bits_of(LANE(values[i], l));
+        }
       }
     }
   }
 }
 
-// Stores the task's share of `in`, which points to the array's first feature in the block's first
-// row. `addresses` has room for GROUP pointers.
-INLINE Outcome store_features(const Task* task, const Share* share, const Real* in, int64_t stride,
-                              const Place* place, char** addresses) {
+// Stores the task's share of `source`. `addresses` has room for GROUP pointers.
+INLINE Outcome store_features(const Task* task, const Share* share, const Place* place,
+                              char** addresses) {
   const MixLaunch* launch = task->launch;
-  const Tkv2Work* work = &launch->work;
   const MixArray* array = share->array;
-  const MixBlock* block = task->block;
+  const uint32_t first = MAX(share->first_token, share->job.t0 / GROUP * GROUP);
+  const uint32_t end = MIN(share->first_token + launch->task_tokens, share->job.t1);
+  Outcome outcome = {0, 0};
+  if (first >= end) return outcome;
+  const int64_t stride = launch->source.stride;
+  const Real* in = first_row(task, launch->source, task->layer->row_column + array->column);
+  // In the usual layouts, a strip of lanes has consecutive columns.
+  prefetch_rows(in + 4 * share->first_lane + first * stride, stride, end - first);
   const Notes notes = open_notes(task, share->which);
-  Outcome outcome = {notes.step ? 0u : FAULT_STREAM, 0};
-  const uint32_t first = MAX(share->first_token, block->t0 / GROUP * GROUP);
-  const uint32_t end = MIN(share->first_token + TASK_TOKENS, block->t1);
-  if (!notes.step || first >= end) return outcome;
+  if (!notes.step) return outcome.faults = FAULT_STREAM, outcome;
   Columns columns;
   Rows rows;
   open_share_columns(&columns, task, share, in, stride);
-  open_rows(&rows, work, &share->tile, place, addresses, 0);
-  const float gain = work->decode_only ? 1 : place->gain / array->scale;
+  open_rows(&rows, &launch->work, &share->tile, place, addresses, 0);
+  const float gain = launch->work.decode_only ? 1 : place->gain / array->scale;
   Floats mean[4][VECS], peak = splat_float(0);
   EACH_CHANNEL_LANE(i, l) {
     const int32_t column = columns.at[i][OWNED(l)];
@@ -237,30 +271,16 @@ INLINE Outcome store_features(const Task* task, const Share* share, const Real* 
                        : notes.means  ? notes.means[column] * (notes.step * MIX_MEAN_UNIT) * gain
                                       : 0;
   }
-  Angles angles;
-  Uints replaced[VECS], digest[VECS];
-  EACH_VEC(k) digest[k] = splat(0);
-  if (array->rotated) set_angles(angles.step_cos, angles.step_sin, work, &share->tile, 1);
-  NO_UNROLL for (uint32_t group = first; group < end; group += GROUP) {
-    find_rows(&rows, work, &share->tile, group, &outcome.faults);
-    if (array->rotated) set_angles(angles.cos, angles.sin, work, &share->tile, block->start + group);
-    // A digest must know beforehand what is replaced. Stores are simply made again.
-    EACH_VEC(k) replaced[k] = splat(0);
-    NO_UNROLL for (uint32_t pass = 0; pass < 2; pass++) {
-      if (pass != work->decode_only) {
-        store_rows_apart(task, share, &notes, &rows, &columns, group, replaced, &outcome);
-      } else {
-        DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, work->decode_only, store_group, task, share,
-                        &rows, &columns, in, stride, group, notes.step * MIX_UNIT * gain, mean,
-                        &angles, replaced, &peak, digest);
-      }
-    }
-  }
-  EACH_LANE(l) outcome.digest += LANE(digest, l);
   // A mixed value's error is a sum of many, and stays within a few steps.
-  const float limit = largest_finite(place->dtype), largest = float_of(reduce_max(as_uints(peak)));
+  const float limit = largest_finite(place->dtype);
   const float overshoot = launch->mean ? limit * MAX_OVERSHOOT : 4 * notes.step * gain;
+  const int has_rows_apart = notes.first_count + notes.small_count > 0;
+  DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, launch->work.decode_only || !columns.paired,
+                  store_tokens, task, share, &rows, &columns, in, first, end,
+                  notes.step * MIX_UNIT * gain, mean, &peak, &outcome);
+  const float largest = float_of(reduce_max(as_uints(peak)));
   if (bits_of(largest) >= F32_INFINITY || overflows(largest, limit, overshoot))
     outcome.faults |= FAULT_OVERFLOW;
+  if (has_rows_apart) store_rows_apart(task, share, place, MAX(first, share->job.t0), end, &outcome);
   return outcome;
 }

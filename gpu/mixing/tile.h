@@ -10,6 +10,7 @@
 #define CLASS_BIAS 64    // added to a row's and to a column's class, so that neither is negative
 #define SHRINK_PARTS 64  // `shrink` counts in these parts of the step
 #define MAX_TILE_SHRINK 32
+#define DEPTH_UNIT 8  // rows
 #define ROW_GROUPS (MIX_BLOCK / MIX_STRIP)  // the rows' classes are coded 128 at a time
 
 // How 128 classes are coded: as their differences from `base`, all with one frequency table.
@@ -18,7 +19,7 @@ typedef struct {
 } ClassCode;
 
 typedef struct {
-  uint8_t shrink, live;  // as in MixClasses
+  uint8_t shrink, depths[MIX_TILE_STRIPS];  // as in MixClasses
   ClassCode rows[ROW_GROUPS], columns[MIX_TILE_STRIPS];
 } TileHeader;
 
@@ -49,6 +50,12 @@ INLINE TileExtent extent_of(const Task* task) {
                              basis ? MAX(reflectors_of(task->block), 1) : task->block->tokens};
   return extent;
 }
+
+// The basis's notes have this for each layer, so that a decoder can leave out products of zeros.
+typedef struct {
+  uint16_t strips;       // up to the last that has any row
+  uint16_t deep_strips;  // up to the last that has more than MIX_LEADING_ROWS
+} StripCounts;
 
 // Gives where the task's tile is among an encoder's `classes` and `parts`. The notes precede it.
 INLINE uint64_t part_number(const Task* task) {
@@ -86,4 +93,9 @@ INLINE int choose_tables(Model* model, Uints columns[4][VECS], uint32_t widest, 
 
 INLINE void use_one_table(Model* model, uint32_t table, uint32_t table_size) {
   EACH_CHANNEL_VEC(i, k) model->table[i][k] = splat(table * table_size * OFFSETS_PER_ENTRY);
+}
+
+INLINE void clear_rows(Real* out, int64_t stride, uint32_t first, uint32_t end) {
+  for (uint32_t row = first; row < end; row++)
+    EACH_CHANNEL_VEC(i, k) store_reals(out + row * stride + 32 * i, k, splat_float(0));
 }

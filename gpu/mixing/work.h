@@ -12,6 +12,7 @@ enum {
   MIX_STRIP = 128,      // columns that a tile codes side by side
   MIX_TILE_STRIPS = 3,  // the most strips in a tile
   MIX_REFLECTORS = 64,  // the most that a basis has
+  MIX_LEADING_ROWS = 64,  // the mixed rows that a full basis gathers the most variance in
   MIX_SINKS = 4,        // the first positions, which stay out of the mix
   // Matrices count in units of this many steps. Mixing 256 tokens can make a value so many times
   // larger, and it must still fit f16.
@@ -64,7 +65,10 @@ typedef struct {
 typedef struct {
   MixArray arrays[2];
   uint32_t width;   // its features, or MIX_BLOCK for the basis
-  uint32_t strips;  // how many the matrix of coefficients has room for
+  // How many strips the matrix of coefficients has room for, and how many of them are also to be
+  // filled in beyond the leading rows.
+  uint32_t strips, deep_strips;
+  uint32_t number;  // among all layers of the cache
   // Where its columns start in the matrices of rows, and in those of coefficients.
   uint32_t row_column, coefficient_column;
   uint32_t piece;       // for decoders: its number among a block's `pieces`
@@ -73,14 +77,14 @@ typedef struct {
 
 typedef struct {
   void* data;      // column 0 of the first block's first row
-  int64_t stride;  // between rows, in elements
+  int64_t stride, block_stride;  // between a block's rows, and between blocks, in elements
 } MixMatrix;
 
 // What quantising chose for a tile, and the entropy coder needs.
 typedef struct {
   uint8_t rows[256], columns[3][128];  // the classes, plus CLASS_BIAS
   uint8_t shrink;                      // the tile's step is the array's, less this many 64ths
-  uint8_t live;                        // a bit for each strip that is not all zeros
+  uint8_t depths[3];  // how many of each strip's leading rows are coded, in units of 8
 } MixClasses;
 
 // A tile, or a piece's directory and notes, as it waits in the heap to be packed.
@@ -99,10 +103,12 @@ typedef struct {
   const MixLayer* layers;
   uint32_t block_count, layer_count, units;
   uint32_t height;       // rows that a matrix has for each block; a multiple of 8
+  uint32_t task_tokens;  // that a task of MIX_GATHER or MIX_STORE takes; 64, 128 or 256
   uint32_t tile_strips;  // strips in a tile
   uint32_t first_place;  // the number of the launch's first Place (common/places.cuh)
   uint32_t* status;      // the faults, then the digest
   MixMatrix source, target;
+  MixMatrix integers;  // what the bases are stored as: [blocks][MIX_REFLECTORS][MIX_BLOCK]
   const float* mean;  // a profile's, for each feature; null without a profile
   float* weights;     // [blocks][MIX_BLOCK]: what each token is multiplied by; null stands for 1
   // Only decoders use these.
@@ -115,6 +121,8 @@ typedef struct {
   int64_t chunk_row_sizes;
   uint32_t chunk_tokens;
   uint32_t normalise;     // whether MIX_GATHER gives each channel a mean of 0 and a deviation of 1
+  uint32_t first_row_item;  // bytes for a value of the rows at position 0
+  float small_share;        // of TKV2's limit, under which a row is small
   uint32_t reflectors;    // the most that are worth their bits
   uint32_t block_parts;   // the parts of all of a block's pieces
   float step;             // with a profile; or else 0

@@ -35,13 +35,17 @@ INLINE uint32_t find_small_rows(const Task* task, const MixArray* array, const M
                                 uint32_t head, uint32_t first) {
   const MixLaunch* launch = task->launch;
   const float step = launch->step_per_spread * found->spread;
-  const float limit = found->small_limits[head] * (float)array->quads *
+  const float limit = found->small_limits[head] * (float)array->quads * launch->small_share *
                       MIN(TKV2_COARSE_STEP / launch->step_per_spread, 1);
   Uints small[VECS], zero[VECS];
   EACH_LANE(l) {
     const uint32_t token = first + l;
     LANE(small, l) = LANE(zero, l) = 0;
-    if (token >= task->block->tokens || task->block->start + token == 0) continue;
+    if (token >= task->block->tokens) continue;
+    if (task->block->start + token == 0) {
+      LANE(small, l) = launch->first_row_item == 1;
+      continue;
+    }
     const RowSize row = size_of_row(task, array, found, head, token);
     const float largest_unit = token < sinks_of(task->block) ? step / 8 : step / 2;
     LANE(zero, l) = !row.peak;
@@ -71,7 +75,9 @@ INLINE uint32_t survey_array(const Task* task, const MixArray* array, const Meas
       LANE(means, l) |= coarse_mean(found, c);
   }
   EACH_VEC(k) means[0] |= means[k];
-  return 2 * small + (reduce_or(means[0]) != 0);
+  const int has_first_rows = !task->block->start && task->launch->first_row_item == 2;
+  return ONE_SMALL_ROW * small + HAS_FIRST_ROWS * has_first_rows +
+         HAS_MEANS * (reduce_or(means[0]) != 0);
 }
 
 // Writes a row with `item` bytes a value, and gives where the next one goes.
@@ -103,16 +109,16 @@ INLINE void write_array(const Task* task, const MixArray* array, uint32_t conten
   const Measured found = measured(task, array);
   const Pair* pairs = task->launch->work.pairs + array->pairs;
   EACH_LANE(l)
-    for (uint32_t lane = l; contents & 1 && lane < array->heads * array->quads; lane += LANES)
+    for (uint32_t lane = l; contents & HAS_MEANS && lane < array->heads * array->quads; lane += LANES)
       EACH_CHANNEL_SELDOM(i) {
         const int32_t channel = channel_of(pairs + 2 * (lane % array->quads), i);
         if (channel >= 0)
           out[lane / array->quads * array->dim + channel] = coarse_mean(&found, 4 * lane + i);
       }
-  out += sections_of(task->block, array, contents).first_rows;
-  NO_UNROLL for (uint32_t head = 0; !task->block->start && head < array->heads; head++) out =
+  out += sections_of(array, contents).first_rows;
+  NO_UNROLL for (uint32_t head = 0; contents & HAS_FIRST_ROWS && head < array->heads; head++) out =
       write_row(task, array, &found, head, 0, 2, out);
-  NO_UNROLL for (uint32_t head = 0; contents / 2 && head < array->heads; head++) {
+  NO_UNROLL for (uint32_t head = 0; contents >= ONE_SMALL_ROW && head < array->heads; head++) {
     for (uint32_t first = 0; first < task->block->tokens; first += LANES)
       for (uint32_t small = find_small_rows(task, array, &found, head, first); small;
            small &= small - 1)
@@ -131,18 +137,19 @@ INLINE uint8_t* claim_notes(const Task* task, uint32_t bytes) {
   return (uint8_t*)part + directory;
 }
 
-// The basis's notes have a u16 for each layer: its strips, up to the last that is not all zeros.
 INLINE void write_strip_counts(const Task* task) {
   const MixLaunch* launch = task->launch;
-  uint16_t* counts = (uint16_t*)claim_notes(task, 2 * (launch->layer_count - 1));
+  StripCounts* counts =
+      (StripCounts*)claim_notes(task, sizeof(StripCounts) * (launch->layer_count - 1));
   const MixClasses* classes = launch->classes + (uint64_t)task->block_number * launch->block_parts;
   EACH_LANE(l)
-    for (uint32_t number = 1 + l; counts && number < launch->layer_count; number += LANES) {
-      const MixLayer* layer = launch->layers + number;
+    for (uint32_t number = l; counts && number + 1 < launch->layer_count; number += LANES) {
+      const MixLayer* layer = launch->layers + 1 + number;
       for (uint32_t strip = 0; strip < strips_in(layer); strip++) {
-        const uint32_t tile = strip / launch->tile_strips;
-        if (classes[layer->first_part + 1 + tile].live >> strip % launch->tile_strips & 1)
-          counts[number - 1] = strip + 1;
+        const MixClasses* tile = classes + layer->first_part + 1 + strip / launch->tile_strips;
+        const uint32_t rows = tile->depths[strip % launch->tile_strips] * DEPTH_UNIT;
+        if (rows) counts[number].strips = strip + 1;
+        if (rows > MIX_LEADING_ROWS) counts[number].deep_strips = strip + 1;
       }
     }
 }
@@ -159,7 +166,7 @@ INLINE void write_notes(const Task* task) {
     const MixArray* array = task->layer->arrays + which;
     const Measured found = measured(task, array);
     headers[which].step = found.step, headers[which].contents = survey_array(task, array, &found);
-    bounds[which + 1] = bounds[which] + sections_of(task->block, array, headers[which].contents).end;
+    bounds[which + 1] = bounds[which] + sections_of(array, headers[which].contents).end;
   }
   uint8_t* notes = claim_notes(task, bounds[arrays]);
   NO_UNROLL for (uint32_t which = 0; notes && which < arrays; which++) {

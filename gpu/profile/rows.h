@@ -1,11 +1,10 @@
-// The last stage of decoding with a profile: row = RoPE(product * step + mean) * gain.
+// The last stage of decoding a profile's unmixed stream: row = RoPE(product * step + mean) * gain.
 //
 // The products are rows of features (`ProfileRows` in tkv2/jobs.h), and each token has its own
 // step. The row at position 0 is replaced by one that was stored apart. The work is cut into TKV2's
 // jobs and tiles, and written against its vector layer (tkv2/tile.h). Only tokens [t0, t1) of a job
-// are read or stored. The reference is in tests/profile/test_profile.py.
+// are read or stored. The reference is in tests/profile/test_unmixed.py.
 #pragma once
-#include "common/small_rows.h"
 #include "tkv2/rows.h"
 
 #ifdef __CUDACC__
@@ -80,8 +79,6 @@ INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const
       }
       if (UNLIKELY(work->decode_only))
         EACH_LANE(l) {
-          const uint32_t head = (tile.first_lane + l) / job->quads, row = job->row + token;
-          if (find_small_row(from->small, job->place, head, row) == row) continue;
           EACH_CHANNEL_SELDOM(i)
             if (rows.at[i][OWNED(l)] != NO_CHANNEL) outcome.digest += bits_of(LANE(values[i], l));
         }

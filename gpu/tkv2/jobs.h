@@ -126,7 +126,6 @@ typedef struct {
   const float* steps;                // [t1 - t0]
   int64_t row_stride, first_column;  // in elements; column 0 of `rows` is feature `first_column`
   uint32_t sequences, features;
-  SmallRows small;  // a decode-only run leaves these out of its digest
 } ProfileRows;
 
 // A GPU launch, for jobs [first_job, end_job), which have tiles [first_tile, end_tile).

@@ -1,12 +1,12 @@
 """Brings the pieces that a decoder needs to its device, and has their checksums checked."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvcodec.coding.options import DecodingOptions
-from kvcodec.coding.uploads import Upload, copies_of, cut_uploads, is_one_upload
+from kvcodec.coding.uploads import Upload, copies_of, is_one_upload
 from kvcodec.container.pieces import NeededPieces, StoredRun, require_checksums, verify_pieces
 from kvcodec.container.selection import Selection
 from kvcodec.runtime import cuda
@@ -64,12 +64,12 @@ class PieceUploads:
     """Copies the pieces to a GPU, where they lie back to back.
 
     A reusable decoder keeps them all there. Otherwise large bytes pass through a ring of buffers,
-    in up to `max_uploads` parts, so that each upload overlaps the decoding of the one before it.
+    in parts, so that each upload overlaps the decoding of the one before it.
     The first copy starts at once. Upload the decoder's tables next, and then call `settle`.
 
     Args:
         offsets: where each piece starts, and lastly their size.
-        job_offsets: for each of the decoder's jobs, where the first piece that it needs starts.
+        cut: cuts the decoder's `jobs` into uploads, if there are to be several.
     """
 
     def __init__(
@@ -78,8 +78,8 @@ class PieceUploads:
         selection: Selection,
         needed: NeededPieces,
         offsets: Integers,
-        job_offsets: Integers,
-        max_uploads: int,
+        cut: Callable[[], list[Upload]],
+        jobs: int,
         options: DecodingOptions,
     ) -> None:
         self._gpu, self._needed, self._offsets, self._options = gpu, needed, offsets, options
@@ -90,9 +90,9 @@ class PieceUploads:
             size, raw_size, verify=options.verify, reusable=options.reusable
         )
         if self._is_whole:
-            self.uploads = [Upload(0, len(job_offsets), start=0, end=size)]
+            self.uploads = [Upload(0, jobs, start=0, end=size)]
         else:
-            self.uploads = cut_uploads(job_offsets, size, max_uploads)
+            self.uploads = cut()
             if options.verify:
                 verify_pieces(selection, needed, options.threads)
         room = max(upload.end - upload.start for upload in self.uploads)
@@ -121,14 +121,20 @@ class PieceUploads:
 
         The work on an upload must be queued before the next is asked for.
         """
-        self._fill_ring()
         for index, upload in enumerate(self.uploads):
             if self._arrived:
                 self._gpu.stream.wait_event(self._arrived[index])
             yield self._ring[index % UPLOAD_BUFFERS] - upload.start
+            self._fill_ring()
             if index + UPLOAD_BUFFERS < len(self.uploads):
                 self._copying.wait_stream(self._gpu.stream)
                 self._send(index + UPLOAD_BUFFERS)
+
+    def addresses(self) -> Integers:
+        """Returns where each piece lies. There must be a buffer for every upload."""
+        starts = [upload.start for upload in self.uploads]
+        upload = np.searchsorted(starts, self._offsets[:-1], side="right") - 1
+        return self._offsets[:-1] + (np.array(self._ring) - starts)[upload]
 
     def _copy(self, index: int, stream: int) -> None:
         buffer = self._ring[index % UPLOAD_BUFFERS]

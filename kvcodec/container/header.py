@@ -19,7 +19,6 @@ from kvcodec.container.spans import Spans
 from kvcodec.container.transforms import (
     MIXED_TOKENS,
     MixRecord,
-    ProfileRecord,
     TransformRecord,
     record_from_json,
 )
@@ -214,8 +213,7 @@ def _header_from(entries: object) -> Header:
             if isinstance(transform, MixRecord) and piece_tokens != MIXED_TOKENS:
                 raise KVCodecError(f"mixed pieces have {MIXED_TOKENS} tokens")
             small_rows = "small_rows" in rest
-            may_have_them = codec == "tkv1" or isinstance(transform, ProfileRecord)
-            if small_rows and not (rest["small_rows"] is True and may_have_them):
-                raise KVCodecError("small_rows is true or absent, and goes with tkv1 or a profile")
+            if small_rows and not (rest["small_rows"] is True and codec == "tkv1"):
+                raise KVCodecError("small_rows is true or absent, and goes with tkv1")
             return Header(codec, setting, piece_tokens, layout, transform, origin, small_rows)
     raise KVCodecError("its fields are not those of this version; a newer kvcodec may know them")

@@ -29,7 +29,7 @@ class StoredRun(NamedTuple):
 class NeededPieces(NamedTuple):
     """The pieces that a selection needs. Their *numbers* count through all its chunks."""
 
-    numbers: Integers  # rising
+    numbers: Integers  # in the order in which they are brought to the decoder
     chunk_starts: list[int]  # the number of each chunk's first piece, and lastly the count of all
     runs: list[StoredRun]
     run_starts: Integers  # where each run starts in `numbers`, and lastly the length of that

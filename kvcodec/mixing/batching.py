@@ -50,7 +50,7 @@ def max_block_bytes(layers: Layers, height: int, tile_strips: int) -> int:
     heads, dims = arrays["heads"].astype(np.int64), arrays["dim"].astype(np.int64)
     notes = (heads * (height + 3) * (dims + 12)).sum() + _NOTES_BYTES * len(layers.table)
     tiles = tile_room(height, tile_strips) * layers.tiles.sum()
-    return int(notes + tiles + layers.directory_bytes.sum() + 2 * layers.count)
+    return int(notes + tiles + layers.directory_bytes.sum() + 4 * layers.count)
 
 
 def max_bytes(header: Header) -> int:

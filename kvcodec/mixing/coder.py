@@ -50,6 +50,8 @@ def _rate(error: float) -> Rate:
         step=0,
         step_per_spread=min(step_for_error(error, _STEP_SHARE), 2.0**100),
         allowed_error=(_ALLOWED_EXCESS / _STEP_SHARE) ** 2 / 12,
+        first_row_item=2,
+        small_share=1,
         likely_bits=min(max(math.log2(1.2 / error), 0) + _MARGIN_BITS, 16),
     )
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from kvcodec.container.writer import Payload
-from kvcodec.mixing.stages import Batch, Matrix, Stages, described, out_of_memory
+from kvcodec.mixing.stages import Batch, Matrix, Stages, out_of_memory
 from kvcodec.mixing.tables import BLOCK, REFLECTORS, STRIP
 from kvcodec.runtime.arithmetic import ceil_div, round_up
 from kvcodec.runtime.arrays import Records, address_of
@@ -76,23 +76,23 @@ class CpuStages(Stages):
         for faults, digest in self._crew.run(run_tasks, jobs):
             self._faults, self._digest = self._faults | faults, self._digest + digest
 
-    def build_bases(self, batch: Batch, integers: Matrix) -> None:
+    def build_bases(self, batch: Batch) -> None:
         target = {"data": address_of(batch.bases)}
-        batch.run(lib.MIX_BUILD_BASIS, source=described(integers), target=target)
+        batch.run(lib.MIX_BUILD_BASIS, target=target)
 
     def mix(self, batch: Batch, source: Matrix, target: Matrix, *, inverse: bool) -> None:
         batch.run(
             lib.MIX_REFLECT,
             units=ceil_div(source.shape[1], LANES),
-            source=described(source),
-            target=described(target),
+            source=batch.described(source),
+            target=batch.described(target),
             scratch=address_of(batch.bases),
             inverse=inverse,
         )
 
     def add_to_gram(self, batch: Batch, rows: Matrix, gram: Matrix, share: float) -> None:
         layer = new_struct("MixLayer", width=rows.shape[1])
-        matrices = {"source": described(rows), "target": described(gram)}
+        matrices = {"source": batch.described(rows), "target": batch.described(gram)}
         units = ceil_div(batch.height, LANES)
         batch.run(lib.MIX_GRAM, range(1), units, None, address_of(layer), **matrices)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import cast
 
 import torch
 
 from kvcodec.container.writer import Payload
 from kvcodec.mixing.products import add_product, product
-from kvcodec.mixing.stages import Batch, Matrix, Stages, described
+from kvcodec.mixing.stages import Batch, Matrix, Stages
 from kvcodec.mixing.tables import BLOCK, REFLECTORS
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div, round_up
@@ -29,6 +30,7 @@ _KERNELS = {
     lib.MIX_STORE: ("decode", "store"),
 }
 _WARPS, _BLOCK_WARPS = 8, 32  # in a thread block, if a task takes a warp or the whole block
+_ROW_WARPS = 20  # nearly all that a processor holds of the kernels that gather and store
 _COLUMN_BYTES = 4 * BLOCK
 # The dynamic shared memory of the stages whose tasks take a thread block each.
 _BLOCK_TASKS = {
@@ -39,13 +41,13 @@ _BLOCK_TASKS = {
 
 
 class CudaStages(Stages):
-    item, row_tasks = 2, 4  # the latter follows from TASK_TOKENS in gpu/mixing/rows.h
-    basis_elements = BLOCK * BLOCK
+    item, basis_elements = 2, BLOCK * BLOCK
 
     def __init__(self, gpu: DeviceWork, *, lasting: bool) -> None:
         """If `lasting`, all memory lasts as long as `gpu`, and may be used on any stream."""
         self.gpu, self.device, self._card = gpu, gpu.device, cuda.gpu(gpu.device)
         self._allocate = gpu.allocate if lasting else gpu.temporary
+        self.row_tasks = self._card.processors * _ROW_WARPS
         self.stream: int = gpu.stream.cuda_stream
 
     def kernel(self, stage: int) -> cuda.Kernel:
@@ -95,14 +97,15 @@ class CudaStages(Stages):
         else:
             self.gpu.launch_for(places, self.kernel(stage), grid, self.stream, launch)
 
-    def build_bases(self, batch: Batch, integers: Matrix) -> None:
+    def build_bases(self, batch: Batch) -> None:
         units, target = ceil_div(batch.height, _BLOCK_WARPS), {"data": address_of(batch.bases)}
-        batch.run(lib.MIX_BUILD_BASIS, units=units, source=described(integers), target=target)
+        batch.run(lib.MIX_BUILD_BASIS, units=units, target=target)
 
     def mix(self, batch: Batch, source: Matrix, target: Matrix, *, inverse: bool) -> None:
-        bases = as_tensor(batch.bases)[: batch.rows * batch.height]
-        bases = bases.view(batch.count, batch.height, batch.height)
-        product(bases.mT if inverse else bases, _by_block(batch, source), _by_block(batch, target))
+        height = batch.height
+        strides = (height * height, 1, height) if inverse else (height * height, height, 1)
+        bases = cast(torch.Tensor, batch.bases).as_strided((batch.count, height, height), strides)
+        product(bases, _by_block(batch, source), _by_block(batch, target))
 
     def add_to_gram(self, batch: Batch, rows: Matrix, gram: Matrix, share: float) -> None:
         each = _by_block(batch, rows)
@@ -110,4 +113,8 @@ class CudaStages(Stages):
 
 
 def _by_block(batch: Batch, matrix: Matrix) -> torch.Tensor:
-    return as_tensor(matrix).unflatten(0, (batch.count, batch.height))
+    rows, (stride, _) = cast(torch.Tensor, matrix), cast(torch.Tensor, matrix).stride()
+    strides = (
+        (stride, batch.count * stride, 1) if batch.by_row else (batch.height * stride, stride, 1)
+    )
+    return rows.as_strided((batch.count, batch.height, rows.shape[1]), strides)

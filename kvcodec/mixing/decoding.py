@@ -5,6 +5,7 @@ the mix is undone, and the rows are stored. A profile's subclass puts its produc
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -12,16 +13,17 @@ from kvcodec.coding.decoder import Decoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.pieces import HostPieces, PieceUploads
 from kvcodec.coding.placement import slot_map
+from kvcodec.coding.uploads import cut_uploads
 from kvcodec.container.pieces import piece_sizes
 from kvcodec.container.selection import Selection
 from kvcodec.container.transforms import MixRecord
 from kvcodec.layout import Layout
 from kvcodec.mixing.cpu import CpuStages
 from kvcodec.mixing.selecting import selected
-from kvcodec.mixing.stages import Batch, BatchRoom, Matrix, Stages, described
+from kvcodec.mixing.stages import Batch, BatchRoom, Matrix, Stages
 from kvcodec.mixing.tables import BLOCK, STRIP, groups_of
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.arrays import Integers, Records
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import fill, lib, new_struct, struct_dtype
 from kvcodec.runtime.threads import Progress
@@ -31,11 +33,12 @@ from kvcodec.tkv2.cuda_decoding import family_on
 # On a GPU, each of the two matrices holds this share of the selected values, within these bounds.
 _GPU_SHARE, _MIN_GPU_VALUES, _MAX_GPU_VALUES = 1 / 8, 1 << 23, 1 << 26
 _THREAD_VALUES = 1 << 19  # On the CPU, so many for each thread, which then stay near the processor.
+_MAX_UPLOADS = 11  # The last one's decoding overlaps nothing, but small ones leave a GPU idle.
 _PIECE_BYTES = struct_dtype("MixPiece").itemsize
 
 
 class BlockDecoder(Decoder):
-    max_uploads = 8  # The last one's decoding overlaps nothing, but small ones leave a GPU idle.
+    by_row = False  # as for a `Batch`
 
     def __init__(
         self, selection: Selection, options: DecodingOptions, profile: Layout | None = None
@@ -45,30 +48,29 @@ class BlockDecoder(Decoder):
         sizes, each = piece_sizes(selection, chosen.needed), len(chosen.layers.table)
         offsets = chosen.offsets_for(sizes)
         self._gpu: DeviceWork | None = None
+        self._ranges = [range(len(chosen.blocks))]  # of the blocks in each upload
         self.stages: Stages
         self._pieces: HostPieces | PieceUploads
         if options.device == "cpu":
             self.stages = self._cpu = CpuStages(options.threads)
             self._pieces = HostPieces(selection, chosen.needed, offsets, options)
             offsets, table = self._pieces.offsets, family.decoding_table(False).ctypes.data
-            self._ranges = [range(len(chosen.blocks))]
         else:
             from kvcodec.mixing.cuda import CudaStages
 
             self._gpu = gpu = DeviceWork(options.device, len(selection.arrays))
             self.stages = self._cuda = CudaStages(gpu, lasting=True)
-            self._pieces = PieceUploads(
-                gpu, selection, chosen.needed, offsets, offsets[:-1:each], self.max_uploads, options
+            offsets, table = (
+                self._upload(gpu, selection, offsets, options),
+                family_on(options.device, False).data_ptr(),
             )
-            offsets, table = offsets[:-1], family_on(options.device, False).data_ptr()
-            self._ranges = [range(each.first_job, each.end_job) for each in self._pieces.uploads]
         self._batch_blocks = 1
         self.groups: list[range] = []
         if len(chosen.blocks):
             budget = max(options.gpu_bytes - self._pieces.gpu_bytes, options.gpu_bytes // 2)
             self._batch_blocks = self._make_room(selection, max(map(len, self._ranges)), budget)
         self._room = BatchRoom(self.stages, self._batch_blocks)
-        pieces = np.stack([offsets, sizes], 1)
+        pieces = np.stack([offsets, sizes], 1)[chosen.order]
         addresses = self.stages.upload(
             [chosen.blocks, self.layers.table, self.layers.pairs, pieces]
         )
@@ -87,6 +89,18 @@ class BlockDecoder(Decoder):
             for stage in (lib.MIX_DECODE_TILES, lib.MIX_BUILD_BASIS, lib.MIX_STORE):
                 self._cuda.kernel(stage)  # A CUDA graph cannot load one.
             self._pieces.settle(selection)
+
+    def _upload(
+        self, gpu: DeviceWork, selection: Selection, offsets: Integers, options: DecodingOptions
+    ) -> Integers:
+        """Starts the uploads. Returns where each piece lies, counted from its upload's base."""
+        blocks, needed = len(self.chosen.blocks), self.chosen.needed
+        cut = partial(
+            cut_uploads, offsets[: -1 : len(self.layers.table)], int(offsets[-1]), _MAX_UPLOADS
+        )
+        self._pieces = pieces = PieceUploads(gpu, selection, needed, offsets, cut, blocks, options)
+        self._ranges = [range(each.first_job, each.end_job) for each in pieces.uploads]
+        return offsets[:-1]
 
     def _make_room(self, selection: Selection, most_blocks: int, budget: int) -> int:
         """Sets `groups`, and makes the matrices. Returns how many blocks a batch can have.
@@ -122,40 +136,47 @@ class BlockDecoder(Decoder):
             self._run(launch, places, progress)
 
     def _run(self, launch: Records, places: Records, progress: Progress | None) -> None:
-        done, groups = 0, len(self.groups)
-        for batch in self._batches(launch):
-            batch.run(lib.MIX_DECODE_TILES, target=described(batch.integers))
-            self.stages.build_bases(batch, batch.integers)
-            for group in self.groups:
-                self._restore(batch, group, places)
-                done += batch.count
-                if progress:
-                    progress(done, groups * len(self.chosen.blocks))
-
-    def _batches(self, launch: Records) -> Iterator[Batch]:
-        for base, blocks in zip(self._pieces.arrivals(), self._ranges, strict=True):
-            fill(launch, work={"bytes": base})
+        done, total = 0, len(self.groups) * len(self.chosen.blocks)
+        for blocks in self._arrived(launch):
             for first in range(0, len(blocks), self._batch_blocks):
                 own = blocks[first : first + self._batch_blocks]
-                batch = Batch(self.stages, self._room, self.layers, launch, own)
+                batch = Batch(self.stages, self._room, self.layers, launch, own, by_row=self.by_row)
                 batch.launch["pieces"] += own.start * len(self.layers.table) * _PIECE_BYTES
-                yield batch
+                for group in self.groups:
+                    self._restore(batch, group, places)
+                    done += batch.count
+                    if progress:
+                        progress(done, total)
+
+    def _arrived(self, launch: Records) -> Iterator[range]:
+        """Yields the blocks of each upload, and points `launch` at their bytes."""
+        for base, blocks in zip(self._pieces.arrivals(), self._ranges, strict=True):
+            fill(launch, work={"bytes": base})
+            yield blocks
 
     def _restore(self, batch: Batch, group: range, places: Records) -> None:
-        self.store(batch, group, self.decode_tiles(batch, group), places)
+        self.store(batch, group, self._coefficients_of(batch, group), places)
 
-    def decode_tiles(self, batch: Batch, group: range) -> Matrix:
-        mixed = batch.matrix(self._coefficients, self.layers.columns(group))
-        target = described(mixed, self.layers.table["coefficient_column"][group.start])
-        batch.run(lib.MIX_DECODE_TILES, group, batch.tiles(group), target=target)
-        return mixed
+    def _coefficients_of(self, batch: Batch, group: range) -> Matrix:
+        matrix = batch.matrix(self._coefficients, self.layers.columns(group))
+        column = self.layers.table["coefficient_column"][group.start]
+        self.decode_tiles(batch, group, batch.described(matrix, column))
+        return matrix
+
+    def decode_tiles(self, batch: Batch, group: range, target: dict[str, int]) -> None:
+        """The first group brings the bases along, since a launch of their own would take as long."""
+        is_first = group.start == 1
+        entries = range(group.stop) if is_first else group
+        batch.run(lib.MIX_DECODE_TILES, entries, batch.tiles(entries), target=target)
+        if is_first:
+            self.stages.build_bases(batch)
 
     def store(self, batch: Batch, group: range, mixed: Matrix, places: Records) -> None:
         """Undoes the mix of a group's rows, and stores them."""
         rows = batch.matrix(self.unmixed, mixed.shape[1])
         self.stages.mix(batch, mixed, rows, inverse=True)
-        source = described(rows, self.layers.table["row_column"][group.start])
-        batch.run(lib.MIX_STORE, group, batch.shares(group), places, source=source)
+        source = batch.described(rows, self.layers.table["row_column"][group.start])
+        batch.run_on_rows(lib.MIX_STORE, group, places, source=source)
 
     def take_status(self) -> list[int]:
         return self._gpu.take_status() if self._gpu else self._cpu.take_status()
@@ -165,4 +186,4 @@ class BlockChecker(BlockDecoder):
     """Decodes every tile and checks the notes, which needs no profile. It stores nothing."""
 
     def _restore(self, batch: Batch, group: range, places: Records) -> None:
-        self.decode_tiles(batch, group)
+        self._coefficients_of(batch, group)

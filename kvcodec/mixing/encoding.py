@@ -17,7 +17,7 @@ import numpy as np
 from kvcodec.coding.placement import slot_map
 from kvcodec.container import Run, checksum
 from kvcodec.mixing.stages import Batch, BatchRoom, Matrix, Stages, described
-from kvcodec.mixing.tables import BASIS, BLOCK, REFLECTORS, STRIP, Layers, groups_of, starts_of
+from kvcodec.mixing.tables import BLOCK, REFLECTORS, STRIP, Layers, groups_of, starts_of
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers, Records, address_of
 from kvcodec.runtime.device import DeviceBytes
@@ -34,11 +34,13 @@ _PART_BYTES = sum(struct_dtype(name).itemsize for name in ("MixClasses", "MixPar
 
 
 class Rate(NamedTuple):
-    """How finely to code. The first three are the fields of MixLaunch."""
+    """How finely to code. All but the last are fields of MixLaunch."""
 
     step: float
     step_per_spread: float
     allowed_error: float
+    first_row_item: int
+    small_share: float
     likely_bits: float  # for each value; a batch that needs more is coded again
 
 
@@ -168,8 +170,7 @@ class BlockEncoder:
     def _encode(self, blocks: Records, rate: Rate) -> None:
         self.stages.overwrite(self._blocks, blocks)
         self._results[: self._flags] = 0
-        fill(self.launch, step=rate.step, step_per_spread=rate.step_per_spread)
-        fill(self.launch, allowed_error=rate.allowed_error)
+        fill(self.launch, **dict(zip(rate._fields[:-1], rate, strict=False)))
         self._batch = batch = Batch(
             self.stages, self._room, self.layers, self.launch, range(len(blocks))
         )
@@ -204,29 +205,29 @@ class BlockEncoder:
         return Run(view, sizes.tolist(), [checksum(view[start:end]) for start, end in bounds])
 
     def _code_bases(self, batch: Batch) -> None:
-        stages, integers = self.stages, batch.integers
+        stages = self.stages
         gram = batch.matrix(self._gram, BLOCK)
         gram[:] = 0
         share = 1 / int(self._sample["width"].sum())
         for _, rows in self.samples(batch, normalise=True):
             stages.add_to_gram(batch, rows, gram, share)
         weights = address_of(batch.weights) if self._weigh(batch) else 0
-        found = {"source": described(gram), "target": described(integers)}
-        batch.run(lib.MIX_FIND_BASIS, weights=weights, **found)
-        stages.build_bases(batch, integers)
-        quantised = described(stages.matrix(self._gram, len(integers), BLOCK))
-        batch.run(lib.MIX_QUANTISE, source=described(integers), target=quantised)
-        batch.run(lib.MIX_ENCODE_TILES, BASIS, source=quantised)
+        batch.run(lib.MIX_FIND_BASIS, weights=weights, source=batch.described(gram))
+        stages.build_bases(batch)
+        integers = described(batch.integers, REFLECTORS)
+        copy = described(stages.matrix(self._gram, len(batch.integers), BLOCK), REFLECTORS)
+        batch.run(lib.MIX_QUANTISE, source=integers, target=copy)  # which chooses their classes
+        batch.run(lib.MIX_ENCODE_TILES, source=integers)
 
     def samples(self, batch: Batch, **fields: object) -> Iterator[tuple[int, Matrix]]:
         """Gathers the sampled layers, a group at a time. Yields its first column, and its rows."""
-        table, units = self._sample, batch.shares(range(1, len(self.layers.table)))
+        table = self._sample
         for first in range(0, len(table), len(self.groups[0])):
             layers = range(first, min(first + len(self.groups[0]), len(table)))
             column = int(table["row_column"][first])
             rows = batch.matrix(self.spare, int(table["width"][first : layers.stop].sum()))
-            own = {"target": described(rows, column), "weights": 0, **fields}
-            batch.run(lib.MIX_GATHER, layers, units, None, self._sample_address, **own)
+            own = {"target": batch.described(rows, column), "weights": 0, **fields}
+            batch.run_on_rows(lib.MIX_GATHER, layers, None, self._sample_address, **own)
             yield column, rows
 
     def _weigh(self, batch: Batch) -> bool:
@@ -237,14 +238,14 @@ class BlockEncoder:
         """Gathers the rows of a group of layers, and mixes them."""
         rows = batch.matrix(self.spare, target.shape[1])
         column = self.layers.table["row_column"][group.start]
-        batch.run(lib.MIX_GATHER, group, batch.shares(group), target=described(rows, column))
+        batch.run_on_rows(lib.MIX_GATHER, group, target=batch.described(rows, column))
         self.stages.mix(batch, rows, target, inverse=False)
 
     def _code_layers(self, batch: Batch, group: range) -> None:
         columns, first = self.layers.columns(group), self.layers.table["row_column"][group.start]
         mixed, quantised = (batch.matrix(each, columns) for each in (self._mixed, self.spare))
         self.mix_into(batch, group, mixed)
-        source, target = described(mixed, first), described(quantised, first)
+        source, target = batch.described(mixed, first), batch.described(quantised, first)
         batch.run(lib.MIX_QUANTISE, group, batch.tiles(group), source=source, target=target)
         scratch = address_of(self._mixed)
         batch.run(lib.MIX_ENCODE_TILES, group, batch.tiles(group), source=target, scratch=scratch)

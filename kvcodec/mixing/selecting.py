@@ -12,27 +12,36 @@ from kvcodec.errors import damaged
 from kvcodec.layout import Layout
 from kvcodec.mixing.stages import height_for
 from kvcodec.mixing.tables import Layers, blocks_of, layers_of
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers, Records
 from kvcodec.runtime.native import fill, lib
 from kvcodec.tkv2.encoding import MAX_PIECE_BYTES
 
-_NOTE_HEADER_BYTES = 8
+_NOTE_HEADER_BYTES, _STRIP_COUNT_BYTES = 8, 4
+_EARLY_SHARE = (
+    4  # A profile's first layers, which keep a GPU busy while the rest arrive, are a quarter.
+)
 
 
 class Selected(NamedTuple):
-    """The needed pieces are the basis and the `layers` of each of the `blocks`, in that order."""
+    """The needed pieces are the basis and the `layers` of each of the `blocks`.
+
+    They are brought block by block. A profile's products need many blocks at once, so there the
+    first few pieces of every block come first.
+    """
 
     blocks: Records
     layers: Layers
     needed: NeededPieces
-    min_sizes: Integers  # of a block's pieces
+    order: Integers  # [blocks, entries of `layers`]: where each piece comes among the needed
+    early: int  # how many of each block's pieces come first
+    min_sizes: Integers  # of each needed piece
     height: int
 
     def offsets_for(self, sizes: Integers) -> Integers:
         """Returns where each piece starts if they lie back to back, and lastly where they end."""
-        too_small = sizes.reshape(-1, len(self.min_sizes)) < self.min_sizes
         # The mask refuses a size that is too large, or not aligned.
-        if np.count_nonzero(too_small) or np.count_nonzero(sizes & ~MAX_PIECE_BYTES):
+        if np.count_nonzero(sizes < self.min_sizes) or np.count_nonzero(sizes & ~MAX_PIECE_BYTES):
             raise damaged("a piece's size cannot be that of the values it claims")
         offsets = np.zeros(len(sizes) + 1, np.int64)
         np.add.accumulate(sizes, out=offsets[1:])
@@ -68,23 +77,34 @@ def selected(selection: Selection, profile: Layout | None) -> Selected:
     chunk_starts = [0, *accumulate(header.piece_count for header in headers)]
 
     notes = _NOTE_HEADER_BYTES * (layers.table["arrays"]["heads"] > 0).sum(1)
-    notes[0] = 2 * len(whole.keys)
+    notes[0] = _STRIP_COUNT_BYTES * len(whole.keys)
     height = height_for(int(blocks["tokens"].max(initial=1)))
-    needed = NeededPieces.of(pieces.ravel(), chunk_starts)
-    return Selected(blocks, layers, needed, layers.directory_bytes + notes, height)
+    early = 1 + (ceil_div(layers.count, _EARLY_SHARE) if profile else layers.count)
+
+    def in_order(of_pieces: Integers) -> Integers:
+        return np.concatenate([of_pieces[:, :early].ravel(), of_pieces[:, early:].ravel()])
+
+    order = in_order(np.arange(pieces.size).reshape(pieces.shape)).argsort().reshape(pieces.shape)
+    min_sizes = in_order(np.broadcast_to(layers.directory_bytes + notes, pieces.shape))
+    needed = NeededPieces.of(in_order(pieces), chunk_starts)
+    return Selected(blocks, layers, needed, order, early, min_sizes, height)
 
 
-def strips_in_use(selection: Selection, chosen: Selected) -> Integers:
-    """Reads how many strips each layer needs, at most, in any of the blocks.
+def with_strips_in_use(selection: Selection, chosen: Selected) -> Layers:
+    """Returns the layers with room for just the strips that the blocks' notes say they need.
 
-    The counts are not trusted: a tile that has a strip beyond them is refused when it is decoded.
+    The counts are not trusted: a tile that goes beyond them is refused when it is decoded.
     """
-    layers, starts = chosen.layers, chosen.needed.chunk_starts
-    skipped = int(layers.directory_bytes[0])
-    firsts = chosen.needed.numbers[:: len(layers.table)].tolist()
+    layers, starts = chosen.layers.copy(), chosen.needed.chunk_starts
+    extent = (int(layers.directory_bytes[0]), _STRIP_COUNT_BYTES * layers.count)
+    bases = chosen.needed.numbers[chosen.order[:, 0]].tolist()
     notes = [
-        selection.containers[chunk].part_of(first - starts[chunk], skipped, 2 * layers.count)
-        for chunk, first in zip(chosen.blocks["chunk"].tolist(), firsts, strict=True)
+        selection.containers[chunk].part_of(basis - starts[chunk], *extent)
+        for chunk, basis in zip(chosen.blocks["chunk"].tolist(), bases, strict=True)
     ]
-    counts = np.concatenate(notes).view("<u2").reshape(len(notes), -1).max(0)
-    return np.clip(counts, 1, layers.table["strips"][1:]).astype(np.int64)
+    strips, deep_strips = np.concatenate(notes).view("<u2").reshape(len(notes), -1, 2).max(0).T
+    strips = np.minimum(np.maximum(strips, 1), layers.table["strips"][1:])
+    fill(
+        layers.table[1:], strips=strips, deep_strips=np.minimum(np.maximum(deep_strips, 1), strips)
+    )
+    return layers

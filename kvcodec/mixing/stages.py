@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # A NumPy array of f32 on the CPU, or a tensor of f16 on a GPU. Buffers are of int32 on either.
 Matrix: TypeAlias = "np.ndarray[Any, Any] | torch.Tensor"
+_MIN_TASK_TOKENS = 64
 _BLOCK_BYTES, _LAYER_BYTES = (struct_dtype(name).itemsize for name in ("MixBlock", "MixLayer"))
 
 
@@ -27,7 +28,7 @@ class Stages(ABC):
 
     Attributes:
         item: the bytes of a matrix's element.
-        row_tasks: how many tasks gather, or store, a strip of lanes over a block.
+        row_tasks: about how many tasks that gather or store rows it can run at once.
         basis_elements: how many a block's basis takes once it is built.
     """
 
@@ -73,8 +74,8 @@ class Stages(ABC):
         """Queues a stage. Only MIX_STORE takes `places`."""
 
     @abstractmethod
-    def build_bases(self, batch: "Batch", integers: Matrix) -> None:
-        """Fills the batch's `bases` and its weights."""
+    def build_bases(self, batch: "Batch") -> None:
+        """Fills the batch's `bases` and its weights, from its `integers`."""
 
     @abstractmethod
     def mix(self, batch: "Batch", source: Matrix, target: Matrix, *, inverse: bool) -> None:
@@ -102,11 +103,12 @@ def as_matrix(tensor: "torch.Tensor") -> Matrix:
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
-def described(matrix: Matrix, first_column: int = 0) -> dict[str, int]:
-    """Returns the fields of a MixMatrix, for a matrix whose column 0 is `first_column`."""
-    item = matrix.itemsize
-    stride = matrix.strides[0] // item if isinstance(matrix, np.ndarray) else matrix.stride(0)
-    return {"data": (address_of(matrix) - item * int(first_column)) % 2**64, "stride": stride}
+def described(matrix: Matrix, height: int) -> dict[str, int]:
+    """Returns the fields of a MixMatrix, for a matrix that has `height` rows of each block in turn."""
+    stride = (
+        matrix.strides[0] // matrix.itemsize if isinstance(matrix, np.ndarray) else matrix.stride(0)
+    )
+    return {"data": address_of(matrix), "stride": stride, "block_stride": height * stride}
 
 
 class BatchRoom:
@@ -124,19 +126,29 @@ class Batch:
     Attributes:
         launch: a MixLaunch with all that does not change between the stages.
         height: the rows that a matrix has for each block.
+        by_row: whether a matrix has row 0 of all blocks first, and not all rows of block 0.
         integers: what the blocks' bases are stored as.
     """
 
     def __init__(
-        self, stages: Stages, room: BatchRoom, layers: Layers, launch: Records, blocks: range
+        self,
+        stages: Stages,
+        room: BatchRoom,
+        layers: Layers,
+        launch: Records,
+        blocks: range,
+        *,
+        by_row: bool = False,
     ) -> None:
         """`launch` points to the tables of all blocks and layers, of which it takes `blocks`."""
         self.stages, self.layers, self.count = stages, layers, len(blocks)
         self.height: int = launch["height"].item()
+        self.by_row = by_row
         self.rows = self.count * self.height
         self.bases, self.weights = room.bases, room.weights
         self.integers = stages.matrix(room.integers, self.count * REFLECTORS, BLOCK)
         self.launch = fill(launch.copy(), block_count=self.count, weights=address_of(room.weights))
+        fill(self.launch, integers=described(self.integers, REFLECTORS))
         self.launch["blocks"] += blocks.start * _BLOCK_BYTES
         self._first_layer: int = launch["layers"].item()
 
@@ -158,10 +170,31 @@ class Batch:
         """Returns the units of a stage that works on tiles."""
         return int(self.layers.tiles[layers.start : layers.stop].max())
 
-    def shares(self, layers: range) -> int:
-        """Returns the units of a stage that gathers or stores rows."""
-        strips = int(self.layers.lane_strips[layers.start : layers.stop].max())
-        return strips * self.stages.row_tasks
+    def run_on_rows(
+        self,
+        stage: int,
+        layers: range,
+        places: Records | None = None,
+        table: int = 0,
+        **fields: object,
+    ) -> None:
+        """Runs MIX_GATHER or MIX_STORE. Long tasks have less overhead, if there are enough of them."""
+        tokens, strips = BLOCK, self.layers.lane_strips
+        while (
+            tokens > _MIN_TASK_TOKENS
+            and self.count * len(layers) * strips * BLOCK < self.stages.row_tasks * tokens
+        ):
+            tokens //= 2
+        self.run(
+            stage, layers, strips * BLOCK // tokens, places, table, task_tokens=tokens, **fields
+        )
+
+    def described(self, matrix: Matrix, first_column: int = 0) -> dict[str, int]:
+        """Returns the fields of a MixMatrix, for a matrix whose column 0 is `first_column`."""
+        fields = described(matrix, 1 if self.by_row else self.height)
+        fields["data"] -= self.stages.item * int(first_column)
+        fields["stride"] *= self.count if self.by_row else 1
+        return fields
 
     def matrix(self, elements: Matrix, columns: int) -> Matrix:
         return self.stages.matrix(elements, self.rows, columns)

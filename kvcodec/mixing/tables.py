@@ -20,17 +20,18 @@ from kvcodec.tkv2.jobs import LANES, QUAD, padded, pair_table
 BLOCK: int = lib.MIX_BLOCK
 STRIP: int = lib.MIX_STRIP
 REFLECTORS: int = lib.MIX_REFLECTORS
+LEADING_ROWS: int = lib.MIX_LEADING_ROWS
 UNIT: int = lib.MIX_UNIT
 BASIS = range(1)  # the basis comes first among a table's layers
 
 
 class Layers(NamedTuple):
-    """Some layers of a cache. Entry 0 of each array is for the basis, and the layers follow."""
+    """Some layers of a cache. Entry 0 of `table` and `tiles` is for the basis, and the layers follow."""
 
     table: Records  # of MixLayer
     pairs: Records
     tiles: Integers
-    lane_strips: Integers  # how many of TKV2's strips of 32 lanes the layer's arrays have
+    lane_strips: int  # the most of TKV2's strips of 32 lanes that a layer's arrays have
 
     @property
     def count(self) -> int:
@@ -80,13 +81,14 @@ def layers_of(
     table = np.zeros(entries[-1] + 1, struct_dtype("MixLayer"))
     table["arrays"][entries, is_values] = described
     widths = np.bincount(entries, features).astype(np.int64)
-    lane_strips = np.bincount(entries, ceil_div(heads * quads, LANES)).astype(np.int64)
+    lane_strips = int(np.bincount(entries, ceil_div(heads * quads, LANES)).max())
     widths[0] = BLOCK
     strips = ceil_div(widths, STRIP)
     tiles = ceil_div(strips, tile_strips)
     tiles[0] = 1
-    fill(table, width=widths, strips=strips, piece=np.arange(len(table)))
+    fill(table, width=widths, strips=strips, deep_strips=strips, piece=np.arange(len(table)))
     fill(table, first_part=(1 + tiles).cumsum() - (1 + tiles))
+    table["number"][entries] = [array.layer for array in arrays]
     table["coefficient_column"][1:] = starts_of(STRIP * strips[1:])
     table["row_column"][1:] = starts_of(widths[1:] if scaled else STRIP * strips[1:])
     return Layers(table, pairs, tiles, lane_strips)

@@ -30,6 +30,8 @@ _KNOB = Knob(finest=2**-10, coarsest=2**10, usual=1, usual_bits=0.9, bits_per_do
 # For the choice of small rows, a profile's step of 1 counts as this step of TKV2: its default,
 # which does about as much harm.
 _STEP_IN_SPREADS = 0.25
+_SMALL_SHARE = 1.0
+_FINE_STEP = 0.5  # From here on, 8 bits a value for position 0 add under 1% to the divergence.
 _TILE_STRIPS = 3  # Each tile costs 200 bytes, which at a profile's rates is several percent.
 _WIDE_FEATURES, _WIDE_TILE_STRIPS = 1024, 2  # A GPU needs more tiles of a large model's layer.
 _LIKELY_DEVIATION = 2.5  # of the coefficients at a step of 1, with a margin, for sizing the heap
@@ -37,7 +39,14 @@ _LIKELY_DEVIATION = 2.5  # of the coefficients at a step of 1, with a margin, fo
 
 def _rate(step: float) -> Rate:
     bits = min(math.log2(1 + (_LIKELY_DEVIATION / step) ** 2) / 2, 16)
-    return Rate(step, step * _STEP_IN_SPREADS, allowed_error=0, likely_bits=bits)
+    return Rate(
+        step=step,
+        step_per_spread=step * _STEP_IN_SPREADS,
+        allowed_error=0,
+        first_row_item=2 if step < _FINE_STEP else 1,
+        small_share=_SMALL_SHARE,
+        likely_bits=bits,
+    )
 
 
 class ProfileEncoder:

@@ -7,7 +7,7 @@ import numpy as np
 from kvcodec.coding.rate import TooFine
 from kvcodec.mixing.encoding import BlockEncoder, Size
 from kvcodec.mixing.products import add_product, product
-from kvcodec.mixing.stages import Batch, Stages, described
+from kvcodec.mixing.stages import Batch, Stages
 from kvcodec.mixing.tables import BLOCK, UNIT, Layers
 from kvcodec.profile.prediction import InputColumns, LayerRows, rows_width
 from kvcodec.runtime.arrays import address_of
@@ -69,7 +69,7 @@ class ProfileBlockEncoder(BlockEncoder):
         held, inputs = self._held, batch.matrix(self._inputs, self._columns.width)
         held.begin(first)
         self.mix_into(batch, group, held.of(first, end))
-        target = described(inputs)
+        target = batch.described(inputs)
         for layer in range(first, end):
             rows, own = held.of(layer, layer + 1), inputs[:, self._columns.of_layer[layer]]
             if rank := self._profile.ranks[layer]:
@@ -81,7 +81,7 @@ class ProfileBlockEncoder(BlockEncoder):
             entry = range(layer + 1, layer + 2)
             missed = batch.matrix(self.spare, self.layers.columns(entry))[:, : rows.shape[1]]
             product(rows, self._analysis[layer], missed)
-            source = described(missed, table["coefficient_column"][layer + 1])
+            source = batch.described(missed, table["coefficient_column"][layer + 1])
             batch.run(lib.MIX_QUANTISE, entry, batch.tiles(entry), source=source, target=target)
             if layer + 1 < self.layers.count:
                 held.expand(layer, own)

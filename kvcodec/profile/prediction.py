@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # a profile makes its coder
     from kvcodec.profile.profile import Profile
 
 _ALIGNED_COLUMNS = 64
+_ALL = slice(None)
 
 
 def rows_width(profile: "Profile", group: int, layers: int) -> int:
@@ -49,6 +50,8 @@ class InputColumns:
         table["coefficient_column"][1:] = columns
         ends = columns + np.minimum(axes, table["width"][1:])
         self.of_layer = list(map(slice, (columns - ranks).tolist(), ends.tolist()))
+        # How many of those columns the rows beyond the leading ones need.
+        self.deep_widths: list[int] = (ranks + STRIP * table["deep_strips"][1:]).tolist()
 
 
 class LayerRows:
@@ -73,9 +76,9 @@ class LayerRows:
             end = min(first + distance, count)
             self._matrix[:, first:end] = self._matrix[:, first + distance : end + distance]
 
-    def of(self, first_layer: int, end_layer: int) -> Matrix:
+    def of(self, first_layer: int, end_layer: int, rows: slice = _ALL) -> Matrix:
         first, end = self._columns[first_layer], self._columns[end_layer]
-        return self._matrix[:, first - self.first_column : end - self.first_column]
+        return self._matrix[rows, first - self.first_column : end - self.first_column]
 
     def predict(self, layer: int, inputs: Matrix) -> None:
         """Fills in the leading columns of a layer's inputs."""
@@ -83,7 +86,7 @@ class LayerRows:
         if rank := reduce.shape[1]:
             product(self.of(max(layer - self._depth, 0), layer), reduce, inputs[:, :rank])
 
-    def expand(self, layer: int, inputs: Matrix) -> None:
+    def expand(self, layer: int, inputs: Matrix, rows: slice = _ALL) -> None:
         """Makes a layer's rows. `inputs` may lack the last axes, which then count as zeros."""
         expand = self._products[layer].expand[: inputs.shape[1]]
-        product(inputs, expand, self.of(layer, layer + 1))
+        product(inputs, expand, self.of(layer, layer + 1, rows))

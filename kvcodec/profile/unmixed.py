@@ -12,7 +12,6 @@ import torch
 from kvcodec.coding.decoder import Decoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.placement import nowhere, slot_map
-from kvcodec.coding.small_rows import SmallRows
 from kvcodec.container import Header
 from kvcodec.container.selection import Selection, derived
 from kvcodec.container.spans import Spans
@@ -85,7 +84,6 @@ class UnmixedDecoder(Decoder):
             raise damaged("it has more axes than its profile")
         self._is_ragged = bool((row_jobs.axes != axes).any())
         self._tiles = tiles = tkv2.decoder(selection.coded(len(axes)), options, _MAX_UPLOADS)
-        self._small = SmallRows(selection, options)
         self._dtype = torch.float32 if device == "cpu" else torch.float16
         self._device = device
         profile.products(device)  # A run must not allocate.
@@ -149,9 +147,7 @@ class UnmixedDecoder(Decoder):
             return
         launch, source, places = self._launch.copy(), self._source.copy(), destination.places.copy()
         fill(launch["work"], slots=slot_map(destination.slots), decode_only=destination.decode_only)
-        if destination.decode_only:
-            fill(source, small=self._small.table())
-        else:
+        if not destination.decode_only:
             places["gain"] /= self._scales  # the features already have an fp8 array's scale in them
         if not isinstance(self._tiles, CpuTileDecoder):
             self._tiles.enter_stream()
@@ -175,7 +171,6 @@ class UnmixedDecoder(Decoder):
             if progress:
                 progress(end, layers)
         list(stages)
-        self._small.restore(self._tiles, destination)
 
     def _inputs_of(self, layer: int) -> Matrix:
         """Leaves out the axes that are padding."""

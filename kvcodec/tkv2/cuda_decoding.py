@@ -1,12 +1,14 @@
 """TKV2 decoding on a GPU: a launch for each upload."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvcodec.coding.decoder import CudaDecoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.pieces import PieceUploads
 from kvcodec.coding.placement import slot_map
+from kvcodec.coding.uploads import cut_uploads
 from kvcodec.container.pieces import needed_pieces, piece_sizes
 from kvcodec.container.selection import Selection
 from kvcodec.runtime import cuda
@@ -33,9 +35,9 @@ class CudaTileDecoder(CudaDecoder):
         self._jobs, self._lossless = decoding.jobs, decoding.lossless
         self._reusable, sizes = options.reusable, piece_sizes(selection, needed)
         offsets = decoding.offsets_for(sizes)
-        self._pieces = PieceUploads(
-            self, selection, needed, offsets, offsets[decoding.tables], max_uploads, options
-        )
+        cut = partial(cut_uploads, offsets[decoding.tables], int(offsets[-1]), max_uploads)
+        jobs = len(decoding.tables)
+        self._pieces = PieceUploads(self, selection, needed, offsets, cut, jobs, options)
         jobs, pairs = self.upload([decoding.table_for(offsets, sizes), self._jobs.pairs])
         self._work = {
             "jobs": jobs,

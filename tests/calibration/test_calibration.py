@@ -56,7 +56,7 @@ def test_without_text_the_model_writes_its_own(cache):
     tokenizer.decode = lambda ids, **_: bytes(ids.tolist()).decode()
     steps = []
     own = calibrate(tiny_model(), tokenizer, windows=5, progress=lambda n, of: steps.append(n / of))
-    assert (len(steps), steps[-1], sorted(steps)) == (5 + 7, 1, steps)
+    assert (len(steps), steps[-1], sorted(steps)) == (5 + 7 + 4, 1, steps)
     back = decompress(compress(cache, profile=own, bits=4), profile=own)
     assert error_between(back, cache) < 0.2
 

@@ -141,12 +141,12 @@ def test_the_sinks_of_a_real_model():
         assert row_errors(values, back)[..., 4:][sinks].max() < 0.1
 
 
-@pytest.fixture(params=["tkv1", "profile"])
-def carried(request):
+@pytest.fixture
+def carried():
     """Bytes whose container carries small rows in two pieces, and the options for decoding them."""
     x = with_sinks(2, 1100, 16, tokens=[7, 500, 1050])
     cache = KVCache([real(2, 1100, 8)], [x])
-    coding, decoding = options_for(request.param, cache)
+    coding, decoding = options_for("tkv1", cache)
     return compress(cache, **coding), decoding
 
 

@@ -48,11 +48,10 @@ def reference(data, profile):
     return torch.stack(out)
 
 
-@pytest.mark.parametrize("suffix", ["", "_v2"])
-def test_the_golden_profile_still_opens(suffix, device):
+def test_the_golden_profile_still_opens(device):
     profile = Profile.load(GOLDEN / "profile.safetensors")
-    back = kvcodec.load(GOLDEN / f"cache{suffix}.kvc", profile=profile, device=device)
-    assert error_between(back, kvcodec.load(GOLDEN / f"decoded{suffix}.safetensors")) < 2e-3
+    back = kvcodec.load(GOLDEN / "cache.kvc", profile=profile, device=device)
+    assert error_between(back, kvcodec.load(GOLDEN / "decoded.safetensors")) < 2e-3
 
 
 @pytest.mark.parametrize("group", [4, 5, 7, 14])

@@ -41,8 +41,8 @@ def decode_tile(tile, rows, strips):
     out = np.zeros((rows, strips, 128))
     if not tile:
         return out.reshape(rows, -1)
-    shrink, live, *codes = tile[:12]
-    states = States(tile[12:], 32)
+    shrink, depths, codes = tile[0], tile[1:4], tile[4:14]
+    states = States(tile[14:], 32)
 
     def classes(number):
         base, table = codes[2 * number : 2 * number + 2]
@@ -50,9 +50,9 @@ def decode_tile(tile, rows, strips):
 
     of_rows = np.concatenate([classes(group) for group in range(ceil_div(rows, 128))])
     for strip in range(strips):
-        if live >> strip & 1:
+        if depths[strip]:
             of_columns = classes(2 + strip)
-            for row in range(rows):
+            for row in range(min(8 * depths[strip], rows)):
                 out[row, strip] = read_row(states, np.clip(of_rows[row] + of_columns - 128, 0, 67))
     assert (states.x == 2**16).all() and not states.words
     return out.reshape(rows, -1) * (1 - shrink / 64)
@@ -73,7 +73,7 @@ def basis_of(piece, start, tokens):
     return basis, weights
 
 
-def notes_of(notes, arrays, start):
+def notes_of(notes, arrays):
     """Yields each array's step, its means, and (head, token, values) for its rows that are apart."""
     at = 8 * len(arrays)
     for number, array in enumerate(arrays):
@@ -82,7 +82,7 @@ def notes_of(notes, arrays, start):
         if contents % 2:
             means = 256 * step * np.frombuffer(notes, np.int8, heads * array.dim, at).astype(float)
             at += 4 * ceil_div(heads * array.dim, 4)
-        for dtype in ["<i2"] * (0 if start else heads) + ["i1"] * (contents // 2):
+        for dtype in ["<i2"] * (heads if contents & 2 else 0) + ["i1"] * (contents // 4):
             where, unit = struct.unpack_from("<If", notes, at)
             integers = np.frombuffer(notes, dtype, array.dim, at + 8)
             rows.append((*divmod(where, 256), unit * integers))
@@ -105,12 +105,11 @@ def blocks_in(data):
 
 def rows_apart(data):
     """Gives (layer, kind, sequence, head, token) of each row that the notes hold."""
-    start = pieces_of(data)[0].layout.start
     return {
         (array.layer, array.kind, sequence, head, first + token)
         for sequence, first, _, layers in blocks_in(data)
         for arrays, (notes, *_) in layers
-        for array, (_, _, rows) in zip(arrays, notes_of(notes, arrays, start + first), strict=True)
+        for array, (_, _, rows) in zip(arrays, notes_of(notes, arrays), strict=True)
         for head, token, _ in rows
     }
 
@@ -134,9 +133,7 @@ def decode(data, profile=None):
                 prediction = np.hstack([mixed[:, :0], *earlier[-profile.depth :]]) @ reduce
                 earlier.append(mixed := np.hstack([prediction, mixed]) @ expand)
             x, column = basis @ mixed / weights[:, None], 0
-            for array, (step, mean, rows) in zip(
-                arrays, notes_of(notes, arrays, start), strict=True
-            ):
+            for array, (step, mean, rows) in zip(arrays, notes_of(notes, arrays), strict=True):
                 own, scale = (
                     slice(column, column := column + array.shape[-3] * array.dim),
                     array.scale or 1,
