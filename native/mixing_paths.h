@@ -68,9 +68,13 @@ STAGE run_decode_tile(const Task* task, uint32_t* status) {
 STAGE run_store(const Task* task, const Place* places, uint32_t* status) {
   char* addresses[GROUP];
   Share share;
-  find_share(&share, task);
+  Tkv2Job job;
+  find_share(&share, &job, task);
   if (!share.array) return;
-  report(status, store_features(task, &share, places + share.array->place, addresses));
+  Storer storer;
+  open_storer(&storer, task, &share, features_of(task, &share), task->launch->source.stride,
+              places + share.array->place, addresses);
+  report(status, store_features(1, task, &share, &storer));
 }
 
 STAGE run_build_basis(const Task* task) { build_basis(task); }

@@ -10,3 +10,9 @@ KERNEL(mix_build_basis, 1024) {
   const Task task = task_of(&launch, blockIdx.x);
   build_basis(&task, (float*)shared);
 }
+
+KERNEL(mix_build_factors, 1024) {
+  extern __shared__ __align__(16) uint32_t shared[];
+  const Task task = task_of(&launch, blockIdx.x);
+  build_factors(&task, (float*)shared);
+}

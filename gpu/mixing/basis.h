@@ -3,9 +3,9 @@
 // The basis is a product of Householder reflections, Q = H[0] H[1] ..., so it is orthogonal whatever
 // the integers are, and depends on them smoothly. Mixed rows are Q' times the tokens' rows.
 //
-// On the GPU, `target` gets Q' itself, as [height][height], and a task makes one of its rows. The CPU
-// needs half the multiplications with Q = I - Y' V. There `target` gets V and then Y, each as
-// [MIX_REFLECTORS][MIX_BLOCK]. The reference is `basis_of` in tests/support/mixing_reference.py.
+// On the GPU, `target` gets Q' itself, as [height][height]. The CPU needs half the multiplications
+// with Q = I - Y' V. There `target` gets V and then Y, each as [MIX_REFLECTORS][MIX_BLOCK].
+// MIX_BUILD_FACTORS gives a GPU those two as well. The reference is `basis_of` in tests/support/mixing_reference.py.
 #pragma once
 #include "mixing/lanes.h"
 
@@ -125,6 +125,36 @@ INLINE void build_basis(const Task* task, float* reflectors) {
   Real* out = (Real*)launch->target.data + ((uint64_t)task->block_number * height + row) * height;
   EACH_GROUP_VEC(g, k)
     if (LANES * g + FIRST_OWN_LANE < height) store_reals(out + LANES * g, k, x.at[g][k]);
+}
+
+// The tensor cores take a matrix as squares of 16 by 16, or "fragments", with 16 bytes for each lane.
+#define FRAGMENTS (MIX_REFLECTORS * MIX_BLOCK / 256)  // of V, or of Y
+
+// Finds an element of a matrix whose fragments are stored row by row.
+INLINE uint32_t in_fragments(uint32_t row, uint32_t column, uint32_t columns) {
+  const uint32_t fragment = row / 16 * (columns / 16) + column / 16;
+  const uint32_t lane = row % 8 * 4 + column % 8 / 2, word = row % 16 / 8 + column % 16 / 8 * 2;
+  return 256 * fragment + 8 * lane + 2 * word + column % 2;
+}
+
+INLINE Real* factors_in(MixMatrix bases, uint32_t block) {
+  return (Real*)bases.data + (uint64_t)block * 2 * MIX_REFLECTORS * MIX_BLOCK;
+}
+
+// Writes V and then -Y' as fragments. A thread block is one task, and a warp takes a reflector.
+INLINE void build_factors(const Task* task, float* reflectors) {
+  load_reflectors(task, reflectors);
+  const uint32_t j = task->unit * (blockDim.x / 32) + warp_in_block();
+  Column v = unit_column(MIX_BLOCK);  // zeros
+  if (j < reflectors_of(task->block)) v = load_column(reflectors + j * MIX_BLOCK);
+  Column y = v;
+  reflect(&y, reflectors, MIN(j, reflectors_of(task->block)));
+  Real* out = factors_in(task->launch->target, task->block_number);
+  EACH_GROUP_VEC(g, k) {
+    const uint32_t token = LANES * g + FIRST_OWN_LANE;
+    out[in_fragments(j, token, MIX_BLOCK)] = to_f16s(v.at[g][k], 0);
+    out[256 * FRAGMENTS + in_fragments(token, j, MIX_REFLECTORS)] = to_f16s(-y.at[g][k], 0);
+  }
 }
 
 #else

@@ -8,6 +8,7 @@
 
 typedef struct {
   int32_t at[4][OWN_LANES];  // each channel's column, or -1 if it does not exist
+  int32_t spare;             // the first head's first column, which is read in place of those
   int interleaved;           // the neighbours are channels (0, 2) and (1, 3), not (0, 1) and (2, 3)
   uint32_t paired;           // a bit for each vector that can take the fast code
 } Columns;
@@ -40,16 +41,15 @@ INLINE void open_columns(Columns* columns, int interleaved, const Real* first, i
   bool fits = ((uint64_t)first | 2 * stride) % 4 == 0;
   UNROLL for (int word = 0; word < 2; word++) {
     const int32_t low = column_of(0, columns, word, 0), high = column_of(0, columns, word, 1);
-    fits &= low < 0 ? high < 0 : low % 2 == 0 && high == low + 1;
+    fits &= low < 0 ? high < 0 && columns->spare % 2 == 0 : low % 2 == 0 && high == low + 1;
   }
   columns->paired = __all_sync(ALL_LANES, fits);
 }
 
-// A channel that does not exist repeats another.
 INLINE void load_columns(int usual, const Columns* columns, const Real* row, Features* out) {
   UNROLL for (int word = 0; word < 2; word++) {
-    const Real* low = row + MAX(column_of(usual, columns, word, 0), 0);
-    const Real* high = row + MAX(column_of(usual, columns, word, 1), 0);
+    const Real* low = row + MAX(column_of(usual, columns, word, 0), columns->spare);
+    const Real* high = row + MAX(column_of(usual, columns, word, 1), columns->spare);
     out->words[word] =
         usual || columns->paired ? *(const uint32_t*)low : *low | (uint32_t)*high << 16;
   }

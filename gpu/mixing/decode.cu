@@ -4,6 +4,7 @@
 
 #include "mixing/decode_tile.h"
 #include "mixing/rows.h"
+#include "mixing/unmix.cuh"
 
 // The launcher gives dynamic shared memory for the family's cells, then READER_BYTES of rANS words
 // for each warp, then MIX_BLOCK classes for each warp.
@@ -21,22 +22,60 @@ KERNEL(mix_decode_tiles, 1024, 1) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 3)
-    mix_store(const __grid_constant__ MixLaunch launch, const __grid_constant__ Places places) {
+// Finds a task's share, and gives its place; or null if this launch has no work for it.
+INLINE const Place* find_destination(const Task* task, const Places& places, Share* share,
+                                     Tkv2Job* job) {
+  find_share(share, job, task);
+  const uint32_t place = share->array ? share->array->place - task->launch->first_place : PLACES;
+  return place < PLACES ? places.at + place : nullptr;
+}
+
+INLINE void report(const MixLaunch& launch, Outcome outcome) {
+  if (outcome.faults) atomicOr(launch.status, outcome.faults);
+  if (launch.work.decode_only) {
+    const uint32_t digest = reduce_add(outcome.digest);
+    ONE_LANE atomicAdd(launch.status + 1, digest);
+  }
+}
+
+#define STORING_KERNEL(name, blocks)                              \
+  extern "C" __global__ void __launch_bounds__(32 * WARPS, blocks) \
+      name(const __grid_constant__ MixLaunch launch, const __grid_constant__ Places places)
+
+STORING_KERNEL(mix_store, 3) {
   __shared__ char* addresses[WARPS][GROUP];
   EACH_TASK(number, launch) {
     const Task task = task_of(&launch, number);
     Share share;
-    find_share(&share, &task);
-    if (!share.array) continue;
-    const uint32_t place = share.array->place - launch.first_place;
-    if (place >= PLACES) continue;  // another launch has this destination
-    const Outcome outcome = store_features(&task, &share, places.at + place,
-                                           addresses[warp_in_block()]);
-    if (outcome.faults) atomicOr(launch.status, outcome.faults);
-    if (launch.work.decode_only) {
-      const uint32_t digest = reduce_add(outcome.digest);
-      ONE_LANE atomicAdd(launch.status + 1, digest);
-    }
+    Tkv2Job job;
+    const Place* place = find_destination(&task, places, &share, &job);
+    if (!place) continue;
+    Storer storer;
+    open_storer(&storer, &task, &share, features_of(&task, &share), launch.source.stride, place,
+                addresses[warp_in_block()]);
+    report(launch, store_features(false, &task, &share, &storer));
   }
+}
+
+// Does the same from rows that are still mixed, with the factors in `target`.
+//
+// Blocks have 256 rows, and tasks 32 tokens, so that a thread block takes a strip of lanes whole.
+// Every array's `dim` must be a power of two from 8 to 128: then such a strip is consecutive
+// features, aligned to 16 bytes. The launcher gives a SharedTile of dynamic shared memory.
+STORING_KERNEL(mix_unmix_and_store, 2) {
+  extern __shared__ __align__(16) uint32_t shared[];
+  __shared__ char* addresses[WARPS][GROUP];
+  SharedTile* tile = (SharedTile*)shared;
+  const Task task = task_of(&launch, blockIdx.x * WARPS + warp_in_block());
+  Share share;
+  Tkv2Job job;
+  const Place* place = find_destination(&task, places, &share, &job);
+  if (!place) return;
+  const uint32_t column = 4 * share.first_lane;
+  fetch_tile(tile, features_of(&task, &share) + column, launch.source.stride, 4 * share.tile.lanes);
+  Storer storer;
+  open_storer(&storer, &task, &share, *tile->x - column, TILE_STRIDE, place,
+              addresses[warp_in_block()]);
+  unmix_tile(tile, factors_in(launch.target, task.block_number));
+  report(launch, store_features(true, &task, &share, &storer));
 }

@@ -52,7 +52,9 @@ INLINE int read_tile(PartBytes part, Family family, uint32_t depths, uint32_t ro
   Uints states[VECS], classes[4][VECS], unfinished = splat(0);
   EACH_LANE(l) LANE(states, l) = words[2 * l] | (uint32_t)words[2 * l + 1] << 16;
   open_reader(&reader, words + 2 * LANES, (const uint16_t*)part.end, buffer);
-  NO_UNROLL for (uint32_t group = 0; group * MIX_STRIP < rows; group++) {
+  const uint32_t deepest =
+      MAX(MAX(coded_rows(depths, 0, rows), coded_rows(depths, 1, rows)), coded_rows(depths, 2, rows));
+  NO_UNROLL for (uint32_t group = 0; group * MIX_STRIP < deepest; group++) {
     read_classes(&reader, states, family, header->rows[group], classes);
     EACH_CHANNEL_LANE(i, l) row_classes[group * MIX_STRIP + 32 * i + l] = LANE(classes[i], l);
   }

@@ -83,11 +83,12 @@ INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room,
                 MIN(depths[s] * DEPTH_UNIT, tile.rows), row_classes, classes->columns[s]);
     header.columns[s] = write_classes(&writer, states, family, bounds, classes->columns[s], MIX_STRIP);
   }
+  const uint32_t rows = MIN(MAX(MAX(depths[0], depths[1]), depths[2]) * DEPTH_UNIT, tile.rows);
   NO_UNROLL for (uint32_t group = ROW_GROUPS; group--;) {
     const uint32_t first = group * MIX_STRIP;
-    if (first < tile.rows)
+    if (first < rows)
       header.rows[group] = write_classes(&writer, states, family, bounds, row_classes + first,
-                                         MIN(tile.rows - first, MIX_STRIP));
+                                         MIN(rows - first, MIX_STRIP));
   }
   ensure_room(&writer);
   if (writer.overflowed) {

@@ -12,6 +12,7 @@
 #define SUBSPACE_ITERATIONS 4
 // Sinks get a step four times finer. A profile's is twice as fine, since more gains too little.
 #define SINK_WEIGHT_CODE(launch) ((launch)->step ? 2.0f : 4.0f)
+#define GROUPS_AT_ONCE (TOKEN_GROUPS / VECS)  // whose sums stay in eight registers
 #define START_STRIDE 97     // a prime; the search starts from tokens this far apart
 
 // How long a reflector's direction is before it is rounded. An error in it leaks the energy of its
@@ -58,14 +59,16 @@ INLINE void multiply_by_gram(const Task* task, BasisScratch* scratch, uint32_t j
   EACH_GROUP_VEC(g, k) x.at[g][k] *= weights.at[g][k];
   store_column(scratch->columns[j], &x);
   sync_lanes();
-  EACH_GROUP_VEC(g, k) x.at[g][k] = splat_float(0);
-  UNROLL_ON_GPU for (uint32_t g = 0; g < TOKEN_GROUPS; g++) {
-    if (LANES * g >= task->block->tokens) continue;
-    NO_UNROLL for (uint32_t t = 0; t < launch->height; t += 8) {
-      UNROLL_ON_GPU for (uint32_t r = t; r < t + 8; r++) EACH_VEC(k)
-        x.at[g][k] = fmadd(load_reals(gram + r * launch->source.stride + LANES * g, k),
-                           splat_float(scratch->columns[j][r]), x.at[g][k]);
+  UNROLL_ON_GPU for (uint32_t first = 0; first < TOKEN_GROUPS; first += GROUPS_AT_ONCE) {
+    Floats sums[GROUPS_AT_ONCE][VECS];
+    UNROLL for (int g = 0; g < GROUPS_AT_ONCE; g++) EACH_VEC(k) sums[g][k] = splat_float(0);
+    PARTLY_UNROLL for (uint32_t t = 0; t < task->block->tokens; t++) {
+      const Floats factor = splat_float(scratch->columns[j][t]);
+      const Real* row = gram + t * launch->source.stride + LANES * first;
+      UNROLL for (int g = 0; g < GROUPS_AT_ONCE; g++) EACH_VEC(k)
+        sums[g][k] = fmadd(load_reals(row + LANES * g, k), factor, sums[g][k]);
     }
+    UNROLL for (int g = 0; g < GROUPS_AT_ONCE; g++) EACH_VEC(k) x.at[first + g][k] = sums[g][k];
   }
   keep_tokens(&x, sinks_of(task->block), task->block->tokens);
   EACH_GROUP_VEC(g, k) x.at[g][k] *= weights.at[g][k];
@@ -94,7 +97,7 @@ INLINE void orthonormalise(BasisScratch* scratch, uint32_t count) {
   sync_warps();
 }
 
-// The rows of `source` must have room for whole groups of 32 columns.
+// The rows of `source` must have MIX_BLOCK columns.
 INLINE void find_basis(const Task* task, BasisScratch* scratch) {
   const uint32_t sinks = sinks_of(task->block), tokens = task->block->tokens;
   const uint32_t count = MIN(reflectors_of(task->block), task->launch->reflectors);

@@ -16,8 +16,8 @@
 #define MAX_ROW_CLASS 48
 // The cost of rounding away from zero falls about as the square of a class's distance from this.
 #define UNBIASED_CLASS 10
-// On a GPU, a value passes through five roundings to f16, which add this share of its square.
-#define F16_NOISE 2.4e-7f
+// On a GPU, a value meets up to eight roundings to f16, which add at most this share of its square.
+#define F16_NOISE 6e-7f
 // With a profile, a strip's trailing rows are dropped if their magnitudes add up to no more than
 // this. Such integers hardly pay for their bits, and a decoder saves the strip's products.
 #define FEW_INTEGERS 32

@@ -27,11 +27,11 @@ typedef struct {
   uint32_t which;         // 0 for the keys, and 1 for the values
   uint32_t first_lane;    // counted within the sequence
   uint32_t first_token;
-  Tkv2Job job;
   Tile tile;
 } Share;
 
-INLINE void find_share(Share* share, const Task* task) {
+// `job` gets the fields that the share's tile needs. It lies apart, or neither would be in registers.
+INLINE void find_share(Share* share, Tkv2Job* job, const Task* task) {
   const MixBlock* block = task->block;
   const MixArray* array = task->layer->arrays;
   const uint32_t key_strips = (array->heads * array->quads + LANES - 1) / LANES;
@@ -41,7 +41,6 @@ INLINE void find_share(Share* share, const Task* task) {
   share->first_token = task->unit % (MIX_BLOCK / task->launch->task_tokens) * task->launch->task_tokens;
   const uint32_t lanes = array->heads * array->quads;
   share->array = share->first_lane < lanes && array->place != MIX_NO_PLACE ? array : 0;
-  Tkv2Job* job = &share->job;
   job->start = block->start, job->row = block->row, job->t0 = block->t0, job->t1 = block->t1;
   job->quads = array->quads, job->pairs = array->pairs, job->interleaved = array->interleaved;
   const Tile tile = {job,
@@ -58,13 +57,14 @@ INLINE void open_share_columns(Columns* columns, const Task* task, const Share* 
   const MixArray* array = share->array;
   EACH_LANE(l) {
     const uint32_t lane = share->first_lane + l;
-    const Pair* pairs = pairs_of(&task->launch->work, &share->job, lane);
+    const Pair* pairs = pairs_of(&task->launch->work, share->tile.job, lane);
     EACH_CHANNEL_SELDOM(i) {
       const int32_t channel = l < share->tile.lanes ? channel_of(pairs, i) : -1;
       const int32_t first_column = lane / array->quads * array->dim;
       columns->at[i][OWNED(l)] = channel < 0 ? -1 : first_column + channel;
     }
   }
+  columns->spare = share->first_lane / array->quads * array->dim;
   open_columns(columns, array->interleaved, first, stride);
 }
 
@@ -109,7 +109,8 @@ INLINE void gather_tokens(int access, const Task* task, const Share* share, Rows
 // `addresses` and `queue` are as for `open_rows`. Rows beyond the block's tokens become zeros.
 INLINE void gather_features(const Task* task, char** addresses, void* queue) {
   Share share;
-  find_share(&share, task);
+  Tkv2Job job;
+  find_share(&share, &job, task);
   const MixLaunch* launch = task->launch;
   const MixArray* array = share.array;
   if (!array) return;
@@ -163,7 +164,7 @@ INLINE void store_rows_apart(const Task* task, const Share* share, const Place* 
                           &outcome->faults);
         if (!row) continue;
       }
-      const Pair* pairs = pairs_of(work, &share->job, share->first_lane + l);
+      const Pair* pairs = pairs_of(work, share->tile.job, share->first_lane + l);
       NO_UNROLL for (int i = 0; i < 4; i++) {
         const int32_t channel = channel_of(pairs, i);
         if (channel < 0) continue;
@@ -194,14 +195,32 @@ INLINE void find_rows_apart(const Task* task, const Share* share, uint32_t group
   }
 }
 
-// Stores tokens [first, end), or adds those that the notes do not replace to the digest. `first`
-// starts a group. A value is its feature times `unit`, over its weight, plus `mean`.
-INLINE void store_tokens(int access, const Task* task, const Share* share, Rows* rows,
-                         const Columns* columns, const Real* in, uint32_t first, uint32_t end,
-                         float unit, Floats mean[4][VECS], Floats* peak, Outcome* outcome) {
+// A task of MIX_STORE, once its notes and its destination have been read.
+typedef struct {
+  Columns columns;
+  Rows rows;
+  const Real* in;  // the array's first feature, in the block's first row
+  int64_t stride;
+  uint32_t first, end;  // the tokens to be stored; `first` starts a group
+  // A value is its feature times `unit`, over its token's weight, plus `mean`.
+  Floats mean[4][VECS];
+  float unit, overshoot;
+  int has_rows_apart;
+  Outcome outcome;
+} Storer;
+
+// Stores the tokens, or adds those that the notes do not replace to the digest. `access` and
+// `is_near`, which says that the features need no prefetching, are constants.
+INLINE void store_tokens(int access, int is_near, const Task* task, const Share* share,
+                         Storer* storer, Floats* peak) {
   const Tkv2Work* work = &task->launch->work;
-  const int64_t stride = task->launch->source.stride;
   const float* weights = task->launch->weights + task->block_number * MIX_BLOCK;
+  const Columns* columns = &storer->columns;
+  Rows* rows = &storer->rows;
+  Outcome* outcome = &storer->outcome;
+  const Real* in = storer->in;
+  const int64_t stride = storer->stride;
+  const uint32_t first = storer->first, end = storer->end;
   const int rotated = share->array->rotated, usual = access == BY_BF16_WORDS;
   const int decode_only = !usual && work->decode_only;
   // The other layouts need more registers for each row.
@@ -211,9 +230,9 @@ INLINE void store_tokens(int access, const Task* task, const Share* share, Rows*
   if (rotated) set_angles(angles.step_cos, angles.step_sin, work, &share->tile, 1);
   NO_UNROLL for (uint32_t group = first; group < end; group += GROUP) {
     const uint32_t next = MIN(group + GROUP, end);
-    prefetch_rows(in + 4 * share->first_lane + next * stride, stride, end - next);
+    if (!is_near) prefetch_rows(in + 4 * share->first_lane + next * stride, stride, end - next);
     find_rows(rows, work, &share->tile, group, &outcome->faults);
-    if (rotated) set_angles(angles.cos, angles.sin, work, &share->tile, share->job.start + group);
+    if (rotated) set_angles(angles.cos, angles.sin, work, &share->tile, share->tile.job->start + group);
     if (decode_only) find_rows_apart(task, share, group, replaced);
     NO_UNROLL for (uint32_t at = group; at < next; at += count) {
       Features loaded[ROWS_AT_ONCE];
@@ -224,16 +243,16 @@ INLINE void store_tokens(int access, const Task* task, const Share* share, Rows*
       }
       UNROLL for (int r = 0; r < count; r++) {
         const uint32_t token = at + r;
-        const Floats step = splat_float(unit * inverse_weight(steps[r]));
+        const Floats step = splat_float(storer->unit * inverse_weight(steps[r]));
         Floats values[4][VECS];
         feature_values(usual, columns, loaded + r, values);
-        EACH_CHANNEL_VEC(i, k) values[i][k] = fmadd(values[i][k], step, mean[i][k]);
+        EACH_CHANNEL_VEC(i, k) values[i][k] = fmadd(values[i][k], step, storer->mean[i][k]);
         if (rotated) rotate_row(&angles, values);
         char* row = rows->addresses[token - group];
         if (row) {
           EACH_CHANNEL_VEC(i, k) *peak = max_magnitude(*peak, values[i][k]);
           store_values(rows, row, access, values);
-        } else if (decode_only && token >= share->job.t0 && token < end) {
+        } else if (decode_only && token >= share->tile.job->t0 && token < end) {
           EACH_CHANNEL_LANE(i, l)
             if (columns->at[i][OWNED(l)] >= 0 && !(LANE(replaced, l) >> (token - group) & 1))
               outcome->digest += bits_of(LANE(values[i], l));
@@ -243,44 +262,52 @@ INLINE void store_tokens(int access, const Task* task, const Share* share, Rows*
   }
 }
 
-// Stores the task's share of `source`. `addresses` has room for GROUP pointers.
-INLINE Outcome store_features(const Task* task, const Share* share, const Place* place,
-                              char** addresses) {
+// `in` and `stride` are as in a Storer. `addresses` has room for GROUP pointers.
+INLINE void open_storer(Storer* storer, const Task* task, const Share* share, const Real* in,
+                        int64_t stride, const Place* place, char** addresses) {
   const MixLaunch* launch = task->launch;
   const MixArray* array = share->array;
-  const uint32_t first = MAX(share->first_token, share->job.t0 / GROUP * GROUP);
-  const uint32_t end = MIN(share->first_token + launch->task_tokens, share->job.t1);
-  Outcome outcome = {0, 0};
-  if (first >= end) return outcome;
-  const int64_t stride = launch->source.stride;
-  const Real* in = first_row(task, launch->source, task->layer->row_column + array->column);
-  // In the usual layouts, a strip of lanes has consecutive columns.
-  prefetch_rows(in + 4 * share->first_lane + first * stride, stride, end - first);
   const Notes notes = open_notes(task, share->which);
-  if (!notes.step) return outcome.faults = FAULT_STREAM, outcome;
-  Columns columns;
-  Rows rows;
-  open_share_columns(&columns, task, share, in, stride);
-  open_rows(&rows, &launch->work, &share->tile, place, addresses, 0);
+  const Outcome outcome = {notes.step ? 0u : FAULT_STREAM, 0};
+  storer->in = in, storer->stride = stride, storer->outcome = outcome;
+  storer->first = MAX(share->first_token, share->tile.job->t0 / GROUP * GROUP);
+  storer->end = notes.step ? MIN(share->first_token + launch->task_tokens, share->tile.job->t1) : 0;
+  open_share_columns(&storer->columns, task, share, in, stride);
+  open_rows(&storer->rows, &launch->work, &share->tile, place, addresses, 0);
   const float gain = launch->work.decode_only ? 1 : place->gain / array->scale;
-  Floats mean[4][VECS], peak = splat_float(0);
   EACH_CHANNEL_LANE(i, l) {
-    const int32_t column = columns.at[i][OWNED(l)];
-    LANE(mean[i], l) = column < 0     ? 0
-                       : launch->mean ? launch->mean[array->feature + column] * gain
-                       : notes.means  ? notes.means[column] * (notes.step * MIX_MEAN_UNIT) * gain
-                                      : 0;
+    const int32_t column = storer->columns.at[i][OWNED(l)];
+    LANE(storer->mean[i], l) =
+        column < 0     ? 0
+        : launch->mean ? launch->mean[array->feature + column] * gain
+        : notes.means  ? notes.means[column] * (notes.step * MIX_MEAN_UNIT) * gain
+                       : 0;
   }
+  storer->unit = notes.step * MIX_UNIT * gain;
   // A mixed value's error is a sum of many, and stays within a few steps.
-  const float limit = largest_finite(place->dtype);
-  const float overshoot = launch->mean ? limit * MAX_OVERSHOOT : 4 * notes.step * gain;
-  const int has_rows_apart = notes.first_count + notes.small_count > 0;
-  DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, launch->work.decode_only || !columns.paired,
-                  store_tokens, task, share, &rows, &columns, in, first, end,
-                  notes.step * MIX_UNIT * gain, mean, &peak, &outcome);
+  storer->overshoot =
+      launch->mean ? largest_finite(place->dtype) * MAX_OVERSHOOT : 4 * notes.step * gain;
+  storer->has_rows_apart = notes.first_count + notes.small_count > 0;
+}
+
+INLINE Outcome store_features(int is_near, const Task* task, const Share* share, Storer* storer) {
+  if (storer->first >= storer->end) return storer->outcome;
+  const Place* place = storer->rows.place;
+  Floats peak = splat_float(0);
+  DISPATCH_ACCESS(storer->rows, storer->rows.access != BY_ELEMENTS,
+                  task->launch->work.decode_only || !storer->columns.paired, store_tokens, is_near,
+                  task, share, storer, &peak);
   const float largest = float_of(reduce_max(as_uints(peak)));
-  if (bits_of(largest) >= F32_INFINITY || overflows(largest, limit, overshoot))
-    outcome.faults |= FAULT_OVERFLOW;
-  if (has_rows_apart) store_rows_apart(task, share, place, MAX(first, share->job.t0), end, &outcome);
-  return outcome;
+  if (bits_of(largest) >= F32_INFINITY ||
+      overflows(largest, largest_finite(place->dtype), storer->overshoot))
+    storer->outcome.faults |= FAULT_OVERFLOW;
+  if (storer->has_rows_apart)
+    store_rows_apart(task, share, place, MAX(storer->first, share->tile.job->t0), storer->end,
+                     &storer->outcome);
+  return storer->outcome;
+}
+
+// Finds the array's first feature in the first row of the task's block of `source`.
+INLINE const Real* features_of(const Task* task, const Share* share) {
+  return first_row(task, task->launch->source, task->layer->row_column + share->array->column);
 }

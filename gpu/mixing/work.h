@@ -21,8 +21,8 @@ enum {
   MIX_NO_PLACE = -1
 };
 
-// The stages, in the order in which they run. The last two exist only on the CPU, since a GPU's
-// matrix products are torch's.
+// The stages, in the order in which they run. The two after MIX_STORE are a GPU's faster way to
+// decode the usual shapes. The last two exist only on the CPU, since a GPU's products are torch's.
 enum {
   MIX_GATHER,
   MIX_FIND_BASIS,
@@ -33,6 +33,8 @@ enum {
   MIX_PACK,
   MIX_DECODE_TILES,
   MIX_STORE,
+  MIX_BUILD_FACTORS,
+  MIX_UNMIX_AND_STORE,
   MIX_GRAM,
   MIX_REFLECT
 };
@@ -103,7 +105,7 @@ typedef struct {
   const MixLayer* layers;
   uint32_t block_count, layer_count, units;
   uint32_t height;       // rows that a matrix has for each block; a multiple of 8
-  uint32_t task_tokens;  // that a task of MIX_GATHER or MIX_STORE takes; 64, 128 or 256
+  uint32_t task_tokens;  // that a task of MIX_GATHER or MIX_STORE takes; 32 to 256
   uint32_t tile_strips;  // strips in a tile
   uint32_t first_place;  // the number of the launch's first Place (common/places.cuh)
   uint32_t* status;      // the faults, then the digest

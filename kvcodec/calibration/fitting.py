@@ -40,16 +40,15 @@ def fit(
 ) -> dict[str, Tensor]:
     """Returns a profile's tensors. Its network reads the `sampled` layers."""
     unit = _UNIT / (seen.ranks * sum(rows.shape[1] for rows in seen.rows)) ** 0.5
-    diagonals = torch.cat([fisher.diagonal(0, 1, 2).flatten() for fisher in seen.fisher])
-    floor = _FISHER_FLOOR * diagonals.mean().item()
+    fishers = _with_floors(seen)
     means, earlier = [], _Earlier(preset.depth, len(seen.rows[0]), device)
     tensors, token_weights = _weighing(seen, sampled, device)
     for layer, rows in enumerate(seen.rows):
         x = rows.to(device, torch.float32)
         means.append(x.mean(0))
         x -= means[-1]
-        fishers = [seen.fisher[i] for i, a in enumerate(seen.layout.arrays) if a.layer == layer]
-        weigh = _weights(fishers, floor).to(device) / unit
+        own = [fishers[i] for i, array in enumerate(seen.layout.arrays) if array.layer == layer]
+        weigh = _weights(own).to(device) / unit
         unweigh = weigh.inverse()
 
         rank = int(x.shape[1] * preset.rank) // _RANK_MULTIPLE * _RANK_MULTIPLE
@@ -82,16 +81,45 @@ def _weighing(
     return tensors, network.weights(rows)
 
 
+def _with_floors(seen: Observations) -> list[Tensor]:
+    """Returns the Fisher matrices, raised so that no head counts as far less important than most.
+
+    A head's importance is its Fisher matrix times its variance, which does not depend on its scale.
+    """
+    sizes = [array.heads * array.dim for array in seen.layout.arrays]
+    channels = torch.cat([rows.float().var(0) for rows in seen.rows]).double().split(sizes)
+    variances = [
+        x.view(len(f), -1).mean(1).to(f.device) for x, f in zip(channels, seen.fisher, strict=True)
+    ]
+    harm = [
+        f.diagonal(0, 1, 2).mean(1) * each for f, each in zip(seen.fisher, variances, strict=True)
+    ]
+    floor, least = (
+        _FISHER_FLOOR * torch.cat(harm).mean().item(),
+        1e-6 * torch.cat(variances).median().item() + 1e-20,
+    )
+    if RAW:
+        fl = RAW * torch.cat([f.diagonal(0, 1, 2).flatten() for f in seen.fisher]).mean().item()
+        return [shrunk(f, fl) for f in seen.fisher]
+    return [
+        shrunk(f, floor / each.clamp_min(least))
+        for f, each in zip(seen.fisher, variances, strict=True)
+    ]
+
+
+RAW = 0
+
+
 def _principal_axes(covariance: Tensor) -> Tensor:
     """Returns the eigenvectors as columns, the strongest first."""
     return torch.linalg.eigh(covariance).eigenvectors.flip(1)
 
 
-def _weights(fishers: list[Tensor], floor: float) -> Tensor:
+def _weights(fishers: list[Tensor]) -> Tensor:
     """Returns a block-diagonal matrix with a square root of each head's Fisher matrix."""
     roots = []
     for fisher in fishers:
-        values, directions = torch.linalg.eigh(shrunk(fisher, floor))
+        values, directions = torch.linalg.eigh(fisher)
         roots += list(directions * values.sqrt()[:, None])
     return torch.block_diag(*roots)
 

@@ -23,12 +23,12 @@ def own_heads(x: torch.Tensor, shard: tuple[int, int]) -> torch.Tensor:
     return x[:, first : first + max(x.shape[1] // ranks, 1)]
 
 
-def shrunk(fisher: torch.Tensor, floor: float) -> torch.Tensor:
+def shrunk(fisher: torch.Tensor, floor: torch.Tensor | float) -> torch.Tensor:
     """Moves each head's eigenvalues towards their mean, and adds `floor` to them.
 
     So no direction and no head counts as free just because the text did not exercise it.
     """
-    added = _SHRINKAGE * fisher.diagonal(0, 1, 2).mean(1) + max(floor, 1e-20)
+    added = _SHRINKAGE * fisher.diagonal(0, 1, 2).mean(1) + floor + 1e-20
     return (1 - _SHRINKAGE) * fisher + added[:, None, None] * torch.eye(fisher.shape[1]).to(fisher)
 
 

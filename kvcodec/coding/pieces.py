@@ -138,8 +138,11 @@ class PieceUploads:
 
     def _copy(self, index: int, stream: int) -> None:
         buffer = self._ring[index % UPLOAD_BUFFERS]
-        for run, source, target, size in copies_of(self.uploads[index], self._run_offsets):
-            cuda.copy(self._gpu.device, buffer + target, self._sources[run] + source, size, stream)
+        with cuda.Current(self._gpu.device):
+            for run, source, target, size in copies_of(self.uploads[index], self._run_offsets):
+                cuda.copy(
+                    self._gpu.device, buffer + target, self._sources[run] + source, size, stream
+                )
 
     def _send(self, index: int) -> None:
         self._copy(index, self._copying.cuda_stream)

@@ -187,7 +187,9 @@ def parse_header(text: bytes) -> Header:
         header = _in_use.setdefault(text, _header_from(entries))
     except KVCodecError as error:
         raise UnknownFormatError(*error.args) from None
-    if len(text) + INDEX_ENTRY_BYTES * header.piece_count <= _MAX_HELD_FRONT_BYTES:
+    # The tables for a transform's own piece take a quarter of those for one of a coder's.
+    pieces = header.first_pieces[-1] + (header.piece_count - header.first_pieces[-1]) // 4
+    if len(text) + INDEX_ENTRY_BYTES * pieces <= _MAX_HELD_FRONT_BYTES:
         _latest.append(header)
     return header
 

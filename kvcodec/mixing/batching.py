@@ -19,9 +19,7 @@ from kvcodec.runtime.device import DeviceWork, Download
 from kvcodec.tkv2.coder import chunk_measuring, measuring
 from kvcodec.tkv2.encoding import Measurements
 
-# A batch on a GPU has at most so many blocks. With fewer, a profile's products are less efficient.
-_MAX_GPU_BLOCKS = 32
-_MAX_GROUP_VALUES = 1 << 26  # More in one launch would gain nothing.
+_MAX_GROUP_VALUES = 1 << 27  # More in one launch would gain nothing.
 # Unless told otherwise, a call on a GPU takes this share of the cache's size, within these bounds.
 _GPU_SHARE, _MIN_GPU_BYTES, _MAX_GPU_BYTES = 0.75, 64 << 20, 1 << 30
 # On the CPU, each thread gets so many values of a group, which then stays near the processor.
@@ -33,8 +31,8 @@ _HEAP_MARGIN = 1.1
 class Method(Protocol):
     """What differs between mixing alone, and mixing with a profile."""
 
-    @property
-    def has_profile(self) -> bool: ...
+    has_profile: bool
+    gpu_blocks: int  # the most in a batch
 
     def matrices_held(self, group: int) -> float:
         """Counts the matrices of one layer's size that coding a group of layers holds."""
@@ -108,7 +106,7 @@ class _Shape(NamedTuple):
         def needed(group: int) -> int:
             return fixed + int(unit * 2 * self.layer_values * self.method.matrices_held(group))
 
-        most = max(_MAX_GPU_BLOCKS * BLOCK // self.height // unit, 1)
+        most = max(self.method.gpu_blocks * BLOCK // self.height // unit, 1)
         # A launch's time hardly depends on its size, so a few layers at once are worth their room.
         fitting = min(
             units, most, budget // needed(min(2, self.layers.count)) or budget // needed(1)

@@ -22,20 +22,18 @@ from kvcodec.container.transforms import MixRecord, can_be_mixed
 from kvcodec.layout import Layout
 from kvcodec.mixing import batching, decoding
 from kvcodec.mixing.encoding import BlockEncoder, Rate
-from kvcodec.mixing.tables import BLOCK
+from kvcodec.mixing.tables import BLOCK, tile_strips_for
 from kvcodec.runtime.threads import thread_count
 from kvcodec.tkv2 import coder as tkv2
 
 # Below these sizes, a block's fixed costs outweigh what mixing saves.
 _MIN_TOKENS, _MIN_FEATURES = 32, 64
-# A layer of this many features has enough tiles for a GPU only if each is one strip.
-_WIDE_FEATURES = 1024
 # Rounding towards zero adds to the error, so the step is this share of the usual one.
 _STEP_SHARE = 0.96
 _ALLOWED_EXCESS = 1.015  # of a tile's RMS error, as in TKV2
 _MARGIN_BITS = 0.5  # beyond what Gaussian values would take without mixing, log2(1.2 / error)
 # While no value is over so many steps, f16's rounding leaves room for the bound on the error.
-_SAFE_PEAK = 300
+_SAFE_PEAK = 200
 _SAFE_STEPS = (2.0**-99, 2.0**99)  # just within those of gpu/mixing/write_notes.h
 
 
@@ -94,6 +92,7 @@ class Mixing:
 
     couples_arrays: ClassVar[bool] = False
     has_profile = False
+    gpu_blocks = 16  # With more at a time, less of the copying out would overlap the coding.
     block_encoder = BlockEncoder
 
     def coder(self) -> "Mixing":
@@ -106,8 +105,7 @@ class Mixing:
         plain = tkv2.header(layout, options)
         if not suits(layout):
             return plain
-        tile_strips = 1 if max(layout.features) >= _WIDE_FEATURES else 3
-        return replace(plain, piece_tokens=BLOCK, transform=MixRecord(tile_strips))
+        return replace(plain, piece_tokens=BLOCK, transform=MixRecord(tile_strips_for(layout)))
 
     def max_bytes(self, header: Header) -> int:
         if not header.transform:

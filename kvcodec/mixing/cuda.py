@@ -1,7 +1,7 @@
 """The stages of mixing on a GPU: kernels, and torch's matrix products between them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from kvcodec.container.writer import Payload
 from kvcodec.mixing.products import add_product, product
 from kvcodec.mixing.stages import Batch, Matrix, Stages
-from kvcodec.mixing.tables import BLOCK, REFLECTORS
+from kvcodec.mixing.tables import BLOCK, REFLECTORS, STRIP, Layers
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div, round_up
 from kvcodec.runtime.arrays import Records, address_of, as_tensor
@@ -28,6 +28,8 @@ _KERNELS = {
     lib.MIX_PACK: ("encode", "pack"),
     lib.MIX_DECODE_TILES: ("decode", "decode_tiles"),
     lib.MIX_STORE: ("decode", "store"),
+    lib.MIX_BUILD_FACTORS: ("basis", "build_factors"),
+    lib.MIX_UNMIX_AND_STORE: ("decode", "unmix_and_store"),
 }
 _WARPS, _BLOCK_WARPS = 8, 32  # in a thread block, if a task takes a warp or the whole block
 _ROW_WARPS = 20  # nearly all that a processor holds of the kernels that gather and store
@@ -36,8 +38,10 @@ _COLUMN_BYTES = 4 * BLOCK
 _BLOCK_TASKS = {
     lib.MIX_FIND_BASIS: (REFLECTORS + 1) * _COLUMN_BYTES,
     lib.MIX_BUILD_BASIS: REFLECTORS * _COLUMN_BYTES,
+    lib.MIX_BUILD_FACTORS: REFLECTORS * _COLUMN_BYTES,
     lib.MIX_PACK: 0,
 }
+_SHARED_TILE_BYTES = 2 * (BLOCK + REFLECTORS) * (STRIP + 8)  # as in gpu/mixing/unmix.cuh
 
 
 class CudaStages(Stages):
@@ -56,9 +60,11 @@ class CudaStages(Stages):
         defines = self.gpu.defines if file == "decode" else ("PLACES=1",)
         return cuda.kernel(self.device, f"mixing/{file}.cu", f"mix_{name}", defines)
 
-    def working(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def working(self) -> Iterator[None]:
         """The buffers may have been made in inference mode, and can then only be changed in it."""
-        return torch.inference_mode()
+        with torch.inference_mode(), torch.cuda.device(self.gpu.index), cuda.Current(self.device):
+            yield
 
     def buffer(self, size: int) -> Matrix:
         return self._allocate(round_up(size, 8))
@@ -87,6 +93,8 @@ class CudaStages(Stages):
     def run(self, stage: int, launch: Records, tasks: int, places: Records | None = None) -> None:
         if stage in _BLOCK_TASKS:
             grid = cuda.Grid(tasks, _BLOCK_WARPS * cuda.WARP_THREADS, _BLOCK_TASKS[stage])
+        elif stage == lib.MIX_UNMIX_AND_STORE:
+            grid = cuda.Grid(tasks // _WARPS, _WARPS * cuda.WARP_THREADS, _SHARED_TILE_BYTES)
         elif stage == lib.MIX_DECODE_TILES:
             grid = decoding_grid(tasks, family.decoding_table(False).nbytes, self._card)
         else:  # Few tasks are spread over all processors, since each is bound by its latency.
@@ -106,6 +114,9 @@ class CudaStages(Stages):
         strides = (height * height, 1, height) if inverse else (height * height, height, 1)
         bases = cast(torch.Tensor, batch.bases).as_strided((batch.count, height, height), strides)
         product(bases, _by_block(batch, source), _by_block(batch, target))
+
+    def can_fuse(self, layers: Layers, height: int) -> bool:
+        return layers.is_regular and height == BLOCK
 
     def add_to_gram(self, batch: Batch, rows: Matrix, gram: Matrix, share: float) -> None:
         each = _by_block(batch, rows)

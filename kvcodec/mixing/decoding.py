@@ -21,11 +21,11 @@ from kvcodec.layout import Layout
 from kvcodec.mixing.cpu import CpuStages
 from kvcodec.mixing.selecting import selected
 from kvcodec.mixing.stages import Batch, BatchRoom, Matrix, Stages
-from kvcodec.mixing.tables import BLOCK, STRIP, groups_of
+from kvcodec.mixing.tables import BLOCK, REFLECTORS, STRIP, groups_of
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import Integers, Records
+from kvcodec.runtime.arrays import Integers, Records, address_of
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import fill, lib, new_struct, struct_dtype
+from kvcodec.runtime.native import copied, fill, lib, new_struct, struct_dtype
 from kvcodec.runtime.threads import Progress
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.cuda_decoding import family_on
@@ -34,6 +34,16 @@ from kvcodec.tkv2.cuda_decoding import family_on
 _GPU_SHARE, _MIN_GPU_VALUES, _MAX_GPU_VALUES = 1 / 8, 1 << 23, 1 << 26
 _THREAD_VALUES = 1 << 19  # On the CPU, so many for each thread, which then stay near the processor.
 _MAX_UPLOADS = 11  # The last one's decoding overlaps nothing, but small ones leave a GPU idle.
+_STAGES = (
+    lib.MIX_DECODE_TILES,
+    lib.MIX_BUILD_BASIS,
+    lib.MIX_STORE,
+    lib.MIX_BUILD_FACTORS,
+    lib.MIX_UNMIX_AND_STORE,
+)
+_FUSED_TOKENS = (
+    32  # of a task of MIX_UNMIX_AND_STORE; and the reflectors of one of MIX_BUILD_FACTORS
+)
 _PIECE_BYTES = struct_dtype("MixPiece").itemsize
 
 
@@ -64,6 +74,7 @@ class BlockDecoder(Decoder):
                 self._upload(gpu, selection, offsets, options),
                 family_on(options.device, False).data_ptr(),
             )
+        self.is_fused = self.stages.can_fuse(self.layers, chosen.height)
         self._batch_blocks = 1
         self.groups: list[range] = []
         if len(chosen.blocks):
@@ -86,7 +97,7 @@ class BlockDecoder(Decoder):
         )
         if isinstance(self._pieces, PieceUploads) and self._gpu:
             self.launch["status"] = self._gpu.status_address
-            for stage in (lib.MIX_DECODE_TILES, lib.MIX_BUILD_BASIS, lib.MIX_STORE):
+            for stage in _STAGES if options.reusable else ():
                 self._cuda.kernel(stage)  # A CUDA graph cannot load one.
             self._pieces.settle(selection)
 
@@ -114,13 +125,19 @@ class BlockDecoder(Decoder):
             values = stages.threads * _THREAD_VALUES
         else:
             share = int(_GPU_SHARE * len(chosen.blocks) * self.layers.count * plane)
-            values = min(max(share, _MIN_GPU_VALUES), _MAX_GPU_VALUES, budget // (2 * stages.item))
+            values = min(
+                max(share, _MIN_GPU_VALUES),
+                _MAX_GPU_VALUES,
+                budget // ((2 - self.is_fused) * stages.item),
+            )
         # A basis takes room too, so narrow layers do not come in any number.
         blocks = min(max(values // max(self.layers.count * plane, BLOCK * BLOCK), 1), most_blocks)
         blocks = ceil_div(most_blocks, ceil_div(most_blocks, blocks))
         self.groups = groups_of(self.layers.count, max(values // (blocks * plane), 1))
         elements = blocks * chosen.height * stages.stride_for(len(self.groups[0]) * columns)
-        self._coefficients, self.unmixed = stages.elements(elements), stages.elements(elements)
+        self._coefficients = stages.elements(elements)
+        if not self.is_fused:
+            self.unmixed = stages.elements(elements)
         return blocks
 
     def run(self, destination: Destination, progress: Progress | None = None) -> None:
@@ -128,7 +145,7 @@ class BlockDecoder(Decoder):
             return
         places, slots, decode_only = destination
         launch = fill(
-            self.launch.copy(), work={"slots": slot_map(slots), "decode_only": decode_only}
+            copied(self.launch), work={"slots": slot_map(slots), "decode_only": decode_only}
         )
         if self._gpu and self._reusable:
             self._cuda.stream = self._gpu.enter_stream()
@@ -168,14 +185,29 @@ class BlockDecoder(Decoder):
         is_first = group.start == 1
         entries = range(group.stop) if is_first else group
         batch.run(lib.MIX_DECODE_TILES, entries, batch.tiles(entries), target=target)
-        if is_first:
+        if is_first and self.is_fused:
+            units, bases = REFLECTORS // _FUSED_TOKENS, {"data": address_of(batch.bases)}
+            batch.run(lib.MIX_BUILD_FACTORS, units=units, target=bases)
+        elif is_first:
             self.stages.build_bases(batch)
 
     def store(self, batch: Batch, group: range, mixed: Matrix, places: Records) -> None:
         """Undoes the mix of a group's rows, and stores them."""
+        column = self.layers.table["row_column"][group.start]
+        if self.is_fused:
+            batch.run(
+                lib.MIX_UNMIX_AND_STORE,
+                group,
+                self.layers.lane_strips * BLOCK // _FUSED_TOKENS,
+                places,
+                task_tokens=_FUSED_TOKENS,
+                source=batch.described(mixed, column),
+                target={"data": address_of(batch.bases)},
+            )
+            return
         rows = batch.matrix(self.unmixed, mixed.shape[1])
         self.stages.mix(batch, mixed, rows, inverse=True)
-        source = batch.described(rows, self.layers.table["row_column"][group.start])
+        source = batch.described(rows, column)
         batch.run_on_rows(lib.MIX_STORE, group, places, source=source)
 
     def take_status(self) -> list[int]:

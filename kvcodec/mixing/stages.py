@@ -12,7 +12,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.mixing.tables import BASIS, BLOCK, REFLECTORS, Layers
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Records, address_of
-from kvcodec.runtime.native import fill, struct_dtype
+from kvcodec.runtime.native import copied, fill, struct_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -81,6 +81,10 @@ class Stages(ABC):
     def mix(self, batch: "Batch", source: Matrix, target: Matrix, *, inverse: bool) -> None:
         """Multiplies each block's rows by its basis, or undoes that."""
 
+    def can_fuse(self, layers: Layers, height: int) -> bool:
+        """Tells whether MIX_UNMIX_AND_STORE can take these layers."""
+        return False
+
     @abstractmethod
     def add_to_gram(self, batch: "Batch", rows: Matrix, gram: Matrix, share: float) -> None:
         """Adds the products of each block's rows. `share` keeps their sum within f16's range."""
@@ -147,7 +151,7 @@ class Batch:
         self.rows = self.count * self.height
         self.bases, self.weights = room.bases, room.weights
         self.integers = stages.matrix(room.integers, self.count * REFLECTORS, BLOCK)
-        self.launch = fill(launch.copy(), block_count=self.count, weights=address_of(room.weights))
+        self.launch = fill(copied(launch), block_count=self.count, weights=address_of(room.weights))
         fill(self.launch, integers=described(self.integers, REFLECTORS))
         self.launch["blocks"] += blocks.start * _BLOCK_BYTES
         self._first_layer: int = launch["layers"].item()
@@ -163,7 +167,7 @@ class Batch:
     ) -> None:
         """Runs a stage on these entries of the table of layers, or of the one at `table`."""
         first = (table or self._first_layer) + layers.start * _LAYER_BYTES
-        launch = fill(self.launch.copy(), layers=first, layer_count=len(layers), units=units)
+        launch = fill(copied(self.launch), layers=first, layer_count=len(layers), units=units)
         self.stages.run(stage, fill(launch, **fields), self.count * len(layers) * units, places)
 
     def tiles(self, layers: range) -> int:

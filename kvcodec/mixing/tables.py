@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcodec.container.spans import Spans
-from kvcodec.layout import ArrayLayout
+from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers, Records
-from kvcodec.runtime.native import fill, lib, struct_dtype
+from kvcodec.runtime.native import copied, fill, lib, struct_dtype
 from kvcodec.tkv2.jobs import LANES, QUAD, padded, pair_table
 
 BLOCK: int = lib.MIX_BLOCK
@@ -22,6 +22,7 @@ STRIP: int = lib.MIX_STRIP
 REFLECTORS: int = lib.MIX_REFLECTORS
 LEADING_ROWS: int = lib.MIX_LEADING_ROWS
 UNIT: int = lib.MIX_UNIT
+_WIDE_FEATURES = 1024
 BASIS = range(1)  # the basis comes first among a table's layers
 
 
@@ -31,6 +32,7 @@ class Layers(NamedTuple):
     table: Records  # of MixLayer
     pairs: Records
     tiles: Integers
+    is_regular: bool  # whether every array's `dim` is a power of two from 8 to 128
     lane_strips: int  # the most of TKV2's strips of 32 lanes that a layer's arrays have
 
     @property
@@ -46,7 +48,7 @@ class Layers(NamedTuple):
         return STRIP * int(self.table["strips"][entries.start : entries.stop].sum())
 
     def copy(self) -> "Layers":
-        return self._replace(table=self.table.view(np.uint8).copy().view(self.table.dtype))
+        return self._replace(table=copied(self.table))
 
 
 def layers_of(
@@ -91,7 +93,12 @@ def layers_of(
     table["number"][entries] = [array.layer for array in arrays]
     table["coefficient_column"][1:] = starts_of(STRIP * strips[1:])
     table["row_column"][1:] = starts_of(widths[1:] if scaled else STRIP * strips[1:])
-    return Layers(table, pairs, tiles, lane_strips)
+    return Layers(table, pairs, tiles, set(dims.tolist()) <= {8, 16, 32, 64, 128}, lane_strips)
+
+
+def tile_strips_for(layout: Layout) -> int:
+    """A tile costs about 200 bytes. But a GPU is quick on a large model only with many tiles."""
+    return 1 if max(layout.features) >= _WIDE_FEATURES else lib.MIX_TILE_STRIPS
 
 
 def starts_of(sizes: Integers) -> Integers:

@@ -16,7 +16,7 @@ from kvcodec.layout import Layout
 from kvcodec.mixing import batching
 from kvcodec.mixing.encoding import Rate, Size
 from kvcodec.mixing.stages import Stages
-from kvcodec.mixing.tables import BLOCK, Layers
+from kvcodec.mixing.tables import BLOCK, Layers, tile_strips_for
 from kvcodec.profile import prediction, unmixed
 from kvcodec.profile.decoding import ProfileDecoder
 from kvcodec.profile.encoding import ProfileBlockEncoder
@@ -32,8 +32,6 @@ _KNOB = Knob(finest=2**-10, coarsest=2**10, usual=1, usual_bits=0.9, bits_per_do
 _STEP_IN_SPREADS = 0.25
 _SMALL_SHARE = 1.0
 _FINE_STEP = 0.5  # From here on, 8 bits a value for position 0 add under 1% to the divergence.
-_TILE_STRIPS = 3  # Each tile costs 200 bytes, which at a profile's rates is several percent.
-_WIDE_FEATURES, _WIDE_TILE_STRIPS = 1024, 2  # A GPU needs more tiles of a large model's layer.
 _LIKELY_DEVIATION = 2.5  # of the coefficients at a step of 1, with a margin, for sizing the heap
 
 
@@ -65,15 +63,15 @@ class ProfileEncoder:
 
 class ProfileCoder:
     has_profile = True
+    gpu_blocks = 32  # With fewer at a time, its products are less efficient.
 
     def __init__(self, profile: "Profile") -> None:
         self._profile = profile
 
     def header(self, layout: Layout, options: CodingOptions) -> Header:
         self._profile.require_fits(layout)
-        widest = whole_number("heads * dim of a layer", max(layout.features), 1, MAX_MIXED_FEATURES)
-        strips = _WIDE_TILE_STRIPS if widest >= _WIDE_FEATURES else _TILE_STRIPS
-        record = MixRecord(strips, self._profile.hash)
+        whole_number("heads * dim of a layer", max(layout.features), 1, MAX_MIXED_FEATURES)
+        record = MixRecord(tile_strips_for(layout), self._profile.hash)
         return Header("tkv2", dict([options.setting]), BLOCK, layout, record)
 
     def max_bytes(self, header: Header) -> int:

@@ -65,20 +65,23 @@ class ProfileDecoder(BlockDecoder):
         if isinstance(stages, CpuStages):
             blocks, group = min(most_blocks, _CPU_ROWS // BLOCK), _CPU_GROUP
         else:
+
+            def held(group: int) -> float:
+                return matrices_held(profile, group) - group * self.is_fused
+
             planes = budget // (stages.item * height * widest)  # of one block and layer
-            blocks = min(most_blocks, _GPU_ROWS // BLOCK, int(planes / matrices_held(profile, 2)))
+            blocks = min(most_blocks, _GPU_ROWS // BLOCK, int(planes / held(2)))
             blocks = ceil_div(most_blocks, ceil_div(most_blocks, max(blocks, 1)))
-            fitting = (
-                n for n in range(_GPU_GROUP, 1, -1) if blocks * matrices_held(profile, n) <= planes
-            )
+            fitting = (n for n in range(_GPU_GROUP, 1, -1) if blocks * held(n) <= planes)
             group = next(fitting, 1)
         self.groups = groups_of(layers.count, group)
         self._columns = InputColumns(profile, layers.table, self.groups)
         self._rows_width = rows_width(profile, len(self.groups[0]), layers.count)
-        self._rows, self._inputs, self.unmixed = (
-            stages.elements(blocks * height * stages.stride_for(width))
-            for width in (self._rows_width, self._columns.width, len(self.groups[0]) * widest)
-        )
+        rows = blocks * height
+        self._rows = stages.elements(rows * stages.stride_for(self._rows_width))
+        self._inputs = stages.elements(rows * stages.stride_for(self._columns.width))
+        if not self.is_fused:
+            self.unmixed = stages.elements(rows * stages.stride_for(len(self.groups[0]) * widest))
         return blocks
 
     def _restore(self, batch: Batch, group: range, places: Records) -> None:

@@ -22,6 +22,7 @@ _DIGEST_BYTES = 32  # a cached cubin follows its SHA-256
 # Unfused, so that floating-point results have the same bits as in C.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
 _INSTALL = "install kvcodec with its `cuda` extra, or use device cpu"
+_DRIVER = "cuda.bindings.driver"
 _loading = threading.Lock()
 
 
@@ -127,41 +128,51 @@ def gpu(device: str) -> Gpu:
     )
 
 
-class _Current:
-    """Makes a device's context the thread's current one for a while, and gives the driver."""
+class Current:
+    """Makes a device's context the thread's current one for a while, and gives the driver.
+
+    Inside one for the same device, another costs almost nothing.
+    """
+
+    _threads = threading.local()
 
     def __init__(self, device: str) -> None:
-        self._context, self._driver = gpu(device).context, sys.modules["cuda.bindings.driver"]
+        self._device, self._outer = device, getattr(self._threads, "device", None)
 
     def __enter__(self) -> ModuleType:
-        _call(self._driver.cuCtxPushCurrent, self._context)
-        return self._driver
+        if self._outer != self._device:
+            context = gpu(self._device).context
+            _call(sys.modules[_DRIVER].cuCtxPushCurrent, context)
+            self._threads.device = self._device
+        return sys.modules[_DRIVER]
 
     def __exit__(self, *_: object) -> None:
-        self._driver.cuCtxPopCurrent()
+        if self._outer != self._device:
+            self._threads.device = self._outer
+            sys.modules[_DRIVER].cuCtxPopCurrent()
 
 
 @cache
 def _module(device: str, file: str, defines: tuple[str, ...]) -> object:
     cubin = compile_kernels(file, gpu(device).architecture, defines)
-    with _Current(device) as driver:
+    with Current(device) as driver:
         return _call(driver.cuModuleLoadData, cubin)
 
 
 def copy(device: str, target: int, source: int, size: int, stream: int) -> None:
     """Queues a copy between any two addresses. The driver knows which memory each is in."""
-    with _Current(device) as driver:
+    with Current(device) as driver:
         _call(driver.cuMemcpyAsync, target, source, size, stream)
 
 
 def pin(device: str, address: int, size: int) -> None:
     """Pins host memory for every GPU. One copy must not reach into two pinned ranges."""
-    with _Current(device) as driver:
+    with Current(device) as driver:
         _call(driver.cuMemHostRegister, address, size, driver.CU_MEMHOSTREGISTER_PORTABLE)
 
 
 def unpin(device: str, address: int) -> None:
-    with _Current(device) as driver:
+    with Current(device) as driver:
         _call(driver.cuMemHostUnregister, address)
 
 
@@ -176,7 +187,7 @@ class Grid(NamedTuple):
 class Kernel:
     def __init__(self, device: str, file: str, name: str, defines: tuple[str, ...]) -> None:
         self.device = device
-        with _loading, _Current(device) as driver:
+        with _loading, Current(device) as driver:
             module = _module(device, file, defines)
             self.function = _call(driver.cuModuleGetFunction, module, name.encode())
             names = driver.CUfunction_attribute
@@ -216,7 +227,7 @@ def _launch(
 ) -> None:
     addresses = array("Q", [parameter.ctypes.data for parameter in parameters])
     table = addresses.buffer_info()[0]
-    with _Current(device) as driver:
+    with Current(device) as driver:
         for each, (blocks, threads, shared) in kernels:
             shape = (blocks, 1, 1, threads, 1, 1, shared)
             _call(driver.cuLaunchKernel, each.function, *shape, stream, table, 0)

@@ -103,11 +103,11 @@ class DeviceWork:
     def __init__(self, device: str, places: int) -> None:
         self._torch = sys.modules["torch"]
         self.device = device
-        self._index = int(device.removeprefix("cuda:"))
+        self.index = int(device.removeprefix("cuda:"))
         few, many = PLACE_CAPACITIES
         self._capacity = few if places <= few else many
         self.defines = (f"PLACES={self._capacity}",)
-        self.stream: torch.cuda.Stream = self._torch.cuda.current_stream(self._index)
+        self.stream: torch.cuda.Stream = self._torch.cuda.current_stream(self.index)
         self._captured = False
         self._buffers: list[torch.Tensor] = []
 
@@ -115,7 +115,7 @@ class DeviceWork:
         """Returns at least `size` bytes as int32, for use on the current stream alone."""
         try:
             words = max(ceil_div(size, 4), 1)
-            return self._torch.empty(words, dtype=self._torch.int32, device=self._index)
+            return self._torch.empty(words, dtype=self._torch.int32, device=self.index)
         except self._torch.OutOfMemoryError:
             raise KVCodecError(
                 f"{self.device} has no room for {size:,} more bytes; take fewer tokens"
@@ -164,7 +164,7 @@ class DeviceWork:
 
     def enter_stream(self) -> int:
         """Orders the caller's current stream after the work so far, and returns its handle."""
-        stream = self._torch.cuda.current_stream(self._index)
+        stream = self._torch.cuda.current_stream(self.index)
         if self._torch.cuda.is_current_stream_capturing():
             self._captured = True
         elif stream != self.stream:
@@ -175,7 +175,7 @@ class DeviceWork:
 
     def wait(self) -> None:
         if self._captured:  # a graph may have been replayed on any stream
-            self._torch.cuda.synchronize(self._index)
+            self._torch.cuda.synchronize(self.index)
         self.stream.synchronize()
 
     def take_status(self) -> list[int]:

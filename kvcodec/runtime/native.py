@@ -15,7 +15,7 @@ except ImportError as error:
         "`pip install -e .`; to use a copy installed elsewhere, run from another directory."
     ) from error
 
-__all__ = ["checked", "ffi", "fill", "lib", "new_struct", "pointer", "struct_dtype"]
+__all__ = ["checked", "copied", "ffi", "fill", "lib", "new_struct", "pointer", "struct_dtype"]
 
 _SCALARS = {"float": "f4", "double": "f8"} | {
     f"{sign}int{bits}_t": f"{sign or 'i'}{bits // 8}"
@@ -49,6 +49,11 @@ def _format_of(ctype: Any) -> Any:
 def new_struct(name: str, /, **fields: object) -> Records:
     """Returns one C struct, as an array of length 1. The fields that are not given are zero."""
     return fill(np.zeros(1, struct_dtype(name)), **fields)
+
+
+def copied(structs: Records) -> Records:
+    """Copies them as bytes, which NumPy does many times as fast as field by field."""
+    return np.frombuffer(bytearray(structs.view(np.uint8).data), structs.dtype)
 
 
 def fill(structs: Records, /, **fields: object) -> Records:

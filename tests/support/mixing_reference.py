@@ -48,7 +48,8 @@ def decode_tile(tile, rows, strips):
         base, table = codes[2 * number : 2 * number + 2]
         return (base + read_row(states, np.full(128, table))) % 256
 
-    of_rows = np.concatenate([classes(group) for group in range(ceil_div(rows, 128))])
+    groups = ceil_div(min(8 * max(depths), rows), 128)
+    of_rows = np.concatenate([classes(group) for group in range(groups)])
     for strip in range(strips):
         if depths[strip]:
             of_columns = classes(2 + strip)
