@@ -85,7 +85,7 @@ def print_memory(samples):
             sizes[each["setting"]].append(each["own"]["gpu_MB"])
     for setting, own in sizes.items():
         print(
-            f"{setting}: the connector reserved at most {max(own)} MB of GPU memory beside any matrices"
+            f"{setting}: at most {max(own)} MB of GPU memory were reserved, beside any matrices"
         )
 
 

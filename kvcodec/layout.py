@@ -182,6 +182,16 @@ class Layout:
         return counts
 
     @cached_property
+    def head_shapes(self) -> list[tuple[str, int, int]]:
+        """Each array's name, its heads in one sequence, and its `dim`."""
+        return [(array.name, array.shape[-3], array.dim) for array in self.arrays]
+
+    @cached_property
+    def is_aligned(self) -> bool:
+        """Whether all arrays hold the same tokens of equally many sequences."""
+        return len({(array.start, array.tokens, array.sequences) for array in self.arrays}) == 1
+
+    @cached_property
     def starts(self) -> list[int]:
         """The position of each array's first token."""
         return [array.start for array in self.arrays]

@@ -59,6 +59,9 @@ static int encode_mixed(int stage, const MixLaunch* launch, uint32_t first, uint
 #define encode_mixed(...) DONE
 #endif
 
+#if defined(ONLY_DECODERS) && defined(__x86_64__) && WIDTH != 8  // The fuzzer takes one path.
+#define mix 0
+#else
 STAGE run_decode_tile(const Task* task, uint32_t* status) {
   uint8_t row_classes[MIX_BLOCK];
   uint16_t buffer[READER_BYTES / 2];
@@ -97,3 +100,4 @@ static int mix(int stage, const MixLaunch* launch, const Place* places, uint32_t
   }
   return DONE;
 }
+#endif

@@ -22,12 +22,9 @@ KERNEL(mix_decode_tiles, 1024, 1) {
   }
 }
 
-// Finds a task's share, and gives its place; or null if this launch has no work for it.
-INLINE const Place* find_destination(const Task* task, const Places& places, Share* share,
-                                     Tkv2Job* job) {
-  find_share(share, job, task);
-  const uint32_t place = share->array ? share->array->place - task->launch->first_place : PLACES;
-  return place < PLACES ? places.at + place : nullptr;
+// Gives the number of a share's Place in this launch; or PLACES or more if it has no work for it.
+INLINE uint32_t destination_of(const MixLaunch& launch, const Share* share) {
+  return share->array ? share->array->place - launch.first_place : PLACES;
 }
 
 INLINE void report(const MixLaunch& launch, Outcome outcome) {
@@ -48,10 +45,11 @@ STORING_KERNEL(mix_store, 3) {
     const Task task = task_of(&launch, number);
     Share share;
     Tkv2Job job;
-    const Place* place = find_destination(&task, places, &share, &job);
-    if (!place) continue;
+    find_share(&share, &job, &task);
+    const uint32_t place = destination_of(launch, &share);
+    if (place >= PLACES) continue;
     Storer storer;
-    open_storer(&storer, &task, &share, features_of(&task, &share), launch.source.stride, place,
+    open_storer(&storer, &task, &share, features_of(&task, &share), launch.source.stride, places.at + place,
                 addresses[warp_in_block()]);
     report(launch, store_features(false, &task, &share, &storer));
   }
@@ -69,12 +67,13 @@ STORING_KERNEL(mix_unmix_and_store, 2) {
   const Task task = task_of(&launch, blockIdx.x * WARPS + warp_in_block());
   Share share;
   Tkv2Job job;
-  const Place* place = find_destination(&task, places, &share, &job);
-  if (!place) return;
+  find_share(&share, &job, &task);
+  const uint32_t place = destination_of(launch, &share);
+  if (place >= PLACES) return;
   const uint32_t column = 4 * share.first_lane;
   fetch_tile(tile, features_of(&task, &share) + column, launch.source.stride, 4 * share.tile.lanes);
   Storer storer;
-  open_storer(&storer, &task, &share, *tile->x - column, TILE_STRIDE, place,
+  open_storer(&storer, &task, &share, *tile->x - column, TILE_STRIDE, places.at + place,
               addresses[warp_in_block()]);
   unmix_tile(tile, factors_in(launch.target, task.block_number));
   report(launch, store_features(true, &task, &share, &storer));

@@ -20,7 +20,7 @@
 #define F16_NOISE 6e-7f
 // With a profile, a strip's trailing rows are dropped if their magnitudes add up to no more than
 // this. Such integers hardly pay for their bits, and a decoder saves the strip's products.
-#define FEW_INTEGERS 32
+#define FEW_INTEGERS 64
 #define MAX_COEFFICIENT (60000.0f * MIX_UNIT)  // in steps; a GPU decodes into f16
 
 typedef struct {

@@ -1,6 +1,7 @@
 """Measures how far each step moves the model's predictions, on text that the fit did not see."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 
@@ -31,23 +32,26 @@ def measure(
     progress: Progress,
 ) -> list[list[float]]:
     """Returns `[step, KL divergence]` points, both rising. `profile` has the `UNIT_CURVE`."""
-    totals = dict.fromkeys((_NOISE_STEP, *_STEPS), 0.0)
+    found: dict[float, list[float]] = {step: [] for step in (_NOISE_STEP, *_STEPS)}
     for done, ids in enumerate(windows, 1):
         cache, continuation = model.prefill(ids[:, :context]), ids[:, context:]
         expected = model.logits(continuation, cache).log_softmax(-1)
         own = map_arrays(lambda x: own_heads(x, shard), cache)
         # Each rank is taken to do as much harm as this one.
         share = own.layout().size / cache.layout().size
-        for step in list(totals):
+        for step in list(found):
             try:
                 data = compress(own, profile=profile, kl=step**2)
             except TooFine:
-                del totals[step]
+                del found[step]
                 continue
             back = decompress(data, profile=profile, device=_device_for(own))
             got = model.logits(continuation, _with_heads(cache, back, shard)).log_softmax(-1)
-            totals[step] += divergence(expected, got) / share / len(windows)
+            found[step].append(divergence(expected, got) / share)
         progress(done, len(windows))
+    # Other documents fare worse than unseen parts of those that were fitted on, so the worse half
+    # of the windows stands in for them.
+    totals = {step: fmean(sorted(each)[len(each) // 2 :]) for step, each in found.items()}
     noise = totals.pop(_NOISE_STEP, 0.0)
     # A divergence that is mostly noise says little. The curve goes on as the step's square there.
     points = [[step, kl - noise] for step, kl in totals.items() if kl > max(2 * noise, _MIN_KL)]

@@ -14,7 +14,7 @@ from kvcodec.profile.encoding import MAX_WEIGHT_CODE, MIN_WEIGHT_CODE
 
 _HIDDEN = 64  # units, of which the last is constant, and gives the output its bias
 # Training is brief, since a network that fits the calibration text well misjudges other text.
-_STEPS, _WARM_UP_STEPS, _BATCH_ROWS, _LEARNING_RATE, _WEIGHT_DECAY = 40, 20, 8192, 1.5e-3, 0.05
+_STEPS, _WARM_UP_STEPS, _BATCH_ROWS, _LEARNING_RATE, _WEIGHT_DECAY = 80, 20, 8192, 1.5e-3, 0.05
 # The guess counts with this power. At 1, a wrong guess costs more than a right one gains.
 _TRUST = 0.6
 _LOG_RANGE = (-4, 5)  # of the guesses while training, so that one outlier cannot derail it
@@ -62,7 +62,7 @@ def train(rows: Tensor, importance: Tensor) -> Network:
             optimiser.zero_grad()
             # This loss is least where exp(guess) is the mean importance of such rows.
             loss = importance[batch] * (-guess.clamp(*_LOG_RANGE)).exp() + guess
-            loss.mean().backward()  # type: ignore[no-untyped-call]
+            loss.mean().backward()
             optimiser.step()
     pad = torch.nn.functional.pad
     codes_per_guess = _TRUST / math.log(2)

@@ -9,7 +9,7 @@ import os
 from collections import deque
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from kvcodec.coding.protocols import ModelTransform
 from kvcodec.errors import KVCodecError, brief
@@ -33,8 +33,9 @@ _loaded_before: deque[_FileState] = deque(maxlen=64)
 
 
 def checked_transform(profile: object) -> ModelTransform | None:
-    if profile is None or isinstance(profile, ModelTransform):
-        return profile
+    # Python would take a tenth of a millisecond to check all of a protocol.
+    if profile is None or hasattr(profile, "require_fits"):
+        return cast(ModelTransform | None, profile)
     if not isinstance(profile, str | os.PathLike):
         raise KVCodecError(f"profile must be a Profile or its file's path, not {brief(profile)}")
     path = Path(os.fsdecode(profile))

@@ -1,7 +1,7 @@
 """The seams between `kvcodec.codec` and what it runs: coders, and transforms in front of them."""
 
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from kvcodec.coding.decoder import Decoder
 from kvcodec.coding.rate import Knob, Setting
@@ -79,7 +79,6 @@ class Transform(Protocol):
         """Returns the transform together with the coder behind it."""
 
 
-@runtime_checkable
 class ModelTransform(Transform, Protocol):
     """A transform that was learnt from one model, and that the user brings to restore a cache.
 

@@ -70,8 +70,8 @@ class Header:
 
     @cached_property
     def _transformed(self) -> "Header | None":
-        layout = self.transform and self.transform.coded_layout(self.layout)
-        return layout and Header(self.codec, {}, self.piece_tokens, layout)
+        layout = self.transform.coded_layout(self.layout) if self.transform else None
+        return Header(self.codec, {}, self.piece_tokens, layout) if layout else None
 
     @property
     def _coded_arrays(self) -> Sequence[ArrayLayout]:

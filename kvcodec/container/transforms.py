@@ -89,8 +89,7 @@ class MixRecord:
 
 def can_be_mixed(layout: Layout) -> bool:
     """All arrays must hold the same tokens, since one basis mixes them all."""
-    extents = {(array.start, array.tokens, array.sequences) for array in layout.arrays}
-    return len(extents) == 1 and max(layout.features) <= MAX_MIXED_FEATURES
+    return layout.is_aligned and max(layout.features) <= MAX_MIXED_FEATURES
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ def record_from_json(entries: object, layout: Layout) -> TransformRecord:
             all(name == "profile" and _is_hash(value) for name, value in rest.items())
         ) and can_be_mixed(layout):
             strips = whole_number("tile_strips", strips, 1, _MAX_TILE_STRIPS)
-            return MixRecord(strips, rest.get("profile"))
+            return MixRecord(strips, str(rest["profile"]) if rest else None)
         case {"profile": str(digest), "step": step, "axes": list(axes), **rest} if (
             not rest and _is_hash(digest) and len(axes) == len(layout.keys)
         ):

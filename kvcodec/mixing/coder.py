@@ -28,6 +28,9 @@ from kvcodec.tkv2 import coder as tkv2
 
 # Below these sizes, a block's fixed costs outweigh what mixing saves.
 _MIN_TOKENS, _MIN_FEATURES = 32, 64
+# A value rounds towards zero by this much, times the square of its class's distance from 10. That
+# is where a bit is worth 0.12 squared steps, which gives the smallest size at the same error.
+_DEAD_ZONE = 0.006
 # Rounding towards zero adds to the error, so the step is this share of the usual one.
 _STEP_SHARE = 0.96
 _ALLOWED_EXCESS = 1.015  # of a tile's RMS error, as in TKV2
@@ -50,6 +53,7 @@ def _rate(error: float) -> Rate:
         allowed_error=(_ALLOWED_EXCESS / _STEP_SHARE) ** 2 / 12,
         first_row_item=2,
         small_share=1,
+        dead_zone=_DEAD_ZONE,
         likely_bits=min(max(math.log2(1.2 / error), 0) + _MARGIN_BITS, 16),
     )
 

@@ -181,7 +181,7 @@ class BlockDecoder(Decoder):
         return matrix
 
     def decode_tiles(self, batch: Batch, group: range, target: dict[str, int]) -> None:
-        """The first group brings the bases along, since a launch of their own would take as long."""
+        """The first group brings the bases along, since a launch for them would take as long."""
         is_first = group.start == 1
         entries = range(group.stop) if is_first else group
         batch.run(lib.MIX_DECODE_TILES, entries, batch.tiles(entries), target=target)

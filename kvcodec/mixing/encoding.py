@@ -19,16 +19,13 @@ from kvcodec.container import Run, checksum
 from kvcodec.mixing.stages import Batch, BatchRoom, Matrix, Stages, described
 from kvcodec.mixing.tables import BLOCK, REFLECTORS, STRIP, Layers, groups_of, starts_of
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import Integers, Records, address_of
+from kvcodec.runtime.arrays import Integers, Records, address_of, as_bytes
 from kvcodec.runtime.device import DeviceBytes
 from kvcodec.runtime.native import fill, lib, new_struct, struct_dtype
 from kvcodec.tkv2.encoding import Measurements
 
 SAMPLED_LAYERS = 6  # All layers would make a cache 1.4% smaller, and take five times as long.
 _FEATURES_PER_REFLECTOR = 64  # With fewer, a reflector costs more bits than it saves.
-# A value rounds towards zero by this much, times the square of its class's distance from 10. That
-# is where a bit is worth 0.12 squared steps, which gives the smallest size at the same error.
-_DEAD_ZONE = 0.006
 _TILE_OVERHEAD_BYTES = 2048  # for a tile's header, its states and its classes
 _PART_BYTES = sum(struct_dtype(name).itemsize for name in ("MixClasses", "MixPart"))
 
@@ -41,6 +38,7 @@ class Rate(NamedTuple):
     allowed_error: float
     first_row_item: int
     small_share: float
+    dead_zone: float
     likely_bits: float  # for each value; a batch that needs more is coded again
 
 
@@ -134,7 +132,6 @@ class BlockEncoder:
             tile_strips=tile_strips,
             reflectors=1 + int(layers.table["width"][1:].sum()) // _FEATURES_PER_REFLECTOR,
             block_parts=parts,
-            dead_zone=_DEAD_ZONE,
             scratch=address_of(self.spare),
             room=self._tile_room,
             heap_used=results,
@@ -200,7 +197,7 @@ class BlockEncoder:
         if isinstance(data, DeviceBytes):
             own = data._replace(size=data.size - offset, offset=offset)
             return Run(own, sizes.tolist(), packed.checksums[blocks].ravel().tolist())
-        view = memoryview(data)[offset:]
+        view = as_bytes(data).data[offset:]
         bounds = zip(starts_of(sizes).tolist(), sizes.cumsum().tolist(), strict=True)
         return Run(view, sizes.tolist(), [checksum(view[start:end]) for start, end in bounds])
 
@@ -222,8 +219,10 @@ class BlockEncoder:
     def samples(self, batch: Batch, **fields: object) -> Iterator[tuple[int, Matrix]]:
         """Gathers the sampled layers, a group at a time. Yields its first column, and its rows."""
         table = self._sample
-        for first in range(0, len(table), len(self.groups[0])):
-            layers = range(first, min(first + len(self.groups[0]), len(table)))
+        # On the CPU a group's size follows the threads, which must not change the order of a sum.
+        size = 1 if self.stages.device == "cpu" else len(self.groups[0])
+        for first in range(0, len(table), size):
+            layers = range(first, min(first + size, len(table)))
             column = int(table["row_column"][first])
             rows = batch.matrix(self.spare, int(table["width"][first : layers.stop].sum()))
             own = {"target": batch.described(rows, column), "weights": 0, **fields}

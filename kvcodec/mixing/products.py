@@ -2,11 +2,13 @@
 
 On the CPU they are NumPy's, since torch's f32 products are in bf16 if the process has asked for
 that. On a GPU they are torch's, in f16, and each names its `out`, which keeps autocast away.
+All matrices of a call are of the same kind.
 """
 
-import sys
+from typing import cast
 
 import numpy as np
+import torch
 
 from kvcodec.mixing.stages import Matrix
 
@@ -16,10 +18,11 @@ def product(a: Matrix, b: Matrix, out: Matrix) -> None:
     if isinstance(out, np.ndarray):
         with np.errstate(all="ignore"):  # the stage that reads the result reports an overflow
             np.matmul(a, b, out=out)
-    elif _sums_in_f16():
+        return
+    a, b = cast(torch.Tensor, a), cast(torch.Tensor, b)
+    if _sums_in_f16():
         out.copy_(_in_f32(a, b, out))
     else:
-        torch = sys.modules["torch"]
         (torch.mm if out.ndim == 2 else torch.bmm)(a, b, out=out)
 
 
@@ -28,19 +31,23 @@ def add_product(a: Matrix, b: Matrix, out: Matrix, factor: float) -> None:
     if isinstance(out, np.ndarray):
         with np.errstate(all="ignore"):
             out += np.float32(factor) * np.matmul(a, b)
-    elif _sums_in_f16():
+        return
+    a, b = cast(torch.Tensor, a), cast(torch.Tensor, b)
+    if _sums_in_f16():
         out.copy_(_in_f32(a, b, out).mul_(factor).add_(out))
     else:
-        torch = sys.modules["torch"]
         (torch.addmm if out.ndim == 2 else torch.baddbmm)(out, a, b, alpha=factor, out=out)
+
+
+def assign(target: Matrix, source: Matrix) -> None:
+    cast(torch.Tensor, target)[...] = cast(torch.Tensor, source)
 
 
 def _sums_in_f16() -> bool:
     """A process can ask for that, but it is too coarse for such long sums."""
-    return bool(sys.modules["torch"].backends.cuda.matmul.allow_fp16_accumulation)
+    return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
 
 
-def _in_f32(a: Matrix, b: Matrix, like: Matrix) -> Matrix:
-    torch = sys.modules["torch"]
+def _in_f32(a: torch.Tensor, b: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     sums = torch.empty_like(like, dtype=torch.float32, memory_format=torch.contiguous_format)
     return torch.matmul(a.float(), b.float(), out=sums)

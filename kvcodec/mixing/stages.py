@@ -108,7 +108,7 @@ def as_matrix(tensor: "torch.Tensor") -> Matrix:
 
 
 def described(matrix: Matrix, height: int) -> dict[str, int]:
-    """Returns the fields of a MixMatrix, for a matrix that has `height` rows of each block in turn."""
+    """Returns the fields of a MixMatrix, for a matrix with `height` rows of each block in turn."""
     stride = (
         matrix.strides[0] // matrix.itemsize if isinstance(matrix, np.ndarray) else matrix.stride(0)
     )
@@ -182,7 +182,7 @@ class Batch:
         table: int = 0,
         **fields: object,
     ) -> None:
-        """Runs MIX_GATHER or MIX_STORE. Long tasks have less overhead, if there are enough of them."""
+        """Runs MIX_GATHER or MIX_STORE, in the longest tasks that still fill the device."""
         tokens, strips = BLOCK, self.layers.lane_strips
         while (
             tokens > _MIN_TASK_TOKENS

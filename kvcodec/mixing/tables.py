@@ -6,7 +6,7 @@ and a *tile* of up to three strips is what one warp codes.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,7 +26,8 @@ _WIDE_FEATURES = 1024
 BASIS = range(1)  # the basis comes first among a table's layers
 
 
-class Layers(NamedTuple):
+@dataclass(frozen=True)
+class Layers:
     """Some layers of a cache. Entry 0 of `table` and `tiles` is for the basis, and the layers follow."""
 
     table: Records  # of MixLayer
@@ -48,7 +49,7 @@ class Layers(NamedTuple):
         return STRIP * int(self.table["strips"][entries.start : entries.stop].sum())
 
     def copy(self) -> "Layers":
-        return self._replace(table=copied(self.table))
+        return replace(self, table=copied(self.table))
 
 
 def layers_of(

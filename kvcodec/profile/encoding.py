@@ -6,7 +6,7 @@ import numpy as np
 
 from kvcodec.coding.rate import TooFine
 from kvcodec.mixing.encoding import BlockEncoder, Size
-from kvcodec.mixing.products import add_product, product
+from kvcodec.mixing.products import add_product, assign, product
 from kvcodec.mixing.stages import Batch, Stages
 from kvcodec.mixing.tables import BLOCK, UNIT, Layers
 from kvcodec.profile.prediction import InputColumns, LayerRows, rows_width
@@ -51,13 +51,13 @@ class ProfileBlockEncoder(BlockEncoder):
         if (network := self._importance) is None:
             return False
         hidden, codes = batch.matrix(self._rows, len(network.bias)), batch.matrix(self._inputs, 1)
-        hidden[:] = network.bias
+        assign(hidden, network.bias)
         for column, rows in self.samples(batch, step=1):
             add_product(rows, network.first[column : column + rows.shape[1]], hidden, UNIT)
         product(hidden.clip(0, None), network.last, codes)
         weights = batch.weights[: batch.count * BLOCK].reshape(-1, BLOCK)
         codes = codes.clip(MIN_WEIGHT_CODE, MAX_WEIGHT_CODE)
-        weights[:, : batch.height] = codes.reshape(-1, batch.height)
+        assign(weights[:, : batch.height], codes.reshape(-1, batch.height))
         return True
 
     def _code_layers(self, batch: Batch, group: range) -> None:

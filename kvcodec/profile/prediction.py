@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvcodec.mixing.products import product
+from kvcodec.mixing.products import assign, product
 from kvcodec.mixing.stages import Matrix
 from kvcodec.mixing.tables import STRIP, starts_of
 from kvcodec.runtime.arithmetic import round_up
@@ -74,7 +74,7 @@ class LayerRows:
         """Moves `count` columns to the front, in parts: a copy must not overlap its source."""
         for first in range(0, count, distance):
             end = min(first + distance, count)
-            self._matrix[:, first:end] = self._matrix[:, first + distance : end + distance]
+            assign(self._matrix[:, first:end], self._matrix[:, first + distance : end + distance])
 
     def of(self, first_layer: int, end_layer: int, rows: slice = _ALL) -> Matrix:
         first, end = self._columns[first_layer], self._columns[end_layer]

@@ -172,11 +172,7 @@ class Profile:
 
     def require_fits(self, layout: Layout) -> None:
         """Refuses a cache that this profile cannot code."""
-
-        def shapes(layout: Layout) -> list[tuple[str, int, int]]:
-            return [(array.name, array.shape[-3], array.dim) for array in layout.arrays]
-
-        ours, theirs = shapes(self.layout), shapes(layout)
+        ours, theirs = self.layout.head_shapes, layout.head_shapes
         if ours != theirs:
             unlike = (pair for pair in zip(ours, theirs, strict=False) if pair[0] != pair[1])
             (name, *own), (_, *other) = next(unlike, (ours[0], theirs[0]))
@@ -184,7 +180,7 @@ class Profile:
                 f"the profile is for {len(ours)} arrays, with [heads, dim] {own} in {name}, but "
                 f"the cache has {len(theirs)}, with {other}; calibrate one for this model and rank"
             )
-        if len({(array.start, array.tokens, array.sequences) for array in layout.arrays}) > 1:
+        if not layout.is_aligned:
             raise KVCodecError(
                 "a profile needs the same tokens in every layer, which a sliding window that has "
                 "wrapped does not leave; compress without one"

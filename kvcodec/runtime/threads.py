@@ -113,7 +113,7 @@ class Crew:
                 results.append(work(item))
 
         release_mapped_memory()
-        helping = []
+        helping: list[Future[None]] = []
         with contextlib.suppress(RuntimeError):  # Python is exiting, or has no threads left.
             while self._pool and len(helping) < min(self._helpers, len(items) - 1):
                 helping.append(self._pool.submit(drain))

@@ -10,7 +10,8 @@ from support.calibration import PROSE, by_bytes, error_between, sliced, tiny_cac
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
-from kvcodec.calibration import observations
+from kvcodec.calibration import importance, observations
+from kvcodec.calibration.windows import text_windows
 from kvcodec.cli import main
 from kvcodec.evaluation import yardstick
 from kvcodec.evaluation.model import Model
@@ -59,6 +60,37 @@ def test_without_text_the_model_writes_its_own(cache):
     assert (len(steps), steps[-1], sorted(steps)) == (5 + 7 + 4, 1, steps)
     back = decompress(compress(cache, profile=own, bits=4), profile=own)
     assert error_between(back, cache) < 0.2
+
+
+def test_kl_is_measured_on_unseen_windows(caplog):
+    model, text = Model(tiny_model(), by_bytes), python_source("heapq.py")
+    profile = calibrate(model.model, by_bytes, text[:9000], windows=4)
+    assert profile.info().windows == (4, 4) and not caplog.records
+    others = yardstick.windows_of(model, [text[9000:]], 320, 6)
+    for kl in (0.004, 0.03):
+        method = {"profile": yardstick.compressed(profile=profile, kl=kl)}
+        assert 0.5 * kl < yardstick.evaluate(model, others, 256, method)[0].kl < 1.5 * kl
+
+
+@pytest.mark.parametrize(("characters", "windows"), [(400, (1, 0)), (2000, (4, 2))])
+def test_too_little_text_is_said(characters, windows, caplog):
+    profile = calibrate(tiny_model(), by_bytes, python_source("heapq.py")[:characters])
+    assert profile.info().windows == windows and "too little text" in caplog.text
+
+
+def test_unseen_windows_come_from_the_ends_of_the_texts():
+    texts = ["".join(letter * 320 for letter in letters) for letters in ("abcdefghij", "klmnopqrs")]
+    fitted, unseen = text_windows(Model(tiny_model(), by_bytes), texts, 3)
+    assert [bytes(ids[0, 0].item() for ids in each) for each in (fitted, unseen)] == [b"akb", b"sjri"]
+
+
+def test_the_network_gives_important_tokens_finer_steps():
+    rows = torch.randn(4000, 512)
+    rows += 2 * (is_important := torch.rand(4000) < 0.1)[:, None] * torch.randn(512)
+    observed = torch.where(is_important, 30, 1) * torch.randn(4000).square()
+    observed[::9] = torch.nan
+    weights = importance.train(rows - rows.mean(0), observed).weights(rows - rows.mean(0))
+    assert weights[is_important].min() > 1.3 * weights[~is_important].max()
 
 
 def test_calibration_holds_a_bounded_sample(monkeypatch):

@@ -52,14 +52,14 @@ def process_state():
 
 
 @each_ambient
-@pytest.mark.parametrize("path", ["tkv2", "tkv1", "lossless", "profile"])
+@pytest.mark.parametrize("path", ["tkv2", "tkv1", "lossless", "mix", "profile"])
 def test_coding(path, ambient, device):
     pages = [real(9, 2, 16, 64, skip=999 * i).bfloat16() for i in range(6)]
     pages[4][3, :, 5] *= 0.01
     cache = moved(KVCache(pages[:3], pages[3:], rope=Rope(1e4)), device)
     # Two profiles, since one keeps the copies that it made for a device.
-    profiles = [random_profile(cache) if path == "profile" else None for _ in range(2)]
-    setting = {"lossless": {"lossless": True}, "profile": {"kl": 1e-5}}.get(path, {"codec": path})
+    profiles = [random_profile(cache, weighing=True) if path == "profile" else None for _ in range(2)]
+    setting = {"kl": 1e-5} if profiles[0] else {"codec": path} if "tkv" in path else {path: True}
     slots = list(range(140))
 
     def results(profile):

@@ -172,6 +172,8 @@ def test_wrong_options_are_refused(small):
 
 def test_threads_and_instruction_sets_give_the_same_bits(monkeypatch):
     cache, results = ragged(), []
+    cache = KVCache(cache.keys * 3, cache.values * 3, rope=cache.rope * 3)
+    monkeypatch.setattr(batching, "_THREAD_VALUES", 1 << 18)  # So groups differ with the threads.
     for path, threads in zip(PATHS[: lib.best_path() + 1], (1, 5, 3), strict=False):
         monkeypatch.setenv("KVCODEC_CPU", path)
         data = compress(cache, mix=True, threads=threads)

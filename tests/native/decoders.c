@@ -1,15 +1,16 @@
-// A libFuzzer harness for the C decoders of both formats. tests/native/test_fuzz.py builds it, and
+// A libFuzzer harness for the C decoders of all formats. tests/native/test_fuzz.py builds it, and
 // makes seeds from valid streams. Each buffer has exactly the size that Python would give it, so
 // ASan sees any access beyond one.
 //
-// An input is a Case, then TKV1's channels and substreams, or TKV2's table and piece.
+// An input is a Case, then TKV1's channels and substreams, or TKV2's table and piece, or a
+// mixed block's two pieces.
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "api.h"
 #include "common/rows.h"
 
-enum { TKV1_PLAIN, TKV1_LANES, TKV2 };
+enum { TKV1_PLAIN, TKV1_LANES, TKV2, MIXED };
 
 typedef struct {
   uint8_t decoder, heads, quads, flags, dtype, out_dtype, sink, sink_div;
@@ -170,15 +171,67 @@ static void decode_tkv2(const Case* c, const uint8_t* data, size_t size) {
   }
 }
 
+// The first piece is the basis's. The layer has keys alone, in tiles of three strips.
+static void decode_mixed(const Case* c, const uint8_t* data, size_t size) {
+  const uint32_t dim = 4 * c->quads, width = c->heads * dim, strips = (width + 127) / 128;
+  const uint32_t basis_bytes = 8 * c->table_words, tiles = (strips + 2) / 3;
+  const uint32_t height = (c->tokens + 7) / 8 * 8;
+  if (c->tokens > MIX_BLOCK || basis_bytes < 16 || size < basis_bytes + 24) return;
+  const uint32_t layer_bytes = size / 8 * 8 - basis_bytes;
+  uint8_t *basis = allocate(basis_bytes, data), *piece = allocate(layer_bytes, data + basis_bytes);
+  const intptr_t base = (intptr_t)MIN(basis, piece);
+  const MixPiece pieces[2] = {{(intptr_t)basis - base, basis_bytes},
+                              {(intptr_t)piece - base, layer_bytes}};
+  const MixBlock block = {.tokens = c->tokens, .t0 = c->t0, .t1 = c->t1};
+  MixLayer layers[2] = {{.width = MIX_BLOCK, .strips = 2, .deep_strips = 2},
+                        {.width = width, .strips = strips, .deep_strips = strips, .piece = 1}};
+  layers[1].arrays[0] = (MixArray){
+      .heads = c->heads, .dim = dim, .quads = c->quads, .scale = 1, .rotated = c->flags & ROTATED};
+  const MixMatrix rows = {allocate(4 * height * MIX_STRIP * strips, 0), MIX_STRIP * strips};
+  MixLaunch launch = {.work = {.bytes = (uint8_t*)base,
+                               .pairs = make_pairs(2 * c->quads, 0),
+                               .family = constants.families[0],
+                               .decode_only = !!(c->flags & DECODE_ONLY)},
+                      .blocks = &block,
+                      .layers = layers,
+                      .block_count = 1,
+                      .layer_count = 2,
+                      .units = tiles,
+                      .height = height,
+                      .task_tokens = MIX_BLOCK,
+                      .tile_strips = 3,
+                      .source = rows,
+                      .target = rows,
+                      .integers = {allocate(4 * MIX_REFLECTORS * MIX_BLOCK, 0), MIX_BLOCK},
+                      .weights = allocate(4 * MIX_BLOCK, 0),
+                      .pieces = pieces,
+                      .block_pieces = 2,
+                      .inverse = 1,
+                      .scratch = allocate(4 * 2 * MIX_REFLECTORS * MIX_BLOCK, 0)};
+  const Place place = destination(c, dim, &launch.work.slots);
+  uint32_t status[2] = {0};
+  // The paths share their source, so one will do.
+  const int path = MIN(best_path(), PATH_AVX2);
+  mix_stage(path, MIX_DECODE_TILES, &launch, 0, 0, 2 * tiles, status);
+  launch.layer_count = launch.units = 1, launch.target.data = launch.scratch;
+  mix_stage(path, MIX_BUILD_BASIS, &launch, 0, 0, 1, status);
+  launch.layers++, launch.target = rows;
+  mix_stage(path, MIX_REFLECT, &launch, 0, 0, 1, status);
+  launch.units = (c->heads * c->quads + 31) / 32;
+  mix_stage(path, MIX_STORE, &launch, &place, 0, launch.units, status);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Case c;
   if (size <= sizeof c) return 0;
   memcpy(&c, data, sizeof c);
-  if (c.decoder > TKV2 || !c.heads || c.heads > 4 || !c.quads || c.quads > 32 ||
+  if (c.decoder > MIXED || !c.heads || c.heads > 4 || !c.quads || c.quads > 32 ||
       c.dtype > FLOAT8_E5M2 || c.out_dtype > FLOAT8_E5M2 || c.t0 >= c.t1 || c.t1 > c.tokens ||
       c.tokens > 520)
     return 0;
-  (c.decoder == TKV2 ? decode_tkv2 : decode_tkv1)(&c, data + sizeof c, size - sizeof c);
+  void (*const decoders[])(const Case*, const uint8_t*, size_t) = {decode_tkv1, decode_tkv1,
+                                                                   decode_tkv2, decode_mixed};
+  decoders[c.decoder](&c, data + sizeof c, size - sizeof c);
   while (owned_count) free(owned[--owned_count]);
   return 0;
 }

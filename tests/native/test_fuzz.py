@@ -45,6 +45,12 @@ def seeds():
             table, piece = pieces_of(data)[1]
             flags = 2 * ("lossless" in options) | 4 * interleaved | number & 25
             yield case(2, x, flags, number % 5, number // 2 % 5, len(table) // 8) + table + piece
+        x = real(*[(2, 40, 32), (4, 33, 112)][number % 2])
+        x[0, :, 3] += 200 * (number % 3)  # which makes it store means
+        x[-1, 9] /= 50
+        basis, piece = pieces_of(compress(KVCache([x], rope=Rope(1e4)), mix=True, error=0.3 / (1 + number)))[1]
+        if number < 6:
+            yield case(3, x, 9 * number & 25, 0, number % 5, len(basis) // 8) + basis + piece
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="the fuzzer needs clang")
@@ -81,5 +87,5 @@ def test_no_input_makes_a_decoder_leave_its_buffers(tmp_path):
     assert result.returncode == 0, result.stderr.partition("COVERAGE:")[0][-4000:]
     assert f"Done {runs} runs" in result.stderr
     reached = [line for line in result.stderr.splitlines() if line.startswith("COVERED_FUNC")]
-    for decoder in ("tkv1_decode ", "tkv1_decode_lanes ", "tkv2_decode "):
+    for decoder in ("tkv1_decode ", "tkv1_decode_lanes ", "tkv2_decode ", "run_store "):
         assert any(decoder in line for line in reached)

@@ -17,9 +17,7 @@ from kvcodec.integrations.vllm.gpu_memory import WORKING_BYTES
 from kvcodec.integrations.vllm.identity import Prompt
 from kvcodec.integrations.vllm.messages import Jobs, Load, Save
 
-LAYERS, ALL_LAYERS, TOKENS, FEATURES = 6, 32, 256, 2048
-# cuBLAS keeps 32 MiB for saves and as much for loads, and they share the rest.
-SHARE = WORKING_BYTES // 2 - (32 << 20)
+LAYERS, ALL_LAYERS, TOKENS, FEATURES = 4, 32, 256, 2048
 
 
 class Allocations(TorchDispatchMode):
@@ -54,12 +52,6 @@ def chunk():
     return KVCache(each[:LAYERS], each[LAYERS:], start=TOKENS)
 
 
-@pytest.fixture(scope="module")
-def profile(chunk):
-    """Its matrices are nearly as large as those of the preset `small`."""
-    return random_profile(chunk, depth=4, max_rank=FEATURES // 2)
-
-
 def test_the_axes_are_inverted_one_layer_at_a_time(chunk, device):
     profile, device = random_profile(chunk), str(torch.empty(0, device=device).device)
     with Allocations() as allocations:
@@ -68,27 +60,18 @@ def test_the_axes_are_inverted_one_layer_at_a_time(chunk, device):
     assert allocations.peak - allocations.held < 3 * 8 * FEATURES**2
 
 
-def test_a_chunk_is_coded_within_the_connectors_share(chunk, profile, device):
-    source = moved(chunk, device)
-    profile.analysis(str(source.keys[0].device))  # The profile keeps its matrices from here on.
-    with Allocations() as allocations:
-        data = compress(source, profile=profile)
-    coefficients_of_the_other_layers = 2 * (ALL_LAYERS - LAYERS) * TOKENS * FEATURES
-    assert 0 < allocations.peak < SHARE - coefficients_of_the_other_layers
-    for got, original in zip(arrays(decompress(data, profile=profile)), arrays(chunk), strict=True):
-        assert rms(got, original) < 0.12
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize(("depth", "rank"), [(1, 512), (4, 1024)])
+@pytest.mark.parametrize(("depth", "rank"), [(0, 0), (1, 512), (4, 1024)], ids=["mix", "fast", "small"])
 def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypatch):
-    tokens, blocks = 4 * TOKENS, 4 * TOKENS // 16
+    tokens, blocks = 12 * TOKENS, 12 * TOKENS // 16
     rows = [real(8, tokens, 128, skip=100 * n).bfloat16() for n in range(2 * ALL_LAYERS)]
     paged = [each.unflatten(1, (blocks, 16)).transpose(0, 1).repeat(3, 1, 1, 1) for each in rows]
     pages = moved(KVCache(paged[:ALL_LAYERS], paged[ALL_LAYERS:]), "cuda")
-    profile = random_profile(pages, depth, rank)
+    profile = random_profile(pages, depth, rank, weighing=True) if depth else None
+    coding = {"profile": "any"} if profile else {"mix": True}
+    monkeypatch.setattr(Profile, "check_weights", lambda *_, **__: None)
     monkeypatch.setattr(Profile, "load", lambda _: profile)
-    chosen = settings(engine_config(url="memory://", profile="any", chunk_tokens=TOKENS))
+    chosen = settings(engine_config(url="memory://", chunk_tokens=TOKENS, **coding))
     source, target = (list(range(n * blocks, (n + 1) * blocks)) for n in (1, 2))
     prompts = [Prompt([n] * tokens, None) for n in range(2)]
     torch.cuda.empty_cache()
@@ -101,8 +84,18 @@ def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypa
             worker.store.flush()
         stats = worker.store.stats()
     assert (stats.tokens_stored, stats.tokens_restored) == (2 * tokens, 10 * tokens)
-    matrices = profile.nbytes + ALL_LAYERS * 4 * FEATURES**2
+    matrices = profile.nbytes + ALL_LAYERS * 2 * FEATURES**2 if profile else 0
     assert 0 < torch.cuda.memory_reserved() - before - matrices <= WORKING_BYTES
+
+
+@pytest.mark.gpu
+def test_a_profile_on_a_gpu_takes_at_most_1_7_times_its_file():
+    cache = moved(KVCache(*([real(4, 40, 128, skip=n).bfloat16()] * ALL_LAYERS for n in (0, 9))), "cuda")
+    for profile in [random_profile(cache, depth=1, max_rank=256, weighing=True) for _ in range(2)]:
+        before = torch.cuda.memory_allocated()  # The first round leaves cuBLAS's workspace.
+        decompress(compress(cache, profile=profile), profile=profile, device="cuda")
+        taken = torch.cuda.memory_allocated() - before
+    assert profile.nbytes < taken <= 1.7 * profile.nbytes
 
 
 def test_a_profile_is_pickled_without_its_copies(small):

@@ -13,6 +13,8 @@ from support.caches import (
     rms,
 )
 from support.calibration import PROSE, by_bytes, error_between, sliced, tiny_cache, tiny_model
+from support.caches import ROOT, real
+from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
@@ -99,6 +101,26 @@ def test_ranges_layers_pages_and_chunks(cache, profile, device):
     assert pages.isfinite().sum() == one.layout().size
     from_pages = compress(KVCache(*pages), slots=slots, profile=profile)
     assert from_pages == compress(KVCache(*rows), profile=profile)
+
+
+def test_each_token_gets_the_step_that_its_weight_says(device):
+    cache = KVCache([real(2, 256, 64, skip=200 * n) for n in range(3)], start=256)
+    profile = random_profile(cache, weighing=True)
+    first, bias, last = map(torch.from_numpy, profile.importance("cpu"))
+    rows = cache.keys[1].transpose(0, 1).flatten(1) - profile.mean("cpu")[128:256]
+    weights = 2 ** (((rows @ first + bias).relu() @ last)[:, 0].clamp(-2, 3).round() / 2)
+    back = decompress(compress(moved(cache, device), profile=profile, kl=0.001), profile=profile)
+    errors = (torch.stack(back.keys) - torch.stack(cache.keys)).square().mean((0, 1, 3)).sqrt()
+    assert weights.max() >= 2 * weights.min()
+    assert (errors * weights).std() < 0.1 * (errors * weights).mean()
+
+
+def test_the_golden_profile_of_version_2_still_opens(device):
+    golden = ROOT / "tests/data/golden/profile_v2"
+    profile = Profile.load(golden / "profile.safetensors")
+    back = kvcodec.load(golden / "cache.kvc", profile=profile, device=device)
+    assert profile.info().version == 2
+    assert error_between(back, kvcodec.load(golden / "decoded.safetensors")) < 2e-3
 
 
 def test_fp8_scales(cache, profile, device):
