@@ -84,9 +84,7 @@ def print_memory(samples):
         if each["own"]["gpu_MB"] is not None:
             sizes[each["setting"]].append(each["own"]["gpu_MB"])
     for setting, own in sizes.items():
-        print(
-            f"{setting}: at most {max(own)} MB of GPU memory were reserved, beside any matrices"
-        )
+        print(f"{setting}: at most {max(own)} MB of GPU memory were reserved, beside any matrices")
 
 
 if __name__ == "__main__":

@@ -42,12 +42,13 @@ def info(sources: flags.Inputs, as_json: flags.Json = False) -> None:
 
 def _cache_rows(described: kvcodec.Info) -> dict[str, str]:
     ((name, value),), origin = described.setting.items(), described.origin
+    setting = name if name == "lossless" else f"{name} {value:g} (lossy)"
     return {
         "format": f".kvc version {described.version}, codec {described.codec}",
         "made from": "; ".join(filter(None, [origin.format, origin.caveat]))
         if origin
         else "a cache in memory",
-        "setting": name if name == "lossless" else f"{name} {value:g} (lossy)",
+        "setting": f"{setting}, tokens mixed" if described.mixed else setting,
         "profile": described.profile or "none",
         "cache": phrases.shapes(described),
         "size": phrases.sizes(described),
@@ -61,7 +62,7 @@ def _profile_rows(described: ProfileInfo) -> dict[str, str]:
     weights = "not recorded, so any model of these shapes is accepted"
     if count := described.sampled_matrices:
         weights = f"known by samples of {phrases.counted(count, 'matrix', 'matrices')}"
-    return {
+    rows = {
         "format": f"profile version {described.version}, preset {described.preset}",
         "hash": described.hash,
         "model": phrases.calibrated_on(described),
@@ -70,6 +71,12 @@ def _profile_rows(described: ProfileInfo) -> dict[str, str]:
         "rope": phrases.ropes(described),
         "size": byte_size(described.size),
     }
+    if described.windows:
+        fitted, measured = described.windows
+        rows["text"] = f"fitted on {phrases.counted(fitted, 'window')}, kl measured on {measured}"
+    if described.caveat:
+        rows["note"] = described.caveat
+    return rows
 
 
 def _described(source: str) -> kvcodec.Info | ProfileInfo:

@@ -81,7 +81,10 @@ def test_too_little_text_is_said(characters, windows, caplog):
 def test_unseen_windows_come_from_the_ends_of_the_texts():
     texts = ["".join(letter * 320 for letter in letters) for letters in ("abcdefghij", "klmnopqrs")]
     fitted, unseen = text_windows(Model(tiny_model(), by_bytes), texts, 3)
-    assert [bytes(ids[0, 0].item() for ids in each) for each in (fitted, unseen)] == [b"akb", b"sjri"]
+    assert [bytes(ids[0, 0].item() for ids in each) for each in (fitted, unseen)] == [
+        b"akb",
+        b"sjri",
+    ]
 
 
 def test_the_network_gives_important_tokens_finer_steps():

@@ -58,7 +58,9 @@ def test_coding(path, ambient, device):
     pages[4][3, :, 5] *= 0.01
     cache = moved(KVCache(pages[:3], pages[3:], rope=Rope(1e4)), device)
     # Two profiles, since one keeps the copies that it made for a device.
-    profiles = [random_profile(cache, weighing=True) if path == "profile" else None for _ in range(2)]
+    profiles = [
+        random_profile(cache, weighing=True) if path == "profile" else None for _ in range(2)
+    ]
     setting = {"kl": 1e-5} if profiles[0] else {"codec": path} if "tkv" in path else {path: True}
     slots = list(range(140))
 

@@ -43,11 +43,18 @@ def test_chunks_in_a_batch_are_like_those_coded_alone(method, size, device):
     options, starts = options_for(method, cache), [size * n for n in range(count) if n != 1]
     # These allow the largest batches, a few chunks in each, and not even one chunk.
     for gpu_bytes in (1 << 30, 30_000 * size, 0) if device == "cuda" else (0,):
-        for start, data in zip(starts, together(cache, starts, size, options, gpu_bytes), strict=True):
+        for start, data in zip(
+            starts, together(cache, starts, size, options, gpu_bytes), strict=True
+        ):
             own = sliced(cache, start, start + size)
             alone = compress(own, options)
             errors = [
-                rms(*(torch.stack(arrays(x)) for x in (decompress(each, profile=options.profile), own)))
+                rms(
+                    *(
+                        torch.stack(arrays(x))
+                        for x in (decompress(each, profile=options.profile), own)
+                    )
+                )
                 for each in (data, alone)
             ]
             assert kvcodec.info(data).mixed and len(data) == pytest.approx(len(alone), rel=0.02)
@@ -105,7 +112,12 @@ def test_the_cli(tmp_path, capsys):
 
 
 def test_the_serde_has_less_error_in_the_same_bytes(tmp_path, sample):
-    config = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "rope_theta": 1e5}
+    config = {
+        "model_type": "llama",
+        "hidden_size": 576,
+        "num_attention_heads": 9,
+        "rope_theta": 1e5,
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     group = torch.stack([torch.stack(x[::3]) for x in (sample.keys, sample.values)])
     group, errors = group.transpose(2, 3).flatten(3), []

@@ -48,7 +48,9 @@ def seeds():
         x = real(*[(2, 40, 32), (4, 33, 112)][number % 2])
         x[0, :, 3] += 200 * (number % 3)  # which makes it store means
         x[-1, 9] /= 50
-        basis, piece = pieces_of(compress(KVCache([x], rope=Rope(1e4)), mix=True, error=0.3 / (1 + number)))[1]
+        basis, piece = pieces_of(
+            compress(KVCache([x], rope=Rope(1e4)), mix=True, error=0.3 / (1 + number))
+        )[1]
         if number < 6:
             yield case(3, x, 9 * number & 25, 0, number % 5, len(basis) // 8) + basis + piece
 

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from support.caches import arrays, moved, real, rms
+from support.caches import moved, real
 from support.profiles import random_profile
 from support.vllm import engine_config, settings, start_worker
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -61,7 +61,9 @@ def test_the_axes_are_inverted_one_layer_at_a_time(chunk, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("depth", "rank"), [(0, 0), (1, 512), (4, 1024)], ids=["mix", "fast", "small"])
+@pytest.mark.parametrize(
+    ("depth", "rank"), [(0, 0), (1, 512), (4, 1024)], ids=["mix", "fast", "small"]
+)
 def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypatch):
     tokens, blocks = 12 * TOKENS, 12 * TOKENS // 16
     rows = [real(8, tokens, 128, skip=100 * n).bfloat16() for n in range(2 * ALL_LAYERS)]
@@ -90,7 +92,9 @@ def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypa
 
 @pytest.mark.gpu
 def test_a_profile_on_a_gpu_takes_at_most_1_7_times_its_file():
-    cache = moved(KVCache(*([real(4, 40, 128, skip=n).bfloat16()] * ALL_LAYERS for n in (0, 9))), "cuda")
+    cache = moved(
+        KVCache(*([real(4, 40, 128, skip=n).bfloat16()] * ALL_LAYERS for n in (0, 9))), "cuda"
+    )
     for profile in [random_profile(cache, depth=1, max_rank=256, weighing=True) for _ in range(2)]:
         before = torch.cuda.memory_allocated()  # The first round leaves cuBLAS's workspace.
         decompress(compress(cache, profile=profile), profile=profile, device="cuda")

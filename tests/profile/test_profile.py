@@ -5,15 +5,16 @@ import safetensors.torch
 import torch
 from support import mixing_reference
 from support.caches import (
+    ROOT,
     arrays,
     assert_same,
     moved,
     pieces_of,
+    real,
     resealed,
     rms,
 )
 from support.calibration import PROSE, by_bytes, error_between, sliced, tiny_cache, tiny_model
-from support.caches import ROOT, real
 from support.profiles import random_profile
 
 import kvcodec
