@@ -2,8 +2,8 @@
 // array's step would ruin it. The values of attention sinks are like that. Each such row is stored
 // a second time, as signed bytes times a unit of its own, and replaces what the stream decodes to.
 //
-// TKV2 keeps them in its tiles (tkv2/trailer.h). For TKV1 and for profiles the container carries
-// them, and this file puts them in place. The reference is in tests/support/tkv2_reference.py.
+// TKV2 keeps them in its tiles (tkv2/trailer.h). For TKV1 the container carries them, and this
+// file puts them in place. The reference is in tests/support/tkv2_reference.py.
 #pragma once
 #include "common/rows.h"
 

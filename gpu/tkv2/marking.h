@@ -2,8 +2,7 @@
 // them into the tile's trailer (tkv2/trailer.h). `mark_rows`, at the end, is the entry.
 //
 // While the masks are made, a lane takes one token in each 32. While small rows are written, it
-// takes its own four channels. kvcodec/coding/small_rows.py makes the same choice for TKV1 and for
-// profiles.
+// takes its own four channels. kvcodec/coding/small_rows.py makes the same choice for TKV1.
 #pragma once
 #include "tkv2/trailer.h"
 

@@ -1,4 +1,4 @@
-"""Small rows beside the streams of TKV1 and of profiles (docs/formats/container.md#small-rows).
+"""Small rows beside the streams of TKV1 (docs/formats/container.md#small-rows).
 
 A row is one head at one token. The values of an attention sink make rows so small that their
 array's step would ruin them, while most of the attention falls on them. Each such row is stored a

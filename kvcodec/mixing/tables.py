@@ -28,7 +28,7 @@ BASIS = range(1)  # the basis comes first among a table's layers
 
 @dataclass(frozen=True)
 class Layers:
-    """Some layers of a cache. Entry 0 of `table` and `tiles` is for the basis, and the layers follow."""
+    """Some layers of a cache. In `table` and `tiles`, they follow an entry for the basis."""
 
     table: Records  # of MixLayer
     pairs: Records

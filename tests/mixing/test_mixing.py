@@ -58,8 +58,15 @@ def scaled():
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize(
     ("make", "options"),
-    [(ragged, {"mix": True}), (wide, {"mix": True, "error": 0.01}), (scaled, {"mix": True})]
-    + [(usual, {"mix": True}), (usual, {"kl": 0.05}), (wide, {"kl": 0.1}), (scaled, {"kl": 1e-5})],
+    [
+        (ragged, {"mix": True}),
+        (wide, {"mix": True, "error": 0.01}),
+        (scaled, {"mix": True}),
+        (usual, {"mix": True}),
+        (usual, {"kl": 0.05}),
+        (wide, {"kl": 0.1}),
+        (scaled, {"kl": 1e-5}),
+    ],
 )
 def test_any_device_decodes_like_the_reference(make, options, writer, device):
     cache = make()

@@ -75,7 +75,7 @@ def basis_of(piece, start, tokens):
 
 
 def notes_of(notes, arrays):
-    """Yields each array's step, its means, and (head, token, values) for its rows that are apart."""
+    """Yields each array's step, its means, and (head, token, values) for each row kept apart."""
     at = 8 * len(arrays)
     for number, array in enumerate(arrays):
         step, contents = struct.unpack_from("<fI", notes, 8 * number)
