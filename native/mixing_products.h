@@ -45,8 +45,8 @@ static void add_product(Strided a, uint32_t rows, const float* b, uint32_t depth
   }
 }
 
-// Adds the products of the rows of `source`, over the layer's `width`, to the Gram matrix in `target`. The
-// task computes its columns from the diagonal down, and mirrors them.
+// Adds the products of the rows of `source`, over the layer's `width`, to the Gram matrix in
+// `target`. The task computes its columns from the diagonal down, and mirrors them.
 INLINE void add_to_gram(const Task* task) {
   const MixLaunch* launch = task->launch;
   const uint32_t first = task->unit * LANES, tokens = task->block->tokens;

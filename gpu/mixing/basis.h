@@ -1,15 +1,18 @@
 // MIX_BUILD_BASIS: turns a block's `integers` into what mixes its tokens.
 //
-// The basis is a product of Householder reflections, Q = H[0] H[1] ..., so it is orthogonal whatever
-// the integers are, and depends on them smoothly. Mixed rows are Q' times the tokens' rows.
+// The basis is a product of Householder reflections, Q = H[0] H[1] ..., so it is orthogonal
+// whatever the integers are, and depends on them smoothly. Mixed rows are Q' times the tokens'
+// rows.
 //
 // On the GPU, `target` gets Q' itself, as [height][height]. The CPU needs half the multiplications
 // with Q = I - Y' V. There `target` gets V and then Y, each as [MIX_REFLECTORS][MIX_BLOCK].
-// MIX_BUILD_FACTORS gives a GPU those two as well. The reference is `basis_of` in tests/support/mixing_reference.py.
+// MIX_BUILD_FACTORS gives a GPU those two as well. The reference is `basis_of` in
+// tests/support/mixing_reference.py.
 #pragma once
 #include "mixing/lanes.h"
 
-#define MAX_WEIGHT_CODE 8  // a token's weight is 2^(code / 2), with a code within plus or minus this
+#define MAX_WEIGHT_CODE \
+  8  // a token's weight is 2^(code / 2), with a code within plus or minus this
 #define TOKEN_GROUPS (MIX_BLOCK / LANES)
 #define EACH_GROUP_VEC(g, k) UNROLL_ON_GPU for (int g = 0; g < TOKEN_GROUPS; g++) EACH_VEC(k)
 
@@ -65,7 +68,8 @@ INLINE Column unit_column(uint32_t token) {
 }
 
 // Turns a direction into the reflector that maps token `pivot` onto it, or onto its opposite. Of
-// the two, it takes the one that subtracts no nearly equal numbers. No direction gives no reflector.
+// the two, it takes the one that subtracts no nearly equal numbers. No direction gives no
+// reflector.
 INLINE void make_reflector(Column* x, uint32_t pivot, uint32_t tokens) {
   keep_tokens(x, pivot, tokens);
   const Column unit = unit_column(pivot);
@@ -93,7 +97,7 @@ INLINE void load_reflectors(const Task* task, float* reflectors) {
   EACH_WARP(j, 0, MAX(reflectors_of(task->block), 1)) {
     Column x;
     EACH_GROUP_VEC(g, k)
-      x.at[g][k] = load_reals(stored + j * launch->integers.stride + LANES * g, k) * (float)MIX_UNIT;
+    x.at[g][k] = load_reals(stored + j * launch->integers.stride + LANES * g, k) * (float)MIX_UNIT;
     if (!j) x = weights_of(&x);
     if (!j && !task->unit) store_column(launch->weights + task->block_number * MIX_BLOCK, &x);
     make_reflector(&x, sinks_of(task->block) + j, task->block->tokens);
@@ -124,10 +128,11 @@ INLINE void build_basis(const Task* task, float* reflectors) {
   reflect(&x, reflectors, MIN(reflectors_of(task->block), MAX(row + 1, sinks) - sinks));
   Real* out = (Real*)launch->target.data + ((uint64_t)task->block_number * height + row) * height;
   EACH_GROUP_VEC(g, k)
-    if (LANES * g + FIRST_OWN_LANE < height) store_reals(out + LANES * g, k, x.at[g][k]);
+  if (LANES * g + FIRST_OWN_LANE < height) store_reals(out + LANES * g, k, x.at[g][k]);
 }
 
-// The tensor cores take a matrix as squares of 16 by 16, or "fragments", with 16 bytes for each lane.
+// The tensor cores take a matrix as squares of 16 by 16, or "fragments", with 16 bytes for each
+// lane.
 #define FRAGMENTS (MIX_REFLECTORS * MIX_BLOCK / 256)  // of V, or of Y
 
 // Finds an element of a matrix whose fragments are stored row by row.

@@ -69,7 +69,8 @@ INLINE void store_columns(int usual, const Columns* columns, Real* row, Floats v
   const uint32_t words[2] = {to_f16s(values[0][0], swapped ? third : second),
                              to_f16s(swapped ? second : third, values[3][0])};
   UNROLL for (int word = 0; word < 2; word++) {
-    const int32_t low = column_of(usual, columns, word, 0), high = column_of(usual, columns, word, 1);
+    const int32_t low = column_of(usual, columns, word, 0),
+                  high = column_of(usual, columns, word, 1);
     if (usual || columns->paired) {
       if (low >= 0) *(uint32_t*)(row + low) = words[word];
     } else {

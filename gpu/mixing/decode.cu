@@ -35,7 +35,7 @@ INLINE void report(const MixLaunch& launch, Outcome outcome) {
   }
 }
 
-#define STORING_KERNEL(name, blocks)                              \
+#define STORING_KERNEL(name, blocks)                               \
   extern "C" __global__ void __launch_bounds__(32 * WARPS, blocks) \
       name(const __grid_constant__ MixLaunch launch, const __grid_constant__ Places places)
 
@@ -49,8 +49,8 @@ STORING_KERNEL(mix_store, 3) {
     const uint32_t place = destination_of(launch, &share);
     if (place >= PLACES) continue;
     Storer storer;
-    open_storer(&storer, &task, &share, features_of(&task, &share), launch.source.stride, places.at + place,
-                addresses[warp_in_block()]);
+    open_storer(&storer, &task, &share, features_of(&task, &share), launch.source.stride,
+                places.at + place, addresses[warp_in_block()]);
     report(launch, store_features(false, &task, &share, &storer));
   }
 }

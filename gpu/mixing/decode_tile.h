@@ -2,8 +2,8 @@
 //
 // A tile is a header, a 32-bit rANS state for each lane, and 16-bit words. It is valid only if it
 // ends with every state at RANS_L and no word left. A tile of no bytes is all zeros. Every row that
-// the layer has room for is written, also beyond the block's tokens. A basis goes to `integers`. The reference is `decode_tile`
-// in tests/support/mixing_reference.py.
+// the layer has room for is written, also beyond the block's tokens. A basis goes to `integers`.
+// The reference is `decode_tile` in tests/support/mixing_reference.py.
 #pragma once
 #include "mixing/notes.h"
 #include "tkv2/decode.h"
@@ -25,7 +25,8 @@ INLINE void read_strip(WordReader* reader, Uints* states, Family family, ClassCo
   NO_UNROLL for (uint32_t row = 0; row < rows; row++, out += stride) {
     Model model;
     Uints n[4][VECS], shifts[4][VECS], bits[VECS];
-    const int is_wide = choose_tables(&model, columns, widest, row_classes[row], TKV2_CELLS, shifts);
+    const int is_wide =
+        choose_tables(&model, columns, widest, row_classes[row], TKV2_CELLS, shifts);
     read_symbols(reader, states, &model, family, n);
     if (UNLIKELY(is_wide)) {
       ensure_words(reader);
@@ -52,8 +53,8 @@ INLINE int read_tile(PartBytes part, Family family, uint32_t depths, uint32_t ro
   Uints states[VECS], classes[4][VECS], unfinished = splat(0);
   EACH_LANE(l) LANE(states, l) = words[2 * l] | (uint32_t)words[2 * l + 1] << 16;
   open_reader(&reader, words + 2 * LANES, (const uint16_t*)part.end, buffer);
-  const uint32_t deepest =
-      MAX(MAX(coded_rows(depths, 0, rows), coded_rows(depths, 1, rows)), coded_rows(depths, 2, rows));
+  const uint32_t deepest = MAX(MAX(coded_rows(depths, 0, rows), coded_rows(depths, 1, rows)),
+                               coded_rows(depths, 2, rows));
   NO_UNROLL for (uint32_t group = 0; group * MIX_STRIP < deepest; group++) {
     read_classes(&reader, states, family, header->rows[group], classes);
     EACH_CHANNEL_LANE(i, l) row_classes[group * MIX_STRIP + 32 * i + l] = LANE(classes[i], l);
@@ -63,8 +64,7 @@ INLINE int read_tile(PartBytes part, Family family, uint32_t depths, uint32_t ro
   NO_UNROLL for (uint32_t s = 0; s < MIX_TILE_STRIPS; s++) {
     if (depths >> 8 * s & 255)
       read_strip(&reader, states, family, header->columns[s], row_classes,
-                 coded_rows(depths, s, rows), unit,
-                 out + s * MIX_STRIP, stride);
+                 coded_rows(depths, s, rows), unit, out + s * MIX_STRIP, stride);
   }
   EACH_VEC(k) unfinished |= states[k] ^ RANS_L;
   return close_reader(&reader) & !reduce_max(unfinished);
@@ -95,7 +95,8 @@ INLINE uint32_t decode_mixed_tile(const Task* task, Family family, uint8_t* row_
     for (uint32_t s = 0; valid && s < MIX_TILE_STRIPS; s++) {
       depths |= (uint32_t)header->depths[s] << 8 * s;
       const uint32_t strip = tile.first_strip + s;
-      const uint32_t most = s < tile.strips ? MIN(room_in(room, strip), room_in(claimed, strip)) : 0;
+      const uint32_t most =
+          s < tile.strips ? MIN(room_in(room, strip), room_in(claimed, strip)) : 0;
       valid = coded_rows(depths, s, tile.rows) <= most;
     }
     valid = valid &&

@@ -43,7 +43,8 @@ KERNEL(mix_encode_tiles, 32 * WARPS, 4) {
   EACH_TASK(number, launch) {
     const Task task = task_of(&launch, number);
     encode_mixed_tile(&task, {family, (const uint2*)(family + ENTRIES)},
-                      launch.scratch + (uint64_t)number * launch.room, row_classes[warp_in_block()]);
+                      launch.scratch + (uint64_t)number * launch.room,
+                      row_classes[warp_in_block()]);
   }
 }
 

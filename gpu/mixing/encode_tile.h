@@ -79,9 +79,11 @@ INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room,
   NO_UNROLL for (uint32_t s = tile.strips; s--;) {
     if (!depths[s]) continue;
     const uint32_t column = task->layer->coefficient_column + (tile.first_strip + s) * MIX_STRIP;
-    write_strip(&writer, states, family, first_row(task, launch->source, column), launch->source.stride,
-                MIN(depths[s] * DEPTH_UNIT, tile.rows), row_classes, classes->columns[s]);
-    header.columns[s] = write_classes(&writer, states, family, bounds, classes->columns[s], MIX_STRIP);
+    write_strip(&writer, states, family, first_row(task, launch->source, column),
+                launch->source.stride, MIN(depths[s] * DEPTH_UNIT, tile.rows), row_classes,
+                classes->columns[s]);
+    header.columns[s] =
+        write_classes(&writer, states, family, bounds, classes->columns[s], MIX_STRIP);
   }
   const uint32_t rows = MIN(MAX(MAX(depths[0], depths[1]), depths[2]) * DEPTH_UNIT, tile.rows);
   NO_UNROLL for (uint32_t group = ROW_GROUPS; group--;) {

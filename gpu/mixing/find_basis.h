@@ -2,8 +2,8 @@
 //
 // `source` is the Gram matrix of the tokens' rows in a few layers, as [height][height]. Its leading
 // eigenvectors would decorrelate the tokens best. A few subspace iterations come within 0.2% of the
-// size that those give. Each reflector is rounded before the next is derived, so the later ones make
-// up for it. None of this binds a decoder.
+// size that those give. Each reflector is rounded before the next is derived, so the later ones
+// make up for it. None of this binds a decoder.
 //
 // If the launch has `weights`, they hold each token's wanted code on entry, not yet rounded.
 #pragma once
@@ -13,7 +13,7 @@
 // Sinks get a step four times finer. A profile's is twice as fine, since more gains too little.
 #define SINK_WEIGHT_CODE(launch) ((launch)->step ? 2.0f : 4.0f)
 #define GROUPS_AT_ONCE (TOKEN_GROUPS / VECS)  // whose sums stay in eight registers
-#define START_STRIDE 97     // a prime; the search starts from tokens this far apart
+#define START_STRIDE 97  // a prime; the search starts from tokens this far apart
 
 // How long a reflector's direction is before it is rounded. An error in it leaks the energy of its
 // row into the others, so the first ones are stored more finely. This fits the sizes on SmolLM2.
@@ -38,7 +38,7 @@ INLINE Column choose_weights(const Task* task) {
   const MixLaunch* launch = task->launch;
   Column codes, sinks;
   EACH_GROUP_VEC(g, k)
-    codes.at[g][k] = splat_float(0), sinks.at[g][k] = splat_float(SINK_WEIGHT_CODE(launch));
+  codes.at[g][k] = splat_float(0), sinks.at[g][k] = splat_float(SINK_WEIGHT_CODE(launch));
   if (launch->weights) codes = load_column(launch->weights + task->block_number * MIX_BLOCK);
   keep_tokens(&codes, sinks_of(task->block), task->block->tokens);
   keep_tokens(&sinks, 0, sinks_of(task->block));
@@ -65,8 +65,8 @@ INLINE void multiply_by_gram(const Task* task, BasisScratch* scratch, uint32_t j
     PARTLY_UNROLL for (uint32_t t = 0; t < task->block->tokens; t++) {
       const Floats factor = splat_float(scratch->columns[j][t]);
       const Real* row = gram + t * launch->source.stride + LANES * first;
-      UNROLL for (int g = 0; g < GROUPS_AT_ONCE; g++) EACH_VEC(k)
-        sums[g][k] = fmadd(load_reals(row + LANES * g, k), factor, sums[g][k]);
+      UNROLL for (int g = 0; g < GROUPS_AT_ONCE; g++) EACH_VEC(k) sums[g][k] =
+          fmadd(load_reals(row + LANES * g, k), factor, sums[g][k]);
     }
     UNROLL for (int g = 0; g < GROUPS_AT_ONCE; g++) EACH_VEC(k) x.at[first + g][k] = sums[g][k];
   }

@@ -10,6 +10,6 @@
       name(const __grid_constant__ MixLaunch launch)
 
 // Neighbouring tasks go to different thread blocks, so that a small launch still uses every SM.
-#define EACH_TASK(number, launch)                                                          \
+#define EACH_TASK(number, launch)                                                                \
   for (uint32_t number = warp_in_block() * gridDim.x + blockIdx.x; number < task_count(&launch); \
        number += gridDim.x * (blockDim.x / 32))

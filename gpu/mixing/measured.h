@@ -20,7 +20,8 @@ INLINE Measured measured(const Task* task, const MixArray* array) {
                           launch->step ? launch->step : launch->step_per_spread * summary.spread,
                           work->channels + channel + 4 * head * array->quads,
                           work->small_limits + channel / 4 + head,
-                          work->row_sizes + chunk * launch->chunk_row_sizes + array->first_row_size +
+                          work->row_sizes + chunk * launch->chunk_row_sizes +
+                              array->first_row_size +
                               head * array->row_parts * launch->chunk_tokens + task->block->first};
   return found;
 }

@@ -38,13 +38,14 @@ typedef struct {
 INLINE Sections sections_of(const MixArray* array, uint32_t contents) {
   Sections at;
   at.first_rows = contents & HAS_MEANS ? whole_words(array->heads * array->dim) : 0;
-  at.small_rows = at.first_rows + (contents & HAS_FIRST_ROWS ? array->heads * row_bytes(array, 2) : 0);
+  at.small_rows =
+      at.first_rows + (contents & HAS_FIRST_ROWS ? array->heads * row_bytes(array, 2) : 0);
   at.end = at.small_rows + (uint64_t)(contents / ONE_SMALL_ROW) * row_bytes(array, 1);
   return at;
 }
 
 typedef struct {
-  float step;  // 0 if the notes are not valid
+  float step;           // 0 if the notes are not valid
   const int8_t* means;  // null if there are none
   const uint8_t *first_rows, *small_rows;
   uint32_t first_count, small_count;

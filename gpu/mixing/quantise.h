@@ -44,8 +44,8 @@ INLINE Strip strip_of(const Task* task, uint32_t number) {
 // Loads rows from `first` on, in steps times `gain`.
 INLINE void load_rows(const Strip* strip, uint32_t first, float gain,
                       Floats x[ROWS_AT_ONCE][4][VECS]) {
-  UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) EACH_CHANNEL_VEC(i, k)
-    x[r][i][k] = load_reals(strip->in + (first + r) * strip->stride + 32 * i, k);
+  UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) EACH_CHANNEL_VEC(i, k) x[r][i][k] =
+      load_reals(strip->in + (first + r) * strip->stride + 32 * i, k);
   UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) EACH_CHANNEL_VEC(i, k) {
     const Mask exists = less_than(lane_numbers(k) + 32 * i, splat(strip->columns));
     x[r][i][k] = as_floats(where(exists, as_uints(x[r][i][k] * (gain * MIX_UNIT)), splat(0)));
@@ -59,8 +59,8 @@ INLINE void sum_columns(const Strip* strip, const float* weights, float gain,
   NO_UNROLL for (uint32_t first = 0; first < strip->height; first += ROWS_AT_ONCE) {
     Floats x[ROWS_AT_ONCE][4][VECS];
     load_rows(strip, first, gain, x);
-    UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) EACH_CHANNEL_VEC(i, k)
-      sums[i][k] = fmadd(x[r][i][k] * weights[first + r], x[r][i][k], sums[i][k]);
+    UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) EACH_CHANNEL_VEC(i, k) sums[i][k] =
+        fmadd(x[r][i][k] * weights[first + r], x[r][i][k], sums[i][k]);
   }
 }
 
@@ -85,8 +85,8 @@ INLINE uint32_t classify_rows(const Task* task, TileExtent tile, uint32_t apart,
     for (uint32_t row = l; row < MIX_BLOCK; row += LANES)
       scratch->rows[row] = row < apart ? 0 : share;
   sync_lanes();
-  UNROLL_ON_GPU for (int j = 0; j < MIX_BLOCK / LANES; j++) EACH_VEC(k)
-    trust[k] = energies[j][k] = splat_float(0);
+  UNROLL_ON_GPU for (int j = 0; j < MIX_BLOCK / LANES; j++) EACH_VEC(k) trust[k] = energies[j][k] =
+      splat_float(0);
   NO_UNROLL for (uint32_t s = 0; s < tile.strips; s++) {
     const Strip strip = strip_of(task, tile.first_strip + s);
     Floats inverse[4][VECS];
@@ -122,7 +122,8 @@ INLINE uint32_t classify_rows(const Task* task, TileExtent tile, uint32_t apart,
   UNROLL_ON_GPU for (uint32_t j = 0; j < MIX_BLOCK / LANES; j++) {
     Uints classes[VECS];
     EACH_VEC(k) {
-      const Uints cls = round_even(clamp(class_of_variance(energies[j][k] * per_trust), CLASS_BIAS));
+      const Uints cls =
+          round_even(clamp(class_of_variance(energies[j][k] * per_trust), CLASS_BIAS));
       classes[k] = min(max(cls + CLASS_BIAS, splat(CLASS_BIAS + MIN_ROW_CLASS)),
                        splat(CLASS_BIAS + MAX_ROW_CLASS));
       highest = max(highest, classes[k]);
@@ -143,8 +144,8 @@ typedef struct {
 
 // Rounds one strip at a step of 1 / `gain`. Gives its depth: all rows beyond that are zeros.
 INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint32_t apart,
-                       uint32_t highest_row, const QuantiseScratch* scratch, uint8_t* classes,
-                       TileErrors* errors) {
+                            uint32_t highest_row, const QuantiseScratch* scratch, uint8_t* classes,
+                            TileErrors* errors) {
   const MixLaunch* launch = task->launch;
   const Strip strip = strip_of(task, number);
   Real* out = first_row(task, launch->target, task->layer->coefficient_column + number * MIX_STRIP);
@@ -154,8 +155,8 @@ INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint3
   EACH_CHANNEL_VEC(i, k) {
     const Floats cls = class_of_variance(squares[i][k]) + (float)UNIT_VARIANCE_CLASS;
     // Classes that give table 0 in every row would differ at a cost, and to no effect.
-    columns[i][k] = max(round_even(clamp(cls, CLASS_BIAS)) + CLASS_BIAS,
-                        splat(2 * CLASS_BIAS - highest_row));
+    columns[i][k] =
+        max(round_even(clamp(cls, CLASS_BIAS)) + CLASS_BIAS, splat(2 * CLASS_BIAS - highest_row));
     squares[i][k] = splat_float(0);
   }
   EACH_CHANNEL_LANE(i, l) classes[32 * i + l] = LANE(columns[i], l);
@@ -191,7 +192,8 @@ INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint3
   }
   const MixArray* keys = task->layer->arrays;
   EACH_CHANNEL_VEC(i, k) {
-    const Uints column = lane_numbers(k) + (number * MIX_STRIP + 32 * i), own = as_uints(squares[i][k]);
+    const Uints column = lane_numbers(k) + (number * MIX_STRIP + 32 * i),
+                own = as_uints(squares[i][k]);
     const Mask is_key = less_than(column, splat(keys->heads * keys->dim));
     errors->sums[0][k] += as_floats(where(is_key, own, splat(0)));
     errors->sums[1][k] += as_floats(where(is_key, splat(0), own));
@@ -215,7 +217,8 @@ INLINE void quantise_tile(const Task* task, QuantiseScratch* scratch) {
   if (!tile.strips) return;
   const MixLaunch* launch = task->launch;
   MixClasses* chosen = launch->classes + part_number(task);
-  // The sinks' rows and the mean's, or the basis's weights, spread over the columns in their own way.
+  // The sinks' rows and the mean's, or the basis's weights, spread over the columns in their own
+  // way.
   const uint32_t apart = MIN(is_basis(task->layer) ? 1 : sinks_of(task->block) + 1, tile.rows - 1);
   sync_lanes();
   const uint32_t highest_row = classify_rows(task, tile, apart, scratch);

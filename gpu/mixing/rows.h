@@ -30,7 +30,8 @@ typedef struct {
   Tile tile;
 } Share;
 
-// `job` gets the fields that the share's tile needs. It lies apart, or neither would be in registers.
+// `job` gets the fields that the share's tile needs. It lies apart, or neither would be in
+// registers.
 INLINE void find_share(Share* share, Tkv2Job* job, const Task* task) {
   const MixBlock* block = task->block;
   const MixArray* array = task->layer->arrays;
@@ -38,7 +39,8 @@ INLINE void find_share(Share* share, Tkv2Job* job, const Task* task) {
   const uint32_t strip = task->unit / (MIX_BLOCK / task->launch->task_tokens);
   share->which = strip >= key_strips, array += share->which;
   share->first_lane = (strip - share->which * key_strips) * LANES;
-  share->first_token = task->unit % (MIX_BLOCK / task->launch->task_tokens) * task->launch->task_tokens;
+  share->first_token =
+      task->unit % (MIX_BLOCK / task->launch->task_tokens) * task->launch->task_tokens;
   const uint32_t lanes = array->heads * array->quads;
   share->array = share->first_lane < lanes && array->place != MIX_NO_PLACE ? array : 0;
   job->start = block->start, job->row = block->row, job->t0 = block->t0, job->t1 = block->t1;
@@ -137,8 +139,8 @@ INLINE void gather_features(const Task* task, char** addresses, void* queue) {
   }
   Rows rows;
   open_rows(&rows, &launch->work, &share.tile, launch->places + array->place, addresses, queue);
-  DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, !columns.paired, gather_tokens, task, &share, &rows, &columns,
-                  out, gain, offset);
+  DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, !columns.paired, gather_tokens, task, &share,
+                  &rows, &columns, out, gain, offset);
   const uint32_t end = MIN(share.first_token + task->launch->task_tokens, launch->height);
   for (uint32_t token = MAX(share.first_token, task->block->tokens); token < end; token++)
     store_columns(0, &columns, out + token * launch->target.stride, zeros);
@@ -232,7 +234,8 @@ INLINE void store_tokens(int access, int is_near, const Task* task, const Share*
     const uint32_t next = MIN(group + GROUP, end);
     if (!is_near) prefetch_rows(in + 4 * share->first_lane + next * stride, stride, end - next);
     find_rows(rows, work, &share->tile, group, &outcome->faults);
-    if (rotated) set_angles(angles.cos, angles.sin, work, &share->tile, share->tile.job->start + group);
+    if (rotated)
+      set_angles(angles.cos, angles.sin, work, &share->tile, share->tile.job->start + group);
     if (decode_only) find_rows_apart(task, share, group, replaced);
     NO_UNROLL for (uint32_t at = group; at < next; at += count) {
       Features loaded[ROWS_AT_ONCE];
@@ -277,11 +280,11 @@ INLINE void open_storer(Storer* storer, const Task* task, const Share* share, co
   const float gain = launch->work.decode_only ? 1 : place->gain / array->scale;
   EACH_CHANNEL_LANE(i, l) {
     const int32_t column = storer->columns.at[i][OWNED(l)];
-    LANE(storer->mean[i], l) =
-        column < 0     ? 0
-        : launch->mean ? launch->mean[array->feature + column] * gain
-        : notes.means  ? notes.means[column] * (notes.step * MIX_MEAN_UNIT) * gain
-                       : 0;
+    LANE(storer->mean[i], l) = column < 0     ? 0
+                               : launch->mean ? launch->mean[array->feature + column] * gain
+                               : notes.means
+                                   ? notes.means[column] * (notes.step * MIX_MEAN_UNIT) * gain
+                                   : 0;
   }
   storer->unit = notes.step * MIX_UNIT * gain;
   // A mixed value's error is a sum of many, and stays within a few steps.

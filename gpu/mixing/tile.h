@@ -10,7 +10,7 @@
 #define CLASS_BIAS 64    // added to a row's and to a column's class, so that neither is negative
 #define SHRINK_PARTS 64  // `shrink` counts in these parts of the step
 #define MAX_TILE_SHRINK 32
-#define DEPTH_UNIT 8  // rows
+#define DEPTH_UNIT 8                        // rows
 #define ROW_GROUPS (MIX_BLOCK / MIX_STRIP)  // the rows' classes are coded 128 at a time
 
 // How 128 classes are coded: as their differences from `base`, all with one frequency table.

@@ -17,10 +17,12 @@ typedef struct {
 
 // Starts to copy the warp's 32 rows. `in` is aligned to 16 bytes, and `columns` is a multiple of 8.
 INLINE void fetch_tile(SharedTile* tile, const Real* in, int64_t stride, uint32_t columns) {
-  const uint32_t first = 32 * warp_in_block() + FIRST_OWN_LANE / 16, column = FIRST_OWN_LANE % 16 * 8;
+  const uint32_t first = 32 * warp_in_block() + FIRST_OWN_LANE / 16,
+                 column = FIRST_OWN_LANE % 16 * 8;
   if (column >= columns) return;  // Columns do not affect each other, so these may hold anything.
   UNROLL for (uint32_t row = 0; row < 32; row += 2) asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(&tile->x[first + row][column])),
+      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+          shared_address(&tile->x[first + row][column])),
       "l"(in + (first + row) * stride + column));
 }
 
@@ -29,9 +31,9 @@ INLINE void fetch_tile(SharedTile* tile, const Real* in, int64_t stride, uint32_
 INLINE void add_product(float (&sums)[2][4], uint4 a, uint4 b) {
   UNROLL for (int half = 0; half < 2; half++) asm(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sums[half][0]), "+f"(sums[half][1]), "+f"(sums[half][2]), "+f"(sums[half][3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(half ? b.z : b.x), "r"(half ? b.w : b.y));
+      "{%0,%1,%2,%3};" : "+f"(sums[half][0]),
+      "+f"(sums[half][1]), "+f"(sums[half][2]), "+f"(sums[half][3]) : "r"(a.x), "r"(a.y), "r"(a.z),
+      "r"(a.w), "r"(half ? b.z : b.x), "r"(half ? b.w : b.y));
 }
 
 // Loads the 16 rows by 16 columns from `corner` on, as the right side of `add_product`.
@@ -53,7 +55,8 @@ INLINE uint32_t* word_of(Real* corner, int half, int low) {
 
 INLINE void store_square(Real* corner, const float (&sums)[2][4]) {
   UNROLL for (int half = 0; half < 2; half++) UNROLL for (int low = 0; low < 2; low++) *
-      word_of(corner, half, low) = pack_halves(sums[half][2 * low], sums[half][2 * low + 1], FLOAT16);
+      word_of(corner, half, low) =
+      pack_halves(sums[half][2 * low], sums[half][2 * low + 1], FLOAT16);
 }
 
 // Every warp must have called `fetch_tile`.

@@ -8,12 +8,12 @@
 #include "tkv2/jobs.h"
 
 enum {
-  MIX_BLOCK = 256,      // the most tokens in a block
-  MIX_STRIP = 128,      // columns that a tile codes side by side
-  MIX_TILE_STRIPS = 3,  // the most strips in a tile
-  MIX_REFLECTORS = 64,  // the most that a basis has
+  MIX_BLOCK = 256,        // the most tokens in a block
+  MIX_STRIP = 128,        // columns that a tile codes side by side
+  MIX_TILE_STRIPS = 3,    // the most strips in a tile
+  MIX_REFLECTORS = 64,    // the most that a basis has
   MIX_LEADING_ROWS = 64,  // the mixed rows that a full basis gathers the most variance in
-  MIX_SINKS = 4,        // the first positions, which stay out of the mix
+  MIX_SINKS = 4,          // the first positions, which stay out of the mix
   // Matrices count in units of this many steps. Mixing 256 tokens can make a value so many times
   // larger, and it must still fit f16.
   MIX_UNIT = 16,
@@ -66,7 +66,7 @@ typedef struct {
 // One piece of each block: a layer, or the basis, which has no arrays.
 typedef struct {
   MixArray arrays[2];
-  uint32_t width;   // its features, or MIX_BLOCK for the basis
+  uint32_t width;  // its features, or MIX_BLOCK for the basis
   // How many strips the matrix of coefficients has room for, and how many of them are also to be
   // filled in beyond the leading rows.
   uint32_t strips, deep_strips;
@@ -78,7 +78,7 @@ typedef struct {
 } MixLayer;
 
 typedef struct {
-  void* data;      // column 0 of the first block's first row
+  void* data;                    // column 0 of the first block's first row
   int64_t stride, block_stride;  // between a block's rows, and between blocks, in elements
 } MixMatrix;
 
@@ -111,8 +111,8 @@ typedef struct {
   uint32_t* status;      // the faults, then the digest
   MixMatrix source, target;
   MixMatrix integers;  // what the bases are stored as: [blocks][MIX_REFLECTORS][MIX_BLOCK]
-  const float* mean;  // a profile's, for each feature; null without a profile
-  float* weights;     // [blocks][MIX_BLOCK]: what each token is multiplied by; null stands for 1
+  const float* mean;   // a profile's, for each feature; null without a profile
+  float* weights;      // [blocks][MIX_BLOCK]: what each token is multiplied by; null stands for 1
   // Only decoders use these.
   const MixPiece* pieces;  // [blocks][block_pieces]
   uint32_t block_pieces;
@@ -122,19 +122,18 @@ typedef struct {
   uint32_t chunk_arrays, chunk_channels;  // how far apart the measurements of two chunks are
   int64_t chunk_row_sizes;
   uint32_t chunk_tokens;
-  uint32_t normalise;     // whether MIX_GATHER gives each channel a mean of 0 and a deviation of 1
+  uint32_t normalise;  // whether MIX_GATHER gives each channel a mean of 0 and a deviation of 1
   uint32_t first_row_item;  // bytes for a value of the rows at position 0
-  float small_share;        // of TKV2's limit, under which a row is small
-  uint32_t reflectors;    // the most that are worth their bits
-  uint32_t block_parts;   // the parts of all of a block's pieces
-  float step;             // with a profile; or else 0
-  float step_per_spread;  // an array's step; with a profile, the one that does as much harm
-  float allowed_error;    // the most mean squared error, in steps; 0 for no bound
-  float dead_zone;        // how much rounding favours the cheaper integer
-  uint32_t* unfit;        // [blocks]: set to 1 for a block whose pieces must not be used
-  MixClasses* classes;    // [blocks][block_parts]
-  MixPart* parts;         // likewise
-  uint8_t* scratch;       // `room` bytes for each task of MIX_ENCODE_TILES
+  uint32_t reflectors;      // the most that are worth their bits
+  uint32_t block_parts;     // the parts of all of a block's pieces
+  float step;               // with a profile; or else 0
+  float step_per_spread;    // an array's step; with a profile, the one that does as much harm
+  float allowed_error;      // the most mean squared error, in steps; 0 for no bound
+  float dead_zone;          // how much rounding favours the cheaper integer
+  uint32_t* unfit;          // [blocks]: set to 1 for a block whose pieces must not be used
+  MixClasses* classes;      // [blocks][block_parts]
+  MixPart* parts;           // likewise
+  uint8_t* scratch;         // `room` bytes for each task of MIX_ENCODE_TILES
   uint32_t room, heap_words;
   uint64_t* heap;       // has `heap_words`, and so has `packed`
   uint32_t* heap_used;  // counts the words that were asked for, even beyond those

@@ -35,7 +35,7 @@ INLINE uint32_t find_small_rows(const Task* task, const MixArray* array, const M
                                 uint32_t head, uint32_t first) {
   const MixLaunch* launch = task->launch;
   const float step = launch->step_per_spread * found->spread;
-  const float limit = found->small_limits[head] * (float)array->quads * launch->small_share *
+  const float limit = found->small_limits[head] * (float)array->quads *
                       MIN(TKV2_COARSE_STEP / launch->step_per_spread, 1);
   Uints small[VECS], zero[VECS];
   EACH_LANE(l) {
@@ -109,7 +109,8 @@ INLINE void write_array(const Task* task, const MixArray* array, uint32_t conten
   const Measured found = measured(task, array);
   const Pair* pairs = task->launch->work.pairs + array->pairs;
   EACH_LANE(l)
-    for (uint32_t lane = l; contents & HAS_MEANS && lane < array->heads * array->quads; lane += LANES)
+    for (uint32_t lane = l; contents & HAS_MEANS && lane < array->heads * array->quads;
+         lane += LANES)
       EACH_CHANNEL_SELDOM(i) {
         const int32_t channel = channel_of(pairs + 2 * (lane % array->quads), i);
         if (channel >= 0)
@@ -122,7 +123,8 @@ INLINE void write_array(const Task* task, const MixArray* array, uint32_t conten
     for (uint32_t first = 0; first < task->block->tokens; first += LANES)
       for (uint32_t small = find_small_rows(task, array, &found, head, first); small;
            small &= small - 1)
-        out = write_row(task, array, &found, head, first + count_ones(~small & (small - 1)), 1, out);
+        out =
+            write_row(task, array, &found, head, first + count_ones(~small & (small - 1)), 1, out);
   }
 }
 

@@ -1,5 +1,6 @@
 """Brings the pieces that a decoder needs to its device, and has their checksums checked."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -82,7 +83,9 @@ class PieceUploads:
         jobs: int,
         options: DecodingOptions,
     ) -> None:
-        self._gpu, self._needed, self._offsets, self._options = gpu, needed, offsets, options
+        # A decoder owns its uploads. A cycle would keep their buffers until the collector runs.
+        self._gpu: DeviceWork = weakref.proxy(gpu)
+        self._needed, self._offsets, self._options = needed, offsets, options
         self._sources = [selection.containers[run.chunk].address(run.first) for run in needed.runs]
         self._run_offsets = offsets[needed.run_starts].tolist()
         size, raw_size = self._run_offsets[-1], selection.result(None).nbytes

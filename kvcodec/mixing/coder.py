@@ -52,7 +52,6 @@ def _rate(error: float) -> Rate:
         step_per_spread=min(step_for_error(error, _STEP_SHARE), 2.0**100),
         allowed_error=(_ALLOWED_EXCESS / _STEP_SHARE) ** 2 / 12,
         first_row_item=2,
-        small_share=1,
         dead_zone=_DEAD_ZONE,
         likely_bits=min(max(math.log2(1.2 / error), 0) + _MARGIN_BITS, 16),
     )

@@ -37,7 +37,6 @@ class Rate(NamedTuple):
     step_per_spread: float
     allowed_error: float
     first_row_item: int
-    small_share: float
     dead_zone: float
     likely_bits: float  # for each value; a batch that needs more is coded again
 

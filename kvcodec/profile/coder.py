@@ -30,12 +30,8 @@ _KNOB = Knob(finest=2**-10, coarsest=2**10, usual=1, usual_bits=0.9, bits_per_do
 # For the choice of small rows, a profile's step of 1 counts as this step of TKV2: its default,
 # which does about as much harm.
 _STEP_IN_SPREADS = 0.25
-# A small row costs as much as ten others here. So it must be smaller than for TKV2: under 18% of
-# an ordinary row, which still takes in the sinks, at about 6%.
-_SMALL_SHARE = 0.6
-_DEAD_ZONE = (
-    0.004  # Less than without a profile, since a model feels shrunken values more than noise.
-)
+# Less than without a profile, since a model feels shrunken values more than noise.
+_DEAD_ZONE = 0.004
 _FINE_STEP = 0.5  # From here on, 8 bits a value for position 0 add under 1% to the divergence.
 _LIKELY_DEVIATION = 2.5  # of the coefficients at a step of 1, with a margin, for sizing the heap
 
@@ -47,7 +43,6 @@ def _rate(step: float) -> Rate:
         step_per_spread=step * _STEP_IN_SPREADS,
         allowed_error=0,
         first_row_item=2 if step < _FINE_STEP else 1,
-        small_share=_SMALL_SHARE,
         dead_zone=_DEAD_ZONE,
         likely_bits=bits,
     )
