@@ -95,6 +95,7 @@ def test_a_store_keeps_mixed_entries_apart_from_others(tmp_path, small):
     for mix in (False, True):
         with PrefixStore(tmp_path.as_uri(), "model", mix=mix) as store:
             assert store.lookup(ids) == 0 and store.put(ids, small) == 256
+            store.flush()
             sizes.append(store.stats().bytes_stored)
     assert sizes[1] < 0.95 * sizes[0]
 
