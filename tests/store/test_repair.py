@@ -207,7 +207,8 @@ def test_running_out_of_memory_is_not_damage(tmp_path, monkeypatch, cache, error
 
     with stored(tmp_path, cache) as store:
         with monkeypatch.context() as patch:
-            patch.setattr("kvcodec.codec.parts.coder_for_reading", fail)
+            for module in ("parts", "coders"):  # One restores, and the other checks.
+                patch.setattr(f"kvcodec.codec.{module}.coder_for_reading", fail)
             with pytest.raises(type(error)):
                 store.get(LONG)
             assert cli.main(["store", "prune", str(tmp_path), "--damaged"]) == 1
