@@ -9,6 +9,7 @@ small tmpfs in a mount namespace of this script's own, which `unshare` makes.
 """
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -32,6 +33,7 @@ SPAN, CHUNKS, PROMPTS, BUDGET = 32, 8, 40, 6_000_000  # About a fifth of all pro
 WRITING_THREADS = 4  # A store writes to a directory on at most this many.
 HANG_SECONDS = 30  # A call that takes longer counts as hung.
 ROWS = np.random.default_rng(0).standard_normal((2, 4096, 2, 128), np.float32)
+NEW_PROMPTS = itertools.count(PROMPTS + 4, 4)  # They share no chunk with any other.
 fork = multiprocessing.get_context("fork")
 
 
@@ -114,10 +116,11 @@ def readers(url):
 
 
 def require_working(url):
+    number = next(NEW_PROMPTS)  # For one that is stored already, nothing would be written.
     with opened(url) as store:
-        put(store, PROMPTS + 4)
+        put(store, number)
         store.flush()
-        require(get(store, PROMPTS + 4) == CHUNKS * SPAN, "the store no longer saves")
+        require(get(store, number) == CHUNKS * SPAN, "the store no longer saves")
     require(command(["store", "verify", url]) == 0, "an entry is damaged")
 
 
