@@ -153,7 +153,8 @@ def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
     }
     methods = {
         "default": yardstick.compressed(profile=profile),
-        "finer": yardstick.compressed(profile=profile, kl=0.0005),
+        # One short window's KL varies twofold with the rounding, so the two must be far apart.
+        "finer": yardstick.compressed(profile=profile, kl=0.00002),
     }
     bits = {}
     for name, text in texts.items():
@@ -164,7 +165,7 @@ def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
         (plain,) = yardstick.evaluate(model, windows, 192, as_small)
         # A collapse would be damage that finer steps do not mend, or worse than having no profile.
         assert default.kl < plain.kl / 1.5
-        assert finer.kl < default.kl / 2
+        assert finer.kl < default.kl / 20
     assert bits["alike"] < bits["greek"] < 2
 
     near = sliced(model.prefill(model.tokens(PROSE)[:, :200]), 4, 200)
