@@ -166,7 +166,8 @@ def test_unlike_text_costs_bits_but_does_not_collapse(real_profile):
         # A collapse would be damage that finer steps do not mend, or worse than having no profile.
         assert default.kl < plain.kl / 1.5
         assert finer.kl < default.kl / 20
-    assert bits["alike"] < bits["greek"] < 2
+    # Digits and Greek have few distinct tokens, which mixing makes cheap.
+    assert bits["alike"] < bits["prose"] and max(bits.values()) < 2
 
     near = sliced(model.prefill(model.tokens(PROSE)[:, :200]), 4, 200)
     plain = [near.rope.rotate(x.float().numpy(), start=4, inverse=True) for x in near.keys]
