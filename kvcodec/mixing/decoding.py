@@ -29,6 +29,7 @@ from kvcodec.runtime.native import copied, fill, lib, new_struct, struct_dtype
 from kvcodec.runtime.threads import Progress
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.cuda_decoding import family_on
+from kvcodec.tkv2.decoding import checked_offsets
 
 # On a GPU, each of the two matrices holds this share of the selected values, within these bounds.
 _GPU_SHARE, _MIN_GPU_VALUES, _MAX_GPU_VALUES = 1 / 8, 1 << 23, 1 << 26
@@ -56,7 +57,7 @@ class BlockDecoder(Decoder):
         self.chosen = chosen = selected(selection, profile)
         self.layers, self._reusable = chosen.layers, options.reusable
         sizes, each = piece_sizes(selection, chosen.needed), len(chosen.layers.table)
-        offsets = chosen.offsets_for(sizes)
+        offsets = checked_offsets(sizes, chosen.min_sizes)
         self._gpu: DeviceWork | None = None
         self._ranges = [range(len(chosen.blocks))]  # of the blocks in each upload
         self.stages: Stages

@@ -8,14 +8,12 @@ import numpy as np
 from kvcodec.container.pieces import NeededPieces
 from kvcodec.container.selection import Selection, derived
 from kvcodec.container.transforms import MixRecord
-from kvcodec.errors import damaged
 from kvcodec.layout import Layout
 from kvcodec.mixing.stages import height_for
 from kvcodec.mixing.tables import Layers, blocks_of, layers_of
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers, Records
 from kvcodec.runtime.native import fill, lib
-from kvcodec.tkv2.encoding import MAX_PIECE_BYTES
 
 _NOTE_HEADER_BYTES, _STRIP_COUNT_BYTES = 8, 4
 _EARLY_SHARE = (
@@ -37,15 +35,6 @@ class Selected(NamedTuple):
     early: int  # how many of each block's pieces come first
     min_sizes: Integers  # of each needed piece
     height: int
-
-    def offsets_for(self, sizes: Integers) -> Integers:
-        """Returns where each piece starts if they lie back to back, and lastly where they end."""
-        # The mask refuses a size that is too large, or not aligned.
-        if np.count_nonzero(sizes < self.min_sizes) or np.count_nonzero(sizes & ~MAX_PIECE_BYTES):
-            raise damaged("a piece's size cannot be that of the values it claims")
-        offsets = np.zeros(len(sizes) + 1, np.int64)
-        np.add.accumulate(sizes, out=offsets[1:])
-        return offsets
 
 
 @derived

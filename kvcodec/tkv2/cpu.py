@@ -21,7 +21,7 @@ from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer
 from kvcodec.runtime.threads import Job, Progress, in_order, split
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import job_ranges
-from kvcodec.tkv2.decoding import decoding_jobs
+from kvcodec.tkv2.decoding import checked_offsets, decoding_jobs
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, likely_room, setting_fields
 from kvcodec.tkv2.jobs import TILE_VALUES, Jobs
 
@@ -102,7 +102,9 @@ class CpuTileDecoder(CpuDecoder):
         super().__init__(options.threads)
         decoding, needed = decoding_jobs(selection), needed_pieces(selection)
         sizes = piece_sizes(selection, needed)
-        self._pieces = pieces = HostPieces(selection, needed, decoding.offsets_for(sizes), options)
+        self._pieces = pieces = HostPieces(
+            selection, needed, checked_offsets(sizes, decoding.min_sizes), options
+        )
         self._jobs = decoding.jobs._replace(table=decoding.table_for(pieces.offsets, sizes))
         self._work = new_struct(
             "Tkv2Work",

@@ -17,7 +17,7 @@ from kvcodec.runtime.native import new_struct
 from kvcodec.runtime.threads import Progress, made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import decoding_grid
-from kvcodec.tkv2.decoding import decoding_jobs
+from kvcodec.tkv2.decoding import checked_offsets, decoding_jobs
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +34,7 @@ class CudaTileDecoder(CudaDecoder):
         decoding, needed = decoding_jobs(selection), needed_pieces(selection)
         self._jobs, self._lossless = decoding.jobs, decoding.lossless
         self._reusable, sizes = options.reusable, piece_sizes(selection, needed)
-        offsets = decoding.offsets_for(sizes)
+        offsets = checked_offsets(sizes, decoding.min_sizes)
         cut = partial(cut_uploads, offsets[decoding.tables], int(offsets[-1]), max_uploads)
         jobs = len(decoding.tables)
         self._pieces = PieceUploads(self, selection, needed, offsets, cut, jobs, options)

@@ -24,15 +24,6 @@ class DecodingJobs(NamedTuple):
     tables: Integers  # the table piece of each job
     min_sizes: Integers  # the fewest bytes that each piece can have
 
-    def offsets_for(self, sizes: Integers) -> Integers:
-        """Returns where each piece starts if they lie back to back, and lastly where they end."""
-        # The mask refuses a size that is too large, or not aligned.
-        if np.count_nonzero(sizes < self.min_sizes) or np.count_nonzero(sizes & ~MAX_PIECE_BYTES):
-            raise damaged("a piece's size cannot be that of the values it claims")
-        offsets = np.zeros(len(sizes) + 1, np.int64)
-        np.add.accumulate(sizes, out=offsets[1:])
-        return offsets
-
     def table_for(self, offsets: Integers, sizes: Integers) -> Records:
         """Returns the job table for pieces that lie at these offsets."""
         table = self.jobs.table.view(np.uint8).copy().view(JOB)  # faster than copying records
@@ -63,3 +54,13 @@ def decoding_jobs(selection: Selection) -> DecodingJobs:
     min_sizes = np.full(len(needed.numbers), len(EMPTY_TABLE))
     min_sizes[pieces] = np.minimum(directory_and_states, stored_bytes(jobs.table))
     return DecodingJobs(jobs, lossless.pop(), pieces, tables, min_sizes)
+
+
+def checked_offsets(sizes: Integers, min_sizes: Integers) -> Integers:
+    """Returns where each piece starts if they lie back to back, and lastly where they end."""
+    # The mask refuses a size that is too large, or not aligned.
+    if np.count_nonzero(sizes < min_sizes) or np.count_nonzero(sizes & ~MAX_PIECE_BYTES):
+        raise damaged("a piece's size cannot be that of the values it claims")
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, out=offsets[1:])
+    return offsets
