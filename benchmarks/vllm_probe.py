@@ -14,6 +14,7 @@ from kvcodec.calibration.calibrating import PRESETS
 from kvcodec.coding.options import CodingOptions
 from kvcodec.integrations.vllm import worker as kvcodec_worker
 from kvcodec.integrations.vllm.gpu_memory import bytes_per_transfer
+from kvcodec.mixing.encoding import sampled_layers
 from kvcodec.store import PrefixStore
 
 # A stalled worker prints its threads' stacks on this signal, which is otherwise ignored.
@@ -68,7 +69,11 @@ def random_profile(pages, preset):
         tensors[f"layers.{layer}.reduce"] = noise(min(layer, depth) * features, rank)
         tensors[f"layers.{layer}.expand"] = torch.cat([noise(rank, features), axes])
     empty = [torch.empty(heads, 0, dim)] * layers
-    description = {"version": 1, "model": "random", "preset": preset, "depth": depth}
+    sampled, hidden = list(sampled_layers(layers)), 64
+    tensors["importance.first"] = noise(len(sampled) * features, hidden)
+    tensors |= {"importance.bias": torch.zeros(hidden).half(), "importance.last": noise(hidden, 1)}
+    description = {"version": 2, "model": "random", "preset": preset, "depth": depth}
+    description |= {"weights": [], "shard": [0, 1], "sampled_layers": sampled, "windows": [32, 8]}
     description |= {"cache": KVCache(empty, empty, rope=pages.rope).layout().to_json()}
     return Profile(description | {"curve": [[0.5, 0.004]]}, tensors)
 
