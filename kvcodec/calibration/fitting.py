@@ -27,9 +27,8 @@ _FISHER_FLOOR = 0.1
 # But a head may seem unimportant only because its values are huge. So it gains at most so many
 # times its own mean, and at least this share of the floor.
 _MAX_RAISE, _MIN_FLOOR_SHARE = 30, 1e-3
-_ROUNDING = (
-    0.42  # Added to a magnitude that is then rounded down, it imitates the encoder's rounding.
-)
+# Added to a magnitude that is then rounded down, this imitates the encoder's rounding.
+_ROUNDING = 0.42
 # The ridge, as a share of each input's energy. It keeps the rounding differences between decoders
 # from growing through the layers; a larger one predicts less well.
 _RIDGE = 2e-3
