@@ -6,6 +6,14 @@
 #include "mixing/rows.h"
 #include "mixing/unmix.cuh"
 
+// Numbers the tasks from the last layer back, then by unit, and then by block. So the bases' units
+// that have no tile come last, and no tile waits for a warp on their account.
+INLINE Task tile_task_of(const MixLaunch& launch, uint32_t number) {
+  const uint32_t block = number % launch.block_count, tile = number / launch.block_count;
+  const MixLayer* layer = launch.layers + (launch.layer_count - 1 - tile / launch.units);
+  return {&launch, launch.blocks + block, layer, block, tile % launch.units};
+}
+
 // The launcher gives dynamic shared memory for the family's cells, then READER_BYTES of rANS words
 // for each warp, then MIX_BLOCK classes for each warp.
 KERNEL(mix_decode_tiles, 1024, 1) {
@@ -15,7 +23,7 @@ KERNEL(mix_decode_tiles, 1024, 1) {
   uint8_t* rings = (uint8_t*)(shared + family_words);
   uint8_t* row_classes = rings + blockDim.x / 32 * READER_BYTES + warp * MIX_BLOCK;
   EACH_TASK(number, launch) {
-    const Task task = task_of(&launch, number);
+    const Task task = tile_task_of(launch, number);
     const uint32_t faults =
         decode_mixed_tile(&task, {shared, nullptr}, row_classes, rings + warp * READER_BYTES);
     if (faults) atomicOr(launch.status, faults);

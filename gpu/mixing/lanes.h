@@ -17,6 +17,8 @@ INLINE void store_reals(Real* at, int k, Floats x) { at[FIRST_OWN_LANE] = to_f16
 INLINE void store_floats(float* at, int k, Floats x) { at[FIRST_OWN_LANE] = x; }
 INLINE Uints lane_numbers(int k) { return FIRST_OWN_LANE; }
 
+INLINE float of_lane(const Floats x[VECS], uint32_t l) { return __shfl_sync(ALL_LANES, x[0], l); }
+
 INLINE float sum_lanes(const Floats x[VECS]) {
   float sum = x[0];
   UNROLL for (int distance = 16; distance; distance /= 2) sum +=
@@ -67,6 +69,8 @@ INLINE Uints lane_numbers(int k) {
   for (int i = 0; i < WIDTH; i++) numbers[i] = k * WIDTH + i;
   return numbers;
 }
+
+INLINE float of_lane(const Floats x[VECS], uint32_t l) { return LANE(x, l); }
 
 // Adds in the same order whatever the width of a vector, so that all paths give the same bits.
 INLINE float sum_lanes(const Floats x[VECS]) {

@@ -237,16 +237,16 @@ INLINE void store_tokens(int access, int is_near, const Task* task, const Share*
     if (rotated)
       set_angles(angles.cos, angles.sin, work, &share->tile, share->tile.job->start + group);
     if (decode_only) find_rows_apart(task, share, group, replaced);
+    Floats steps[VECS];  // a token's for each lane
+    EACH_LANE(l)
+      LANE(steps, l) = group + l < next ? storer->unit * inverse_weight(weights[group + l]) : 0;
     NO_UNROLL for (uint32_t at = group; at < next; at += count) {
       Features loaded[ROWS_AT_ONCE];
-      float steps[ROWS_AT_ONCE];
-      UNROLL for (int r = 0; r < count; r++) {
-        load_columns(usual, columns, in + (at + r) * stride, loaded + r);
-        steps[r] = weights[at + r];
-      }
+      UNROLL for (int r = 0; r < count; r++)
+          load_columns(usual, columns, in + (at + r) * stride, loaded + r);
       UNROLL for (int r = 0; r < count; r++) {
         const uint32_t token = at + r;
-        const Floats step = splat_float(storer->unit * inverse_weight(steps[r]));
+        const Floats step = splat_float(of_lane(steps, token - group));
         Floats values[4][VECS];
         feature_values(usual, columns, loaded + r, values);
         EACH_CHANNEL_VEC(i, k) values[i][k] = fmadd(values[i][k], step, storer->mean[i][k]);
