@@ -133,12 +133,6 @@ class PieceUploads:
                 self._copying.wait_stream(self._gpu.stream)
                 self._send(index + UPLOAD_BUFFERS)
 
-    def addresses(self) -> Integers:
-        """Returns where each piece lies. There must be a buffer for every upload."""
-        starts = [upload.start for upload in self.uploads]
-        upload = np.searchsorted(starts, self._offsets[:-1], side="right") - 1
-        return self._offsets[:-1] + (np.array(self._ring) - starts)[upload]
-
     def _copy(self, index: int, stream: int) -> None:
         buffer = self._ring[index % UPLOAD_BUFFERS]
         with cuda.Current(self._gpu.device):

@@ -4,7 +4,7 @@ This is arithmetic alone, so that it is tested without a GPU.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,12 @@ def is_one_upload(size: int, raw_size: int, *, verify: bool, reusable: bool) -> 
 def cut_uploads(job_offsets: Integers, size: int, max_uploads: int) -> list[Upload]:
     """Cuts only where a job's first needed piece starts, which is at `job_offsets[job]`."""
     wanted = np.arange(0, size, max(ceil_div(size, max_uploads), MIN_UPLOAD_BYTES))
-    cuts = sorted({*np.searchsorted(job_offsets, wanted).tolist(), len(job_offsets)})
+    return uploads_from(np.searchsorted(job_offsets, wanted).tolist(), job_offsets, size)
+
+
+def uploads_from(first_jobs: Iterable[int], job_offsets: Integers, size: int) -> list[Upload]:
+    """Returns the uploads that start with these jobs, of which one must be job 0."""
+    cuts = sorted({*first_jobs, len(job_offsets)})
     bounds = [*job_offsets[cuts[:-1]].tolist(), size]
     return list(map(Upload, cuts, cuts[1:], bounds, bounds[1:]))
 

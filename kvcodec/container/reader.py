@@ -1,5 +1,6 @@
 """Opens a .kvc. Its bytes are untrusted, so every size is checked before it is used."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
@@ -72,9 +73,11 @@ class Container:
         """Returns pieces `[first, end)`, back to back, in host memory."""
         return self._read(self.bounds[first], self.bounds[end])
 
-    def part_of(self, piece: int, offset: int, size: int) -> Bytes:
-        """Returns some bytes of a piece that is known to have them, in host memory."""
-        return self._read(self.bounds[piece] + offset, self.bounds[piece] + offset + size)
+    def parts_of(self, pieces: Iterable[int], offset: int, size: int) -> Bytes:
+        """Returns the same part of several pieces that are known to have it, in host memory."""
+        starts = np.array([self.bounds[piece] + offset for piece in pieces])
+        parts = self._data[(starts[:, None] + np.arange(size)).ravel()]
+        return parts if isinstance(parts, np.ndarray) else as_bytes(parts)
 
     def side_piece(self, name: str, index: int, *, verify: bool) -> Bytes:
         """Returns one of the side pieces of this name, in host memory."""

@@ -13,7 +13,7 @@ from kvcodec.mixing.cpu import CpuStages
 from kvcodec.mixing.encoding import BlockEncoder, Packed, Rate, Size, bytes_for_block, tile_room
 from kvcodec.mixing.stages import Stages, height_for
 from kvcodec.mixing.tables import BLOCK, STRIP, Layers, blocks_of, layers_of
-from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arithmetic import ceil_div, even_share
 from kvcodec.runtime.arrays import Records, device_of, resolve_device
 from kvcodec.runtime.device import DeviceWork, Download
 from kvcodec.tkv2.coder import chunk_measuring, measuring
@@ -111,7 +111,7 @@ class _Shape(NamedTuple):
         fitting = min(
             units, most, budget // needed(min(2, self.layers.count)) or budget // needed(1)
         )
-        count = ceil_div(units, ceil_div(units, fitting)) if fitting else 0
+        count = even_share(units, fitting) if fitting else 0
         largest = min(
             _MAX_GROUP_VALUES // (max(count, 1) * unit * self.layer_values), self.layers.count
         )

@@ -4,7 +4,6 @@ A batch's bases are decoded and built first. Then, for each group of layers, the
 the mix is undone, and the rows are stored. A profile's subclass puts its products in between.
 """
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,7 @@ from kvcodec.coding.decoder import Decoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.pieces import HostPieces, PieceUploads
 from kvcodec.coding.placement import slot_map
-from kvcodec.coding.uploads import cut_uploads
+from kvcodec.coding.uploads import Upload, cut_uploads
 from kvcodec.container.pieces import piece_sizes
 from kvcodec.container.selection import Selection
 from kvcodec.container.transforms import MixRecord
@@ -22,7 +21,7 @@ from kvcodec.mixing.cpu import CpuStages
 from kvcodec.mixing.selecting import selected
 from kvcodec.mixing.stages import Batch, BatchRoom, Matrix, Stages
 from kvcodec.mixing.tables import BLOCK, REFLECTORS, STRIP, groups_of
-from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arithmetic import even_share
 from kvcodec.runtime.arrays import Integers, Records, address_of
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import copied, fill, lib, new_struct, struct_dtype
@@ -42,9 +41,8 @@ _STAGES = (
     lib.MIX_BUILD_FACTORS,
     lib.MIX_UNMIX_AND_STORE,
 )
-_FUSED_TOKENS = (
-    32  # of a task of MIX_UNMIX_AND_STORE; and the reflectors of one of MIX_BUILD_FACTORS
-)
+# The tokens of a task of MIX_UNMIX_AND_STORE, and the reflectors of one of MIX_BUILD_FACTORS.
+_FUSED_TOKENS = 32
 _PIECE_BYTES = struct_dtype("MixPiece").itemsize
 
 
@@ -82,7 +80,7 @@ class BlockDecoder(Decoder):
             budget = max(options.gpu_bytes - self._pieces.gpu_bytes, options.gpu_bytes // 2)
             self._batch_blocks = self._make_room(selection, max(map(len, self._ranges)), budget)
         self._room = BatchRoom(self.stages, self._batch_blocks)
-        pieces = np.stack([offsets, sizes], 1)[chosen.order]
+        pieces = np.stack([offsets, sizes], 1)
         addresses = self.stages.upload(
             [chosen.blocks, self.layers.table, self.layers.pairs, pieces]
         )
@@ -107,12 +105,13 @@ class BlockDecoder(Decoder):
     ) -> Integers:
         """Starts the uploads. Returns where each piece lies, counted from its upload's base."""
         blocks, needed = len(self.chosen.blocks), self.chosen.needed
-        cut = partial(
-            cut_uploads, offsets[: -1 : len(self.layers.table)], int(offsets[-1]), _MAX_UPLOADS
-        )
+        cut = partial(self._cut, offsets[: -1 : len(self.layers.table)], int(offsets[-1]))
         self._pieces = pieces = PieceUploads(gpu, selection, needed, offsets, cut, blocks, options)
         self._ranges = [range(each.first_job, each.end_job) for each in pieces.uploads]
         return offsets[:-1]
+
+    def _cut(self, block_offsets: Integers, size: int) -> list[Upload]:
+        return cut_uploads(block_offsets, size, _MAX_UPLOADS)
 
     def _make_room(self, selection: Selection, most_blocks: int, budget: int) -> int:
         """Sets `groups`, and makes the matrices. Returns how many blocks a batch can have.
@@ -133,7 +132,7 @@ class BlockDecoder(Decoder):
             )
         # A basis takes room too, so narrow layers do not come in any number.
         blocks = min(max(values // max(self.layers.count * plane, BLOCK * BLOCK), 1), most_blocks)
-        blocks = ceil_div(most_blocks, ceil_div(most_blocks, blocks))
+        blocks = even_share(most_blocks, blocks)
         self.groups = groups_of(self.layers.count, max(values // (blocks * plane), 1))
         elements = blocks * chosen.height * stages.stride_for(len(self.groups[0]) * columns)
         self._coefficients = stages.elements(elements)
@@ -155,7 +154,8 @@ class BlockDecoder(Decoder):
 
     def _run(self, launch: Records, places: Records, progress: Progress | None) -> None:
         done, total = 0, len(self.groups) * len(self.chosen.blocks)
-        for blocks in self._arrived(launch):
+        for base, blocks in zip(self._pieces.arrivals(), self._ranges, strict=True):
+            fill(launch, work={"bytes": base})
             for first in range(0, len(blocks), self._batch_blocks):
                 own = blocks[first : first + self._batch_blocks]
                 batch = Batch(self.stages, self._room, self.layers, launch, own, by_row=self.by_row)
@@ -165,12 +165,6 @@ class BlockDecoder(Decoder):
                     done += batch.count
                     if progress:
                         progress(done, total)
-
-    def _arrived(self, launch: Records) -> Iterator[range]:
-        """Yields the blocks of each upload, and points `launch` at their bytes."""
-        for base, blocks in zip(self._pieces.arrivals(), self._ranges, strict=True):
-            fill(launch, work={"bytes": base})
-            yield blocks
 
     def _restore(self, batch: Batch, group: range, places: Records) -> None:
         self.store(batch, group, self._coefficients_of(batch, group), places)

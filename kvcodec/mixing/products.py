@@ -12,6 +12,18 @@ import torch
 
 from kvcodec.mixing.stages import Matrix
 
+ALL = slice(None)
+
+
+def part_of(matrix: Matrix, rows: slice = ALL, columns: slice = ALL) -> Matrix:
+    """Returns `matrix[rows, columns]`. A GPU waits for the host if torch's indexing is used."""
+    if isinstance(matrix, np.ndarray):
+        return matrix[rows, columns]
+    (height, width), strides = matrix.shape, matrix.stride()
+    (top, bottom, _), (left, right, _) = rows.indices(height), columns.indices(width)
+    offset = matrix.storage_offset() + top * strides[0] + left * strides[1]
+    return matrix.as_strided((bottom - top, right - left), strides, offset)
+
 
 def product(a: Matrix, b: Matrix, out: Matrix) -> None:
     """Sets `out` to `a @ b`. Tensors may have a batch axis in front."""

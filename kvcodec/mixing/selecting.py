@@ -1,6 +1,7 @@
 """Which blocks, layers and pieces of mixed chunks a selection needs."""
 
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,28 +12,18 @@ from kvcodec.container.transforms import MixRecord
 from kvcodec.layout import Layout
 from kvcodec.mixing.stages import height_for
 from kvcodec.mixing.tables import Layers, blocks_of, layers_of
-from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers, Records
 from kvcodec.runtime.native import fill, lib
 
 _NOTE_HEADER_BYTES, _STRIP_COUNT_BYTES = 8, 4
-_EARLY_SHARE = (
-    4  # A profile's first layers, which keep a GPU busy while the rest arrive, are a quarter.
-)
 
 
 class Selected(NamedTuple):
-    """The needed pieces are the basis and the `layers` of each of the `blocks`.
-
-    They are brought block by block. A profile's products need many blocks at once, so there the
-    first few pieces of every block come first.
-    """
+    """The needed pieces are the basis and the `layers` of each of the `blocks` in turn."""
 
     blocks: Records
     layers: Layers
     needed: NeededPieces
-    order: Integers  # [blocks, entries of `layers`]: where each piece comes among the needed
-    early: int  # how many of each block's pieces come first
     min_sizes: Integers  # of each needed piece
     height: int
 
@@ -68,15 +59,9 @@ def selected(selection: Selection, profile: Layout | None) -> Selected:
     notes = _NOTE_HEADER_BYTES * (layers.table["arrays"]["heads"] > 0).sum(1)
     notes[0] = _STRIP_COUNT_BYTES * len(whole.keys)
     height = height_for(int(blocks["tokens"].max(initial=1)))
-    early = 1 + (ceil_div(layers.count, _EARLY_SHARE) if profile else layers.count)
-
-    def in_order(of_pieces: Integers) -> Integers:
-        return np.concatenate([of_pieces[:, :early].ravel(), of_pieces[:, early:].ravel()])
-
-    order = in_order(np.arange(pieces.size).reshape(pieces.shape)).argsort().reshape(pieces.shape)
-    min_sizes = in_order(np.broadcast_to(layers.directory_bytes + notes, pieces.shape))
-    needed = NeededPieces.of(in_order(pieces), chunk_starts)
-    return Selected(blocks, layers, needed, order, early, min_sizes, height)
+    min_sizes = np.tile(layers.directory_bytes + notes, len(blocks))
+    needed = NeededPieces.of(pieces.ravel(), chunk_starts)
+    return Selected(blocks, layers, needed, min_sizes, height)
 
 
 def with_strips_in_use(selection: Selection, chosen: Selected) -> Layers:
@@ -86,12 +71,13 @@ def with_strips_in_use(selection: Selection, chosen: Selected) -> Layers:
     """
     layers, starts = chosen.layers.copy(), chosen.needed.chunk_starts
     extent = (int(layers.directory_bytes[0]), _STRIP_COUNT_BYTES * layers.count)
-    bases = chosen.needed.numbers[chosen.order[:, 0]].tolist()
+    bases = chosen.needed.numbers[:: len(layers.table)].tolist()
+    by_chunk = groupby(zip(chosen.blocks["chunk"].tolist(), bases, strict=True), itemgetter(0))
     notes = [
-        selection.containers[chunk].part_of(basis - starts[chunk], *extent)
-        for chunk, basis in zip(chosen.blocks["chunk"].tolist(), bases, strict=True)
+        selection.containers[chunk].parts_of([basis - starts[chunk] for _, basis in own], *extent)
+        for chunk, own in by_chunk
     ]
-    strips, deep_strips = np.concatenate(notes).view("<u2").reshape(len(notes), -1, 2).max(0).T
+    strips, deep_strips = np.concatenate(notes).view("<u2").reshape(len(bases), -1, 2).max(0).T
     strips = np.minimum(np.maximum(strips, 1), layers.table["strips"][1:])
     fill(
         layers.table[1:], strips=strips, deep_strips=np.minimum(np.maximum(deep_strips, 1), strips)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvcodec.container.spans import Spans
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arithmetic import ceil_div, even_share
 from kvcodec.runtime.arrays import Integers, Records
 from kvcodec.runtime.native import copied, fill, lib, struct_dtype
 from kvcodec.tkv2.jobs import LANES, QUAD, padded, pair_table
@@ -126,5 +126,5 @@ def blocks_of(starts: Integers, tokens: Integers, origin: int, sequences: int) -
 
 def groups_of(layers: int, size: int) -> list[range]:
     """Cuts the entries of a table's layers into groups of at most `size`, as even as can be."""
-    size = ceil_div(layers, ceil_div(layers, size))
+    size = even_share(layers, size)
     return [range(1 + first, 1 + min(first + size, layers)) for first in range(0, layers, size)]

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvcodec.mixing.products import assign, product
+from kvcodec.mixing.products import ALL, assign, part_of, product
 from kvcodec.mixing.stages import Matrix
-from kvcodec.mixing.tables import STRIP, starts_of
+from kvcodec.mixing.tables import STRIP
 from kvcodec.runtime.arithmetic import round_up
-from kvcodec.runtime.arrays import Integers, Records
+from kvcodec.runtime.arrays import Records
 
 if TYPE_CHECKING:  # a profile makes its coder
     from kvcodec.profile.profile import Profile
 
 _ALIGNED_COLUMNS = 64
-_ALL = slice(None)
 
 
 def rows_width(profile: "Profile", group: int, layers: int) -> int:
@@ -38,20 +37,25 @@ class InputColumns:
 
     def __init__(self, profile: "Profile", table: Records, groups: list[range]) -> None:
         """`table` starts with the basis, and says how many strips each layer needs."""
-        ranks = np.array(profile.ranks[: len(table) - 1])
-        axes = STRIP * table["strips"][1:].astype(np.int64)
-        reserved = round_up(ranks, _ALIGNED_COLUMNS)
-        columns: Integers = np.zeros_like(ranks)
+        strips, deep_strips, widths = (
+            table[name][1:].tolist() for name in ("strips", "deep_strips", "width")
+        )
         self.width = 0
-        for group in groups:
-            own = slice(group.start - 1, group.stop - 1)
-            columns[own] = starts_of(reserved[own] + axes[own]) + reserved[own]
-            self.width = max(self.width, int((reserved[own] + axes[own]).sum()))
-        table["coefficient_column"][1:] = columns
-        ends = columns + np.minimum(axes, table["width"][1:])
-        self.of_layer = list(map(slice, (columns - ranks).tolist(), ends.tolist()))
+        self.of_layer: list[slice] = []
         # How many of those columns the rows beyond the leading ones need.
-        self.deep_widths: list[int] = (ranks + STRIP * table["deep_strips"][1:]).tolist()
+        self.deep_widths: list[int] = []
+        coefficient_columns = []
+        for group in groups:
+            column = 0
+            for layer in range(group.start - 1, group.stop - 1):
+                rank, axes = profile.ranks[layer], STRIP * strips[layer]
+                column += round_up(rank, _ALIGNED_COLUMNS)
+                coefficient_columns.append(column)
+                self.of_layer.append(slice(column - rank, column + min(axes, widths[layer])))
+                self.deep_widths.append(rank + STRIP * deep_strips[layer])
+                column += axes
+            self.width = max(self.width, column)
+        table["coefficient_column"][1:] = coefficient_columns
 
 
 class LayerRows:
@@ -63,10 +67,18 @@ class LayerRows:
         self._products = profile.products(device)
         self.first_column = 0  # the feature that the matrix starts at
 
-    def begin(self, first_layer: int) -> None:
-        """Makes room for a group, by moving what it is predicted from to the front."""
+    def begin(self, first_layer: int, *, layer_by_layer: bool = False) -> None:
+        """Makes room for a group, by moving what it is predicted from to the front.
+
+        Args:
+            layer_by_layer: no layer is written before it has been predicted. If only the layer
+                before predicts it, that one can then stay where it is.
+        """
         kept = self._columns[max(first_layer - self._depth, 0)]
-        if kept > self.first_column:
+        if layer_by_layer and self._depth == 1 and first_layer:
+            self._left_behind = self.of(first_layer - 1, first_layer)
+            self.first_column = self._columns[first_layer]
+        elif kept > self.first_column:
             self._shift_left(kept - self.first_column, self._columns[first_layer] - kept)
             self.first_column = kept
 
@@ -76,17 +88,21 @@ class LayerRows:
             end = min(first + distance, count)
             assign(self._matrix[:, first:end], self._matrix[:, first + distance : end + distance])
 
-    def of(self, first_layer: int, end_layer: int, rows: slice = _ALL) -> Matrix:
+    def of(self, first_layer: int, end_layer: int, rows: slice = ALL) -> Matrix:
         first, end = self._columns[first_layer], self._columns[end_layer]
-        return self._matrix[rows, first - self.first_column : end - self.first_column]
+        if first < self.first_column:
+            return self._left_behind
+        columns = slice(first - self.first_column, end - self.first_column)
+        return part_of(self._matrix, rows, columns)
 
     def predict(self, layer: int, inputs: Matrix) -> None:
         """Fills in the leading columns of a layer's inputs."""
         reduce = self._products[layer].reduce
         if rank := reduce.shape[1]:
-            product(self.of(max(layer - self._depth, 0), layer), reduce, inputs[:, :rank])
+            earlier = self.of(max(layer - self._depth, 0), layer)
+            product(earlier, reduce, part_of(inputs, columns=slice(rank)))
 
-    def expand(self, layer: int, inputs: Matrix, rows: slice = _ALL) -> None:
+    def expand(self, layer: int, inputs: Matrix, rows: slice = ALL) -> None:
         """Makes a layer's rows. `inputs` may lack the last axes, which then count as zeros."""
-        expand = self._products[layer].expand[: inputs.shape[1]]
+        expand = part_of(self._products[layer].expand, slice(inputs.shape[1]))
         product(inputs, expand, self.of(layer, layer + 1, rows))

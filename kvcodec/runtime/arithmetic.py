@@ -14,3 +14,8 @@ def ceil_div(dividend: Whole, divisor: Whole | int) -> Whole:
 
 def round_up(number: Whole, multiple: int) -> Whole:
     return ceil_div(number, multiple) * multiple
+
+
+def even_share(total: int, most: int) -> int:
+    """Returns the size that cuts `total` into the fewest parts of at most `most`, evenly."""
+    return ceil_div(total, ceil_div(total, most))
