@@ -1,4 +1,5 @@
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from support import emulator
 from support.caches import CODECS, SAMPLE
 
 import kvcodec
+from kvcodec import cli
 
 
 def pytest_collection_modifyitems(items):
@@ -45,6 +47,22 @@ def sample():
 def small(sample):
     """Three of its layers."""
     return kvcodec.KVCache(sample.keys[::12], sample.values[::12], rope=sample.rope)
+
+
+@pytest.fixture
+def run_cli(capsys):
+    """Runs a command, checks its status, and gives all that it printed."""
+
+    def call(*arguments, status=0):
+        assert cli.main(list(map(str, arguments))) == status
+        return "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def run_store(run_cli):
+    return partial(run_cli, "store")
 
 
 @pytest.fixture

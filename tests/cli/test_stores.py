@@ -13,7 +13,6 @@ from support.caches import ROOT, assert_same
 from support.stores import IDS, files, flip, head, opened
 
 import kvcodec
-from kvcodec import cli
 
 GOLDEN = ROOT / "tests/data/golden/store_v1"
 
@@ -25,52 +24,45 @@ def folder(tmp_path, small):
     return tmp_path
 
 
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, status=0):
-        assert cli.main(["store", *map(str, arguments)]) == status
-        return "".join(capsys.readouterr())
-
-    return call
-
-
-def test_stats(folder, small, run, monkeypatch):
-    held = json.loads(run("stats", folder.as_uri(), "--json"))
+def test_stats(folder, small, run_store, monkeypatch):
+    held = json.loads(run_store("stats", folder.as_uri(), "--json"))
     assert (held["entries"], held["tokens"], held["raw_size"]) == (8, 256, small.nbytes)
     assert 0 < held["size"] - sum(path.stat().st_size for path in files(folder)) < 8 * 4300
     monkeypatch.setenv("KVCODEC_STORE", str(folder))
-    assert "8 entries, 256 tokens" in run("stats")
+    assert "8 entries, 256 tokens" in run_store("stats")
 
 
-def test_verify_names_what_prune_then_removes(folder, run):
-    assert "ok, 8 entries" in run("verify", folder)
+def test_verify_names_what_prune_then_removes(folder, run_store):
+    assert "ok, 8 entries" in run_store("verify", folder)
     bad = files(folder)[6]
     flip(bad)
-    printed = run("verify", folder, status=1)
+    printed = run_store("verify", folder, status=1)
     assert bad.stem in printed and "1 of 8 entries failed" in printed
-    assert "would remove 1 entry" in run("prune", folder, "--damaged", "--dry-run")
+    assert "would remove 1 entry" in run_store("prune", folder, "--damaged", "--dry-run")
     assert bad.exists()
-    run("prune", folder, "--damaged")
-    assert "ok, 7 entries" in run("verify", folder)
+    run_store("prune", folder, "--damaged")
+    assert "ok, 7 entries" in run_store("verify", folder)
 
 
-def test_prune_takes_tails_and_old_entries_and_nothing_else(folder, run):
-    run("prune", folder, "--max-bytes", sum(p.stat().st_size + 4300 for p in files(folder)[:5]))
+def test_prune_takes_tails_and_old_entries_and_nothing_else(folder, run_store):
+    run_store(
+        "prune", folder, "--max-bytes", sum(p.stat().st_size + 4300 for p in files(folder)[:5])
+    )
     assert opened(folder).lookup(IDS) == 160
     os.utime(files(folder)[-1], (0, time.time() - 3 * 86400))
-    assert "removed 1 entry" in run("prune", folder, "--older-than", "2d")
+    assert "removed 1 entry" in run_store("prune", folder, "--older-than", "2d")
     (folder / "entries/notes.txt").write_text("not an entry")
-    run("prune", folder, "--max-bytes", "0")
+    run_store("prune", folder, "--max-bytes", "0")
     assert [path.name for path in files(folder)] == ["notes.txt"]
-    assert "0 entries" in run("stats", folder)
+    assert "0 entries" in run_store("stats", folder)
 
 
-def test_refusals(folder, run):
-    assert "say what to remove" in run("prune", folder, status=2)
-    assert "such as 500MB" in run("prune", folder, "--max-bytes", "half", status=1)
-    assert "not a store's directory" in run("stats", folder / "typo", status=1)
+def test_refusals(folder, run_store):
+    assert "say what to remove" in run_store("prune", folder, status=2)
+    assert "such as 500MB" in run_store("prune", folder, "--max-bytes", "half", status=1)
+    assert "not a store's directory" in run_store("stats", folder / "typo", status=1)
     assert not (folder / "typo").exists()
-    assert "lives in the process" in run("stats", "memory://", status=1)
+    assert "lives in the process" in run_store("stats", "memory://", status=1)
 
 
 def test_looking_needs_no_torch(folder):

@@ -13,7 +13,7 @@ from support.profiles import random_profile
 from support.stores import flip, opened
 
 import kvcodec
-from kvcodec import CodingOptions, KVCache, KVCodecError, Profile, attention, cli, files
+from kvcodec import CodingOptions, KVCache, KVCodecError, Profile, attention, files
 from kvcodec.profile import info
 
 GOLDEN = ROOT / "tests/data/golden/profile_v1"
@@ -24,15 +24,6 @@ HASH = kvcodec.info(KVC.read_bytes()).profile
 @pytest.fixture
 def cache():
     return KVCache(*torch.randn(2, 2, 1, 32, 64).unbind())
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, status=0):
-        assert cli.main(list(map(str, arguments))) == status
-        return "".join(capsys.readouterr())
-
-    return call
 
 
 @pytest.mark.parametrize("spell", [str, lambda path: path])
@@ -82,35 +73,35 @@ def test_a_path_is_loaded_again_only_if_its_file_changed_or_others_came_between(
         loaded("a")
 
 
-def test_info_describes_a_profile(run):
+def test_info_describes_a_profile(run_cli):
     described = info(PROFILE)
     assert described == Profile.load(PROFILE).info()
     assert (described.version, described.hash, described.sampled_matrices) == (1, HASH, 0)
-    assert json.loads(run("info", PROFILE, "--json")) == described.to_dict()
-    printed = run("info", PROFILE, KVC)
+    assert json.loads(run_cli("info", PROFILE, "--json")) == described.to_dict()
+    printed = run_cli("info", PROFILE, KVC)
     assert printed.count(HASH) == 2 and "weights   not recorded" in printed
 
 
-def test_info_shows_a_models_name_as_text(cache, tmp_path, run):
+def test_info_shows_a_models_name_as_text(cache, tmp_path, run_cli):
     random_profile(cache).save(path := tmp_path / "profile")
     path.write_bytes(path.read_bytes().replace(b"random", "\x9b2J..".encode()))
-    assert "model     \\x9b2J" in run("info", path)
+    assert "model     \\x9b2J" in run_cli("info", path)
 
 
-def test_verify_names_the_profile_that_restoring_needs(cache, run):
-    assert run("verify", KVC) == f"{KVC}: ok; restoring it needs profile {HASH}\n"
+def test_verify_names_the_profile_that_restoring_needs(cache, run_cli):
+    assert run_cli("verify", KVC) == f"{KVC}: ok; restoring it needs profile {HASH}\n"
     assert kvcodec.verify(KVC.read_bytes()) == files.verify_file(KVC) == HASH
     assert kvcodec.verify(kvcodec.compress(cache)) is None
 
 
-def test_a_bad_profile_is_refused(tmp_path, run):
-    assert f"ok; it is profile {HASH}" in run("verify", PROFILE)
-    assert "nor a profile" in run("info", GOLDEN / "decoded.safetensors", status=1)
+def test_a_bad_profile_is_refused(tmp_path, run_cli):
+    assert f"ok; it is profile {HASH}" in run_cli("verify", PROFILE)
+    assert "nor a profile" in run_cli("info", GOLDEN / "decoded.safetensors", status=1)
     flip(path := shutil.copy(PROFILE, tmp_path / "profile"))
-    assert "do not have its hash" in run("verify", path, status=1)
+    assert "do not have its hash" in run_cli("verify", path, status=1)
     for size in (1000, 1 << 39):
         os.truncate(path, size)
-        assert "damaged" in run("info", path, status=1)
+        assert "damaged" in run_cli("info", path, status=1)
 
 
 def test_looking_at_a_profile_needs_no_torch():

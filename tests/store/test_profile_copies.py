@@ -13,7 +13,7 @@ from support.profiles import random_profile
 from support.servers import Server
 from support.stores import files, flip, opened
 
-from kvcodec import KVCache, KVCodecError, Profile, cli
+from kvcodec import KVCache, KVCodecError, Profile
 from kvcodec.store import profile_keeper, stored_profile
 from kvcodec.store.tiers.disk_profiles import DiskProfiles
 
@@ -28,15 +28,6 @@ def profile():
     return random_profile(CACHE, max_rank=64)
 
 
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, status=0):
-        assert cli.main(["store", *map(str, arguments)]) == status
-        return "".join(capsys.readouterr())
-
-    return call
-
-
 def fill(url, profile, **options):
     with opened(url, profile=profile, **options) as store:
         store.put(IDS, CACHE)
@@ -47,27 +38,29 @@ def copy_in(folder, profile):
     return folder / f"profiles/{profile.hash}.profile"
 
 
-def require_recovery(url, profile, run, out):
+def require_recovery(url, profile, run_store, out):
     restored = fill(url, profile)
     with opened(url, profile=stored_profile(url)) as store:
         assert_same(store.get(IDS), restored)
-    assert profile.hash in run("get-profile", url, "-o", out)
+    assert profile.hash in run_store("get-profile", url, "-o", out)
     assert Profile.load(out).hash == profile.hash and out.stat().st_mode & 0o777 == 0o600
-    assert "exists" in run("get-profile", url, "-o", out, status=1)
-    held = json.loads(run("stats", url, "--json"))
+    assert "exists" in run_store("get-profile", url, "-o", out, status=1)
+    held = json.loads(run_store("stats", url, "--json"))
     assert held["entries"] == 2 and held["profiles"] == [profile.info().to_dict() | {"fault": None}]
-    assert f"2 entries needs profile {profile.hash}; the store has a sound" in run("verify", url)
+    assert f"2 entries needs profile {profile.hash}; the store has a sound" in run_store(
+        "verify", url
+    )
 
 
-def test_a_directory_gives_the_profile_back(tmp_path, profile, run):
-    require_recovery(tmp_path / "kv", profile, run, tmp_path / "profile")
+def test_a_directory_gives_the_profile_back(tmp_path, profile, run_store):
+    require_recovery(tmp_path / "kv", profile, run_store, tmp_path / "profile")
     assert copy_in(tmp_path / "kv", profile).read_bytes() == (tmp_path / "profile").read_bytes()
 
 
-def test_entries_from_before_copies_hit_and_get_one(tmp_path, profile, run):
+def test_entries_from_before_copies_hit_and_get_one(tmp_path, profile, run_store):
     fill(tmp_path, profile)
     shutil.rmtree(tmp_path / "profiles")
-    assert "no sound copy, so keep its file" in run("verify", tmp_path)
+    assert "no sound copy, so keep its file" in run_store("verify", tmp_path)
     with opened(tmp_path, profile=profile) as store:
         assert store.lookup(IDS) == 64
     with pytest.raises(KVCodecError, match="no sound copy of a profile"):
@@ -88,20 +81,20 @@ def test_entries_from_before_copies_hit_and_get_one(tmp_path, profile, run):
     ],
     ids=["a flipped bit", "cut short", "huge", "a pipe", "another profile"],
 )
-def test_a_damaged_copy_is_refused_and_repaired(tmp_path, profile, run, damage):
+def test_a_damaged_copy_is_refused_and_repaired(tmp_path, profile, run_store, damage):
     near, far = tmp_path / "near", tmp_path / "far"
     fill([near, far], profile)
     damage(copy_in(near, profile))
-    assert "no sound copy" in run("get-profile", near, "-o", tmp_path / "out", status=1)
+    assert "no sound copy" in run_store("get-profile", near, "-o", tmp_path / "out", status=1)
     assert not (tmp_path / "out").exists()
-    assert "1 of 1 profile failed" in run("verify", near, status=1)
-    assert "would remove profile" in run("prune", near, "--damaged", "--dry-run")
+    assert "1 of 1 profile failed" in run_store("verify", near, status=1)
+    assert "would remove profile" in run_store("prune", near, "--damaged", "--dry-run")
     recovered = stored_profile(["memory://", tmp_path / "absent", near, far])
     fill(near, recovered)
     assert stored_profile(near).hash == profile.hash
 
 
-def test_a_copy_goes_only_when_asked_and_no_entry_needs_it(tmp_path, profile, run):
+def test_a_copy_goes_only_when_asked_and_no_entry_needs_it(tmp_path, profile, run_store):
     other = random_profile(CACHE)
     fill(tmp_path, other)
     budget = sum(path.stat().st_size + 4300 for path in files(tmp_path))
@@ -115,13 +108,13 @@ def test_a_copy_goes_only_when_asked_and_no_entry_needs_it(tmp_path, profile, ru
 
     later = tmp_path / f"entries/{'0' * 64}.kvs"
     later.write_bytes(b"\x89KVS\2\0\0\0")
-    assert "removed profile" not in run("prune", tmp_path, "--unused-profiles")
+    assert "removed profile" not in run_store("prune", tmp_path, "--unused-profiles")
     later.unlink()
-    printed = run("prune", tmp_path, "--unused-profiles")
+    printed = run_store("prune", tmp_path, "--unused-profiles")
     assert f"removed profile {other.hash}" in printed and f"kept profile {profile.hash}" in printed
-    run("prune", tmp_path, "--max-bytes", "0", "--damaged")
+    run_store("prune", tmp_path, "--max-bytes", "0", "--damaged")
     assert stored_profile(tmp_path).hash == profile.hash
-    run("prune", tmp_path, "--unused-profiles")
+    run_store("prune", tmp_path, "--unused-profiles")
     assert not list((tmp_path / "profiles").iterdir())
 
 
@@ -162,11 +155,11 @@ def test_a_store_in_use_replaces_a_copy_that_has_gone(tmp_path, profile, monkeyp
 
 
 @needs_a_server
-def test_a_server_keeps_a_profile_that_exceeds_its_largest_value(tmp_path, profile, run):
+def test_a_server_keeps_a_profile_that_exceeds_its_largest_value(tmp_path, profile, run_store):
     assert profile.nbytes > 1 << 20
     with Server(tmp_path / "server", proto_max_bulk_len=1 << 20) as server:
         client, name = server.client, f"kvcodec:profile:{profile.hash}"
-        require_recovery(f"{server.url}?ttl=1h", profile, run, tmp_path / "profile")
+        require_recovery(f"{server.url}?ttl=1h", profile, run_store, tmp_path / "profile")
         assert [client.ttl(name + part) for part in ("", ":0", ":1")] == [-1] * 3
         for damage in (
             lambda: client.delete(f"{name}:1"),
@@ -178,7 +171,7 @@ def test_a_server_keeps_a_profile_that_exceeds_its_largest_value(tmp_path, profi
                 stored_profile(server.url)
             fill(server.url, profile)
             assert stored_profile(server.url).hash == profile.hash
-        run("prune", server.url, "--max-bytes", "0", "--unused-profiles")
+        run_store("prune", server.url, "--max-bytes", "0", "--unused-profiles")
         assert not client.keys()
 
 
