@@ -1,7 +1,10 @@
 """Coding across tokens without a profile: the format, the bound on the error, and the gain."""
 
 import json
+import math
 import random
+import struct
+from functools import partial
 
 import pytest
 import torch
@@ -12,8 +15,10 @@ from support.profiles import random_profile
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, compress, decompress
 from kvcodec.codec.quality import measure_errors
+from kvcodec.container.selection import Selection
 from kvcodec.errors import DamagedDataError
 from kvcodec.mixing import batching, decoding
+from kvcodec.mixing.selecting import selected, with_strips_in_use
 from kvcodec.runtime.native import lib
 from kvcodec.tkv2.cpu import PATHS
 
@@ -233,6 +238,54 @@ def test_damage_behind_right_checksums_is_refused_or_harmless(device):
             assert guarded.isfinite().all()
         assert not guarded[:, :, [0, -1]].any()
     assert refused > 150
+
+
+def test_each_field_that_the_format_bounds_is_checked(device):
+    header, sound = pieces_of(compress(KVCache([real(2, 100, 64)]), mix=True))
+    notes, tile = struct.unpack_from("<2I", sound[1])
+    first_row = notes + 8
+    for piece, at, wrong in [
+        (1, notes, struct.pack("<f", -1)),  # the step
+        (1, notes, struct.pack("<f", math.inf)),
+        (1, first_row, struct.pack("<I", 256 * 2)),  # a third head
+        (1, first_row, struct.pack("<I", 100)),  # a token beyond the block
+        (1, first_row + 4, struct.pack("<f", math.nan)),  # the row's unit
+        (1, tile, bytes([33])),  # the shrink
+        (0, 8, struct.pack("<2H", 0, 0)),  # the layer's strips
+        (0, 8, struct.pack("<2H", 1, 0)),  # and its deep ones
+    ]:
+        pieces = [bytearray(each) for each in sound]
+        pieces[piece][at : at + len(wrong)] = wrong
+        for read in (kvcodec.verify, partial(decompress, device=device)):
+            with pytest.raises(DamagedDataError):
+                read(resealed(header, pieces))
+    with pytest.raises(DamagedDataError, match="size cannot be"):
+        decompress(resealed(header, [sound[0][:8], sound[1]]), device=device)
+
+
+def test_a_tile_whose_last_word_is_wrong_is_refused(device):
+    """All words are still read, so only the final states tell."""
+    header, pieces = pieces_of(compress(KVCache([real(2, 100, 64)]), mix=True))
+    pieces[1][-2] ^= 1
+    with pytest.raises(DamagedDataError):
+        decompress(resealed(header, pieces), device=device)
+
+
+def test_strips_that_a_layer_lacks_get_no_room():
+    cache = KVCache([real(2, 100, 64)])
+    data = compress(cache, profile=(profile := random_profile(cache)))
+    header, pieces = pieces_of(data)
+    struct.pack_into("<2H", pieces[0], 8, 65_535, 65_535)
+    forged = Selection(resealed(header, pieces))
+    layers = with_strips_in_use(forged, selected(forged, profile.layout))
+    assert layers.table[["strips", "deep_strips"]][1].item() == (1, 1)
+
+
+def test_values_beyond_the_output_type_are_refused(device):
+    data = compress(KVCache([3e4 * torch.randn(2, 40, 64)], start=8), mix=True)
+    assert is_mixed(data)
+    with pytest.raises(KVCodecError, match="beyond the range"):
+        decompress(data, dtype="f16", device=device)
 
 
 def test_a_header_cannot_claim_what_its_pieces_lack():
