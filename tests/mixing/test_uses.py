@@ -4,17 +4,27 @@ import json
 
 import pytest
 import torch
-from support.caches import SAMPLE, arrays, moved, real, rms, rotated
+from support.caches import SAMPLE, arrays, moved, pieces_of, real, resealed, rms, rotated
 from support.calibration import sliced
 from support.lmcache import decoded, encoded
 from support.profiles import random_profile
 from support.vllm import engine_config, settings
 
 import kvcodec
-from kvcodec import CodingOptions, KVCache, KVCodecError, PrefixStore, Rope, compress, decompress
+from kvcodec import (
+    CodingOptions,
+    KVCache,
+    KVCodecError,
+    PrefixStore,
+    Rope,
+    compress,
+    decompress,
+    files,
+)
 from kvcodec.cli import main
 from kvcodec.codec.chunks import ChunkCompression, Room
 from kvcodec.container import Container
+from kvcodec.errors import DamagedDataError
 from kvcodec.store.tiers.protocol import unpooled
 
 
@@ -78,6 +88,24 @@ def test_a_chunk_that_mixing_does_not_suit_leaves_its_neighbours_mixed(device):
     assert all(0.05 < rms(a, b) < 0.073 for a, b in zip(arrays(back), arrays(cache), strict=True))
 
 
+def test_damage_in_a_mixed_chunk_is_noticed_before_an_unmixed_one(device):
+    cache = cache_of(128, "cpu")
+    header, pieces = pieces_of(compress(sliced(cache, 0, 64), mix=True))
+    pieces[1][-64:] = bytes(64)
+    with pytest.raises(DamagedDataError):
+        decompress([resealed(header, pieces), compress(sliced(cache, 64, 128))], device=device)
+
+
+def test_a_file_that_mixing_does_not_suit_keeps_its_origin(tmp_path):
+    cache = cache_of(64, "cpu")
+    cache.values[1][0, 1, 20] = 0
+    kvcodec.save(cache, source := tmp_path / "a.safetensors")
+    for name, mix in [("plain.kvc", False), ("mix.kvc", True)]:
+        files.compress_file(source, tmp_path / name, mix=mix)
+    data = (tmp_path / "mix.kvc").read_bytes()
+    assert kvcodec.info(data).origin and data == (tmp_path / "plain.kvc").read_bytes()
+
+
 @pytest.mark.parametrize("method", ["mix", "profile"])
 def test_nan_and_bad_slots_are_refused_in_a_batch(method, device):
     cache = cache_of(256, device)
@@ -98,6 +126,15 @@ def test_a_store_keeps_mixed_entries_apart_from_others(tmp_path, small):
             store.flush()
             sizes.append(store.stats().bytes_stored)
     assert sizes[1] < 0.95 * sizes[0]
+
+
+def test_a_profiles_entries_hit_with_and_without_mix(tmp_path):
+    cache, ids = cache_of(64, "cpu"), list(range(64))
+    options = {"chunk_tokens": 64, "profile": random_profile(cache)}
+    with PrefixStore(tmp_path, "model", **options) as store:
+        store.put(ids, cache)
+    with PrefixStore(tmp_path, "model", mix=True, **options) as store:
+        assert store.lookup(ids) == 64
 
 
 def test_the_cli(tmp_path, capsys):
