@@ -118,6 +118,41 @@ def test_a_copy_goes_only_when_asked_and_no_entry_needs_it(tmp_path, profile, ru
     assert not list((tmp_path / "profiles").iterdir())
 
 
+def test_a_dry_run_removes_no_copy(tmp_path, profile, run_store):
+    fill(tmp_path, profile)
+    flip(copy_in(tmp_path, profile))
+    assert "would remove profile" in run_store("prune", tmp_path, "--damaged", "--dry-run")
+    assert copy_in(tmp_path, profile).exists()
+    assert "removed profile" in run_store("prune", tmp_path, "--damaged")
+    assert not copy_in(tmp_path, profile).exists()
+
+
+def test_a_group_that_shares_a_directory_shares_its_copies(tmp_path, profile):
+    tmp_path.chmod(0o770)
+    umask = os.umask(0o077)
+    try:
+        fill(tmp_path, profile)
+    finally:
+        os.umask(umask)
+    copy = copy_in(tmp_path, profile)
+    assert [path.stat().st_mode & 0o777 for path in (copy.parent, copy)] == [0o770, 0o660]
+
+
+@pytest.mark.parametrize("seconds", [0, 3600])
+def test_a_failed_copy_is_tried_again_after_a_while(tmp_path, profile, seconds, monkeypatch):
+    monkeypatch.setattr(profile_keeper, "_CHECK_SECONDS", 0)
+    monkeypatch.setattr(profile_keeper, "_RETRY_SECONDS", seconds)
+    (obstacle := tmp_path / "profiles").touch()
+    with opened(tmp_path, profile=profile) as store:
+        store.put(IDS, CACHE)
+        store.flush()
+        assert store.stats().errors == 1
+        obstacle.unlink()
+        store.get(IDS)
+        store.flush()
+        assert copy_in(tmp_path, profile).exists() == (seconds == 0)
+
+
 def test_a_slow_copy_holds_up_no_entry_and_a_failed_one_leaves_nothing(
     tmp_path, profile, monkeypatch, caplog
 ):
@@ -180,3 +215,15 @@ def test_a_small_server_keeps_its_room_for_the_entries(tmp_path, profile, caplog
     with Server(tmp_path / "server", maxmemory=2 * profile.nbytes) as server:
         assert fill(server.url, profile).tokens == 64
         assert len(server.client.keys()) == 2 and "half of the server's maxmemory" in caplog.text
+
+
+@needs_a_server
+def test_a_copy_that_fails_halfway_leaves_no_part_on_a_server(tmp_path, profile, monkeypatch):
+    def failing(_):
+        yield b"the first part"
+        raise OSError("no space left")
+
+    monkeypatch.setattr(profile_keeper, "_parts", failing)
+    with Server(tmp_path / "server") as server:
+        assert fill(server.url, profile).tokens == 64
+        assert not server.client.keys("kvcodec:profile:*")
