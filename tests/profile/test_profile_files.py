@@ -73,6 +73,17 @@ def test_a_path_is_loaded_again_only_if_its_file_changed_or_others_came_between(
         loaded("a")
 
 
+def test_a_file_that_is_overwritten_in_place_is_loaded_again(cache, tmp_path):
+    random_profile(cache).save(path := tmp_path / "profile")
+    CodingOptions(profile=path)
+    before = path.stat().st_ctime_ns
+    flip(path)
+    while path.stat().st_ctime_ns == before:  # The file system's clock may be coarse.
+        path.touch()
+    with pytest.raises(KVCodecError, match="damaged"):
+        CodingOptions(profile=path)
+
+
 def test_info_describes_a_profile(run_cli):
     described = info(PROFILE)
     assert described == Profile.load(PROFILE).info()

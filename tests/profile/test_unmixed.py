@@ -1,6 +1,7 @@
 """What was stored with a profile before tokens were mixed still opens, and still hits."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -74,6 +75,19 @@ def test_damage_is_found_without_the_profile(deep, device):
     header, pieces = pieces_of(data)
     with pytest.raises(KVCodecError, match="wrong size"):
         decompress(resealed(header, [*pieces[:-1], pieces[-1][2:]]), profile=profile, device=device)
+
+
+def test_an_fp8_scale_is_applied_once(deep, device):
+    profile, (data, _) = deep
+    header, pieces = pieces_of(data)
+    keys = tuple(form._replace(dtype="float8_e4m3fn") for form in header.layout.keys)
+    attributes = header.layout.attributes._replace(key_scale=0.25)
+    layout = replace(header.layout, keys=keys, attributes=attributes)
+    scaled = resealed(replace(header, layout=layout), pieces)
+    got, expected = (
+        decompress(each, profile=profile, dtype="f32", device=device) for each in (scaled, data)
+    )
+    assert error_between(got, expected) < 1e-3
 
 
 def test_a_released_stores_entries_hit_together_with_new_ones(tmp_path, device):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import vllm
+from support.adapters import adapted, lora
 from support.calibration import PROSE, by_bytes, tiny_model
 from support.models import cached_model, prompt, tiny
 from support.profiles import random_profile
@@ -104,6 +105,14 @@ def test_a_model_whose_experts_are_renamed_in_its_files_passes(tmp_path):
     model = tiny("mixtral", num_local_experts=2)
     model.save_pretrained(tmp_path)
     assert random_profile(CACHE, model=model).check_weights(tmp_path) is None
+
+
+def test_an_adapter_does_not_make_a_model_another():
+    torch.manual_seed(1)
+    plain, wrapped = tiny(), adapted(lora())
+    assert random_profile(CACHE, model=plain).check_weights(wrapped) is None
+    learnt_through_it = random_profile(CACHE, model=wrapped)
+    assert "cannot tell" in learnt_through_it.check_weights(wrapped.merge_and_unload())
 
 
 def test_a_model_of_another_size_is_refused(profile):
