@@ -9,7 +9,9 @@ import transformers
 from support.caches import ROOT
 from support.calibration import PROSE
 from support.models import tiny
+from support.profiles import random_profile
 
+from kvcodec import KVCache
 from kvcodec.cli import main
 from kvcodec.evaluation.baselines import BASELINES
 from kvcodec.evaluation.model import Model
@@ -135,6 +137,26 @@ def test_every_context_starts_as_the_model_expects(chat, contexts, capsys):
     assert reported(f"{line} --chat" if chat else line, capsys)["chat"] == chat
     starts = [(ids[0], ids.count(BOS), ids[1] == TURN) for ids in contexts]
     assert starts == [(BOS, 1, chat)] * 3
+
+
+def test_mix_is_what_is_measured(capsys):
+    line = "--text a.txt --windows 1 --error 0.1 --facts 0 --context 200"
+    plain, mixed = (reported(line + flag, capsys)["results"][-1] for flag in ("", " --mix"))
+    assert mixed["method"] == "mix error 0.1"
+    assert mixed["bits_per_value"] < 0.95 * plain["bits_per_value"]
+
+
+def test_another_models_profile_is_measured_only_if_the_user_insists(capsys):
+    shapes = KVCache(*([torch.ones(2, 8, 32)] * 2,) * 2)
+    torch.manual_seed(1)
+    random_profile(shapes, model=tiny(vocab_size=258)).save("other")
+    line = "--text a.txt --windows 1 --kl 0.01 --facts 0 --context 32 --profile other"
+    assert run(line) == 1
+    out, err = capsys.readouterr()
+    assert "other weights" in err and not out
+    assert run(f"{line} --any-weights") == 0
+    out, err = capsys.readouterr()
+    assert "other weights" in err and "profile kl 0.01" in out
 
 
 def test_what_cannot_be_measured_is_named_before_the_run_and_after_it(capsys):
