@@ -7,10 +7,11 @@ import pytest
 import torch
 from support.caches import ROOT
 from support.calibration import PROSE, by_bytes, error_between, sliced, tiny_cache, tiny_model
+from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
-from kvcodec.calibration import importance, observations
+from kvcodec.calibration import curve, importance, observations
 from kvcodec.calibration.windows import text_windows
 from kvcodec.cli import main
 from kvcodec.evaluation import yardstick
@@ -70,6 +71,25 @@ def test_kl_is_measured_on_unseen_windows(caplog):
     for kl in (0.004, 0.03):
         method = {"profile": yardstick.compressed(profile=profile, kl=kl)}
         assert 0.5 * kl < yardstick.evaluate(model, others, 256, method)[0].kl < 1.5 * kl
+
+
+def test_no_window_is_both_fitted_on_and_measured_on(monkeypatch):
+    contexts, prefill = [], Model.prefill
+    monkeypatch.setattr(
+        Model, "prefill", lambda self, ids: contexts.append(ids[0].tolist()) or prefill(self, ids)
+    )
+    calibrate(tiny_model(), by_bytes, python_source("heapq.py")[:1000], windows=2)
+    assert len(contexts) == len(set(map(tuple, contexts))) == 3
+
+
+def test_a_ranks_curve_counts_the_harm_of_all_ranks(cache, monkeypatch):
+    heads = KVCache(*([x[:, :1] for x in xs] for xs in (cache.keys, cache.values)))
+    divergences = iter([0, 1, 2, 3, 4, 5])
+    monkeypatch.setattr(curve, "divergence", lambda *_: next(divergences))
+    model = Model(tiny_model(), by_bytes)
+    windows = [model.tokens(PROSE)[:, :48]]
+    points = curve.measure(model, random_profile(heads), windows, 40, (0, 2), lambda *_: None)
+    assert [kl for _, kl in points] == [2, 4, 6, 8, 10]
 
 
 @pytest.mark.parametrize(("characters", "windows"), [(400, (1, 0)), (2000, (4, 2))])
