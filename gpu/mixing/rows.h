@@ -214,7 +214,7 @@ typedef struct {
 // Stores the tokens, or adds those that the notes do not replace to the digest. `access` and
 // `is_near`, which says that the features need no prefetching, are constants.
 INLINE void store_tokens(int access, int is_near, const Task* task, const Share* share,
-                         Storer* storer, Floats* peak) {
+                         Storer* storer, Floats peaks[4][VECS]) {
   const Tkv2Work* work = &task->launch->work;
   const float* weights = task->launch->weights + task->block_number * MIX_BLOCK;
   const Columns* columns = &storer->columns;
@@ -253,7 +253,7 @@ INLINE void store_tokens(int access, int is_near, const Task* task, const Share*
         if (rotated) rotate_row(&angles, values);
         char* row = rows->addresses[token - group];
         if (row) {
-          EACH_CHANNEL_VEC(i, k) *peak = max_magnitude(*peak, values[i][k]);
+          EACH_CHANNEL_VEC(i, k) peaks[i][k] = max_magnitude(peaks[i][k], values[i][k]);
           store_values(rows, row, access, values);
         } else if (decode_only && token >= share->tile.job->t0 && token < end) {
           EACH_CHANNEL_LANE(i, l)
@@ -296,10 +296,15 @@ INLINE void open_storer(Storer* storer, const Task* task, const Share* share, co
 INLINE Outcome store_features(int is_near, const Task* task, const Share* share, Storer* storer) {
   if (storer->first >= storer->end) return storer->outcome;
   const Place* place = storer->rows.place;
-  Floats peak = splat_float(0);
+  Floats peaks[4][VECS], peak = splat_float(0);
+  EACH_CHANNEL_VEC(i, k) peaks[i][k] = splat_float(0);
   DISPATCH_ACCESS(storer->rows, storer->rows.access != BY_ELEMENTS,
                   task->launch->work.decode_only || !storer->columns.paired, store_tokens, is_near,
-                  task, share, storer, &peak);
+                  task, share, storer, peaks);
+  // Channels that do not exist were made from another's features, and never stored.
+  EACH_CHANNEL_LANE(i, l)
+    if (storer->columns.at[i][OWNED(l)] < 0) LANE(peaks[i], l) = 0;
+  EACH_CHANNEL_VEC(i, k) peak = max_magnitude(peak, peaks[i][k]);
   const float largest = float_of(reduce_max(as_uints(peak)));
   if (bits_of(largest) >= F32_INFINITY ||
       overflows(largest, largest_finite(place->dtype), storer->overshoot))

@@ -76,6 +76,12 @@ INLINE uint32_t survey_array(const Task* task, const MixArray* array, const Meas
   }
   EACH_VEC(k) means[0] |= means[k];
   const int has_first_rows = !task->block->start && task->launch->first_row_item == 2;
+  // Without a profile the error has a bound, which 16 bits cannot keep for a huge first row.
+  const int is_bounded = has_first_rows && !task->launch->step;
+  NO_UNROLL for (uint32_t head = 0; is_bounded && head < array->heads; head++) {
+    if (size_of_row(task, array, found, head, 0).peak > FIRST_ROW_UNITS * found->step / 2)
+      mark_unfit(task);
+  }
   return ONE_SMALL_ROW * small + HAS_FIRST_ROWS * has_first_rows +
          HAS_MEANS * (reduce_or(means[0]) != 0);
 }

@@ -139,6 +139,28 @@ def test_the_error_holds_whatever_the_values(name, device):
         assert is_mixed(data) == (error > 0.01) or error == 0.01
 
 
+@pytest.mark.parametrize("loudness", [1e2, 1e4, 1e6])
+def test_the_error_holds_however_loud_position_0_is(loudness, device):
+    x = real(2, 64, 64)
+    x[:, 0] *= loudness
+    cache = moved(KVCache([x]), device)
+    for error in (0.01, 0.07):
+        data = compress(cache, mix=True, error=error)
+        assert measure_errors(cache, data).worst_relative < 1.03 * error
+    assert is_mixed(data) == (loudness == 1e2)
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(3, 64), (2, 45)])
+def test_lanes_without_a_channel_cannot_overflow(heads, dim, device):
+    """They read channel 0, which RoPE could turn into more than the type holds."""
+    x = 40 * real(heads, 256, dim)
+    x[0, :, 0], x[0, 100, 0] = -300 * (dim == 45), 448
+    rope = Rope(frequencies=[0.0] + [0.3] * (dim // 2 - 1))
+    cache = KVCache([x.clamp(-448, 448).to(torch.float8_e4m3fn)], rope=rope)
+    assert is_mixed(data := compress(cache, mix=True))
+    assert rms(decompress(data, device=device).keys[0], cache.keys[0]) < 0.1 * x.std()
+
+
 def test_what_mixing_does_not_suit_is_left_to_tkv2(device):
     x = real(2, 64, 64)
     for cache in [
