@@ -30,7 +30,7 @@ class ProfileKeeper:
         self._size = sum(map(len, file))
         self._queue, self._lock = SaveQueue(), threading.Lock()
         self._next_check = -math.inf  # by the monotonic clock
-        self._used_since_check = False
+        self._used_since_check = self._has_failed = False
         self._is_sound = False  # whether this object has written the copy, or compared all of it
 
     def note_use(self) -> None:
@@ -47,9 +47,12 @@ class ProfileKeeper:
         self._queue.flush()
 
     def close(self) -> None:
-        """Checks once more, so that a server counts the copy as used after its last entry."""
+        """Checks once more, so that a server counts the copy as used after its last entry.
+
+        A copy that has failed gets a last try.
+        """
         self.flush()
-        if self._used_since_check and self._is_sound:
+        if self._used_since_check or self._has_failed:
             self._used_since_check = False
             self._check()
 
@@ -58,8 +61,9 @@ class ProfileKeeper:
             if not self._is_there():
                 self._is_sound = False
                 self._write()
-            self._is_sound = True
+            self._is_sound, self._has_failed = True, False
         except (OSError, MemoryError) as error:
+            self._has_failed = True
             with self._lock:
                 self._next_check = time.monotonic() + _RETRY_SECONDS
             self._counters.add(errors=1)

@@ -139,7 +139,7 @@ def test_a_group_that_shares_a_directory_shares_its_copies(tmp_path, profile):
 
 
 @pytest.mark.parametrize("seconds", [0, 3600])
-def test_a_failed_copy_is_tried_again_after_a_while(tmp_path, profile, seconds, monkeypatch):
+def test_a_failed_copy_is_tried_again_later_or_at_the_end(tmp_path, profile, seconds, monkeypatch):
     monkeypatch.setattr(profile_keeper, "_CHECK_SECONDS", 0)
     monkeypatch.setattr(profile_keeper, "_RETRY_SECONDS", seconds)
     (obstacle := tmp_path / "profiles").touch()
@@ -151,6 +151,7 @@ def test_a_failed_copy_is_tried_again_after_a_while(tmp_path, profile, seconds, 
         store.get(IDS)
         store.flush()
         assert copy_in(tmp_path, profile).exists() == (seconds == 0)
+    assert copy_in(tmp_path, profile).exists()
 
 
 def test_a_slow_copy_holds_up_no_entry_and_a_failed_one_leaves_nothing(
@@ -172,7 +173,7 @@ def test_a_slow_copy_holds_up_no_entry_and_a_failed_one_leaves_nothing(
         servers.wait_until(lambda: len(files(tmp_path)) == 2, 10)
         assert not copy_in(tmp_path, profile).exists()
         entries_are_written.set()
-    assert store.stats().errors == 1 and "keep its file: no space left" in caplog.text
+    assert store.stats().errors == 2 and "keep its file: no space left" in caplog.text
     assert not [*tmp_path.glob("kvcodec.incoming*"), *tmp_path.glob("profiles/*")]
 
 
