@@ -15,7 +15,9 @@ from kvcodec.profile import Profile
 from kvcodec.runtime.threads import Progress
 
 UNIT_CURVE = [[1.0, 1.0]]  # With it, `kl` is the square of the step.
-_STEPS = (0.5, 1, 1.7, 3, 6)  # from a third of fp8's divergence to several times q4_0's
+# Models differ severalfold in what a step does to them, so coarser steps are tried until one gives
+# several times q4_0's divergence.
+_STEPS, _LAST_KL = (0.5, 1, 2, 4, 8, 16, 32), 0.1
 # A model in bf16 rounds otherwise after any change of its cache, which makes a divergence of its
 # own. A step this fine shows that alone, and it is taken off the others.
 _NOISE_STEP = 1 / 32
@@ -48,6 +50,9 @@ def measure(
             back = decompress(data, profile=profile, device=_device_for(own))
             got = model.logits(continuation, _with_heads(cache, back, shard)).log_softmax(-1)
             found[step].append(divergence(expected, got) / share)
+            if done == 1 and step != _NOISE_STEP and found[step][0] > _LAST_KL:
+                found = {finer: each for finer, each in found.items() if finer <= step}
+                break
         progress(done, len(windows))
     # Other documents fare worse than unseen parts of those that were fitted on, so the worse half
     # of the windows stands in for them.
@@ -55,7 +60,7 @@ def measure(
     noise = totals.pop(_NOISE_STEP, 0.0)
     # A divergence that is mostly noise says little. The curve goes on as the step's square there.
     points = [[step, kl - noise] for step, kl in totals.items() if kl > max(2 * noise, _MIN_KL)]
-    curve = points[:1] or [[_STEPS[-1], max(noise, _MIN_KL)]]
+    curve = points[:1] or [[max(totals, default=_STEPS[-1]), max(noise, _MIN_KL)]]
     for point in points:
         if point[1] > _MIN_RISE * curve[-1][1]:
             curve.append(point)

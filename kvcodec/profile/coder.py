@@ -33,11 +33,13 @@ _STEP_IN_SPREADS = 0.25
 # Less than without a profile, since a model feels shrunken values more than noise.
 _DEAD_ZONE = 0.004
 _FINE_STEP = 0.5  # From here on, 8 bits a value for position 0 add under 1% to the divergence.
-_LIKELY_DEVIATION = 2.5  # of the coefficients at a step of 1, with a margin, for sizing the heap
+# The heap is sized for coefficients of this deviation at a step of 1, and these bits more. That is
+# at least a third more than real caches take, since a batch that outgrows it is coded again.
+_LIKELY_DEVIATION, _MARGIN_BITS = 3.5, 0.3
 
 
 def _rate(step: float) -> Rate:
-    bits = min(math.log2(1 + (_LIKELY_DEVIATION / step) ** 2) / 2, 16)
+    bits = min(math.log2(math.hypot(1, _LIKELY_DEVIATION / step)) + _MARGIN_BITS, 16)
     return Rate(
         step=step,
         step_per_spread=step * _STEP_IN_SPREADS,

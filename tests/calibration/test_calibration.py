@@ -17,6 +17,7 @@ from kvcodec.cli import main
 from kvcodec.evaluation import yardstick
 from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import python_source
+from kvcodec.profile import coder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -84,12 +85,21 @@ def test_no_window_is_both_fitted_on_and_measured_on(monkeypatch):
 
 def test_a_ranks_curve_counts_the_harm_of_all_ranks(cache, monkeypatch):
     heads = KVCache(*([x[:, :1] for x in xs] for xs in (cache.keys, cache.values)))
-    divergences = iter([0, 1, 2, 3, 4, 5])
+    divergences = iter([0, 0.01, 0.02, 0.04, 0.08])
     monkeypatch.setattr(curve, "divergence", lambda *_: next(divergences))
     model = Model(tiny_model(), by_bytes)
     windows = [model.tokens(PROSE)[:, :48]]
     points = curve.measure(model, random_profile(heads), windows, 40, (0, 2), lambda *_: None)
-    assert [kl for _, kl in points] == [2, 4, 6, 8, 10]
+    assert [kl for _, kl in points] == [0.02, 0.04, 0.08, 0.16]
+
+
+def test_the_curve_of_a_robust_model_goes_on_to_coarser_steps(cache, monkeypatch):
+    divergences = iter([0, *(1e-4 * 4**n for n in range(9))])
+    monkeypatch.setattr(curve, "divergence", lambda *_: next(divergences))
+    model = Model(tiny_model(), by_bytes)
+    windows = [model.tokens(PROSE)[:, :48]]
+    points = curve.measure(model, random_profile(cache), windows, 40, (0, 1), lambda *_: None)
+    assert points[-1] == [16, pytest.approx(0.1024)]
 
 
 @pytest.mark.parametrize(("characters", "windows"), [(400, (1, 0)), (2000, (4, 2))])
@@ -156,6 +166,15 @@ def test_the_cli_with_a_profile(real_profile, tmp_path, capsys):
     assert "--profile" in capsys.readouterr().err
     assert main(["decompress", str(kvc), str(out), "--profile", real_profile]) == 0
     assert kvcodec.load(out).tokens == 256
+
+
+@pytest.mark.model
+def test_a_gpu_makes_room_for_the_bits_that_a_real_cache_takes(real_profile, sample):
+    """A batch that outgrows its heap is coded again, which doubles the time of a save."""
+    profile = Profile.load(real_profile)
+    for kl in (0.0005, 0.004, 0.03, 0.2):
+        bits = kvcodec.info(compress(sample, profile=profile, kl=kl)).bits_per_value
+        assert 1.2 * bits < coder._rate(profile.step_for(kl)).likely_bits < 2 * bits + 0.3
 
 
 @pytest.mark.model
