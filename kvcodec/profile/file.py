@@ -48,6 +48,8 @@ class ProfileFile:
         if not re.fullmatch(HASH_PATTERN, self.hash):
             raise DamagedDataError("the profile is damaged: it has no hash")
         tensors = {name: each for name, each in stored.items() if each}
+        if len(tensors) < len(stored):
+            raise KVCodecError("its tensors do not fit its description: one is of an unknown type")
         self.description.require_tensors(
             {name: Form(tuple(each.shape), each.dtype) for name, each in tensors.items()}
         )

@@ -1,5 +1,7 @@
 """Coding with a profile, on a small random model."""
 
+import json
+
 import pytest
 import safetensors.torch
 import torch
@@ -19,6 +21,7 @@ from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
+from kvcodec.coding import uploads
 from kvcodec.evaluation.texts import python_source
 from kvcodec.mixing import batching
 from kvcodec.profile import decoding
@@ -62,6 +65,21 @@ def test_layers_are_coded_alike_in_groups_of_any_size(cache, profile, group, dev
     back = decompress(data, profile=profile, device=device, dtype="f32")
     assert error_between(back, cache) == pytest.approx(error_between(expected, cache), rel=0.03)
     assert error_between(back, decompress(data, profile=profile, dtype="f32")) < 2e-3
+
+
+@pytest.mark.parametrize("group", [1, 2, 8])
+def test_uploads_batches_and_groups_decode_like_the_reference(group, device, monkeypatch):
+    """With a depth of 1, a group is predicted from a layer that it is about to overwrite."""
+    cache = KVCache([real(3, 2, 700, 32, skip=99 * n) for n in range(5)])
+    profile = random_profile(cache, depth=1, weighing=True)
+    data = compress(cache, profile=profile)
+    monkeypatch.setattr(uploads, "MIN_UPLOAD_BYTES", 8)
+    for kind in ("CPU", "GPU"):
+        monkeypatch.setattr(decoding, f"_{kind}_GROUP", group)
+        monkeypatch.setattr(decoding, f"_{kind}_BLOCKS", 2)
+    back = decompress(data, profile=profile, device=device, verify=False)
+    for got, expected in zip(back.keys, mixing_reference.decode(data, profile), strict=True):
+        assert rms(got, expected) < 2e-3 * expected.std()
 
 
 def test_one_profile_serves_every_rate(cache, profile, device):
@@ -182,6 +200,7 @@ def test_refusals(cache, profile):
         (lambda: compress(cache, profile=profile, error=0.1), "kl or bits"),
         (lambda: compress(cache, profile=profile, lossless=True), "kl or bits"),
         (lambda: compress(cache, profile=profile, kl=1e-30), "too fine"),
+        (lambda: compress(cache, profile=profile, kl=1e-320), "too fine"),
         (lambda: compress(KVCache(cache.keys[1:], cache.values[1:]), profile=profile), "14 arrays"),
         (
             lambda: compress(
@@ -201,6 +220,14 @@ def test_refusals(cache, profile):
             call()
 
 
+def with_a_tensor_of_no_known_type(content):
+    end = 8 + int.from_bytes(content[:8], "little")
+    offsets = [len(content) - end, len(content) - end + 8]
+    extra = {"extra": {"dtype": "ZZ", "shape": [8], "data_offsets": offsets}}
+    header = json.dumps(json.loads(content[8:end]) | extra).encode()
+    return len(header).to_bytes(8, "little") + header + content[end:] + bytes(8)
+
+
 def test_the_file_is_safetensors_with_a_hash(profile, cache, tmp_path):
     profile.save(path := tmp_path / "profile")
     assert "mean" in safetensors.torch.load_file(path)
@@ -212,6 +239,7 @@ def test_the_file_is_safetensors_with_a_hash(profile, cache, tmp_path):
         (content.replace(b'depth\\": 4', b'depth\\": 3'), "do not fit"),
         (content.replace(b'version\\": 2', b'version\\": 1'), "of version 1"),
         (content.replace(b'version\\": 2', b'version\\": 3'), "needs a newer kvcodec"),
+        (with_a_tensor_of_no_known_type(content), "do not fit"),
         (safetensors.torch.save({"x": torch.ones(1)}), "no profile"),
     ]:
         path.write_bytes(bad)
