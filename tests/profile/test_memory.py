@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kvcodec import KVCache, Profile, compress, decompress
-from kvcodec.integrations.vllm.gpu_memory import WORKING_BYTES
+from kvcodec.integrations.vllm.gpu_memory import working_bytes
 from kvcodec.integrations.vllm.identity import Prompt
 from kvcodec.integrations.vllm.messages import Jobs, Load, Save
 
@@ -87,7 +87,8 @@ def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypa
         stats = worker.store.stats()
     assert (stats.tokens_stored, stats.tokens_restored) == (2 * tokens, 10 * tokens)
     matrices = profile.nbytes + ALL_LAYERS * 2 * FEATURES**2 if profile else 0
-    assert 0 < torch.cuda.memory_reserved() - before - matrices <= WORKING_BYTES
+    kept = matrices + 34_000_000  # The warm-up also leaves a workspace of cuBLAS's.
+    assert 0 < torch.cuda.memory_reserved() - before - kept <= working_bytes(worker.store.options)
 
 
 @pytest.mark.gpu

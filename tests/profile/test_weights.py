@@ -180,6 +180,18 @@ def test_the_connector(model, profile, tmp_path, caplog):
         check_extra_config({"url": "memory://", "any_weights": "false"})
 
 
+def test_the_connector_refuses_the_profile_of_another_rank(model, profile, tmp_path):
+    described = json.loads(profile._description.text) | {"shard": [0, 2]}
+    Profile(described, profile._tensors).save(tmp_path / "profile")
+    config = vllm.engine_config(2, weights="w", profile=str(tmp_path / "profile"))
+    chosen = vllm.settings(config, vllm.spec(num_kv_heads=2, head_size=32, head_size_v=32), 2)
+    _, layers = vllm.pool("LBNHC", (2, 8, 2, 16, 64), torch.bfloat16, "cpu")
+    engine = vllm.serving(model.config.to_dict(), layers, vllm.attention())
+    assert Registration(engine, "0.35.0", layers, chosen, rank=0).options.profile
+    with pytest.raises(KVCodecError, match="rank 1 was given the profile of rank 0"):
+        Registration(engine, "0.35.0", layers, chosen, rank=1)
+
+
 def test_compress_with_a_model_and_a_profile(model, profile, tmp_path, capsys):
     profile.save(tmp_path / "profile")
     kvcodec.save(CACHE, source := tmp_path / "cache.safetensors")

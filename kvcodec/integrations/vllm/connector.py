@@ -180,7 +180,9 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         device = registration.pages.keys[0].device
         if device.type == "cuda" and self._allowance is None:
             share = self._vllm_config.cache_config.gpu_memory_utilization
-            self._allowance = GPUAllowance(device, fills_device=share in (None, 1))
+            self._allowance = GPUAllowance(
+                device, registration.options, fills_device=share in (None, 1)
+            )
         self._worker = Worker(settings, registration, shard, weights)
         if settings.in_lockstep:
             self._lockstep = Lockstep(self._worker, settings.workers, _all_gather)

@@ -56,7 +56,17 @@ class Registration:
         self.namespace = namespace_of(config, vllm_version, hashed, settings.weights)
         self.options = settings.coding_options(rank, partial(reordered, text, family))
         if isinstance(self.options.profile, Profile):
+            _check_shard(self.options.profile, rank, settings.workers)
             _check_weights(self.options.profile, config, any_weights=settings.any_weights)
+
+
+def _check_shard(profile: Profile, rank: int, ranks: int) -> None:
+    """Another rank's profile has the right shapes, so nothing else would notice it."""
+    own_rank, own_ranks = profile.info().shard or (rank, ranks)
+    if own_ranks == ranks and own_rank != rank:
+        raise KVCodecError(
+            f"rank {rank} was given the profile of rank {own_rank}; write {{rank}} in its path"
+        )
 
 
 def _check_weights(profile: Profile, config: "VllmConfig", *, any_weights: bool) -> None:

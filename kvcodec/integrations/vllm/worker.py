@@ -216,7 +216,7 @@ class Worker:
         return Loaded(load.request_id, bad_blocks=bad, start_over=False)
 
     def _warm_up(self, pages_ready: torch.cuda.Event | None) -> None:
-        uses_cublas = self._stream is not None and self.store.options.profile is not None
+        uses_cublas = self._stream is not None and self.store.options.mixes
         try:
             with self._on_own_stream(after=pages_ready):
                 if uses_cublas:

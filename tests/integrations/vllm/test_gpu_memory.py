@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.vllm import settings, start_worker
 
-from kvcodec import KVCache, KVCodecError
+from kvcodec import CodingOptions, KVCache, KVCodecError
 from kvcodec.integrations.vllm.gpu_memory import GPUAllowance
 from kvcodec.store import chunk_store
 
@@ -30,7 +30,7 @@ def gpu(monkeypatch):
 
 
 def test_the_model_keeps_its_room_also_after_vllm_has_set_its_cap_again(gpu, caplog):
-    allowance, vllms_cap = GPUAllowance("cuda", fills_device=True), gpu.cap
+    allowance, vllms_cap = GPUAllowance("cuda", CodingOptions(), fills_device=True), gpu.cap
     gpu.allocated += 50 * MIB
     for _ in range(2):
         gpu.cap = vllms_cap
@@ -40,11 +40,18 @@ def test_the_model_keeps_its_room_also_after_vllm_has_set_its_cap_again(gpu, cap
     assert not caplog.text
 
 
+def test_mixing_fits_into_what_vllm_leaves_free(gpu, caplog):
+    allowance, vllms_cap = GPUAllowance("cuda", CodingOptions(mix=True), fills_device=True), gpu.cap
+    gpu.allocated += 33 * MIB  # cuBLAS's workspace
+    allowance.claim()
+    assert gpu.cap > vllms_cap + 390_000_000 and not caplog.text
+
+
 @pytest.mark.parametrize("fills_device", [True, False])
 def test_a_large_profile_names_the_flag_if_the_model_has_no_room_to_spare(
     gpu, caplog, fills_device
 ):
-    allowance, vllms_cap = GPUAllowance("cuda", fills_device=fills_device), gpu.cap
+    allowance, vllms_cap = GPUAllowance("cuda", CodingOptions(), fills_device=fills_device), gpu.cap
     gpu.allocated += 500 * MIB
     allowance.claim()
     assert gpu.cap == pytest.approx(vllms_cap + 384 * MIB, abs=1)
@@ -54,7 +61,7 @@ def test_a_large_profile_names_the_flag_if_the_model_has_no_room_to_spare(
 @pytest.mark.parametrize(("free", "warned"), [(100 * MIB, True), (300 * MIB, False)])
 def test_without_a_cap_none_is_set(gpu, caplog, free, warned):
     gpu.cap, gpu.free = TOTAL, free
-    GPUAllowance("cuda", fills_device=False).claim()
+    GPUAllowance("cuda", CodingOptions(), fills_device=False).claim()
     assert gpu.cap == TOTAL and ("lacks" in caplog.text) == warned
 
 
