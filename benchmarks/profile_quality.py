@@ -25,11 +25,11 @@ from kvcodec.evaluation.baselines import BASELINES
 from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import look_up_text, python_source, read_text
 
-CONTEXT, CONTINUATION = 1024, 256
+CONTINUATION = 256
 # The character at which each module is entered, which skips its licence or long docstring.
 CODE = {"heapq.py": 6000, "shutil.py": 0, "random.py": 5000, "ftplib.py": 5000}
 # These settings reach from under fp8's divergence to about q4_0's.
-ERRORS = [0.035, 0.07, 0.14, 0.28]
+ERRORS = [0.035, 0.07, 0.14, 0.28, 0.4]
 KLS = [0.0005, 0.002, 0.004, 0.01, 0.04, 0.16]
 
 
@@ -46,6 +46,7 @@ def parse_arguments():
     parser.add_argument("--kl", nargs="+", type=float, default=KLS, help="with each profile")
     parser.add_argument("--at", nargs="+", type=float, default=[], help="more KLs to give sizes at")
     parser.add_argument("--windows", type=int, default=8, help="of each kind of text")
+    parser.add_argument("--context", type=int, default=1024, help="in tokens")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plot", type=Path, help="a picture of the curves; needs --text")
     arguments = parser.parse_args()
@@ -57,11 +58,11 @@ def parse_arguments():
 def texts_by_kind(model, arguments):
     if arguments.text:
         return {"text": [read_text(path) for path in arguments.text]}
-    seeds = range(1, arguments.windows + 1)
+    seeds, context = range(1, arguments.windows + 1), arguments.context
     return {
         "prose": [read_text(path) for path in arguments.prose],
         "code": [python_source(module)[start:] for module, start in CODE.items()],
-        "look-up": [look_up_text(model, seed, CONTEXT, CONTEXT + CONTINUATION) for seed in seeds],
+        "look-up": [look_up_text(model, seed, context, context + CONTINUATION) for seed in seeds],
     }
 
 
@@ -123,10 +124,11 @@ def main():
         print(profile)
         methods[f"{profile.preset}, default, in chunks"] = in_chunks(profile=profile)
 
+    context = arguments.context
     for kind, texts in texts_by_kind(model, arguments).items():
-        windows = yardstick.windows_of(model, texts, CONTEXT + CONTINUATION, arguments.windows)
+        windows = yardstick.windows_of(model, texts, context + CONTINUATION, arguments.windows)
         print(f"\n{kind}, {len(windows)} windows")
-        scores = {s.method: s for s in yardstick.evaluate(model, windows, CONTEXT, methods)}
+        scores = {s.method: s for s in yardstick.evaluate(model, windows, context, methods)}
         report(scores, curves, arguments.at)
 
     if arguments.plot:
