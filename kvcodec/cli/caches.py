@@ -15,6 +15,8 @@ from kvcodec.container import MAGIC
 from kvcodec.container.origin import Origin
 from kvcodec.errors import KVCodecError
 from kvcodec.files.kvc_inputs import kvc_header
+from kvcodec.runtime.atomic import protect_inputs
+from kvcodec.runtime.checkpoints import model_files
 from kvcodec.runtime.inputs import first_bytes
 from kvcodec.runtime.paths import STREAM, shown
 from kvcodec.runtime.workspace import START_BYTES, Workspace
@@ -100,8 +102,10 @@ def compress(
     options |= {"lossless": lossless, "mix": mix, "profile": loaded, "codec": codec}
     options |= {"keys": keys, "values": values, "axes": axes, "heads": heads}
     options |= {"device": device, "threads": threads, "overwrite": force}
+    further_inputs = [profile, *model_files(model or config)]
 
     def work(job: Job) -> None:
+        protect_inputs(job.out, *further_inputs)
         with progress_bar("compressing") as progress:
             packed = files.compress_file(job.source, job.out, progress=progress, **options)
         if as_json:
@@ -203,6 +207,7 @@ def decompress(
     options |= {"profile": flags.load_profile(profile), "device": device, "threads": threads}
 
     def work(job: Job) -> None:
+        protect_inputs(job.out, profile)
         with progress_bar("decompressing") as progress:
             done = files.decompress_file(
                 job.source, job.out, progress=progress, overwrite=force, **options

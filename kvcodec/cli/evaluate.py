@@ -13,7 +13,8 @@ from kvcodec.coding.rate import DEFAULT_ERROR, DEFAULT_KL
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import resolve_device
-from kvcodec.runtime.atomic import atomic_file, check_output, check_writable
+from kvcodec.runtime.atomic import atomic_file, check_writable, protect_inputs
+from kvcodec.runtime.checkpoints import model_files
 
 if TYPE_CHECKING:
     from kvcodec.evaluation.measuring import Outcome
@@ -79,7 +80,7 @@ def evaluate(
     files = [Path(file.name) for each in kinds for file in each.files]
     sources = [Access.of(path) for path in files]
     if plot:
-        _check_plot(plot, files, force)
+        _check_plot(plot, [*files, profile, *model_files(model)], force)
     request = Request(
         model=model,
         kinds=kinds,
@@ -132,13 +133,12 @@ def _format_of(plot: Path) -> str:
     return plot.suffix.lower()[1:]
 
 
-def _check_plot(plot: Path, inputs: Sequence[Path], force: bool) -> None:
+def _check_plot(plot: Path, inputs: Sequence[Path | None], force: bool) -> None:
     from kvcodec.evaluation import plotting
 
     if _format_of(plot) not in plotting.FORMATS:
         raise KVCodecError(f"the name {plot} must end in .png, .svg or .pdf")
-    for path in inputs:
-        check_output(path, plot, overwrite=force)
+    protect_inputs(plot, *inputs)
     check_writable(plot, overwrite=force)
     plotting.new_figure()  # Fails now, not after the run, if matplotlib is missing.
 

@@ -14,7 +14,8 @@ from kvcodec.errors import KVCodecError, brief
 from kvcodec.evaluation.texts import read_text
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.arrays import resolve_device
-from kvcodec.runtime.atomic import check_output, check_writable
+from kvcodec.runtime.atomic import check_writable, protect_inputs
+from kvcodec.runtime.checkpoints import model_files
 
 
 def calibrate(
@@ -50,9 +51,8 @@ def calibrate(
     text_files = [*(text or []), *more_texts]
     if out.suffix.lower() == ".txt" or (context.meta.get(ARGUMENT_FROM_LIST) and _is_text(out)):
         raise KVCodecError(f"{out} looks like a text; name the profile to write, too")
+    protect_inputs(out, *text_files, *model_files(model))
     check_writable(out, overwrite=force)
-    for path in text_files:
-        check_output(path, out, overwrite=force)
     texts = [read_text(path) for path in text_files] or None
     sources = [Access.of(path) for path in text_files]
     with progress_bar("calibrating") as progress:

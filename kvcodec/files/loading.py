@@ -15,7 +15,7 @@ from kvcodec.coding.outputs import FileOutput
 from kvcodec.container import MAGIC, Container
 from kvcodec.container.origin import require_no_caveat
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.atomic import atomic_file
+from kvcodec.runtime.atomic import atomic_file, protect_inputs
 from kvcodec.runtime.paths import StrPath, naming
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def save(
         _refuse_options(options)
     if not isinstance(cache, KVCache):
         raise KVCodecError(f"expected a KVCache, not {type(cache).__name__}")
+    protect_inputs(path, options.get("profile"))
     with atomic_file(path, overwrite=overwrite) as file:
         if suffix == "kvc":
             Compression(cache, **options).write(FileOutput(file))

@@ -16,7 +16,7 @@ from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.geometry import Geometry, RopeChoice, settle
 from kvcodec.layout import MAX_CHANNELS, Layout
 from kvcodec.runtime.arrays import resolve_device
-from kvcodec.runtime.atomic import check_output
+from kvcodec.runtime.atomic import check_output, protect_inputs
 from kvcodec.runtime.paths import StrPath, naming
 from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
@@ -57,6 +57,7 @@ def compress_file(
         rope: as in `KVCache`; or "auto" for that of `config`, the file or the keys, in this order.
         config: the model's, from transformers or a parsed config.json.
     """
+    protect_inputs(out, options.get("profile"))
     check_output(source, out, overwrite)
     options["profile"] = profile = checked_transform(options.get("profile"))
     threads = options.get("threads")

@@ -18,7 +18,7 @@ from kvcodec.files.kvc_inputs import require_kvc
 from kvcodec.files.regions import Parts, short_runs
 from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Bytes, dtype_name
-from kvcodec.runtime.atomic import check_output
+from kvcodec.runtime.atomic import check_output, protect_inputs
 from kvcodec.runtime.paths import STREAM, StrPath, naming
 from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
@@ -57,6 +57,7 @@ def decompress_file(
     Args:
         format: "original", "safetensors", "npz" or "npy", whatever `out` ends in.
     """
+    protect_inputs(out, profile)
     check_output(source, out, overwrite)
     profile = checked_transform(profile)
     with Workspace() as workspace:

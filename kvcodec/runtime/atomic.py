@@ -25,9 +25,19 @@ _PARTIAL = ".kvcodec-{}.partial"
 def check_output(source: StrPath, out: StrPath, overwrite: bool) -> None:
     """Refuses, before the work starts, an output that may not be written or that is the input."""
     if out != STREAM:
-        if source != STREAM and (identity := identity_of(out)) and identity == identity_of(source):
-            raise KVCodecError(f"{out} is the input too; write to another file")
+        if source != STREAM:
+            protect_inputs(out, source)
         check_writable(out, overwrite)
+
+
+def protect_inputs(out: StrPath, *inputs: object) -> None:
+    """Refuses an output that is one of these files, under any name.
+
+    What is no path is passed over, since an option such as `profile` may be None or an object.
+    """
+    paths = (each for each in inputs if isinstance(each, str | os.PathLike))
+    if out != STREAM and (identity := identity_of(out)) and identity in map(identity_of, paths):
+        raise KVCodecError(f"{out} is the input too; write to another file")
 
 
 def check_writable(path: StrPath, overwrite: bool) -> Path:

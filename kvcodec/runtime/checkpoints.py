@@ -1,11 +1,17 @@
-"""Finds the files of a model's weights on this machine's disks. Nothing is downloaded."""
+"""Finds the files of a model on this machine's disks. Nothing is downloaded."""
 
 import json
 from pathlib import Path
 
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.runtime.paths import StrPath
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
+# The weights go by their usual names here, since a profile beside them may end in .safetensors.
+_LOADED_FILES = (
+    *("*.json", "*.txt", "*.model", "*.jinja"),
+    *("*model.safetensors", "model*-of-*.safetensors", "*model*.bin"),
+)
 
 
 def model_directory(source: str, revision: str | None = None, downloads: str | None = None) -> Path:
@@ -22,6 +28,19 @@ def model_directory(source: str, revision: str | None = None, downloads: str | N
     except (ImportError, OSError, ValueError):
         raise KVCodecError(f"{brief(source)} is not on this machine's disks") from None
     return Path(snapshot)
+
+
+def model_files(source: StrPath | None) -> list[Path]:
+    """Returns a model's config, tokenizer and weights, or just `source` if that is a file."""
+    if source is None:
+        return []
+    if Path(source).is_file():
+        return [Path(source)]
+    try:
+        directory = model_directory(str(source))
+    except KVCodecError:
+        return []
+    return [path for pattern in _LOADED_FILES for path in directory.glob(pattern)]
 
 
 def weight_files(directory: Path, *, prefer_safetensors: bool = True) -> list[Path]:

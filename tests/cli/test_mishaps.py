@@ -13,6 +13,7 @@ import pytest
 import torch
 import typer
 from support.caches import SAMPLE, real
+from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import KVCodecError, cli, files, tkv1
@@ -100,6 +101,50 @@ def test_one_inputs_output_never_replaces_another_input(capsys):
     assert "which is an input too" in capsys.readouterr().err
     assert Path("a.bin.kvc").read_bytes() == Path("a.bin").read_bytes()
     files.verify_file("a.bin.kvc.kvc")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compress a.bin -o profile --profile profile",
+        "compress a.bin -o link --profile profile",
+        "compress a.bin --profile a.bin.kvc",
+        "decompress a.kvc -o profile --profile link",
+        "compress a.bin -o config.json --config config.json",
+        "compress a.bin -o config.json --config .",
+        "compress a.bin -o config.json --model .",
+        "calibrate --model . model.safetensors",
+        "calibrate --model . config.json",
+        "eval --model . --profile profile --plot link.svg",
+    ],
+)
+def test_no_output_replaces_a_profile_or_a_models_file(command, capsys):
+    random_profile(kvcodec.KVCache([X])).save("profile")
+    for name in ("link", "link.svg", "a.bin.kvc"):
+        Path(name).symlink_to("profile")
+    Path("config.json").write_text('{"model_type": "llama"}')
+    Path("model.safetensors").write_bytes(b"weights")
+    before = contents()
+    assert main([*command.split(), "-f"]) == 1
+    assert "is the input too" in capsys.readouterr().err
+    assert contents() == before
+
+
+def test_nor_does_the_library_replace_a_profile_that_it_is_given_by_path():
+    random_profile(kvcodec.KVCache([X])).save("profile")
+    Path("link.kvc").symlink_to("profile")
+    before = contents()
+    for convert, source in [(files.compress_file, "a.bin"), (files.decompress_file, "a.kvc")]:
+        with pytest.raises(KVCodecError, match="is the input too"):
+            convert(source, "profile", profile="profile")
+    with pytest.raises(KVCodecError, match="is the input too"):
+        kvcodec.save(kvcodec.KVCache([X]), "link.kvc", profile="profile")
+    assert contents() == before
+
+
+def test_an_output_beside_a_models_files_can_be_replaced():
+    Path("config.json").write_text('{"model_type": "llama"}')
+    assert main(["compress", "a.bin", "-o", "a.kvc", "--model", ".", "-f"]) == 0
 
 
 @pytest.mark.parametrize("odd", ["y" * 253, LONG, "loop", "looping", "a.bin/x", "folder", "a.bin"])
