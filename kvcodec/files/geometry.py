@@ -87,7 +87,10 @@ def _of_profile(staged: Contents, profile: ModelTransform) -> Geometry:
     profile.require_fits(geometry.applied(staged).layout())
     checked = _checked(staged, geometry._replace(rope=own.attributes.rope))
     if each_layer(checked.rope, len(own.keys)) != each_layer(own.attributes.rope, len(own.keys)):
-        raise KVCodecError("its keys pair their channels unlike the profile's model; leave it out")
+        raise KVCodecError(
+            "its keys pair their channels for RoPE unlike the profile's model, as llama.cpp's "
+            "may; compress this file without the profile"
+        )
     return checked
 
 

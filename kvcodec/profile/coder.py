@@ -73,6 +73,7 @@ class ProfileCoder:
 
     def header(self, layout: Layout, options: CodingOptions) -> Header:
         self._profile.require_fits(layout)
+        self._profile.warn_of_other_pairing(layout)
         whole_number("heads * dim of a layer", max(layout.features), 1, MAX_MIXED_FEATURES)
         record = MixRecord(tile_strips_for(layout), self._profile.hash)
         return Header("tkv2", dict([options.setting]), BLOCK, layout, record)

@@ -1,6 +1,7 @@
 """A profile's contents, its file, and the caches that it fits."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
@@ -89,6 +90,7 @@ class Profile:
         self.ranks = [tensors[f"layers.{layer}.reduce"].shape[1] for layer in layers]
         self.hash = hash_of(described, self._arrays())
         self._copies: dict[tuple[str, str], Any] = {}
+        self._has_warned_of_pairing = False
 
     def _check_tensors(self) -> None:
         forms = {
@@ -185,6 +187,21 @@ class Profile:
                 "a profile needs the same tokens in every layer, which a sliding window that has "
                 "wrapped does not leave; compress without one"
             )
+
+    def warn_of_other_pairing(self, layout: Layout) -> None:
+        """Says once that a cache which fits declares its RoPE's pairs in the other order."""
+        for own, other in zip(self.layout.arrays, layout.arrays, strict=True):
+            if self._has_warned_of_pairing:
+                return
+            if own.rope and other.rope and own.rope.interleaved != other.rope.interleaved:
+                self._has_warned_of_pairing = True
+                logging.getLogger("kvcodec").warning(
+                    "the cache's RoPE is %s, but profile %s pairs channels the other way, so "
+                    "expect several times the size; put the keys' channels in the order of the "
+                    "profile's model, or compress without the profile",
+                    "interleaved" if other.rope.interleaved else "half-split",
+                    self.hash,
+                )
 
     # Copies for each device are made when first needed, and are freed with the profile.
 

@@ -1,6 +1,7 @@
 """Coding with a profile, on a small random model."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -23,6 +24,7 @@ import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
 from kvcodec.coding import uploads
 from kvcodec.evaluation.texts import python_source
+from kvcodec.files import compress_file
 from kvcodec.mixing import batching
 from kvcodec.profile import decoding
 
@@ -226,6 +228,26 @@ def with_a_tensor_of_no_known_type(content):
     extra = {"extra": {"dtype": "ZZ", "shape": [8], "data_offsets": offsets}}
     header = json.dumps(json.loads(content[8:end]) | extra).encode()
     return len(header).to_bytes(8, "little") + header + content[end:] + bytes(8)
+
+
+def test_keys_that_are_paired_unlike_the_profiles_get_one_warning(cache, caplog):
+    profile = random_profile(cache)
+    for rope in (cache.rope, None):
+        compress(KVCache(cache.keys, cache.values, rope=rope), profile=profile)
+    assert not caplog.records
+    other = KVCache(cache.keys, cache.values, rope=replace(cache.rope, interleaved=True))
+    for t0 in (0, 100):
+        compress(sliced(other, t0, t0 + 100), profile=profile)
+    (record,) = caplog.records
+    assert record.name == "kvcodec" and "RoPE is interleaved, but" in record.message
+
+
+def test_a_file_whose_keys_are_paired_unlike_the_profiles_is_refused(small, tmp_path):
+    neighbours = torch.arange(64).view(2, 32).T.flatten()
+    other = KVCache([keys[..., neighbours] for keys in small.keys], small.values)
+    kvcodec.save(other, source := tmp_path / "a.safetensors")
+    with pytest.raises(KVCodecError, match="compress this file without the profile"):
+        compress_file(source, tmp_path / "a.kvc", profile=random_profile(small))
 
 
 def test_the_file_is_safetensors_with_a_hash(profile, cache, tmp_path):
