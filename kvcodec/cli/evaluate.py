@@ -89,7 +89,7 @@ def evaluate(
         windows=windows,
         facts=facts,
         chat=chat,
-        has_profile=loaded_profile is not None,
+        profile_layers=len(loaded_profile.layout.keys) if loaded_profile else None,
     )
     trials = plan(request)
     for trial in trials:  # The report says this too, but by then the wait is over.
@@ -98,10 +98,13 @@ def evaluate(
 
     with progress_bar("evaluating") as progress:
         loaded = Model.load(model, device)
-        if loaded_profile and (
-            warning := loaded_profile.check_weights(loaded.model, any_weights=any_weights)
-        ):
-            say(f"kvcodec: {warning}", to_stderr=True)
+        if loaded_profile:
+            # Configs name their heads in too many ways, so two tokens' cache shows the shapes.
+            # They come before the weights, since --any-weights cannot make up for them.
+            sample = loaded.prefill(trials[0].windows[0].ids[:, :2].to(loaded.model.device))
+            loaded_profile.require_fits(sample.layout())
+            if warning := loaded_profile.check_weights(loaded.model, any_weights=any_weights):
+                say(f"kvcodec: {warning}", to_stderr=True)
         outcomes = measure(loaded, trials, methods, progress)
     if plot:
         panels = [_panel(model, label, outcome) for outcome in outcomes]

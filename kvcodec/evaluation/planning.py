@@ -32,7 +32,7 @@ class Request(NamedTuple):
     windows: int  # the most, at each context
     facts: int | None = None  # None asks for `DEFAULT_FACTS` wherever a fact fits
     chat: bool = False
-    has_profile: bool = False
+    profile_layers: int | None = None  # None if there is no profile
 
 
 class Trial(NamedTuple):
@@ -73,10 +73,15 @@ def _require_fits(request: Request, config: "PreTrainedConfig", context: int) ->
     held = {
         min(context, each.sliding_window - 1) if each.is_sliding else context for each in layers
     }
-    if request.has_profile and len(held) > 1:
+    if request.profile_layers and len(held) > 1:
         raise KVCodecError(
             f"a profile needs the same tokens in every layer, but a sliding window of "
             f"{request.model} keeps only {min(held)}; lower --context to that"
+        )
+    if request.profile_layers not in (None, len(layers)):
+        raise KVCodecError(
+            f"the profile is for {request.profile_layers} layers, but {request.model} caches "
+            f"{len(layers)}; calibrate one for this model"
         )
 
 

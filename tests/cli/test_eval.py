@@ -206,6 +206,28 @@ def test_bad_options_are_refused_without_the_weights(model, line, cause, capsys)
     assert cause in err and err.count("\n") == 1 and not out
 
 
+@pytest.mark.parametrize("insisting", ["", "--any-weights"])
+@pytest.mark.parametrize(
+    ("model", "layers", "heads", "cause"),
+    [("unweighted", 3, 2, "for 3 layers, but unweighted caches 2"), ("tiny", 2, 1, "[1, 32]")],
+)
+def test_a_profile_of_other_shapes_is_refused_before_any_window(
+    model, layers, heads, cause, insisting, contexts, capsys
+):
+    cache = KVCache(*([torch.ones(heads, 8, 32)] * layers,) * 2)
+    random_profile(cache, model=tiny()).save("other")
+    assert run(f"--context 64 --profile other {insisting}", model) == 1
+    err = capsys.readouterr().err
+    assert cause in err and err.count("\n") == 1 and "any-weights" not in err
+    assert all(len(ids) < 64 for ids in contexts)
+
+
+def test_a_profile_of_the_models_shapes_is_measured(capsys):
+    random_profile(KVCache(*([torch.ones(2, 8, 32)] * 2,) * 2)).save("own")
+    line = "--context 64 --windows 1 --facts 0 --text a.txt --profile own --kl 0.01"
+    assert reported(line, capsys)["results"][-1]["method"] == "profile kl 0.01"
+
+
 @pytest.mark.model
 def test_a_real_model_ranks_the_settings_and_finds_facts(capsys):
     line = "--context 96 --windows 1 --text text.svg --facts 4 --error 0.02 --bits 1 --plot a.png"
