@@ -67,7 +67,10 @@ def check(profile: Description, model: Module | StrPath, *, any_weights: bool) -
         )
         if any_weights:
             return f"{finding}; expect larger caches, and a higher KL than you asked for"
-        raise KVCodecError(f"{finding}; calibrate one for this model, or {_HOW_TO_INSIST}")
+        raise KVCodecError(
+            f"{finding}; calibrate one for this model, or, if both models' caches have the same "
+            f"shapes, {_HOW_TO_INSIST}"
+        )
     if found.unknown:
         reason = f"{len(found.unknown)} of {total} matrices are quantised, offloaded or missing"
         return unchecked(profile.model, reason)

@@ -116,7 +116,7 @@ def test_an_adapter_does_not_make_a_model_another():
 
 
 def test_a_model_of_another_size_is_refused(profile):
-    with pytest.raises(KVCodecError, match="15 of 15 matrices differ"):
+    with pytest.raises(KVCodecError, match="15 of 15 matrices differ.*if .* the same shapes, pass"):
         profile.check_weights(tiny(hidden_size=32))
 
 
