@@ -13,6 +13,7 @@ from kvcodec.integrations import hf, hf_calls, hf_identity
 from kvcodec.integrations.hf_check import PrefixCheck
 from kvcodec.integrations.hf_hooks import ALTERING_HOOK, HookError, UserHooks
 from kvcodec.integrations.hf_identity import namespace_of
+from kvcodec.layout import Layout
 from kvcodec.profile import Profile
 from kvcodec.rope import Rope
 from kvcodec.store import PrefixStore
@@ -184,9 +185,21 @@ class CachedModel:
             return
         try:
             cache = hf.from_transformers(past, self.model.config)
-            self.store.put(ids[0, : past.get_seq_length()], cache, salt=salt)
+            if misfit := self._misfit(cache.layout()):
+                self._report(misfit)
+            else:
+                self.store.put(ids[0, : past.get_seq_length()], cache, salt=salt)
         except KVCodecError as error:  # the answer is still good
             _log.warning("the cache is not stored: %s", error)
+
+    def _misfit(self, layout: Layout) -> str | None:
+        """Says why the profile cannot code this model's caches. Only a real cache shows that."""
+        try:
+            if self._profile:
+                self._profile.require_fits(layout)
+        except KVCodecError as error:
+            return f"a profile that does not fit the model: {error}"
+        return None
 
     def _changed_weights(self) -> str | None:
         """Returns the weights' digest, or None if the store was opened for these weights."""

@@ -159,6 +159,15 @@ def test_cached_model(model, profile, tmp_path, caplog):
             assert cached.bypassed == bypassed
 
 
+def test_cached_model_says_that_it_bypasses_a_profile_of_other_shapes(model, caplog):
+    one_head = random_profile(KVCache(*([torch.ones(1, 8, 32)] * 2,) * 2), model=model)
+    with cached_model(model, "memory://", profile=one_head, lossless=False) as cached:
+        for _ in range(2):
+            assert cached.generate(prompt(12), max_new_tokens=1).shape == (1, 13)
+            assert "a profile that does not fit" in cached.bypassed and "[1, 32]" in cached.bypassed
+    assert caplog.messages == [f"the store is not used with {cached.bypassed}"]
+
+
 def test_the_connector(model, profile, tmp_path, caplog):
     def register(folder, **options):
         config = vllm.engine_config(weights="w", profile=str(tmp_path / "profile"), **options)
