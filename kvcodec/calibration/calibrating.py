@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 
 from kvcodec.cache import KVCache
 from kvcodec.calibration import curve
@@ -48,11 +49,12 @@ def calibrate(
         progress: is called with the work done and the total.
     """
     check_options(preset, windows, shard)
-    if model.training:
-        raise KVCodecError("the model is in training mode, with dropout; call model.eval() first")
+    _check_model(model, tokenizer)
     runner, seen = Model(model, tokenizer), Observations(shard)
     report = progress or (lambda done, total: None)
     fitted, unseen = text_windows(runner, texts, windows)
+    for ids in (*fitted, *unseen):
+        runner.require_known(ids)
     context = fitted[0].shape[1] * 4 // 5
     # In these units of work, a window takes one to learn from, and as long to measure on.
     ends = list(accumulate([len(fitted), len(fitted) / 5, len(unseen or fitted)], initial=0.0))
@@ -97,6 +99,19 @@ def check_options(preset: str, windows: int, shard: tuple[int, int]) -> None:
         raise KVCodecError(f"shard must be a pair (rank, ranks), not {brief(shard)}")
     ranks = whole_number("the number of ranks", shard[1], 1, MAX_RANKS)
     whole_number("the rank", shard[0], 0, ranks - 1)
+
+
+def _check_model(model: object, tokenizer: object) -> None:
+    if not (isinstance(model, torch.nn.Module) and hasattr(model, "config")):
+        raise KVCodecError(
+            f"expected a transformers model, as AutoModelForCausalLM gives, not {brief(model)}"
+        )
+    if model.training:
+        raise KVCodecError("the model is in training mode, with dropout; call model.eval() first")
+    if not callable(tokenizer):
+        raise KVCodecError(
+            f"expected the model's tokenizer, as AutoTokenizer gives, not {brief(tokenizer)}"
+        )
 
 
 def _without_tokens(layout: Layout) -> Layout:

@@ -65,6 +65,10 @@ def _windows_of_each(
 
 def _joined(texts: Iterable[str], tokens: int, count: int) -> list[str]:
     """Joins short texts so that they fill text windows, and reads no more than can be used."""
+    try:
+        texts = iter(texts)
+    except TypeError:
+        raise KVCodecError(f"texts must be strings, not {type(texts).__name__}") from None
     joined = [""]
     for text in texts:
         if not isinstance(text, str):

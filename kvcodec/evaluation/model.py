@@ -42,6 +42,16 @@ class Model:
         ids = self.tokenizer(text, return_tensors="pt", verbose=False).input_ids
         return ids.to(self.model.device)
 
+    def require_known(self, ids: torch.Tensor) -> None:
+        """Refuses ids that the model has no embedding for. torch would not name the cause."""
+        # Some models embed more tokens than their config's `vocab_size`.
+        size = getattr(self.model.get_input_embeddings(), "num_embeddings", UNLIMITED)
+        if (ids >= size).any():
+            raise KVCodecError(
+                f"the tokenizer gives the id {int(ids.max())}, but the model has only {size} "
+                "tokens; use the model's own tokenizer"
+            )
+
     @torch.no_grad()
     def prefill(self, ids: torch.Tensor) -> KVCache[torch.Tensor]:
         """Returns the cache of these tokens, rounded to bf16 as an engine would hold it."""
@@ -64,6 +74,8 @@ class Model:
         each = [self.tokens(prompt) for prompt in prompts]
         shortest = min(ids.shape[1] for ids in each)
         ids = torch.cat([ids[:, :shortest] for ids in each])
+        self.require_known(ids)
+        self.require_known(torch.tensor(self.tokenizer.all_special_ids))
         past = hf.import_transformers().DynamicCache(config=self.model.config)
         generator, new = torch.Generator(ids.device).manual_seed(seed), ids
         for _ in range(tokens - shortest):

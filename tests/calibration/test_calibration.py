@@ -1,12 +1,14 @@
 """Calibration, on a tiny random model where any will do, and on a real one for quality."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from support.caches import ROOT
 from support.calibration import PROSE, by_bytes, error_between, sliced, tiny_cache, tiny_model
+from support.models import tiny
 from support.profiles import random_profile
 
 import kvcodec
@@ -36,6 +38,26 @@ def test_refusals():
     ]:
         with pytest.raises(KVCodecError, match=cause):
             call()
+
+
+def test_arguments_of_the_wrong_kind_are_refused():
+    for arguments, cause in [
+        ((MODEL, by_bytes, PROSE), "expected a transformers model"),
+        ((by_bytes, tiny_model(), PROSE), "expected a transformers model"),
+        ((tiny_model(), [PROSE]), "expected the model's tokenizer"),
+        ((tiny_model(), None, PROSE), "expected the model's tokenizer"),
+        ((tiny_model(), by_bytes, 5), "texts must be strings"),
+    ]:
+        with pytest.raises(KVCodecError, match=cause):
+            calibrate(*arguments)
+
+
+@pytest.mark.parametrize(("texts", "vocabulary"), [(PROSE, 100), (None, 100), (None, 200)])
+def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(texts, vocabulary):
+    tokenizer = partial(by_bytes)
+    tokenizer.all_special_ids = [255]
+    with pytest.raises(KVCodecError, match=f"the model has only {vocabulary} tokens"):
+        calibrate(tiny(vocab_size=vocabulary), tokenizer, texts, windows=1)
 
 
 @pytest.mark.parametrize(("shard", "head"), [((0, 2), 0), ((1, 2), 1), ((2, 4), 1)])
