@@ -52,6 +52,12 @@ def _windows_of_each(
 ) -> list[list[torch.Tensor]]:
     sliding_window = getattr(model.config, "sliding_window", None) or UNLIMITED
     tokens = min(_WINDOW_TOKENS, model.max_positions, sliding_window)
+    if tokens < _MIN_WINDOW_TOKENS:
+        limit = "sliding window" if tokens == sliding_window else "context"
+        raise KVCodecError(
+            f"calibration needs {_MIN_WINDOW_TOKENS} tokens at a time, but the model's {limit} has "
+            f"only {tokens}; compress its caches without a profile"
+        )
     if texts is None:
         given = calibration_texts(model, tokens, count)
     else:

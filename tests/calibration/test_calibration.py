@@ -60,6 +60,16 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(texts, vocabular
         calibrate(tiny(vocab_size=vocabulary), tokenizer, texts, windows=1)
 
 
+@pytest.mark.parametrize("texts", [PROSE, None], ids=["given", "its own"])
+def test_a_model_that_holds_too_few_tokens_is_named_as_the_cause(texts):
+    for model, cause in [
+        (tiny("mistral", vocab_size=256, sliding_window=32), "sliding window has only 32"),
+        (tiny(vocab_size=256, max_position_embeddings=32), "context has only 32"),
+    ]:
+        with pytest.raises(KVCodecError, match=cause):
+            calibrate(model, by_bytes, texts)
+
+
 @pytest.mark.parametrize(("shard", "head"), [((0, 2), 0), ((1, 2), 1), ((2, 4), 1)])
 def test_each_rank_has_a_profile_of_its_own_heads(cache, shard, head, device):
     own = calibrate(
