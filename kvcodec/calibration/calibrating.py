@@ -13,7 +13,7 @@ from kvcodec.calibration import curve
 from kvcodec.calibration.ambient import plain_torch
 from kvcodec.calibration.fitting import Preset, fit
 from kvcodec.calibration.observations import Observations
-from kvcodec.calibration.windows import text_windows
+from kvcodec.calibration.windows import count_new, text_windows
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.evaluation.model import Model
 from kvcodec.layout import Layout
@@ -80,7 +80,7 @@ def calibrate(
         "shard": list(map(int, shard)),
         "depth": PRESETS[preset].depth,
         "sampled_layers": sampled,
-        "windows": [len(fitted), len(unseen)],
+        "windows": [len(fitted), count_new(fitted, unseen)],
     }
     unmeasured = Profile(description | {"curve": curve.UNIT_CURVE}, tensors)
     points = curve.measure(runner, unmeasured, unseen or fitted, context, shard, stage(2))

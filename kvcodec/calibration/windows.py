@@ -15,6 +15,7 @@ _WINDOW_TOKENS, _MIN_WINDOW_TOKENS = 1280, 40
 # Short texts are joined until they have this many characters for each token of a text window.
 _JOINED_CHARACTERS_PER_TOKEN = 8
 _MAX_UNSEEN_WINDOWS = 16
+_PHRASE_TOKENS = 16  # Ordinary text seldom repeats so many in a row.
 
 
 def text_windows(
@@ -39,6 +40,26 @@ def text_windows(
         [each[text][window] for text, window in fitted],
         [each[order[text]][window] for text, window in rests[:unseen]],
     )
+
+
+def count_new(fitted: list[torch.Tensor], unseen: list[torch.Tensor]) -> int:
+    """Counts the unseen windows that are mostly new, and so can show how other text will fare.
+
+    A phrase is not new if a fitted window has it, or if it came earlier in the unseen ones.
+    """
+    each = [_phrases(ids) for ids in unseen]
+    new = set().union(*each)
+    for ids in fitted:  # One at a time, since there may be very many.
+        new -= _phrases(ids)
+    count = 0
+    for ids, phrases in zip(unseen, each, strict=True):
+        count += 2 * len(phrases & new) > ids.shape[1] - _PHRASE_TOKENS
+        new -= phrases
+    return count
+
+
+def _phrases(ids: torch.Tensor) -> set[tuple[int, ...]]:
+    return set(map(tuple, ids[0].unfold(0, _PHRASE_TOKENS, 1).tolist()))
 
 
 def _in_turn(windows: list[range]) -> list[tuple[int, int]]:

@@ -29,7 +29,8 @@ class Description:
         curve: pairs of a step and the KL divergence expected of it, both rising.
         shard: the tensor-parallel rank whose heads it is for, and the number of ranks.
         sampled_layers: those whose rows the network of importance reads.
-        windows: how many text windows it was fitted on, and how many others measured `curve`.
+        windows: how many text windows it was fitted on, and how many that measured `curve`
+            were mostly new.
     """
 
     text: str

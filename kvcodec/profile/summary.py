@@ -28,7 +28,7 @@ class ProfileInfo:
     preset: str
     shard: tuple[int, int] | None  # the rank and the number of ranks; version 1 does not say
     sampled_matrices: int  # of the model's weights, by which it knows them; 0 in version 1
-    # The text windows that it was fitted on, and the others that `kl` was measured on.
+    # The text windows that it was fitted on, and the mostly new ones that `kl` was measured on.
     windows: tuple[int, int] | None
     layers: int
     keys: list[Form]
@@ -67,7 +67,7 @@ class ProfileInfo:
         return (
             f"there was too little text: kl was measured on {unseen} unseen text windows, and "
             f"needs {ENOUGH_UNSEEN_WINDOWS}, so the real divergence may be far from the one that "
-            "you ask for; calibrate on more text"
+            "you ask for; calibrate on more text, which does not repeat itself"
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -136,8 +136,18 @@ def test_the_curve_of_a_robust_model_goes_on_to_coarser_steps(cache, monkeypatch
 
 @pytest.mark.parametrize(("characters", "windows"), [(400, (1, 0)), (2000, (4, 2))])
 def test_too_little_text_is_said(characters, windows, caplog):
-    profile = calibrate(tiny_model(), by_bytes, python_source("heapq.py")[:characters])
+    profile = calibrate(tiny_model(), by_bytes, python_source("shutil.py")[-characters:])
     assert profile.info().windows == windows and "too little text" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [[PROSE[:333]] * 30, " \n" * 5000, PROSE[:1280] + "ab" * 2000],
+    ids=["copies", "whitespace", "a loop after the fitted windows"],
+)
+def test_text_that_repeats_itself_is_too_little(texts, caplog):
+    profile = calibrate(tiny_model(), by_bytes, texts, windows=4)
+    assert profile.info().windows == (4, 0) and "too little text" in caplog.text
 
 
 def test_unseen_windows_come_from_the_ends_of_the_texts():
