@@ -111,7 +111,7 @@ def compress(
         if as_json:
             say_json(_figures(job, packed), to_stderr=job.out == STREAM)
         else:
-            say(*_summary(job, packed), to_stderr=job.out == STREAM)
+            say(*_summary(job, packed, mix=mix), to_stderr=job.out == STREAM)
 
     run_jobs(work, jobs)
 
@@ -142,12 +142,12 @@ def _figures(job: Job, packed: "Packed") -> dict[str, object]:
         {"input": job.source, "output": job.out}
         | {name: described[name] for name in ("size", "raw_size", "ratio", "bits_per_value")}
         | {f"{name}_error": value for name, value in packed.errors._asdict().items()}
-        | {name: described[name] for name in ("origin", "rope")}
+        | {name: described[name] for name in ("origin", "rope", "mixed")}
         | {"rope_source": packed.rope_source, "reading": packed.reading, "doubts": packed.doubts}
     )
 
 
-def _summary(job: Job, packed: "Packed") -> list[str]:
+def _summary(job: Job, packed: "Packed", *, mix: bool) -> list[str]:
     """Returns the lines that `compress` prints for one file."""
     described, errors, origin = packed.info, packed.errors, packed.info.origin
     assert origin is not None
@@ -166,6 +166,11 @@ def _summary(job: Job, packed: "Packed") -> list[str]:
     ]
     if origin.caveat:
         lines.append(f"note: it can come back in its own format only, since {origin.caveat}")
+    if mix and not described.mixed:
+        lines.append(
+            "note: the tokens are not mixed; --mix falls back to plain coding for a small cache, "
+            "uneven layers, a constant array, rows of zeros or a very fine error"
+        )
     if "lossless" in described.setting:
         return [*lines, written, "lossless: every bit was decoded again and compared"]
     lines += [

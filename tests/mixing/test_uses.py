@@ -149,6 +149,17 @@ def test_the_cli(tmp_path, capsys):
     assert "mix goes with" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("tokens", "mixed"), [(16, False), (64, True)])
+def test_the_cli_says_when_it_did_not_mix(tokens, mixed, small, tmp_path, capsys):
+    short = kvcodec.KVCache(*([x[:, :tokens] for x in xs] for xs in (small.keys, small.values)))
+    kvcodec.save(short, source := tmp_path / "a.safetensors")
+    for flags, is_said in [([], False), (["--mix"], not mixed)]:
+        assert main(["compress", str(source), "-f", *flags]) == 0
+        assert ("not mixed" in capsys.readouterr().out) == is_said
+    assert main(["compress", str(source), "-f", "--mix", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mixed"] == mixed
+
+
 def test_the_serde_has_less_error_in_the_same_bytes(tmp_path, sample):
     config = {
         "model_type": "llama",
