@@ -32,7 +32,9 @@ _KNOB = Knob(finest=2**-10, coarsest=2**10, usual=1, usual_bits=0.9, bits_per_do
 _STEP_IN_SPREADS = 0.25
 # Less than without a profile, since a model feels shrunken values more than noise.
 _DEAD_ZONE = 0.004
-_FINE_STEP = 0.5  # From here on, 8 bits a value for position 0 add under 1% to the divergence.
+# Position 0 needs 16 bits a value: beside a large bias, as in pythia's keys, 8 give a KL of 0.03 by
+# themselves. Only steps that do more harm than that get 8, so that a very low `bits` can be met.
+_COARSE_STEP = 32
 # The heap is sized for coefficients of this deviation at a step of 1, and these bits more. That is
 # at least a third more than real caches take, since a batch that outgrows it is coded again.
 _LIKELY_DEVIATION, _MARGIN_BITS = 3.5, 0.3
@@ -44,7 +46,7 @@ def _rate(step: float) -> Rate:
         step=step,
         step_per_spread=step * _STEP_IN_SPREADS,
         allowed_error=0,
-        first_row_item=2 if step < _FINE_STEP else 1,
+        first_row_item=2 if step < _COARSE_STEP else 1,
         dead_zone=_DEAD_ZONE,
         likely_bits=bits,
     )

@@ -136,6 +136,18 @@ def test_each_token_gets_the_step_that_its_weight_says(device):
     assert (errors * weights).std() < 0.1 * (errors * weights).mean()
 
 
+@pytest.mark.parametrize("kl", [0.004, 0.2])
+def test_position_0_stays_precise_beside_a_large_bias(kl, device):
+    """The keys of pythia and Qwen2 have such channels."""
+    bias = 300.0 * (torch.arange(64) == 5)
+    cache = KVCache([real(1, 64, 64) + bias])
+    unbiased = random_profile(cache)
+    profile = Profile(json.loads(unbiased._description.text), unbiased._tensors | {"mean": bias})
+    back = decompress(compress(moved(cache, device), profile=profile, kl=kl), profile=profile)
+    got, keys = back.keys[0], cache.keys[0]
+    assert rms(got[:, 0], keys[:, 0]) < 0.1 * rms(got[:, 4:], keys[:, 4:])
+
+
 def test_the_golden_profile_of_version_2_still_opens(device):
     golden = ROOT / "tests/data/golden/profile_v2"
     profile = Profile.load(golden / "profile.safetensors")
