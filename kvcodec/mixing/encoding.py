@@ -61,7 +61,8 @@ class Packed(NamedTuple):
 
 def sampled_layers(count: int) -> range:
     """Returns a few layers that are spread evenly."""
-    stride = max(count // SAMPLED_LAYERS, 1)
+    # Taking all of eight to eleven layers would add a fifth to the CPU's time.
+    stride = max(count // SAMPLED_LAYERS, 2 if count >= SAMPLED_LAYERS + 2 else 1)
     return range(stride // 2, count, stride)
 
 

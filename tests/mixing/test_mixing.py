@@ -18,6 +18,7 @@ from kvcodec.codec.quality import measure_errors
 from kvcodec.container.selection import Selection
 from kvcodec.errors import DamagedDataError
 from kvcodec.mixing import batching, decoding
+from kvcodec.mixing.encoding import sampled_layers
 from kvcodec.mixing.selecting import selected, with_strips_in_use
 from kvcodec.runtime.native import lib
 from kvcodec.tkv2.cpu import PATHS
@@ -187,6 +188,11 @@ def test_sinks_stay_out_of_the_mix(device):
     assert mixing_reference.rows_apart(data) >= small | {(0, "keys", 0, h, 0) for h in (0, 1)}
     assert errors[:, 0].max() < 1e-4 and errors[1, 5::17].max() < 1e-3
     assert errors[:, 1:4].max() < 0.07 and errors[0, 4:].mean() > 0.15
+
+
+def test_a_basis_is_found_from_a_few_layers_however_many_there_are():
+    for count in range(1, 200):
+        assert min(count, 4) <= len(sampled_layers(count)) <= 8
 
 
 def test_bits_are_met(small, device):
