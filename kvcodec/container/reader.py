@@ -76,8 +76,7 @@ class Container:
     def parts_of(self, pieces: Iterable[int], offset: int, size: int) -> Bytes:
         """Returns the same part of several pieces that are known to have it, in host memory."""
         starts = np.array([self.bounds[piece] + offset for piece in pieces])
-        parts = self._data[(starts[:, None] + np.arange(size)).ravel()]
-        return parts if isinstance(parts, np.ndarray) else as_bytes(parts)
+        return as_bytes(self._data[(starts[:, None] + np.arange(size)).ravel()])
 
     def side_piece(self, name: str, index: int, *, verify: bool) -> Bytes:
         """Returns one of the side pieces of this name, in host memory."""

@@ -16,7 +16,7 @@ ALL = slice(None)
 
 
 def part_of(matrix: Matrix, rows: slice = ALL, columns: slice = ALL) -> Matrix:
-    """Returns `matrix[rows, columns]`. A GPU waits for the host if torch's indexing is used."""
+    """Returns `matrix[rows, columns]`. torch's indexing is so slow that a GPU would idle."""
     if isinstance(matrix, np.ndarray):
         return matrix[rows, columns]
     (height, width), strides = matrix.shape, matrix.stride()

@@ -36,7 +36,7 @@ _DEAD_ZONE = 0.004
 # themselves. Only steps that do more harm than that get 8, so that a very low `bits` can be met.
 _COARSE_STEP = 32
 # The heap is sized for coefficients of this deviation at a step of 1, and these bits more. That is
-# at least a third more than real caches take, since a batch that outgrows it is coded again.
+# about a third more than SmolLM2's caches take, since a batch that outgrows it is coded again.
 _LIKELY_DEVIATION, _MARGIN_BITS = 3.5, 0.3
 
 
@@ -126,7 +126,7 @@ class ProfileCoder:
     def decoding_bytes(self, header: Header, size: int) -> int:
         if isinstance(header.transform, ProfileRecord):
             return size + unmixed.product_bytes(self._profile, header)
-        return 2 * size  # All bytes are on the GPU at once, and half the room is for the products.
+        return 2 * size  # Half the room is for its bytes, and half for the products.
 
     def decoder(self, selection: Selection, options: DecodingOptions) -> Decoder:
         self._profile.require_fits(selection.whole)

@@ -190,9 +190,9 @@ class Profile:
 
     def warn_of_other_pairing(self, layout: Layout) -> None:
         """Says once that a cache which fits declares its RoPE's pairs in the other order."""
+        if self._has_warned_of_pairing:
+            return
         for own, other in zip(self.layout.arrays, layout.arrays, strict=True):
-            if self._has_warned_of_pairing:
-                return
             if own.rope and other.rope and own.rope.interleaved != other.rope.interleaved:
                 self._has_warned_of_pairing = True
                 logging.getLogger("kvcodec").warning(
@@ -202,6 +202,7 @@ class Profile:
                     "interleaved" if other.rope.interleaved else "half-split",
                     self.hash,
                 )
+                return
 
     # Copies for each device are made when first needed, and are freed with the profile.
 
