@@ -37,6 +37,15 @@ INLINE void prefetch_rows(const Real* at, int64_t stride, uint32_t rows) {
         at + FIRST_OWN_LANE * stride));
 }
 
+#define ROWS_AT_ONCE 8  // loaded before any is used, so that the loads overlap
+
+// Has so many rows of a strip brought nearer still, half a row for each of the first lanes.
+INLINE void prefetch_next_rows(const Real* at, int64_t stride) {
+  const uint32_t row = FIRST_OWN_LANE / 2, column = FIRST_OWN_LANE % 2 * MIX_STRIP / 2;
+  if (row < ROWS_AT_ONCE)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(at + row * stride + column));
+}
+
 // Adds to a counter that all tasks share, once for the whole warp, and gives what it held.
 INLINE uint32_t claim(uint32_t* counter, uint32_t amount) {
   uint32_t before = 0;
@@ -45,7 +54,6 @@ INLINE uint32_t claim(uint32_t* counter, uint32_t amount) {
 }
 
 #define IN_LANE(l) if (FIRST_OWN_LANE == (l))  // runs a statement in one lane
-#define ROWS_AT_ONCE 8  // loaded before any is used, so that the loads overlap
 #define EACH_WARP(i, first, end) \
   for (uint32_t i = (first) + warp_in_block(); i < (end); i += blockDim.x / 32)
 INLINE void sync_warps() { __syncthreads(); }
@@ -86,6 +94,7 @@ INLINE void prefetch_strip(const Real* at) {
 }
 
 INLINE void prefetch_rows(const Real* at, int64_t stride, uint32_t rows) {}
+INLINE void prefetch_next_rows(const Real* at, int64_t stride) {}
 
 INLINE uint32_t claim(uint32_t* counter, uint32_t amount) {
   return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);

@@ -46,6 +46,9 @@ INLINE void load_rows(const Strip* strip, uint32_t first, float gain,
                       Floats x[ROWS_AT_ONCE][4][VECS]) {
   UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) EACH_CHANNEL_VEC(i, k) x[r][i][k] =
       load_reals(strip->in + (first + r) * strip->stride + 32 * i, k);
+  // A layer of a profile has too few tiles for other warps to hide the wait for memory.
+  const uint32_t next = first + ROWS_AT_ONCE < strip->height ? first + ROWS_AT_ONCE : 0;
+  prefetch_next_rows(strip->in + next * strip->stride, strip->stride);
   UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) EACH_CHANNEL_VEC(i, k) {
     const Mask exists = less_than(lane_numbers(k) + 32 * i, splat(strip->columns));
     x[r][i][k] = as_floats(where(exists, as_uints(x[r][i][k] * (gain * MIX_UNIT)), splat(0)));
