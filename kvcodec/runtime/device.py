@@ -180,11 +180,17 @@ class DeviceWork:
 
     def take_status(self) -> list[int]:
         """Waits for the work so far, and then returns and clears its status."""
-        self.wait()
-        words = np.empty(2, np.uint32)  # the driver copies these sooner than torch would
-        cuda.copy(self.device, words.ctypes.data, self.status_address, 8, self.stream.cuda_stream)
-        self.stream.synchronize()
-        status: list[int] = words.tolist()
+        if self._captured:
+            self.wait()
+        # The copy queues up behind the work, so that one wait serves for both.
+        words, stream = pinned(2, self._torch.int32), self.stream
+        try:
+            cuda.copy(
+                self.device, words.data_ptr(), self.status_address, words.nbytes, stream.cuda_stream
+            )
+        finally:
+            stream.synchronize()  # The copy must not outlast its buffer.
+        status = [word % 2**32 for word in words.tolist()]
         if any(status):
             with self._torch.inference_mode():  # in which the plan may have been made
                 self.status.copy_(self.status.new_zeros(2, device="cpu"))  # and waits for that
