@@ -89,15 +89,13 @@ class PieceUploads:
         self._sources = [selection.containers[run.chunk].address(run.first) for run in needed.runs]
         self._run_offsets = offsets[needed.run_starts].tolist()
         size, raw_size = self._run_offsets[-1], selection.result(None).nbytes
-        self._is_whole = is_one_upload(
-            size, raw_size, verify=options.verify, reusable=options.reusable
-        )
-        if self._is_whole:
+        if is_one_upload(size, raw_size, verify=options.verify, reusable=options.reusable):
             self.uploads = [Upload(0, jobs, start=0, end=size)]
         else:
             self.uploads = cut()
-            if options.verify:
-                verify_pieces(selection, needed, options.threads)
+        self._is_whole = len(self.uploads) == 1
+        if options.verify and not self._is_whole:
+            verify_pieces(selection, needed, options.threads)
         room = max(upload.end - upload.start for upload in self.uploads)
         self._ring = [gpu.allocate(room).data_ptr() for _ in self.uploads[:UPLOAD_BUFFERS]]
         self.gpu_bytes = room * len(self._ring)
