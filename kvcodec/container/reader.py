@@ -73,10 +73,14 @@ class Container:
         """Returns pieces `[first, end)`, back to back, in host memory."""
         return self._read(self.bounds[first], self.bounds[end])
 
-    def parts_of(self, pieces: Iterable[int], offset: int, size: int) -> Bytes:
-        """Returns the same part of several pieces that are known to have it, in host memory."""
-        starts = np.array([self.bounds[piece] + offset for piece in pieces])
-        return as_bytes(self._data[(starts[:, None] + np.arange(size)).ravel()])
+    def parts_of(self, pieces: Iterable[int], offset: int, size: int) -> bytes:
+        """Returns the same part of several pieces that are known to have it, back to back."""
+        starts = [self.bounds[piece] + offset for piece in pieces]
+        if isinstance(self._data, np.ndarray):
+            view = self._data.data
+            return b"".join([view[start : start + size] for start in starts])
+        # One gather brings them all from a GPU.
+        return as_bytes(self._data[np.add.outer(starts, np.arange(size)).ravel()]).tobytes()
 
     def side_piece(self, name: str, index: int, *, verify: bool) -> Bytes:
         """Returns one of the side pieces of this name, in host memory."""

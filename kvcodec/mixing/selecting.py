@@ -1,7 +1,6 @@
 """Which blocks, layers and pieces of mixed chunks a selection needs."""
 
-from itertools import accumulate, groupby
-from operator import itemgetter
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ class Selected(NamedTuple):
     needed: NeededPieces
     min_sizes: Integers  # of each needed piece
     height: int
+    bases: dict[int, list[int]]  # for each chunk, which of its pieces are those blocks' bases
 
 
 @derived
@@ -61,7 +61,10 @@ def selected(selection: Selection, profile: Layout | None) -> Selected:
     height = height_for(int(blocks["tokens"].max(initial=1)))
     min_sizes = np.tile(layers.directory_bytes + notes, len(blocks))
     needed = NeededPieces.of(pieces.ravel(), chunk_starts)
-    return Selected(blocks, layers, needed, min_sizes, height)
+    bases: dict[int, list[int]] = {}
+    for chunk, piece in zip(blocks["chunk"].tolist(), pieces[:, 0].tolist(), strict=True):
+        bases.setdefault(chunk, []).append(piece - chunk_starts[chunk])
+    return Selected(blocks, layers, needed, min_sizes, height, bases)
 
 
 def with_strips_in_use(selection: Selection, chosen: Selected) -> Layers:
@@ -69,17 +72,12 @@ def with_strips_in_use(selection: Selection, chosen: Selected) -> Layers:
 
     The counts are not trusted: a tile that goes beyond them is refused when it is decoded.
     """
-    layers, starts = chosen.layers.copy(), chosen.needed.chunk_starts
-    extent = (int(layers.directory_bytes[0]), _STRIP_COUNT_BYTES * layers.count)
-    bases = chosen.needed.numbers[:: len(layers.table)].tolist()
-    by_chunk = groupby(zip(chosen.blocks["chunk"].tolist(), bases, strict=True), itemgetter(0))
-    notes = [
-        selection.containers[chunk].parts_of([basis - starts[chunk] for _, basis in own], *extent)
-        for chunk, own in by_chunk
-    ]
-    strips, deep_strips = np.concatenate(notes).view("<u2").reshape(len(bases), -1, 2).max(0).T
-    strips = np.minimum(np.maximum(strips, 1), layers.table["strips"][1:])
-    fill(
-        layers.table[1:], strips=strips, deep_strips=np.minimum(np.maximum(deep_strips, 1), strips)
-    )
+    count, containers = chosen.layers.count, selection.containers
+    offset, size = int(chosen.layers.directory_bytes[0]), _STRIP_COUNT_BYTES * count
+    notes = [containers[chunk].parts_of(own, offset, size) for chunk, own in chosen.bases.items()]
+    counts = np.frombuffer(b"".join(notes), "<u2").reshape(-1, count, 2).max(0, initial=1)
+    layers = chosen.layers.copy()
+    table = layers.table[1:]
+    strips = np.minimum(counts[:, 0], table["strips"])
+    fill(table, strips=strips, deep_strips=np.minimum(counts[:, 1], strips))
     return layers

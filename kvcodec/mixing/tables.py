@@ -7,6 +7,7 @@ and a *tile* of up to three strips is what one warp codes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Layers:
     def count(self) -> int:
         return len(self.table) - 1
 
-    @property
+    @cached_property
     def directory_bytes(self) -> Integers:
         return padded(4 * (1 + self.tiles))
 

@@ -6,8 +6,6 @@ The products act on each row alone, so they are the same whether or not the toke
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from kvcodec.mixing.products import ALL, assign, part_of, product
 from kvcodec.mixing.stages import Matrix
 from kvcodec.mixing.tables import STRIP
@@ -22,14 +20,12 @@ _ALIGNED_COLUMNS = 64
 
 def rows_width(profile: "Profile", group: int, layers: int) -> int:
     """Counts the features of a group of layers, and of those that predict its first."""
-    widest = int(np.diff(profile.columns).max())
-    return min((group + profile.depth) * widest, profile.columns[layers])
+    return min((group + profile.depth) * profile.widest, profile.columns[layers])
 
 
 def matrices_held(profile: "Profile", group: int) -> float:
     """Counts, in layers, a group's rows twice, its inputs, and the rows that predict it."""
-    rank_share = max(profile.ranks) / int(np.diff(profile.columns).max())
-    return (3 + rank_share) * group + profile.depth
+    return (3 + max(profile.ranks) / profile.widest) * group + profile.depth
 
 
 class InputColumns:

@@ -71,6 +71,7 @@ class Profile:
         layout: describes a cache of no tokens, with the model's RoPE.
         depth: how many earlier layers predict a layer.
         columns: where each layer's features start among all layers', and lastly their number.
+        widest: the most features that a layer has.
         ranks: how many directions the prediction of each layer has.
         sampled_layers: those from which it guesses a token's importance; None in version 1.
     """
@@ -83,7 +84,7 @@ class Profile:
         self.model, self.preset = described.model, described.preset
         self.layout, self.depth = described.layout, described.depth
         self.sampled_layers = described.sampled_layers
-        self.columns = described.columns()
+        self.columns, self.widest = described.columns(), max(self.layout.features)
         self._description, self._tensors = described, dict(tensors)
         self._check_tensors()
         layers = range(len(self.layout.keys))
