@@ -1,9 +1,9 @@
 """The steps of calibration: cut the texts into windows, observe the model on them, and fit."""
 
 import logging
-from collections.abc import Iterable
-from itertools import accumulate
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,10 @@ import torch
 from kvcodec.cache import KVCache
 from kvcodec.calibration import curve
 from kvcodec.calibration.ambient import plain_torch
-from kvcodec.calibration.fitting import Preset, fit
+from kvcodec.calibration.fitting import Preset, fit, floors_to_try
 from kvcodec.calibration.observations import Observations
 from kvcodec.calibration.windows import count_new, text_windows
+from kvcodec.coding.rate import DEFAULT_KL
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.evaluation.model import Model
 from kvcodec.layout import Layout
@@ -25,6 +26,11 @@ from kvcodec.runtime.threads import Progress
 
 PRESETS = {"fast": Preset(depth=1, rank=1 / 4), "small": Preset(depth=4, rank=2 / 3)}
 _PROGRESS_PARTS = 1000
+
+
+class _Trial(NamedTuple):
+    profile: Profile
+    size: float  # of an unseen text window at the default `kl`, in bytes
 
 
 @plain_torch()
@@ -57,20 +63,13 @@ def calibrate(
         runner.require_known(ids)
     context = fitted[0].shape[1] * 4 // 5
     # In these units of work, a window takes one to learn from, and as long to measure on.
-    ends = list(accumulate([len(fitted), len(fitted) / 5, len(unseen or fitted)], initial=0.0))
-
-    def stage(number: int) -> Progress:
-        first, end = (_PROGRESS_PARTS * each / ends[-1] for each in ends[number : number + 2])
-        return lambda done, total: report(
-            round(first + (end - first) * done / total), _PROGRESS_PARTS
-        )
-
+    observing, fitting, measuring = len(fitted), len(fitted) / 5, len(unseen or fitted)
+    of_observing, of_rest = _stages(report, [observing, fitting + measuring])
     for done, ids in enumerate(fitted, 1):
         seen.add(runner, ids, context)
-        stage(0)(done, len(fitted))
+        of_observing(done, len(fitted))
     device = str(model.device) if model.device.type == "cuda" else "cpu"
     sampled = list(sampled_layers(len(seen.layout.keys)))
-    tensors = fit(seen, PRESETS[preset], sampled, device, stage(1))
     description = {
         "version": VERSION,
         "model": str(model.config.name_or_path),
@@ -82,9 +81,18 @@ def calibrate(
         "sampled_layers": sampled,
         "windows": [len(fitted), count_new(fitted, unseen)],
     }
-    unmeasured = Profile(description | {"curve": curve.UNIT_CURVE}, tensors)
-    points = curve.measure(runner, unmeasured, unseen or fitted, context, shard, stage(2))
-    profile = Profile(description | {"curve": points}, tensors)
+
+    def trial(floor: float, of_trial: Progress) -> _Trial:
+        of_fitting, of_measuring = _stages(of_trial, [fitting, measuring])
+        tensors = fit(seen, PRESETS[preset], sampled, floor, device, of_fitting)
+        unmeasured = Profile(description | {"curve": curve.UNIT_CURVE}, tensors)
+        found = curve.measure(runner, unmeasured, unseen or fitted, context, shard, of_measuring)
+        profile = Profile(description | {"curve": found.points}, tensors)
+        return _Trial(profile, found.size_at(profile.step_for(DEFAULT_KL)))
+
+    floors = floors_to_try(seen)
+    trials = map(trial, floors, _stages(of_rest, [1] * len(floors)))
+    profile = min(trials, key=lambda each: each.size).profile
     if caveat := profile.info().caveat:
         logging.getLogger("kvcodec").warning("%s", caveat)
     return profile
@@ -99,6 +107,18 @@ def check_options(preset: str, windows: int, shard: tuple[int, int]) -> None:
         raise KVCodecError(f"shard must be a pair (rank, ranks), not {brief(shard)}")
     ranks = whole_number("the number of ranks", shard[1], 1, MAX_RANKS)
     whole_number("the rank", shard[0], 0, ranks - 1)
+
+
+def _stages(whole: Progress, works: Sequence[float]) -> list[Progress]:
+    """Shares a task's progress out among its stages, which take these amounts of work."""
+
+    def stage(first: float, end: float) -> Progress:
+        return lambda done, total: whole(
+            round(first + (end - first) * done / total), _PROGRESS_PARTS
+        )
+
+    ends = [_PROGRESS_PARTS * end / sum(works) for end in accumulate(works, initial=0)]
+    return list(starmap(stage, pairwise(ends)))
 
 
 def _check_model(model: object, tokenizer: object) -> None:

@@ -1,8 +1,11 @@
 """Measures how far each step moves the model's predictions, on text that the fit did not see."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from kvcodec.cache import KVCache
@@ -25,6 +28,20 @@ _MIN_RISE = 1.01  # between points; a flat stretch could not be inverted to find
 _MIN_KL = 1e-12
 
 
+class Curve(NamedTuple):
+    """What each step does to the text windows."""
+
+    points: list[list[float]]  # `[step, KL divergence]`, both rising
+    sizes: dict[float, float]  # the mean bytes of a window at each step, the finest first
+
+    def size_at(self, step: float) -> float:
+        """Interpolates between the steps that were tried. It is infinite if none could be coded."""
+        if not self.sizes:
+            return math.inf
+        steps, sizes = np.log(list(self.sizes.items())).T
+        return math.exp(np.interp(math.log(step), steps, sizes))
+
+
 def measure(
     model: Model,
     profile: Profile,
@@ -32,9 +49,10 @@ def measure(
     context: int,
     shard: tuple[int, int],
     progress: Progress,
-) -> list[list[float]]:
-    """Returns `[step, KL divergence]` points, both rising. `profile` has the `UNIT_CURVE`."""
+) -> Curve:
+    """`profile` must have the `UNIT_CURVE`."""
     found: dict[float, list[float]] = {step: [] for step in (_NOISE_STEP, *_STEPS)}
+    sizes = dict.fromkeys(found, 0.0)
     for done, ids in enumerate(windows, 1):
         cache, continuation = model.prefill(ids[:, :context]), ids[:, context:]
         expected = model.logits(continuation, cache).log_softmax(-1)
@@ -47,6 +65,7 @@ def measure(
             except TooFine:
                 del found[step]
                 continue
+            sizes[step] += len(data) / len(windows)
             back = decompress(data, profile=profile, device=_device_for(own))
             got = model.logits(continuation, _with_heads(cache, back, shard)).log_softmax(-1)
             found[step].append(divergence(expected, got) / share)
@@ -64,7 +83,7 @@ def measure(
     for point in points:
         if point[1] > _MIN_RISE * curve[-1][1]:
             curve.append(point)
-    return curve
+    return Curve(curve, {step: sizes[step] for step in found})
 
 
 def _device_for(cache: KVCache[torch.Tensor]) -> torch.device | str:

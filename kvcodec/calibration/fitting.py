@@ -27,6 +27,10 @@ _FISHER_FLOOR = 0.1
 # But a head may seem unimportant only because its values are huge. So it gains at most so many
 # times its own mean, and at least this share of the floor.
 _MAX_RAISE, _MIN_FLOOR_SHARE = 30, 1e-3
+# If the mean is over so many times the median, a few heads make it up, and the same share of the
+# median is tried too. That makes pythia-160m's caches a quarter smaller, but would make those of
+# SmolLM2-1.7B larger.
+_MAX_SKEW = 10
 # Added to a magnitude that is then rounded down, this imitates the encoder's rounding.
 _ROUNDING = 0.42
 # The ridge, as a share of each input's energy. It keeps the rounding differences between decoders
@@ -40,12 +44,25 @@ class Preset(NamedTuple):
     rank: float  # the rank of the prediction, as a share of the layer's features
 
 
+def floors_to_try(seen: Observations) -> list[float]:
+    """Returns the floors under the Fisher matrices that may suit this model."""
+    heads = torch.cat([_head_means(fisher).cpu() for fisher in seen.fisher])
+    mean, median = heads.mean().item(), heads.median().item()
+    levels = [mean, median] if mean > _MAX_SKEW * median > 0 else [mean]
+    return [_FISHER_FLOOR * level for level in levels]
+
+
 def fit(
-    seen: Observations, preset: Preset, sampled: Sequence[int], device: str, progress: Progress
+    seen: Observations,
+    preset: Preset,
+    sampled: Sequence[int],
+    floor: float,
+    device: str,
+    progress: Progress,
 ) -> dict[str, Tensor]:
     """Returns a profile's tensors. Its network reads the `sampled` layers."""
     unit = _UNIT / (seen.ranks * sum(rows.shape[1] for rows in seen.rows)) ** 0.5
-    fishers = _with_floors(seen.fisher)
+    fishers = [_with_floor(fisher, floor) for fisher in seen.fisher]
     means, earlier = [], _Earlier(preset.depth, len(seen.rows[0]), device)
     tensors, token_weights = _weighing(seen, sampled, device)
     for layer, rows in enumerate(seen.rows):
@@ -86,14 +103,14 @@ def _weighing(
     return tensors, network.weights(rows)
 
 
-def _with_floors(fishers: list[Tensor]) -> list[Tensor]:
-    """Raises the Fisher matrices, so that no head counts as far less important than the mean."""
-    means = [fisher.diagonal(0, 1, 2).mean(1) for fisher in fishers]
-    floor = _FISHER_FLOOR * torch.cat([each.cpu() for each in means]).mean().item()
-    return [
-        shrunk(fisher, (_MAX_RAISE * own).clamp(_MIN_FLOOR_SHARE * floor, floor))
-        for fisher, own in zip(fishers, means, strict=True)
-    ]
+def _head_means(fisher: Tensor) -> Tensor:
+    """Returns the mean of each head's eigenvalues."""
+    return fisher.diagonal(0, 1, 2).mean(1)
+
+
+def _with_floor(fisher: Tensor, floor: float) -> Tensor:
+    """Raises an array's Fisher matrices, so that no head counts as far less than the usual one."""
+    return shrunk(fisher, (_MAX_RAISE * _head_means(fisher)).clamp(_MIN_FLOOR_SHARE * floor, floor))
 
 
 def _principal_axes(covariance: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from support.profiles import random_profile
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Profile, calibrate, compress, decompress
-from kvcodec.calibration import curve, importance, observations
+from kvcodec.calibration import calibrating, curve, importance, observations
 from kvcodec.calibration.windows import text_windows
 from kvcodec.cli import main
 from kvcodec.evaluation import yardstick
@@ -91,7 +91,8 @@ def test_without_text_the_model_writes_its_own(cache):
     tokenizer.decode = lambda ids, **_: bytes(ids.tolist()).decode()
     steps = []
     own = calibrate(tiny_model(), tokenizer, windows=5, progress=lambda n, of: steps.append(n / of))
-    assert (len(steps), steps[-1], sorted(steps)) == (5 + 7 + 4, 1, steps)
+    # A few heads of this model outweigh the others, so its 7 layers are fitted twice.
+    assert (len(steps), steps[-1], sorted(steps)) == (5 + 2 * (7 + 4), 1, steps)
     back = decompress(compress(cache, profile=own, bits=4), profile=own)
     assert error_between(back, cache) < 0.2
 
@@ -112,7 +113,8 @@ def test_no_window_is_both_fitted_on_and_measured_on(monkeypatch):
         Model, "prefill", lambda self, ids: contexts.append(ids[0].tolist()) or prefill(self, ids)
     )
     calibrate(tiny_model(), by_bytes, python_source("heapq.py")[:1000], windows=2)
-    assert len(contexts) == len(set(map(tuple, contexts))) == 3
+    first, second, *measured = map(tuple, contexts)
+    assert first != second and len(set(measured)) == 1 and not {first, second} & set(measured)
 
 
 def test_a_ranks_curve_counts_the_harm_of_all_ranks(cache, monkeypatch):
@@ -121,8 +123,8 @@ def test_a_ranks_curve_counts_the_harm_of_all_ranks(cache, monkeypatch):
     monkeypatch.setattr(curve, "divergence", lambda *_: next(divergences))
     model = Model(tiny_model(), by_bytes)
     windows = [model.tokens(PROSE)[:, :48]]
-    points = curve.measure(model, random_profile(heads), windows, 40, (0, 2), lambda *_: None)
-    assert [kl for _, kl in points] == [0.02, 0.04, 0.08, 0.16]
+    found = curve.measure(model, random_profile(heads), windows, 40, (0, 2), lambda *_: None)
+    assert [kl for _, kl in found.points] == [0.02, 0.04, 0.08, 0.16]
 
 
 def test_the_curve_of_a_robust_model_goes_on_to_coarser_steps(cache, monkeypatch):
@@ -130,8 +132,36 @@ def test_the_curve_of_a_robust_model_goes_on_to_coarser_steps(cache, monkeypatch
     monkeypatch.setattr(curve, "divergence", lambda *_: next(divergences))
     model = Model(tiny_model(), by_bytes)
     windows = [model.tokens(PROSE)[:, :48]]
-    points = curve.measure(model, random_profile(cache), windows, 40, (0, 1), lambda *_: None)
-    assert points[-1] == [16, pytest.approx(0.1024)]
+    found = curve.measure(model, random_profile(cache), windows, 40, (0, 1), lambda *_: None)
+    assert found.points[-1] == [16, pytest.approx(0.1024)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "floors"), [([1, 2, 3, 34], [1]), ([1, 2, 3, 394], [10, 0.2]), ([0, 0, 0, 40], [1])]
+)
+def test_a_second_floor_is_tried_only_if_a_few_heads_make_up_the_mean(heads, floors):
+    seen = observations.Observations((0, 1))
+    seen.fisher = list((torch.tensor(heads)[:, None, None] * torch.eye(3)).split(2))
+    assert calibrating.floors_to_try(seen) == pytest.approx(floors)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_few_dominant_heads_do_not_set_the_floor_for_all(order, monkeypatch):
+    model, text, floors = tiny_model(), python_source("heapq.py")[:4000], calibrating.floors_to_try
+    attention = model.model.layers[3].self_attn
+    with torch.no_grad():  # The predictions stay the same, but this layer's values become tiny.
+        attention.v_proj.weight /= 256
+        attention.o_proj.weight *= 256
+    cache, steps = Model(model, by_bytes).prefill(by_bytes(PROSE[:256]).input_ids), []
+
+    def size_with(chosen):
+        monkeypatch.setattr(calibrating, "floors_to_try", lambda seen: floors(seen)[chosen])
+        profile = calibrate(model, by_bytes, text, windows=4, progress=lambda n, _: steps.append(n))
+        return len(compress(cache, profile=profile))
+
+    best = size_with(slice(None, None, order))
+    assert steps == sorted(steps) and steps[-1] == 1000
+    assert best < 0.9 * size_with(slice(1))
 
 
 @pytest.mark.parametrize(("characters", "windows"), [(400, (1, 0)), (2000, (4, 2))])
