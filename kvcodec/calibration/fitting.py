@@ -30,7 +30,7 @@ _MAX_RAISE, _MIN_FLOOR_SHARE = 30, 1e-3
 # If the mean is over so many times the median, a few heads make it up, and the same share of the
 # median is tried too. That makes pythia-160m's caches a fifth smaller, but a lower floor makes
 # those of SmolLM2-1.7B larger.
-_MAX_SKEW = 10
+_MAX_SKEW = 20
 # Added to a magnitude that is then rounded down, this imitates the encoder's rounding.
 _ROUNDING = 0.42
 # The ridge, as a share of each input's energy. It keeps the rounding differences between decoders

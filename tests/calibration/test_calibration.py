@@ -91,8 +91,7 @@ def test_without_text_the_model_writes_its_own(cache):
     tokenizer.decode = lambda ids, **_: bytes(ids.tolist()).decode()
     steps = []
     own = calibrate(tiny_model(), tokenizer, windows=5, progress=lambda n, of: steps.append(n / of))
-    # A few heads of this model outweigh the others, so its 7 layers are fitted twice.
-    assert (len(steps), steps[-1], sorted(steps)) == (5 + 2 * (7 + 4), 1, steps)
+    assert (len(steps), steps[-1], sorted(steps)) == (5 + 7 + 4, 1, steps)
     back = decompress(compress(cache, profile=own, bits=4), profile=own)
     assert error_between(back, cache) < 0.2
 
@@ -113,8 +112,7 @@ def test_no_window_is_both_fitted_on_and_measured_on(monkeypatch):
         Model, "prefill", lambda self, ids: contexts.append(ids[0].tolist()) or prefill(self, ids)
     )
     calibrate(tiny_model(), by_bytes, python_source("heapq.py")[:1000], windows=2)
-    first, second, *measured = map(tuple, contexts)
-    assert first != second and len(set(measured)) == 1 and not {first, second} & set(measured)
+    assert len(contexts) == len(set(map(tuple, contexts))) == 3
 
 
 def test_a_ranks_curve_counts_the_harm_of_all_ranks(cache, monkeypatch):
