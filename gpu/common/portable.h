@@ -32,7 +32,11 @@ INLINE uint32_t count_ones(uint32_t bits) { return __popc(bits); }
 #include <stdint.h>
 #include <string.h>
 
+#ifdef ONLY_DECODERS  // The fuzzer's sanitizers would take minutes to compile every inlined copy.
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 #define UNROLL
 #define UNROLL_ON_GPU
 #define PARTLY_UNROLL
