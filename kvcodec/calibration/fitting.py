@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvcodec.calibration import importance
-from kvcodec.calibration.observations import Observations, shrunk
+from kvcodec.calibration.observations import Observations, head_means, shrunk
 from kvcodec.runtime.threads import Progress
 
 # The length of a step of 1 is `_UNIT / sqrt(features)`, in units where errors `e` cost a KL of
@@ -46,7 +46,7 @@ class Preset(NamedTuple):
 
 def floors_to_try(seen: Observations) -> list[float]:
     """Returns the floors under the Fisher matrices that may suit this model."""
-    heads = torch.cat([_head_means(fisher).cpu() for fisher in seen.fisher])
+    heads = torch.cat([head_means(fisher).cpu() for fisher in seen.fisher])
     mean, median = heads.mean().item(), heads.median().item()
     levels = [mean, median] if mean > _MAX_SKEW * median > 0 else [mean]
     return [_FISHER_FLOOR * level for level in levels]
@@ -103,14 +103,9 @@ def _weighing(
     return tensors, network.weights(rows)
 
 
-def _head_means(fisher: Tensor) -> Tensor:
-    """Returns the mean of each head's eigenvalues."""
-    return fisher.diagonal(0, 1, 2).mean(1)
-
-
 def _with_floor(fisher: Tensor, floor: float) -> Tensor:
     """Raises an array's Fisher matrices, so that no head counts as far less than the usual one."""
-    return shrunk(fisher, (_MAX_RAISE * _head_means(fisher)).clamp(_MIN_FLOOR_SHARE * floor, floor))
+    return shrunk(fisher, (_MAX_RAISE * head_means(fisher)).clamp(_MIN_FLOOR_SHARE * floor, floor))
 
 
 def _principal_axes(covariance: Tensor) -> Tensor:

@@ -23,12 +23,17 @@ def own_heads(x: torch.Tensor, shard: tuple[int, int]) -> torch.Tensor:
     return x[:, first : first + max(x.shape[1] // ranks, 1)]
 
 
+def head_means(fisher: torch.Tensor) -> torch.Tensor:
+    """Returns the mean of each head's eigenvalues."""
+    return fisher.diagonal(0, 1, 2).mean(1)
+
+
 def shrunk(fisher: torch.Tensor, floor: torch.Tensor | float) -> torch.Tensor:
     """Moves each head's eigenvalues towards their mean, and adds `floor` to them.
 
     So no direction and no head counts as free just because the text did not exercise it.
     """
-    added = _SHRINKAGE * fisher.diagonal(0, 1, 2).mean(1) + floor + 1e-20
+    added = _SHRINKAGE * head_means(fisher) + floor + 1e-20
     return (1 - _SHRINKAGE) * fisher + added[:, None, None] * torch.eye(fisher.shape[1]).to(fisher)
 
 
