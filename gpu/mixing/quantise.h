@@ -18,9 +18,11 @@
 #define UNBIASED_CLASS 10
 // On a GPU, a value meets up to eight roundings to f16, which add at most this share of its square.
 #define F16_NOISE 6e-7f
-// With a profile, a strip's trailing rows are dropped if their magnitudes add up to no more than
-// this. Such integers hardly pay for their bits, and a decoder saves the strip's products.
-#define FEW_INTEGERS 64
+// With a profile, a strip's trailing rows are dropped if their integers' mean square is at most
+// this, times the share of the axes that come before the strip. Such integers hardly pay for their
+// bits, and a decoder saves the strip's products. The first axes are spared, since at a coarse step
+// they hold nearly all the integers, however sparse.
+#define SPARSE_ENERGY (1.0f / 24)
 #define MAX_COEFFICIENT (60000.0f * MIX_UNIT)  // in steps; a GPU decodes into f16
 
 typedef struct {
@@ -145,6 +147,13 @@ typedef struct {
   Floats sums[2][VECS];
 } TileErrors;
 
+// Tells whether a strip's trailing rows are to be dropped, from their integers' squares.
+INLINE int is_sparse(const Task* task, uint32_t number, const Floats energies[VECS]) {
+  const uint32_t before = number * MIX_STRIP, width = task->layer->width;
+  const uint32_t count = (task->block->tokens - MIX_LEADING_ROWS) * MIN(width - before, MIX_STRIP);
+  return sum_lanes(energies) <= SPARSE_ENERGY * (float)before / (float)width * (float)count;
+}
+
 // Rounds one strip at a step of 1 / `gain`. Gives its depth: all rows beyond that are zeros.
 INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint32_t apart,
                             uint32_t highest_row, const QuantiseScratch* scratch, uint8_t* classes,
@@ -152,8 +161,9 @@ INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint3
   const MixLaunch* launch = task->launch;
   const Strip strip = strip_of(task, number);
   Real* out = first_row(task, launch->target, task->layer->coefficient_column + number * MIX_STRIP);
-  Floats squares[4][VECS];
-  Uints columns[4][VECS], end = splat(0), leading_end = splat(0), trailing = splat(0);
+  Floats squares[4][VECS], trailing[VECS];
+  Uints columns[4][VECS], end = splat(0), leading_end = splat(0);
+  EACH_VEC(k) trailing[k] = splat_float(0);
   sum_columns(&strip, scratch->rows, gain, squares);
   EACH_CHANNEL_VEC(i, k) {
     const Floats cls = class_of_variance(squares[i][k]) + (float)UNIT_VARIANCE_CLASS;
@@ -165,7 +175,8 @@ INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint3
   EACH_CHANNEL_LANE(i, l) classes[32 * i + l] = LANE(columns[i], l);
   NO_UNROLL for (uint32_t first = 0; first < strip.height; first += ROWS_AT_ONCE) {
     Floats x[ROWS_AT_ONCE][4][VECS];
-    Uints sum = splat(0);
+    Floats energy[VECS];
+    EACH_VEC(k) energy[k] = splat_float(0);
     load_rows(&strip, first, gain, x);
     UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
       // The basis is whole numbers already. Attention cannot average away an error in the mean.
@@ -177,19 +188,19 @@ INLINE uint32_t round_strip(const Task* task, uint32_t number, float gain, uint3
         const Uints n = round_even(fmadd(distance * -dead_zone, distance, size));
         const Floats whole = to_floats(n), error = whole - size;
         squares[i][k] = fmadd(error, error, fmadd(size * F16_NOISE, size, squares[i][k]));
-        sum += n;
+        energy[k] = fmadd(whole, whole, energy[k]);
         const Uints sign = as_uints(x[r][i][k]) & 0x80000000;
         store_reals(out + (first + r) * launch->target.stride + 32 * i, k,
                     as_floats(as_uints(whole * (1.0f / MIX_UNIT)) | sign));
       }
     }
-    end = where(equal(sum, splat(0)), end, splat(first + ROWS_AT_ONCE));
+    EACH_VEC(k) end = where(equal(as_uints(energy[k]), splat(0)), end, splat(first + ROWS_AT_ONCE));
     if (first < MIX_LEADING_ROWS)
       leading_end = end;
     else
-      trailing += sum;
+      EACH_VEC(k) trailing[k] += energy[k];
   }
-  if (launch->step && reduce_max(end) > MIX_LEADING_ROWS && reduce_add(trailing) <= FEW_INTEGERS) {
+  if (launch->step && reduce_max(end) > MIX_LEADING_ROWS && is_sparse(task, number, trailing)) {
     clear_rows(out, launch->target.stride, MIX_LEADING_ROWS, strip.height);
     end = leading_end;
   }

@@ -84,6 +84,33 @@ def test_uploads_batches_and_groups_decode_like_the_reference(group, device, mon
         assert rms(got, expected) < 2e-3 * expected.std()
 
 
+@pytest.mark.parametrize(
+    ("tokens", "strip", "spikes", "steps", "is_kept"),
+    [
+        (256, 1, 100, 2, False),
+        (256, 1, 150, 2, True),
+        (256, 1, 1, 30, True),
+        (72, 1, 7, 2, True),
+        (256, 0, 1, 2, True),
+    ],
+)
+def test_trailing_rows_are_dropped_only_if_late_axes_hold_little(
+    tokens, strip, spikes, steps, is_kept, device
+):
+    """The basis follows some early tokens, so the late ones' spikes stay in their own rows."""
+    rows = torch.full((1, tokens, 256), 6.0)
+    early = 3 * torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
+    rows[0, 8:24] += torch.cat([early, -early])  # which leaves the mean as it is
+    profile = random_profile(KVCache([rows]))
+    step, features = profile.matrices("cpu", torch.float32)[0].axes.max(1)
+    late = tokens - 1 - torch.arange(spikes)
+    spiked = (0, late, features[128 * strip + late % 128])
+    rows[spiked] += steps * step[0]
+    data = compress(KVCache([rows.to(device)]), profile=profile)
+    errors = (decompress(data, profile=profile).keys[0] - rows)[spiked].abs() / step[0]
+    assert errors.max() < 1 if is_kept else errors.min() > 1
+
+
 def test_one_profile_serves_every_rate(cache, profile, device):
     errors = []
     for bits in (0.6, 1.5, 6):
