@@ -63,6 +63,22 @@ STORING_KERNEL(mix_store, 3) {
   }
 }
 
+// Starts to fetch the small things that storing a strip reads. Otherwise each would be asked for
+// only after the one before it, and would queue up behind the tile.
+INLINE void prefetch_for_storing(const Task* task, const Share* share, const Place* place) {
+  const MixLaunch* launch = task->launch;
+  const MixBlock* block = task->block;
+  const SlotMap slots = launch->work.slots;
+  const MixPiece piece = piece_of(task);
+  const uint32_t token = threadIdx.x, lane = FIRST_OWN_LANE;
+  if (4 * lane < piece.bytes) prefetch(launch->work.bytes + piece.at + 4 * lane);
+  prefetch(launch->weights + task->block_number * MIX_BLOCK + token);
+  if (slots.data && token >= block->t0 && token < block->t1)
+    prefetch((const char*)slots.data + slots.width * ((int64_t)block->row + place->shift + token));
+  if (launch->mean && lane < share->tile.lanes)
+    prefetch(launch->mean + share->array->feature + 4 * (share->first_lane + lane));
+}
+
 // Does the same from rows that are still mixed, with the factors in `target`.
 //
 // Blocks have 256 rows, and tasks 32 tokens, so that a thread block takes a strip of lanes whole.
@@ -79,6 +95,7 @@ STORING_KERNEL(mix_unmix_and_store, 2) {
   const uint32_t place = destination_of(launch, &share);
   if (place >= PLACES) return;
   const uint32_t column = 4 * share.first_lane;
+  prefetch_for_storing(&task, &share, places.at + place);
   fetch_tile(tile, features_of(&task, &share) + column, launch.source.stride, 4 * share.tile.lanes);
   Storer storer;
   open_storer(&storer, &task, &share, *tile->x - column, TILE_STRIDE, places.at + place,

@@ -26,9 +26,8 @@ INLINE float sum_lanes(const Floats x[VECS]) {
   return sum;
 }
 
-INLINE void prefetch_strip(const Real* at) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(at + 4 * FIRST_OWN_LANE));
-}
+INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+INLINE void prefetch_strip(const Real* at) { prefetch(at + 4 * FIRST_OWN_LANE); }
 
 // Has a strip of 32 rows from `at` on brought near, a row for each lane, as far as `rows` go.
 INLINE void prefetch_rows(const Real* at, int64_t stride, uint32_t rows) {
@@ -42,8 +41,7 @@ INLINE void prefetch_rows(const Real* at, int64_t stride, uint32_t rows) {
 // Has so many rows of a strip brought nearer still, half a row for each of the first lanes.
 INLINE void prefetch_next_rows(const Real* at, int64_t stride) {
   const uint32_t row = FIRST_OWN_LANE / 2, column = FIRST_OWN_LANE % 2 * MIX_STRIP / 2;
-  if (row < ROWS_AT_ONCE)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(at + row * stride + column));
+  if (row < ROWS_AT_ONCE) prefetch(at + row * stride + column);
 }
 
 // Adds to a counter that all tasks share, once for the whole warp, and gives what it held.

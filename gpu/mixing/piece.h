@@ -9,11 +9,15 @@ typedef struct {
   const uint8_t *begin, *end;  // `begin` is null if the directory is not valid
 } PartBytes;
 
+INLINE MixPiece piece_of(const Task* task) {
+  const MixLaunch* launch = task->launch;
+  return launch->pieces[(uint64_t)task->block_number * launch->block_pieces + task->layer->piece];
+}
+
 // Part 0 is the notes, and the tiles follow. Each ends on a multiple of 8 bytes.
 INLINE PartBytes find_part(const Task* task, uint32_t number) {
   const MixLaunch* launch = task->launch;
-  const MixPiece piece =
-      launch->pieces[(uint64_t)task->block_number * launch->block_pieces + task->layer->piece];
+  const MixPiece piece = piece_of(task);
   const uint8_t* bytes = launch->work.bytes + piece.at;
   const uint32_t* directory = (const uint32_t*)bytes;
   const uint32_t begin = directory[number], first = directory_bytes(launch, task->layer);

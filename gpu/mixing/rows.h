@@ -183,6 +183,20 @@ INLINE void store_rows_apart(const Task* task, const Share* share, const Place* 
   }
 }
 
+// Tells whether the notes hold a row of tokens [first, end). The lanes share the search, since a
+// GPU would wait for each record in turn.
+INLINE int any_row_apart(const Notes* notes, const MixArray* array, uint32_t first, uint32_t end) {
+  Uints found[VECS];
+  EACH_VEC(k) found[k] = splat(0);
+  EACH_LANE(l)
+    for (uint32_t number = l; number < notes->first_count + notes->small_count; number += LANES) {
+      const uint32_t token = row_apart(notes, array, number)->where % MIX_BLOCK;
+      LANE(found, l) |= token >= first && token < end;
+    }
+  EACH_VEC(k) found[0] |= found[k];
+  return reduce_or(found[0]);
+}
+
 // Gives each lane a bit for every token of [group, group + GROUP) whose row the notes replace.
 INLINE void find_rows_apart(const Task* task, const Share* share, uint32_t group,
                             Uints replaced[VECS]) {
@@ -242,8 +256,9 @@ INLINE void store_tokens(int access, int is_near, const Task* task, const Share*
       LANE(steps, l) = group + l < next ? storer->unit * inverse_weight(weights[group + l]) : 0;
     NO_UNROLL for (uint32_t at = group; at < next; at += count) {
       Features loaded[ROWS_AT_ONCE];
+      const Real* top = in + at * stride;  // `at + r` could wrap, so would take an add for each row
       UNROLL for (int r = 0; r < count; r++)
-          load_columns(usual, columns, in + (at + r) * stride, loaded + r);
+          load_columns(usual, columns, top + r * stride, loaded + r);
       UNROLL for (int r = 0; r < count; r++) {
         const uint32_t token = at + r;
         const Floats step = splat_float(of_lane(steps, token - group));
@@ -290,7 +305,7 @@ INLINE void open_storer(Storer* storer, const Task* task, const Share* share, co
   // A mixed value's error is a sum of many, and stays within a few steps.
   storer->overshoot =
       launch->mean ? largest_finite(place->dtype) * MAX_OVERSHOOT : 4 * notes.step * gain;
-  storer->has_rows_apart = notes.first_count + notes.small_count > 0;
+  storer->has_rows_apart = any_row_apart(&notes, array, storer->first, storer->end);
 }
 
 INLINE Outcome store_features(int is_near, const Task* task, const Share* share, Storer* storer) {

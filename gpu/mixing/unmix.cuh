@@ -10,6 +10,7 @@
 #include "mixing/basis.h"
 
 #define TILE_STRIDE (MIX_STRIP + 8)  // so that eight rows of 16 bytes lie in different banks
+#define LOADS_AHEAD 4  // V comes from L2, so its fragments are loaded this many products early
 
 typedef struct {
   Real x[MIX_BLOCK][TILE_STRIDE], along[MIX_REFLECTORS][TILE_STRIDE];
@@ -20,10 +21,13 @@ INLINE void fetch_tile(SharedTile* tile, const Real* in, int64_t stride, uint32_
   const uint32_t first = 32 * warp_in_block() + FIRST_OWN_LANE / 16,
                  column = FIRST_OWN_LANE % 16 * 8;
   if (column >= columns) return;  // Columns do not affect each other, so these may hold anything.
-  UNROLL for (uint32_t row = 0; row < 32; row += 2) asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-          shared_address(&tile->x[first + row][column])),
-      "l"(in + (first + row) * stride + column));
+  const uint32_t target = shared_address(&tile->x[first][column]), row_bytes = sizeof *tile->x;
+  const Real* source = in + first * stride + column;
+  UNROLL for (uint32_t row = 0; row < 32; row += 2) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + row * row_bytes),
+                 "l"(source));
+    source += 2 * stride;
+  }
 }
 
 // Adds a [16][16] fragment times a square from `load_square` to two [16][8] fragments.
@@ -59,30 +63,37 @@ INLINE void store_square(Real* corner, const float (&sums)[2][4]) {
       pack_halves(sums[half][2 * low], sums[half][2 * low + 1], FLOAT16);
 }
 
+// Loads fragment `k` of two consecutive rows of fragments, which are `width` fragments long.
+INLINE void load_fragments(uint4 (&pair)[2], const uint4* rows, int width, int k) {
+  UNROLL for (int m = 0; m < 2; m++) pair[m] = __ldg(rows + 32 * (m * width + k));
+}
+
 // Every warp must have called `fetch_tile`.
 INLINE void unmix_tile(SharedTile* tile, const Real* fragments) {
+  const int v_width = MIX_BLOCK / 16, y_width = MIX_REFLECTORS / 16;
   const uint32_t warp = warp_in_block();
-  const uint4 *v = (const uint4*)fragments + FIRST_OWN_LANE, *y = v + FRAGMENTS * 32;
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
+  const uint4* own = (const uint4*)fragments + FIRST_OWN_LANE;
+  uint4 y[y_width][2];
   {  // A warp makes 32 by 32 of `along`.
     const uint32_t square_row = warp / 4 * 2, column = warp % 4 * 32;
+    const uint4* v_rows = own + 32 * square_row * v_width;
+    uint4 v[v_width][2];
+    UNROLL for (int k = 0; k < LOADS_AHEAD; k++) load_fragments(v[k], v_rows, v_width, k);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
     float sums[2][2][2][4] = {};
-    _Pragma("unroll 8") for (uint32_t k = 0; k < MIX_BLOCK / 16; k++) {
-      uint4 a[2];
-      UNROLL for (int m = 0; m < 2; m++) a[m] =
-          __ldg(v + 32 * ((square_row + m) * (MIX_BLOCK / 16) + k));
+    UNROLL for (int k = 0, next = LOADS_AHEAD; k < v_width; k++, next++) {
+      if (next < v_width) load_fragments(v[next], v_rows, v_width, next);
       UNROLL for (int n = 0; n < 2; n++) {
         const uint4 b = load_square(&tile->x[16 * k][column + 16 * n]);
-        UNROLL for (int m = 0; m < 2; m++) add_product(sums[m][n], a[m], b);
+        UNROLL for (int m = 0; m < 2; m++) add_product(sums[m][n], v[k][m], b);
       }
     }
+    const uint4* y_rows = own + 32 * (FRAGMENTS + 2 * warp * y_width);
+    UNROLL for (int k = 0; k < y_width; k++) load_fragments(y[k], y_rows, y_width, k);
     UNROLL for (int m = 0; m < 2; m++) UNROLL for (int n = 0; n < 2; n++)
         store_square(&tile->along[16 * (square_row + m)][column + 16 * n], sums[m][n]);
   }
-  uint4 a[2][MIX_REFLECTORS / 16];
-  UNROLL for (int m = 0; m < 2; m++) UNROLL for (int k = 0; k < MIX_REFLECTORS / 16; k++) a[m][k] =
-      __ldg(y + 32 * ((2 * warp + m) * (MIX_REFLECTORS / 16) + k));
   __syncthreads();
   _Pragma("unroll 2") for (uint32_t column = 0; column < MIX_STRIP; column += 16) {
     float sums[2][2][4];
@@ -91,9 +102,9 @@ INLINE void unmix_tile(SharedTile* tile, const Real* fragments) {
       const uint32_t word = *word_of(&tile->x[32 * warp + 16 * m][column], half, low);
       sums[m][half][2 * low] = from_f16(word), sums[m][half][2 * low + 1] = from_f16(word >> 16);
     }
-    UNROLL for (int k = 0; k < MIX_REFLECTORS / 16; k++) {
+    UNROLL for (int k = 0; k < y_width; k++) {
       const uint4 b = load_square(&tile->along[16 * k][column]);
-      UNROLL for (int m = 0; m < 2; m++) add_product(sums[m], a[m][k], b);
+      UNROLL for (int m = 0; m < 2; m++) add_product(sums[m], y[k][m], b);
     }
     UNROLL for (int m = 0; m < 2; m++) store_square(&tile->x[32 * warp + 16 * m][column], sums[m]);
   }
