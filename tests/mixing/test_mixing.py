@@ -190,6 +190,16 @@ def test_sinks_stay_out_of_the_mix(device):
     assert errors[:, 1:4].max() < 0.07 and errors[0, 4:].mean() > 0.15
 
 
+@pytest.mark.parametrize("first", [0, 100, 200])
+def test_a_small_row_is_found_behind_more_records_than_lanes(first, device):
+    x = real(40, 256, 16)
+    x[39, 200] /= 1000
+    data = compress(KVCache([x]), mix=True, error=0.2)
+    assert len(mixing_reference.rows_apart(data)) > 40
+    back = decompress(data, device=device, tokens=(first, 256)).keys[0].cpu()
+    assert rms(back[39, 200 - first], x[39, 200]) < 0.02 * x[39, 200].std()
+
+
 def test_a_basis_is_found_from_a_few_layers_however_many_there_are():
     for count in range(1, 200):
         assert min(count, 4) <= len(sampled_layers(count)) <= 8
