@@ -3,36 +3,57 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias
 
 from typing_extensions import TypeVar
 
-from kvcodec.errors import KVCodecError
-from kvcodec.layout import ArrayLayout, Attributes, Form, Layout, Ropes, Scales
+from kvcodec.errors import KVCodecError, brief, whole_number
+from kvcodec.layout import (
+    EXACT_ROWS,
+    STATES,
+    ArrayLayout,
+    Attributes,
+    ExactLayout,
+    Form,
+    Layout,
+    Ropes,
+    Scales,
+    Windows,
+)
 from kvcodec.rope import Rope
-from kvcodec.rope.layers import each_layer
+from kvcodec.rope.layers import MAX_LAYERS, each_layer
 from kvcodec.runtime.arrays import Array, is_array
+from kvcodec.runtime.picked import PickedRows
 
 # `decompress` and `load` give a KVCache[torch.Tensor]. A bare KVCache may hold either kind.
 ArrayT = TypeVar("ArrayT", bound=Array, default=Array, covariant=True)
 Made = TypeVar("Made", bound=Array)
 Layer = TypeVar("Layer")
+ExactArray: TypeAlias = Array | PickedRows  # Only an engine's connector passes the latter.
 
 
 @dataclass(init=False, repr=False, eq=False)
 class KVCache(Generic[ArrayT]):
-    """One array of keys and one of values for each layer.
+    """One array of keys and one of values for each attention layer, and any recurrent states.
 
     An array is `[heads, tokens, dim]`, or has a batch axis in front; NumPy or torch, with any
     strides; f32, f16, bf16 or fp8. Keys are as the model stores them, rotated. `values` may be
     None, for all layers or for some. The arrays are not copied.
 
-    `rope`, `start`, `key_scale` and `value_scale` are one value, or a list with one per layer.
+    `rope`, `start`, `window` and the scales are one value, or a list with one per layer.
 
     Attributes:
         start: the position of the first token.
         key_scale, value_scale: what an fp8 array's numbers are to be multiplied by.
         metadata: anything that JSON can hold.
+        window: the size of a layer's sliding window, counting the query's own token, or None if the
+            layer attends to all tokens. Such a layer may hold all tokens, or only the last.
+        states: arrays of any shape, by name, that describe the sequence after its last token.
+        exact_rows: arrays `[..., rows, width]`, by name, with a row for each token that the cache
+            spans, or for each equally long run of them. They suit what is not plain keys and
+            values, such as an indexer's keys or packed bytes.
+
+    `states` and `exact_rows` may also hold integers, and are always stored without loss.
     """
 
     keys: list[ArrayT]
@@ -42,6 +63,9 @@ class KVCache(Generic[ArrayT]):
     key_scale: Scales
     value_scale: Scales
     metadata: dict[str, Any]
+    window: Windows
+    states: dict[str, Any]
+    exact_rows: dict[str, Any]
 
     def __init__(
         self,
@@ -53,23 +77,47 @@ class KVCache(Generic[ArrayT]):
         metadata: Mapping[str, Any] | None = None,
         key_scale: float | Sequence[float | None] | None = None,
         value_scale: float | Sequence[float | None] | None = None,
+        window: int | Sequence[int | None] | None = None,
+        states: Mapping[str, ExactArray] | None = None,
+        exact_rows: Mapping[str, ExactArray] | None = None,
     ) -> None:
         self.keys = _layers("keys", keys)
         self.values = None if values is None else _layers("values", values)
-        given = Attributes.checked(len(self.keys), rope, start, key_scale, value_scale, metadata)
-        self.rope, self.start, self.key_scale, self.value_scale, self.metadata = given
+        given = (rope, start, key_scale, value_scale, metadata, window)
+        checked = Attributes.checked(len(self.keys), *given)
+        self.rope, self.start, self.key_scale, self.value_scale, self.metadata, self.window = (
+            checked
+        )
+        self.states, self.exact_rows = (
+            named_arrays(STATES, states),
+            named_arrays(EXACT_ROWS, exact_rows),
+        )
         self.layout()
+        self.exact_layouts()
 
     @classmethod
     def assemble(
         cls: "type[KVCache[Any]]", layout: Layout, make: Callable[[ArrayLayout], Made]
     ) -> "KVCache[Made]":
-        """Returns a cache of this layout, whose arrays come from `make`."""
+        """Returns a cache of this layout, whose keys and values come from `make`."""
         return cls(*keys_and_values(layout, make), **layout.attributes._asdict())
+
+    def converted(self, convert: Callable[[ArrayLayout], Made]) -> "KVCache[Made]":
+        """Returns a cache like this one, but with keys and values that come from `convert`."""
+        cache = KVCache.assemble(self.layout(), convert)
+        cache.states, cache.exact_rows = dict(self.states), dict(self.exact_rows)
+        return cache
 
     def layout(self, slots: int | None = None) -> Layout:
         """Checks and describes all but the numbers. With a count of `slots`, arrays are pages."""
-        given = (self.rope, self.start, self.key_scale, self.value_scale, self.metadata)
+        given = (
+            self.rope,
+            self.start,
+            self.key_scale,
+            self.value_scale,
+            self.metadata,
+            self.window,
+        )
         keys = tuple(_form(array, slots) for array in self.keys)
         values = None
         if self.values is not None:
@@ -87,6 +135,19 @@ class KVCache(Generic[ArrayT]):
             raise KVCodecError(f"the cache lacks {which.name}")
         return array
 
+    def exact_layouts(self) -> tuple[ExactLayout, ...]:
+        """Checks and describes the exact rows, and then the states."""
+        layouts = tuple(
+            ExactLayout.checked(kind, name, array.shape, array.dtype)
+            for kind in (EXACT_ROWS, STATES)
+            for name, array in named_arrays(kind, getattr(self, kind)).items()
+        )
+        whole_number("the number of states and exact arrays", len(layouts), 0, MAX_LAYERS)
+        return layouts
+
+    def exact_array(self, which: ExactLayout) -> ExactArray:
+        return getattr(self, which.kind)[which.name]
+
     @property
     def tokens(self) -> int:
         """How many positions the cache spans, from the earliest layer's start to the latest end."""
@@ -94,12 +155,17 @@ class KVCache(Generic[ArrayT]):
 
     @property
     def nbytes(self) -> int:
-        return self.layout().nbytes
+        return self.layout().nbytes + sum(array.nbytes for array in self.exact_layouts())
 
     def __repr__(self) -> str:
         layout = self.layout()
         shape, dtype = layout.keys[0]
-        return f"KVCache({len(layout.keys)} layers, {layout.tokens} tokens, {list(shape)} {dtype})"
+        parts = [f"{len(layout.keys)} layers", f"{layout.tokens} tokens", f"{list(shape)} {dtype}"]
+        if self.states:
+            parts.append(f"{len(self.states)} states")
+        if self.exact_rows:
+            parts.append(f"{len(self.exact_rows)} arrays of exact rows")
+        return f"KVCache({', '.join(parts)})"
 
 
 def require_cache(cache: object) -> None:
@@ -108,6 +174,21 @@ def require_cache(cache: object) -> None:
             f"expected a KVCache, not {type(cache).__name__}; "
             "for a transformers cache, see kvcodec.integrations.hf"
         )
+
+
+def named_arrays(kind: str, arrays: Mapping[str, ExactArray] | None) -> dict[str, ExactArray]:
+    """Checks a caller's `states` or `exact_rows`, and returns a dict of the same arrays."""
+    if not isinstance(arrays, Mapping | None):
+        raise KVCodecError(f"{kind} must be a dict of arrays by name, not {type(arrays).__name__}")
+    for name, array in (arrays or {}).items():
+        if not (is_array(array) or isinstance(array, PickedRows)):
+            raise KVCodecError(f"{kind}[{brief(name)}] is a {type(array).__name__}, not an array")
+    return dict(arrays or {})
+
+
+def exact_rows_of(array: ExactArray, first: int, end: int) -> ExactArray:
+    """Returns a view of the rows `[first, end)` of an array of exact rows."""
+    return array.cut(first, end) if isinstance(array, PickedRows) else array[..., first:end, :]
 
 
 def keys_and_values(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from kvcodec.errors import KVCodecError, brief, positive_number, whole_number
 from kvcodec.rope.layers import MAX_LAYERS, each_layer
 from kvcodec.rope.rotation import MAX_DIM, Rope, rope_from_json, rope_to_json, within_table_limit
-from kvcodec.runtime.arrays import ITEM_SIZES, dtype_name, is_array
+from kvcodec.runtime.arrays import EXACT_ITEM_SIZES, ITEM_SIZES, dtype_name, is_array
 from kvcodec.runtime.json_limits import copy_metadata
 
 MAX_TOKENS = 2**31 - 1
@@ -21,9 +21,15 @@ MAX_TOTAL_DIM = 1 << 23
 MAX_DISTINCT_DIM = 1 << 20
 MAX_START = 1 << 48
 MAX_NESTING = 32  # of metadata
+STATES, EXACT_ROWS = "states", "exact_rows"  # the kinds of array that are stored without loss
+_MAX_EXACT_AXES, _MAX_EXACT_NAME = 8, 256
+# An exact array is coded in rows of its last axis if that is within these bounds, since a column's
+# numbers are often alike. Otherwise its rows are as wide as one tile, or a divisor of that.
+_MIN_OWN_WIDTH, _MAX_OWN_WIDTH, _TILE_WIDTH = 64, 1024, 128
 
 Ropes: TypeAlias = Rope | list[Rope | None] | None
 Scales: TypeAlias = float | list[float | None] | None
+Windows: TypeAlias = int | list[int | None] | None
 Checked = TypeVar("Checked")
 
 
@@ -48,6 +54,89 @@ class Form(NamedTuple):
         return Form(shape, dtype_name(dtype))
 
 
+class ExactLayout(NamedTuple):
+    """A state, or an array of exact rows."""
+
+    kind: str  # STATES or EXACT_ROWS
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @staticmethod
+    def checked(kind: str, name: object, shape: Sequence[object], dtype: object) -> "ExactLayout":
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _MAX_EXACT_NAME):
+            raise KVCodecError(
+                f"a name in {kind} has 1 to {_MAX_EXACT_NAME} printable characters, "
+                f"not {brief(name)}"
+            )
+        fewest = 2 if kind == EXACT_ROWS else 0
+        whole_number(f"the number of axes of {brief(name)}", len(shape), fewest, _MAX_EXACT_AXES)
+        sizes = tuple(whole_number("an axis's length", size, 0, MAX_TOKENS) for size in shape)
+        count = math.prod(filter(None, sizes))
+        whole_number(f"the size of {brief(name)}", count, 1, _MAX_ADDRESSABLE)
+        return ExactLayout(kind, name, sizes, dtype_name(dtype, EXACT_ITEM_SIZES))
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind}[{brief(self.name)}]"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * EXACT_ITEM_SIZES[self.dtype]
+
+    @property
+    def coded_form(self) -> Form:
+        """The array of keys that the coder takes it for. Integers go as fp8, a byte at a time."""
+        dtype = self.dtype if self.dtype in ITEM_SIZES else "float8_e4m3fn"
+        count = self.nbytes // ITEM_SIZES[dtype]
+        width = (
+            self.shape[-1] * EXACT_ITEM_SIZES[self.dtype] // ITEM_SIZES[dtype] if self.shape else 0
+        )
+        if not _MIN_OWN_WIDTH <= width <= _MAX_OWN_WIDTH:
+            width = math.gcd(count, _TILE_WIDTH)
+        return Form.checked((1, count // width, width), dtype)
+
+    @property
+    def row_traits(self) -> "ExactLayout":
+        """What the chunks of one cache must have in common in an array of exact rows."""
+        return self.with_rows(0)
+
+    def with_rows(self, rows: int) -> "ExactLayout":
+        return self._replace(shape=(*self.shape[:-2], rows, self.shape[-1]))
+
+    def tokens_per_row(self, tokens: int) -> int:
+        """Returns how many of a cache's `tokens` each of these exact rows stands for."""
+        rows = self.shape[-2]
+        if (rows or tokens) and (not rows or not tokens or tokens % rows):
+            raise KVCodecError(
+                f"{self.title} has {rows} rows for {tokens} tokens; it must be [..., rows, width], "
+                "with a row for each token, or for each equally long run of them"
+            )
+        return tokens // rows if rows else 1
+
+    def rows_for(self, t0: int, t1: int, tokens: int) -> tuple[int, int]:
+        """Returns the exact rows that stand for tokens `[t0, t1)`, of `tokens` in all."""
+        each = self.tokens_per_row(tokens)
+        if t0 % each or t1 % each:
+            raise KVCodecError(
+                f"a row of {self.title} stands for {each} tokens, so the cache can be cut only at "
+                "multiples of that"
+            )
+        return t0 // each, t1 // each
+
+    def to_json(self) -> dict[str, object]:
+        return self._asdict() | {"shape": list(self.shape)}
+
+    @staticmethod
+    def from_json(entries: object) -> "ExactLayout":
+        match entries:
+            case {"kind": kind, "name": name, "shape": [*shape], "dtype": str(dtype), **rest} if (
+                not rest and kind in (STATES, EXACT_ROWS)
+            ):
+                return ExactLayout.checked(str(kind), name, shape, dtype)
+        raise KVCodecError(f"{brief(entries)} does not describe a state or exact rows")
+
+
 class Attributes(NamedTuple):
     """A `KVCache`'s attributes. All but `metadata` are one value, or a list with one per layer."""
 
@@ -56,6 +145,7 @@ class Attributes(NamedTuple):
     key_scale: Scales
     value_scale: Scales
     metadata: dict[str, Any]
+    window: Windows = None
 
     @staticmethod
     def checked(
@@ -65,6 +155,7 @@ class Attributes(NamedTuple):
         key_scale: object,
         value_scale: object,
         metadata: object,
+        window: object = None,
     ) -> "Attributes":
         if not isinstance(metadata, Mapping | None):
             raise KVCodecError(f"metadata must be a dict, not {type(metadata).__name__}")
@@ -76,6 +167,7 @@ class Attributes(NamedTuple):
             _check_each("key_scale", key_scale, layers, _check_scale),
             _check_each("value_scale", value_scale, layers, _check_scale),
             copy_metadata(metadata or {}, MAX_NESTING),
+            _check_each("window", window, layers, _check_window),
         )
 
     def to_json(self) -> dict[str, object]:
@@ -88,7 +180,7 @@ class Attributes(NamedTuple):
         if not isinstance(entries, dict) or not entries.keys() <= set(Attributes._fields):
             raise KVCodecError(f"{brief(entries)} does not describe a cache")
         rope = _unpack(entries.get("rope"), rope_from_json)
-        rest = (entries.get(name) for name in ("key_scale", "value_scale", "metadata"))
+        rest = (entries.get(name) for name in ("key_scale", "value_scale", "metadata", "window"))
         return Attributes.checked(layers, rope, entries.get("start", 0), *rest)
 
 
@@ -257,6 +349,10 @@ def _check_rope(name: str, rope: object) -> Rope | None:
     if not isinstance(rope, Rope | None):
         raise KVCodecError(f"{name} must be a Rope, such as Rope(theta=1e4), not {brief(rope)}")
     return rope
+
+
+def _check_window(name: str, window: object) -> int | None:
+    return None if window is None else whole_number(name, window, 1, MAX_TOKENS)
 
 
 def _check_scale(name: str, scale: object) -> float | None:

@@ -38,7 +38,12 @@ def restore(
         capacity: the most tokens of a sequence; by default, just those that are stored.
         settings: `format`, `sinks`, `recent` and `smooth`, as for `QuantizedCache`.
     """
-    layout, profile = Selection(data).result(None), checked_transform(profile)
+    selection, profile = Selection(data), checked_transform(profile)
+    if any(header.exact for header in selection.headers):
+        raise KVCodecError(
+            "the cache has states or exact rows, which a quantised cache cannot hold"
+        )
+    layout = selection.result(None)
     layers, starts = [], each_layer(layout.attributes.start, len(layout.keys))
     for index, keys in enumerate(layout.keys):
         values = layout.values[index] if layout.values else None

@@ -1,12 +1,13 @@
 """The public calls. docs/architecture.md follows one of them through the files."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Unpack
 
-from kvcodec.cache import KVCache
+from kvcodec.cache import ExactArray, KVCache, named_arrays
 from kvcodec.codec.coders import check_streams
 from kvcodec.codec.compression import Compression, Options
+from kvcodec.codec.exact import ExactSelection
 from kvcodec.codec.parts import parts_of
 from kvcodec.codec.planning import Plan
 from kvcodec.coding.destinations import Layers, new_tensors
@@ -15,6 +16,7 @@ from kvcodec.coding.outputs import BufferOutput, FileOutput
 from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
 from kvcodec.container.selection import Compressed, Selection, TokenRange
 from kvcodec.errors import KVCodecError, whole_number
+from kvcodec.layout import EXACT_ROWS, STATES
 from kvcodec.runtime.arrays import Buffer, SlotMap, device_of, dtype_name, is_array, resolve_device
 from kvcodec.runtime.threads import Progress, thread_count
 
@@ -42,7 +44,8 @@ def compress(
     """Compresses a cache, by default with loss, into the bytes of a .kvc file.
 
     Give at most one of `error`, `bits`, `max_error`, `kl` and `lossless`. With none, `error` is
-    0.07; or with a profile, `kl` is 0.004.
+    0.07; or with a profile, `kl` is 0.004. The setting is that of the keys and values: states and
+    exact rows are always kept without loss, and their bytes come on top of `bits`.
 
     Args:
         options: a `CodingOptions`, in place of the keywords from `codec` to `threads`.
@@ -59,6 +62,7 @@ def compress(
         lane_ch: channels per TKV1 lane. Narrower lanes decode faster on a GPU, and take more room.
         threads: how many CPU threads to use; by default, all.
         slots: the arrays are `[pages, heads, page_size, dim]`, and token `t` is at `slots[t]`.
+            It may also be a list with such a map for each layer.
         progress: is called as `progress(done, total)` while the pieces are coded.
     """
     # The keywords are spelt out above for `help`, and are passed on by their names.
@@ -101,13 +105,15 @@ def plan(
         data: any buffer, or a list of consecutive chunks. It is not needed after this call.
         device: where to decode; by default the current GPU, or the CPU if there is none.
         tokens: `(t0, t1)`, counted from the cache's first token. Other tokens are not read.
-        layers: the layers to decode. Others are not read.
+        layers: the layers to decode. Others are not read, and neither are states and exact rows.
+            A plan takes keys and values only, so it needs this for a cache that has those.
         profile: the `Profile` that the bytes were compressed with, if any, or its file's path.
         verify: check the pieces' checksums. Turn it off only for bytes that were checked before.
         threads: how many CPU threads to use; by default, all.
     """
     selection = Selection(data, tokens, layers)
     options = DecodingOptions(resolve_device(device), verify, thread_count(threads), reusable=True)
+    ExactSelection(selection, wanted=layers is None).check({}, options.device)
     return Plan(selection, checked_transform(profile), options)
 
 
@@ -123,15 +129,22 @@ def decompress(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> "KVCache[torch.Tensor]":
-    """Decodes into new tensors, of the types that the cache had or of `dtype`. See `plan`."""
+    """Decodes into new tensors, of the types that the cache had or of `dtype`. See `plan`.
+
+    `dtype` is that of the keys and values. States come only if `tokens` reaches the cache's end.
+    """
     selection = Selection(data, tokens, layers)
     layout = selection.result(None if dtype is None else dtype_name(dtype))
     options = DecodingOptions(resolve_device(device), verify, thread_count(threads), reusable=False)
+    exact = ExactSelection(selection, wanted=layers is None)
     ready = Plan(selection, checked_transform(profile), options)
     keys, values = new_tensors(layout, ready.device)
     ready.run(keys, values, progress=progress)
     cache = KVCache(keys, values, **layout.attributes._asdict())  # while a GPU is busy
     ready.check()
+    exact.decode(tensors := exact.new_tensors(options.device), options)
+    for (kind, name), tensor in tensors.items():
+        getattr(cache, kind)[name] = tensor
     return cache
 
 
@@ -147,12 +160,16 @@ def decompress_into(
     verify: bool = True,
     threads: int | None = None,
     gpu_bytes: int = DEFAULT_GPU_BYTES,
+    states: Mapping[str, ExactArray] | None = None,
+    exact_rows: Mapping[str, ExactArray] | None = None,
 ) -> None:
     """Decodes into the caller's tensors, on their device. See `plan` and `Plan.run`.
 
     Args:
         gpu_bytes: about the most GPU memory for the matrices of `mix` or of a profile. With less,
             fewer tokens are decoded at a time.
+        states, exact_rows: a tensor for each of the cache's, of its shape and type. The latter
+            hold just the selected tokens' rows.
     """
     first = next(filter(is_array, keys), None) if hasattr(keys, "__iter__") else None
     if first is None:
@@ -160,9 +177,15 @@ def decompress_into(
     device = resolve_device(device_of(first))
     options = DecodingOptions(device, verify, thread_count(threads), reusable=False)
     options = options._replace(gpu_bytes=whole_number("gpu_bytes", gpu_bytes, 0, 1 << 62))
-    ready = Plan(Selection(data, tokens, layers), checked_transform(profile), options)
+    selection = Selection(data, tokens, layers)
+    given = {STATES: named_arrays(STATES, states), EXACT_ROWS: named_arrays(EXACT_ROWS, exact_rows)}
+    outs = {(kind, name): out for kind, named in given.items() for name, out in named.items()}
+    exact = ExactSelection(selection, wanted=layers is None or bool(outs))
+    exact.check(outs, device)
+    ready = Plan(selection, checked_transform(profile), options)
     ready.run(keys, values, slots=slots)
     ready.check()
+    exact.decode(outs, options)
 
 
 def verify(
@@ -177,6 +200,8 @@ def verify(
     options = DecodingOptions("cpu", verify=True, threads=thread_count(threads), reusable=False)
     for stored in selection.containers:
         stored.frame()
+        if stored.header.exact:
+            check_streams(Selection(stored.exact()), options, None)
     for part in parts_of(selection):
         check_streams(part.selection, options, progress)
     transform = selection.headers[0].transform

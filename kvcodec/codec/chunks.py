@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from kvcodec.cache import KVCache
+from kvcodec.cache import KVCache, exact_rows_of
 from kvcodec.codec.coders import coder_for_writing
 from kvcodec.codec.compression import Compression
 from kvcodec.coding.options import CodingOptions
 from kvcodec.coding.outputs import BufferOutput
+from kvcodec.coding.placement import cut_slots
 from kvcodec.coding.sources import sources_of
 from kvcodec.container import Header, Run, write
 from kvcodec.container.header import shared
 from kvcodec.container.transforms import TransformRecord
-from kvcodec.layout import Layout
-from kvcodec.runtime.arrays import Array, Bytes, device_of
+from kvcodec.layout import EXACT_ROWS, Layout
+from kvcodec.runtime.arrays import Bytes, SlotMap, device_of
 from kvcodec.runtime.device import DeviceBytes
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class _Arriving(NamedTuple):
 
 
 def compress_whole(
-    cache: KVCache, options: CodingOptions, room: Room, slots: Array | None = None
+    cache: KVCache, options: CodingOptions, room: Room, slots: SlotMap | None = None
 ) -> Bytes | None:
     """Returns a buffer that has the margin and then the .kvc, or None if there is no room."""
     header, coded = Compression(cache, options, slots=slots).coding()
@@ -69,7 +70,7 @@ class ChunkCompression:
     """The chunks of `size` tokens of a cache whose layers all start at the same position.
 
     Each chunk gets the bytes that `compress` would give it, except that a GPU's matrix products may
-    round otherwise in a batch. Only position 0 takes the metadata.
+    round otherwise in a batch. Only position 0 takes the metadata, and none takes the states.
 
     Args:
         known: headers by their chunks' positions. One that fits is used again, since a header
@@ -79,7 +80,7 @@ class ChunkCompression:
     def __init__(
         self,
         cache: KVCache,
-        slots: Array | None,
+        slots: SlotMap | None,
         size: int,
         options: CodingOptions,
         known: Mapping[int, Header],
@@ -88,7 +89,6 @@ class ChunkCompression:
         self._options, self._known, self._coder = options, known, coder_for_writing(options)
         self._whole, self._sources = sources_of(cache, slots)
         forms = {(array.kind, array.layer): array.form(size) for array in self._whole.arrays}
-        self.raw_bytes = self._whole.nbytes // self._whole.tokens * size  # of each chunk
         layers = range(len(self._whole.keys))
         self._keys = tuple(forms["keys", layer] for layer in layers)
         values = tuple(forms.get(("values", layer)) for layer in layers)
@@ -105,7 +105,7 @@ class ChunkCompression:
     def _arrived(self, starts: Sequence[int], room: Room) -> Generator[_Arriving, None, None]:
         """Has the coder do batches, if it can, and yields each while the next is copied out."""
         batches = None
-        if device_of(self._cache.keys[0]) != "cpu":
+        if device_of(self._cache.keys[0]) != "cpu" and not self._cache.exact_rows:
             given = (self._header(starts[0]), self._sources, starts, self._options, room.gpu_bytes)
             batches = self._coder.chunk_batches(*given)
         if batches is None:
@@ -167,7 +167,7 @@ class ChunkCompression:
         # Metadata that compares equal may still differ, as 1 does from true.
         if (known := self._known.get(start)) and not attributes.metadata:
             layout, options = known.layout, self._options
-            same_cache = (layout.keys, layout.values) == (self._keys, self._values)
+            same_cache = (layout.keys, layout.values, known.exact) == (self._keys, self._values, ())
             same_coding = (known.codec, known.setting) == (options.codec, dict([options.setting]))
             same_coding = same_coding and known.transform == self._record
             if same_cache and same_coding and layout.attributes == attributes:
@@ -188,8 +188,13 @@ class ChunkCompression:
         rows = slice(row, row + self._size)
         view = copy.copy(cache)  # This skips the constructor's checks, which compression repeats.
         view.start, view.metadata = start, {} if start else cache.metadata
+        view.states, view.exact_rows = {}, {}
+        for array in cache.exact_layouts():
+            if array.kind == EXACT_ROWS:
+                own = array.rows_for(rows.start, rows.stop, self._whole.tokens)
+                view.exact_rows[array.name] = exact_rows_of(cache.exact_array(array), *own)
         if slots is not None:  # Pages stay whole, since the slots pick the rows.
-            return compress_whole(view, self._options, room, slots[rows])
+            return compress_whole(view, self._options, room, cut_slots(slots, row, rows.stop))
         view.keys = [keys[..., rows, :] for keys in cache.keys]
         if cache.values is not None:
             view.values = [None if each is None else each[..., rows, :] for each in cache.values]

@@ -4,20 +4,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Unpack
 
 from kvcodec import container
 from kvcodec.cache import KVCache
 from kvcodec.codec.coders import coder_for_writing
+from kvcodec.codec.exact import exact_runs
 from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.coding.protocols import Encoder
 from kvcodec.coding.rate import TooFine, finest_within
 from kvcodec.coding.sources import sources_of
 from kvcodec.container import Header, Run
+from kvcodec.container.header import ALIGNMENT
 from kvcodec.container.origin import Origin
 from kvcodec.container.writer import Output
 from kvcodec.runtime.arrays import HostBytes, SlotMap
 from kvcodec.runtime.threads import Progress
+from kvcodec.tkv2 import coder as tkv2
 
 
 class Options(CodingKeywords, total=False):
@@ -43,12 +47,18 @@ class Compression:
         self._coder = coder_for_writing(self._options)
         layout, self._sources = sources_of(cache, slots)
         self._header = self._coder.header(layout, self._options)
+        self._cache, self._exact = cache, cache.exact_layouts()
 
     def max_size(self) -> int:
         header, setting = self._header, self._options.setting
         size = header.front_bytes + self._coder.max_bytes(header)
         if setting.name == "bits" and header.layout.size:
-            return min(size, int(setting.value * header.layout.size / 8))
+            size = min(size, int(setting.value * header.layout.size / 8))
+        whole = self._with_exact(header)
+        if whole.exact_header:
+            # The padding of a header that comes out shorter may hide less of the added text.
+            size += whole.front_bytes - header.front_bytes + ALIGNMENT
+            size += tkv2.max_bytes(whole.exact_header)
         return size
 
     def write(self, out: Output) -> int:
@@ -68,7 +78,13 @@ class Compression:
             size_at, values = partial(self._size_at, encoder), self._header.layout.size
             coarseness = finest_within(size_at, setting.value, values, encoder.knob)
         header, runs = encoder.encode(coarseness)
+        header = self._with_exact(header)
+        runs = chain(runs, exact_runs(self._cache, header, self._options.threads))
         return header, self._reported(header, runs)
+
+    def _with_exact(self, header: Header) -> Header:
+        """Adds the states and exact rows, which no coder or transform of keys and values sees."""
+        return replace(header, exact=self._exact) if self._exact else header
 
     def _size_at(self, encoder: Encoder, coarseness: float) -> float:
         try:

@@ -27,15 +27,18 @@ def new_tensors(
     layout: Layout, device: str
 ) -> "tuple[list[torch.Tensor], list[torch.Tensor | None] | None]":
     """Returns empty keys and values to decode into."""
+    return keys_and_values(layout, lambda array: new_tensor(array.shape, array.dtype, device))
+
+
+def new_tensor(shape: tuple[int, ...], dtype: str, device: str) -> "torch.Tensor":
     import torch
 
     try:
-        return keys_and_values(
-            layout, lambda a: torch.empty(a.shape, dtype=getattr(torch, a.dtype), device=device)
-        )
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
     except RuntimeError:
         raise KVCodecError(
-            f"{layout.nbytes:,} bytes do not fit on {device}; decode fewer tokens or layers"
+            f"the cache's bytes do not fit on {device}, where an array {list(shape)} found no "
+            "room; decode fewer tokens or layers"
         ) from None
 
 
@@ -64,9 +67,27 @@ def places_for(
     else:
         places = np.frombuffer(bytearray(places.tobytes()), PLACE)  # faster than copying records
         places["data"] = addresses
+    if slots is not None and slots.layers:
+        return _with_own_slots(selection, places, outs, slots)
     if slots is not None and slots.highest is not None:
         smallest = int((places["pages"].astype(np.int64) * places["page_size"]).argmin())
         slots.check_within(outs[smallest], arrays[smallest].name)
+    return places
+
+
+def _with_own_slots(
+    selection: Selection, places: Records, outs: list[Any], slots: Slots
+) -> Records:
+    """Points each place at its layer's map. There is one for each selected layer, or for all."""
+    slots.require_layers(len(selection.layers), len(selection.whole.keys))
+    numbers = [array.layer for array in selection.arrays]
+    if len(slots.layers) == len(selection.layers):
+        rank = {layer: index for index, layer in enumerate(selection.layers)}
+        numbers = [rank[layer] for layer in numbers]
+    for array, out, number in zip(selection.arrays, outs, numbers, strict=True):
+        slots.check_within(out, array.name, number)
+    places = places.copy()  # The last accepted ones are kept, and must serve other slots too.
+    places["shift"] += np.array([slots.shift(number) for number in numbers], np.int32)
     return places
 
 
@@ -91,7 +112,7 @@ def _described(device: str, outs: list[Any], slots: Slots | None) -> tuple[list[
     except (TypeError, RuntimeError):
         return [], None
     has_memory = min(addresses) > _MAX_VIEW_OFFSET
-    return addresses, (device, slots and len(slots.array), each) if has_memory else None
+    return addresses, (device, slots and slots.tokens, each) if has_memory else None
 
 
 def refuse_shared(selection: Selection, checksums: Sequence[Records], places: Records) -> None:
@@ -154,7 +175,7 @@ def _place(
     check_destination(out, device, f"the destination of {array.name}")
     if slots is None:
         return _strided(selection, array, out)
-    return _paged(selection, array, out, len(slots.array))
+    return _paged(selection, array, out, slots.tokens)
 
 
 def _strided(selection: Selection, array: ArrayLayout, out: Array) -> Place:

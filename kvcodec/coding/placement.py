@@ -1,12 +1,14 @@
 """Where rows lie: strides, pages, slots and RoPE pairs, in the form that C and CUDA read."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
 
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, whole_number
+from kvcodec.layout import MAX_TOKENS
 from kvcodec.rope import Rope
 from kvcodec.runtime import arrays
 from kvcodec.runtime.arithmetic import ceil_div
@@ -84,15 +86,81 @@ def check_destination(array: Array, device: str, name: str) -> None:
             raise KVCodecError(f"{name} overlaps itself; pass a tensor that is not expanded")
 
 
+def is_for_each_layer(slots: object) -> "TypeGuard[Sequence[Array | Sequence[int]]]":
+    """Tells a list of slot maps from a list of slots."""
+    if not isinstance(slots, list | tuple) or not slots:
+        return False
+    return isinstance(slots[0], list | tuple | range) or getattr(slots[0], "ndim", 0) > 0
+
+
+def each_layers_slots(slots: SlotMap, layers: int) -> Sequence[Array | Sequence[int]]:
+    return slots if is_for_each_layer(slots) else [cast("Array | Sequence[int]", slots)] * layers
+
+
+def cut_slots(slots: SlotMap, t0: int, t1: int) -> SlotMap:
+    """Returns the slots of tokens `[t0, t1)`. Layers that shared a map still do."""
+    if not is_for_each_layer(slots):
+        return slots[t0:t1]
+    cuts = {key: each[t0:t1] for key, each in {id(each): each for each in slots}.items()}
+    return [cuts[id(each)] for each in slots]
+
+
+class LayerSlots(NamedTuple):
+    """Where one layer's map lies among all, and its highest slot."""
+
+    first: int
+    end: int
+    highest: int | None
+
+
 class Slots(NamedTuple):
-    """A slot map on the device that will read it."""
+    """A slot map on the device that will read it.
+
+    If layers have maps of their own, the distinct ones lie back to back. A kernel finds a layer's
+    through the `shift` of its places.
+    """
 
     array: Array  # contiguous int32 or int64
     highest: int | None  # None if it came on the GPU, where the kernel checks it
+    layers: tuple[LayerSlots, ...] = ()  # empty if all layers share the whole map
+
+    @property
+    def tokens(self) -> int:
+        return self.layers[0].end - self.layers[0].first if self.layers else len(self.array)
+
+    def shift(self, layer: int) -> int:
+        return self.layers[layer].first if self.layers else 0
+
+    def of_layer(self, layer: int) -> "Slots":
+        if not self.layers:
+            return self
+        first, end, highest = self.layers[layer]
+        return Slots(self.array[first:end], highest)
+
+    def require_layers(self, *counts: int) -> None:
+        if self.layers and len(self.layers) not in counts:
+            raise KVCodecError(f"there are {len(self.layers)} slot maps for {counts[0]} layers")
 
     @staticmethod
     def on(device: str, slots: SlotMap, *, lowest: int) -> "Slots":
         """Checks a caller's slots. `lowest` is -1 where that may stand for a row to skip."""
+        if not is_for_each_layer(slots):
+            return Slots._flat(device, slots, lowest)
+        distinct = {id(each): each for each in slots}
+        maps = [Slots._flat("cpu", each, lowest) for each in distinct.values()]
+        if len(lengths := {len(each.array) for each in maps}) > 1:
+            raise KVCodecError("the layers' slot maps differ in length")
+        tokens = lengths.pop()
+        whole_number("the length of all distinct slot maps", tokens * len(maps), 0, MAX_TOKENS)
+        placed = {
+            key: LayerSlots(number * tokens, (number + 1) * tokens, each.highest)
+            for number, (key, each) in enumerate(zip(distinct, maps, strict=True))
+        }
+        joined = Slots._flat(device, np.concatenate([each.array for each in maps]), lowest)
+        return joined._replace(layers=tuple(placed[id(each)] for each in slots))
+
+    @staticmethod
+    def _flat(device: str, slots: object, lowest: int) -> "Slots":
         if device != "cpu" and is_tensor(slots) and device_of(slots) == device:
             if slots.ndim != 1 or str(slots.dtype) not in ("torch.int32", "torch.int64"):
                 raise KVCodecError("slots on the GPU must be a flat int32 or int64 tensor")
@@ -114,10 +182,11 @@ class Slots(NamedTuple):
 
         return Slots(torch.tensor(host, device=device), highest)
 
-    def check_within(self, array: Array, name: str) -> None:
-        if self.highest is not None and self.highest >= array.shape[0] * array.shape[2]:
+    def check_within(self, array: Array, name: str, layer: int = 0) -> None:
+        highest = self.layers[layer].highest if self.layers else self.highest
+        if highest is not None and highest >= array.shape[0] * array.shape[2]:
             raise KVCodecError(
-                f"slot {self.highest} is beyond the {array.shape[0]} pages of {array.shape[2]} "
+                f"slot {highest} is beyond the {array.shape[0]} pages of {array.shape[2]} "
                 f"tokens that hold {name}"
             )
 

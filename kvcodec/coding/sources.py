@@ -1,7 +1,7 @@
 """A cache's arrays as the encoders read them."""
 
 import functools
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, SlotMap, as_tensor, device_of
 from kvcodec.runtime.native import checked, lib, pointer
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Survey(NamedTuple):
@@ -31,6 +34,11 @@ class Source(NamedTuple):
     slots: Slots | None
 
     @property
+    def own_slots(self) -> Slots | None:
+        """The slots of its layer alone."""
+        return None if self.slots is None else self.slots.of_layer(self.layout.layer)
+
+    @property
     def sinks(self) -> int:
         """How many of its leading tokens are at the first positions."""
         return max(SINKS - self.layout.start, 0)
@@ -48,16 +56,21 @@ class Source(NamedTuple):
         """Returns the source itself if it is on this device, and otherwise a copy of its rows."""
         if device_of(self.array) == device:
             return self
+        return Source(self.layout, self.dense().to(device), None)
+
+    def dense(self) -> "torch.Tensor":
+        """Returns the array with its tokens in order, which takes a copy if it is a pool."""
         array = as_tensor(self.array)
-        if self.slots is not None:
-            Slots.on("cpu", self.slots.array, lowest=0).check_within(array, self.layout.name)
-            rows, page_size = as_tensor(self.slots.array), array.shape[2]
-            array = array[rows // page_size, :, rows % page_size].transpose(0, 1)
-        return Source(self.layout, array.to(device), None)
+        if (slots := self.own_slots) is None:
+            return array
+        Slots.on("cpu", slots.array, lowest=0).check_within(array, self.layout.name)
+        rows, page_size = as_tensor(slots.array), array.shape[2]
+        return array[rows // page_size, :, rows % page_size].transpose(0, 1)
 
     def unrotated(self) -> Floats:
         """Undoes RoPE, into f32 `[heads, tokens, 2 * pairs]` with the first channels first."""
-        layout, array, slots = self.on_host()
+        host = self.on_host()
+        layout, array, slots = host.layout, host.array, host.own_slots
         pairs = pairs_of(layout.rope, layout.dim)
         place = np.array([place_of(array, paged=slots is not None)], PLACE)
         out = np.empty((layout.heads, layout.tokens, 2 * len(pairs)), np.float32)
@@ -86,11 +99,11 @@ class Source(NamedTuple):
     def _gathered(self, heads: Integers, tokens: Integers) -> Array:
         """Copies rows to the host. The slots were checked when the array was measured."""
         array = self.array if isinstance(self.array, np.ndarray) else self.array.detach()
-        if self.slots is None:
+        if (own := self.own_slots) is None:
             array = array if array.ndim == 4 else array[None]
             outer, heads = np.divmod(heads, array.shape[1])
         else:
-            slots = self.slots.array
+            slots = own.array
             slots = slots if isinstance(slots, np.ndarray) else slots.cpu().numpy()
             outer, tokens = np.divmod(slots[tokens].astype(np.int64), array.shape[2])
         indices = np.stack(np.broadcast_arrays(outer, heads, tokens))
@@ -119,11 +132,13 @@ def sources_of(cache: KVCache, slots: SlotMap | None) -> tuple[Layout, list[Sour
         return layout, [Source(array, cache.array(array), None) for array in layout.arrays]
     # Each device gets the slots once. An array's own `device` is quicker to ask than its name.
     slots_on = functools.cache(lambda device: Slots.on(str(device), slots, lowest=0))
-    layout = cache.layout(len(slots_on(cache.keys[0].device).array))
+    first = slots_on(cache.keys[0].device)
+    first.require_layers(len(cache.keys))
+    layout = cache.layout(first.tokens)
     sources = []
     for array in layout.arrays:
         pages = cache.array(array)
         if (own := slots_on(pages.device)).highest is not None:  # else the kernel checks them
-            own.check_within(pages, array.name)
+            own.check_within(pages, array.name, array.layer)
         sources.append(Source(array, pages, own))
     return layout, sources

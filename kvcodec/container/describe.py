@@ -1,13 +1,14 @@
 """What a .kvc holds, from its header alone."""
 
 import copy
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin
 from kvcodec.container.transforms import MixRecord
-from kvcodec.layout import Form, Ropes, Scales
+from kvcodec.layout import EXACT_ROWS, STATES, Form, Ropes, Scales, Windows
 from kvcodec.rope.rotation import Rope, rope_to_json
 from kvcodec.runtime.arrays import Buffer
 
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 class Info:
     """What `kvcodec.info` returns.
 
-    `keys` and `values` have each layer's shape and dtype. `rope`, `start`, the scales and
-    `metadata` are as in `KVCache`.
+    `keys` and `values` have each layer's shape and dtype. `states` and `exact_rows` have the
+    same by name. `rope`, `start`, `window`, the scales and `metadata` are as in `KVCache`.
     """
 
     version: int
@@ -42,6 +43,9 @@ class Info:
     ratio: float
     bits_per_value: float | None  # None for zero tokens
     mixed: bool = False  # whether its tokens were coded together, by `mix` or by a profile
+    window: Windows = None
+    states: dict[str, Form] = field(default_factory=dict)
+    exact_rows: dict[str, Form] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as plain JSON values."""
@@ -49,7 +53,7 @@ class Info:
 
 
 def plain_fields(record: "DataclassInstance") -> dict[str, Any]:
-    return {field.name: _plain(getattr(record, field.name)) for field in fields(record)}
+    return {each.name: _plain(getattr(record, each.name)) for each in fields(record)}
 
 
 def _plain(value: object) -> object:
@@ -59,6 +63,8 @@ def _plain(value: object) -> object:
         return value.to_json()
     if isinstance(value, Form):
         return {"shape": list(value.shape), "dtype": value.dtype}
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items()}
     return [_plain(entry) for entry in value] if isinstance(value, list | tuple) else value
 
 
@@ -66,7 +72,12 @@ def info(data: Buffer) -> Info:
     """Describes compressed bytes. Checks their header and length, but reads none of the pieces."""
     stored = Container(data)
     header, layout, size = stored.header, stored.header.layout, stored.size
-    raw_size = header.origin.size if header.origin else layout.nbytes
+    raw_size = header.origin.size if header.origin else header.raw_bytes
+    values = layout.size + sum(math.prod(array.shape) for array in header.exact)
+
+    def forms(kind: str) -> dict[str, Form]:
+        return {a.name: Form(a.shape, a.dtype) for a in header.exact if a.kind == kind}
+
     return Info(
         version=stored.version,
         codec=header.codec,
@@ -81,6 +92,8 @@ def info(data: Buffer) -> Info:
         size=size,
         raw_size=raw_size,
         ratio=raw_size / size,
-        bits_per_value=8 * size / layout.size if layout.size else None,
+        bits_per_value=8 * size / values if values else None,
         mixed=isinstance(header.transform, MixRecord),
+        states=forms(STATES),
+        exact_rows=forms(EXACT_ROWS),
     )

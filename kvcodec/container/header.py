@@ -23,7 +23,16 @@ from kvcodec.container.transforms import (
     record_from_json,
 )
 from kvcodec.errors import KVCodecError, UnknownFormatError, brief, positive_number, whole_number
-from kvcodec.layout import MAX_CHANNELS, MAX_TOKENS, ArrayLayout, Layout
+from kvcodec.layout import (
+    EXACT_ROWS,
+    MAX_CHANNELS,
+    MAX_TOKENS,
+    ArrayLayout,
+    Attributes,
+    ExactLayout,
+    Layout,
+)
+from kvcodec.rope.layers import MAX_LAYERS
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.json_limits import parse_json
 
@@ -38,6 +47,8 @@ CHECKED_FROM = 16  # the prefix's checksum covers the front from this byte on
 INDEX_ENTRY_BYTES = 16  # a piece's size and checksum
 EMPTY_TABLE = bytes(16)  # the table piece of an array that has nothing to be decoded with it
 SMALL_ROWS = "small_rows"  # the name of the side pieces that hold those
+EXACT = "exact_arrays"  # the name of the side pieces that hold the states and the exact rows
+_EXACT_PIECE_TOKENS = 1024
 _MAX_VALUES_PER_BYTE = 11_400  # in TKV1, which packs them more densely than TKV2 can
 _KEPT_SELECTIONS = 8  # a server asks for the same few ranges again and again
 
@@ -57,11 +68,36 @@ class Header:
     transform: TransformRecord | None = None
     origin: Origin | None = None
     small_rows: bool = False
+    exact: tuple[ExactLayout, ...] = ()
 
     def __post_init__(self) -> None:
         # This is no limit of KVCache, whose first axis may be a whole pool of pages.
         widest = max(array.heads * array.dim for array in self.layout.arrays)
         whole_number("batch * heads * dim", widest, 1, MAX_CHANNELS)
+        if len({(array.kind, array.name) for array in self.exact}) < len(self.exact):
+            raise KVCodecError("two states, or two arrays of exact rows, have the same name")
+        for array in self.exact:
+            if array.kind == EXACT_ROWS:
+                array.tokens_per_row(self.layout.tokens)
+
+    @cached_property
+    def exact_header(self) -> "Header | None":
+        """Describes the states and exact rows as the coder sees them: as a cache of their own."""
+        if not self.exact:
+            return None
+        forms = tuple(array.coded_form for array in self.exact)
+        layout = Layout(forms, None, Attributes.from_json({}, len(forms)))
+        return Header("tkv2", {"lossless": True}, _EXACT_PIECE_TOKENS, layout)
+
+    @cached_property
+    def row_traits(self) -> list[ExactLayout]:
+        """What the chunks of one cache must have in common in their exact rows."""
+        return [array.row_traits for array in self.exact if array.kind == EXACT_ROWS]
+
+    @property
+    def raw_bytes(self) -> int:
+        """The size of the cache, uncompressed."""
+        return self.layout.nbytes + sum(array.nbytes for array in self.exact)
 
     @property
     def coded(self) -> "Header":
@@ -96,6 +132,8 @@ class Header:
         counts = {SMALL_ROWS: ceil_div(tokens, self.piece_tokens)}
         if self.transform:
             counts |= self.transform.side_pieces(self.layout)
+        if self.exact_header:
+            counts[EXACT] = self.exact_header.piece_count
         bounds = list(accumulate(counts.values(), initial=self.first_pieces[-1]))
         return dict(zip(counts, map(range, bounds, bounds[1:]), strict=True))
 
@@ -114,6 +152,7 @@ class Header:
     def min_piece_bytes(self) -> int:
         """No codec needs less for all pieces: a byte a channel, or more for very many tokens."""
         own = self.transform.min_side_bytes(self.layout) if self.transform else 0
+        own += self.exact_header.min_piece_bytes if self.exact_header else 0
         return own + sum(
             max(array.heads * array.dim, array.size // _MAX_VALUES_PER_BYTE)
             for array in self._coded_arrays
@@ -140,6 +179,8 @@ class Header:
             entries["transform"] = self.transform.to_json()
         if self.small_rows:
             entries["small_rows"] = True
+        if self.exact:
+            entries["exact"] = [array.to_json() for array in self.exact]
         if self.origin:
             entries["origin"] = self.origin.to_json()
         text = json.dumps(entries | {"cache": self.layout.to_json()}, separators=(",", ":"))
@@ -202,14 +243,16 @@ def _header_from(entries: object) -> Header:
             "piece_tokens": piece_tokens,
             "cache": cache,
             **rest,
-        } if rest.keys() <= {"transform", "origin", "small_rows"} and len(setting) == 1:
+        } if rest.keys() <= {"transform", "origin", "small_rows", "exact"} and len(setting) == 1:
             for name, value in setting.items():
                 if (name, value) != ("lossless", True):
                     positive_number(f"the setting {brief(name)}", value)
             piece_tokens = whole_number("piece_tokens", piece_tokens, 1, MAX_TOKENS)
             layout = Layout.from_json(cache)
             transform = record_from_json(rest["transform"], layout) if "transform" in rest else None
-            origin = Origin.from_json(rest["origin"], layout.nbytes) if "origin" in rest else None
+            exact = _exact_from(rest["exact"]) if "exact" in rest else ()
+            raw_bytes = layout.nbytes + sum(array.nbytes for array in exact)
+            origin = Origin.from_json(rest["origin"], raw_bytes) if "origin" in rest else None
             if transform and codec != "tkv2":
                 raise KVCodecError(f"a {transform.kind} goes with codec tkv2 only")
             if isinstance(transform, MixRecord) and piece_tokens != MIXED_TOKENS:
@@ -217,5 +260,15 @@ def _header_from(entries: object) -> Header:
             small_rows = "small_rows" in rest
             if small_rows and not (rest["small_rows"] is True and codec == "tkv1"):
                 raise KVCodecError("small_rows is true or absent, and goes with tkv1")
-            return Header(codec, setting, piece_tokens, layout, transform, origin, small_rows)
+            fields = (codec, setting, piece_tokens, layout, transform, origin, small_rows, exact)
+            header = Header(*fields)
+            _ = header.exact_header  # This refuses exact arrays that are too large for the coder.
+            return header
     raise KVCodecError("its fields are not those of this version; a newer kvcodec may know them")
+
+
+def _exact_from(entries: object) -> tuple[ExactLayout, ...]:
+    if not isinstance(entries, list):
+        raise KVCodecError(f"{brief(entries)} does not list states and exact rows")
+    whole_number("the number of states and exact arrays", len(entries), 1, MAX_LAYERS)
+    return tuple(map(ExactLayout.from_json, entries))

@@ -1,5 +1,6 @@
 """Opens a .kvc. Its bytes are untrusted, so every size is checked before it is used."""
 
+import copy
 from collections.abc import Iterable
 from itertools import accumulate
 
@@ -89,6 +90,15 @@ class Container:
         if verify and checksum(piece.data) != self.checksums[number]:
             raise damaged(f"a piece of {self.header.piece_name(number)} fails its checksum")
         return piece
+
+    def exact(self) -> "Container":
+        """Returns a view of the pieces of the states and exact rows, as a cache of their own."""
+        assert self.header.exact_header is not None
+        inner, numbers = copy.copy(self), self.header.side_pieces[headers.EXACT]
+        own = slice(numbers.start, numbers.stop)
+        inner.header, inner.bounds = self.header.exact_header, self.bounds[own.start : own.stop + 1]
+        inner.sizes, inner.checksums = self.sizes[own], self.checksums[own]
+        return inner
 
     def frame(self) -> Bytes:
         """Checks and returns what is kept of the original file, beside the cache's numbers."""

@@ -141,6 +141,7 @@ class Selection:
             key_scale=of_layers(given.key_scale, layers) if keeps_scales else None,
             value_scale=of_layers(given.value_scale, layers) if keeps_scales else None,
             metadata=given.metadata,
+            window=of_layers(given.window, layers),
         )
         keys = tuple(forms["keys"][layer] for layer in layers)
         values = tuple(forms["values"].get(layer) for layer in layers)
@@ -190,7 +191,7 @@ def require_consecutive(headers: Sequence[Header]) -> None:
         before, own = headers[number - 1].layout, headers[number].layout
         if method(headers[number]) != method(headers[0]):
             raise KVCodecError("the chunks differ in codec or profile; decode them separately")
-        if own.traits != before.traits:
+        if own.traits != before.traits or headers[number].row_traits != headers[0].row_traits:
             raise KVCodecError(f"chunk {number} differs from chunk 0 in shape, dtype or scale")
         if own.starts != before.ends:
             start, end = next(p for p in zip(own.starts, before.ends, strict=True) if ne(*p))

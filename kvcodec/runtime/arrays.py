@@ -2,7 +2,7 @@
 
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -25,11 +25,15 @@ Words: TypeAlias = npt.NDArray[np.uint32]
 Records: TypeAlias = npt.NDArray[Any]  # structs that C and CUDA read
 HostBytes: TypeAlias = bytes | bytearray | memoryview | Bytes
 Buffer: TypeAlias = HostBytes | mmap.mmap | Array  # holds compressed bytes, perhaps on a GPU
-SlotMap: TypeAlias = Array | Sequence[int]  # for each token, its row in a pool of pages
+# For each token, its row in a pool of pages; or a list with one such map for each layer.
+SlotMap: TypeAlias = Array | Sequence[int] | Sequence[Array | Sequence[int]]
 
 # Bytes per element, in the order of the enum in gpu/common/place.h.
 ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 DTYPE_CODES = {name: code for code, name in enumerate(ITEM_SIZES)}
+# The types that can be stored without loss. Those that are not above are coded as bytes.
+EXACT_ITEM_SIZES = ITEM_SIZES | {"float64": 8, "int64": 8, "int32": 4, "int16": 2, "int8": 1}
+EXACT_ITEM_SIZES |= {"uint8": 1, "bool": 1}
 _ALIASES = {
     "f32": "float32",
     "fp32": "float32",
@@ -50,15 +54,15 @@ def is_array(array: object) -> TypeIs[Array]:
     return isinstance(array, np.ndarray) or is_tensor(array)
 
 
-def dtype_name(dtype: object) -> str:
-    """Returns the key in ITEM_SIZES for a torch or NumPy dtype, or for a name such as "bf16"."""
+def dtype_name(dtype: object, known: Mapping[str, int] = ITEM_SIZES) -> str:
+    """Returns the key in `known` for a torch or NumPy dtype, or for a name such as "bf16"."""
     if isinstance(dtype, np.dtype):
         name = dtype.name
     else:
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     name = _ALIASES.get(name, name)
-    if name not in ITEM_SIZES:
-        raise KVCodecError(f"dtype {brief(name)} is not supported; use {', '.join(ITEM_SIZES)}")
+    if name not in known:
+        raise KVCodecError(f"dtype {brief(name)} is not supported; use {', '.join(known)}")
     return name
 
 
@@ -110,7 +114,7 @@ def as_tensor(array: Array) -> "torch.Tensor":
     native = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
     # By way of integers, since torch does not know NumPy's bf16 and fp8 extension types.
     bits = torch.from_numpy(native.view(f"i{array.itemsize}"))
-    return bits.view(getattr(torch, dtype_name(array.dtype)))
+    return bits.view(getattr(torch, dtype_name(array.dtype, EXACT_ITEM_SIZES)))
 
 
 def from_bf16(bits: Halves) -> Floats:

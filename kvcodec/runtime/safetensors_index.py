@@ -4,7 +4,7 @@ import math
 from typing import BinaryIO, NamedTuple
 
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.runtime.arrays import ITEM_SIZES, Bytes
+from kvcodec.runtime.arrays import EXACT_ITEM_SIZES, Bytes
 from kvcodec.runtime.inputs import (
     MAX_AXES,
     MAX_INDEX_BYTES,
@@ -25,8 +25,12 @@ DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "I32": "int32",
     "I64": "int64",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
 }
-DTYPE_SIZES = ITEM_SIZES | {"float64": 8, "int32": 4, "int64": 8}
+DTYPE_SIZES = EXACT_ITEM_SIZES
 LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
 
 

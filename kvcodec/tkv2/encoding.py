@@ -117,6 +117,8 @@ class EncodingWork:
         paged = self.slots is not None
         self.places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
         self.places["gain"] = [array.scale or 1 for array in arrays]
+        if self.slots is not None and self.slots.layers:
+            self.places["shift"] = [self.slots.shift(array.layer) for array in arrays]
         self.table_jobs = np.flatnonzero(self.jobs.numbers == 0)  # one for each array
         heads, quads = spans.table["heads"], ceil_div(spans.table["dim"], QUAD)
         lanes, parts, owners = heads * quads, row_parts(quads), self.jobs.spans

@@ -45,7 +45,7 @@ LATER = {
     "the .kvc's version": with_kvc_version,
     "a codec": with_header(lambda header: header.update(codec="tkv9")),
     "a field": with_header(lambda header: header.update(dictionary=1)),
-    "a field of the cache": with_header(lambda header: header["cache"].update(window=8)),
+    "a field of the cache": with_header(lambda header: header["cache"].update(colour=8)),
     "a field of the RoPE": with_header(lambda header: header["cache"]["rope"].update(axes=3)),
     "a dtype": with_header(lambda header: header["cache"]["keys"][0].update(dtype="float4")),
 }
