@@ -118,7 +118,9 @@ def main(rounds):
         room = max(map(len, entries.values())) + 4096  # Bare readers receive the framing too.
         buffers = [np.empty(room, np.uint8) for _ in range(most)]
         tier = open_tier(server.url, None, TIMEOUT)
-        tiers = stack.enter_context(contextlib.closing(TierStack([tier], TIMEOUT, QUEUE_BYTES)))
+        tiers = stack.enter_context(
+            contextlib.closing(TierStack([tier], TIMEOUT, QUEUE_BYTES, 256))
+        )
 
         def shares(count):
             return [{name: entries[name] for name in names[i::count]} for i in range(count)]

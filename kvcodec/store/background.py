@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime.arrays import is_tensor
+from kvcodec.runtime.arrays import is_array, is_tensor
+from kvcodec.runtime.picked import PickedRows
 from kvcodec.store.save_queue import Job, SaveQueue
 from kvcodec.store.statistics import log
 
@@ -54,6 +55,9 @@ def snapshot(argument: T) -> T:
         return cache
     if isinstance(argument, list | tuple) and set(map(type, argument)) <= {int, bytes}:
         return copy.copy(argument)  # A deep copy of a prompt would take milliseconds.
+    if isinstance(argument, list) and argument and all(map(is_array, argument)):
+        copies = {key: snapshot(each) for key, each in {id(x): x for x in argument}.items()}
+        return [copies[id(each)] for each in argument]  # type: ignore[return-value]
     try:
         return copy.deepcopy(argument)
     except (TypeError, RuntimeError):  # `put` will refuse it.
@@ -62,9 +66,15 @@ def snapshot(argument: T) -> T:
 
 def gpus_of(cache: object, *others: object) -> "list[torch.device]":
     """Lists the GPUs that hold any of these tensors. The arguments are not yet checked."""
-    layers = [cache.keys, cache.values] if isinstance(cache, KVCache) else []
+    layers: list[object] = []
+    if isinstance(cache, KVCache):
+        named = (each for each in (cache.states, cache.exact_rows) if isinstance(each, dict))
+        layers = [cache.keys, cache.values, *(list(each.values()) for each in named)]
+    layers += others  # Slots may be a list of tensors.
     arrays = [*(array for kind in layers if isinstance(kind, list) for array in kind), *others]
-    devices = {array.device for array in arrays if is_tensor(array)}
+    devices = {
+        array.device for array in arrays if is_tensor(array) or isinstance(array, PickedRows)
+    }
     return [device for device in devices if device.type == "cuda"]
 
 

@@ -4,30 +4,33 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Generic, Self, TypeAlias, Unpack
 
 from typing_extensions import TypeVar
 
-from kvcodec.cache import KVCache, require_cache
+from kvcodec.cache import ExactArray, KVCache, require_cache
 from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.errors import KVCodecError, brief, positive_number, token_range, whole_number
-from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Array, SlotMap, device_of, resolve_device
 from kvcodec.runtime.paths import StrPath
 from kvcodec.store.background import Background, PendingPut, gpus_of, snapshot
+from kvcodec.store.cutting import Chunker
+from kvcodec.store.groups import Groups
 from kvcodec.store.keys import CHUNK, Chain, label, root_hash
-from kvcodec.store.loading import Destinations, Fill, NewTensors, Restored, decode_leading, groups
+from kvcodec.store.loading import Destinations, Restored
+from kvcodec.store.needs import Needs
 from kvcodec.store.profile_keeper import keepers_for
-from kvcodec.store.saving import Chunker, Inventory
+from kvcodec.store.reading import PrefixReader
+from kvcodec.store.restoring import CallersTensors
+from kvcodec.store.saving import Inventory
 from kvcodec.store.stack import TierStack
 from kvcodec.store.statistics import Statistics, log
 from kvcodec.store.tiers import open_tier
-from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.units import byte_count
 from kvcodec.store.warm_up import rehearse
-from kvcodec.store.windows import Windows, has_wrapped
+from kvcodec.store.windows import Windows, has_undeclared_windows
 from kvcodec.store.writing import TierWriter
 
 # What a call names its prefix by. A subclass that overrides `_chain` may choose another type.
@@ -67,6 +70,7 @@ class ChunkStore(Generic[K]):
         queue_bytes: int | str = 1 << 30,
         gpu_bytes: int | str = 1 << 30,
         options: CodingOptions | None = None,
+        has_states: bool = False,
         **keywords: Unpack[CodingKeywords],
     ) -> None:
         if namespace is None or (isinstance(namespace, str | bytes) and not namespace):
@@ -76,14 +80,14 @@ class ChunkStore(Generic[K]):
             raise KVCodecError(f"a store has no option {brief(name)}")
         self.options = CodingOptions.of(options, **keywords)
         self._root = root_hash(namespace, self.chunk_tokens, self.options)
-        self._shard = label("the shard", shard)
+        self._shard, self._has_states = label("the shard", shard), bool(has_states)
         budget = None if max_bytes is None else byte_count("max_bytes", max_bytes)
         timeout = min(positive_number("timeout", timeout), _MAX_TIMEOUT)
         queue_bytes = byte_count("queue_bytes", queue_bytes)
         self._gpu_bytes = byte_count("gpu_bytes", gpu_bytes)
         urls = url if isinstance(url, list | tuple) and url else [url]
         tiers = [open_tier(each, budget, timeout) for each in urls]
-        self._stack = TierStack(tiers, timeout, queue_bytes)
+        self._stack = TierStack(tiers, timeout, queue_bytes, self.chunk_tokens)
         self._writer, self._background = TierWriter(self._stack), Background()
         self._keepers = keepers_for(self.options.profile, self._stack)
         self._pid, self._closed = os.getpid(), False
@@ -101,8 +105,7 @@ class ChunkStore(Generic[K]):
 
         Returns how many tokens were compressed. The tensors may be reused from then on.
         """
-        with self._call("put", hashes, salt) as chain:
-            return self._save(chain, cache, slots, may_wait=True)
+        return self._put(hashes, cache, salt, slots, tail=False)
 
     def put_async(
         self, hashes: K, /, cache: KVCache, *, salt: object = None, slots: SlotMap | None = None
@@ -112,10 +115,20 @@ class ChunkStore(Generic[K]):
         The save follows the work that is queued on the current CUDA stream. Leave the cache's rows
         alone until the result's `done()` is true. Its `wait()` returns or raises what `put` would.
         """
+        return self._put_async(hashes, cache, salt, slots, tail=False)
 
+    def _put(
+        self, hashes: K, cache: KVCache, salt: object, slots: SlotMap | None, *, tail: bool
+    ) -> int:
+        with self._call("put", hashes, salt) as chain:
+            return self._save(chain, cache, slots, tail=tail, may_wait=True)
+
+    def _put_async(
+        self, hashes: K, cache: KVCache, salt: object, slots: SlotMap | None, *, tail: bool
+    ) -> PendingPut:
         def put() -> int:
             started = time.perf_counter()
-            tokens = self._save(self._chain(hashes, salt), cache, slots, may_wait=False)
+            tokens = self._save(self._chain(hashes, salt), cache, slots, tail=tail, may_wait=False)
             self._stack.counters.add_call("put", time.perf_counter() - started)
             return tokens
 
@@ -124,18 +137,27 @@ class ChunkStore(Generic[K]):
             cache = snapshot(cache)
             return self._background.submit(put, gpus_of(cache, hashes, slots))
 
-    def _save(self, chain: Chain, cache: KVCache, slots: SlotMap | None, may_wait: bool) -> int:
+    def _save(
+        self, chain: Chain, cache: KVCache, slots: SlotMap | None, *, tail: bool, may_wait: bool
+    ) -> int:
         chunker = Chunker(cache, slots, chain, self.options, self._stack)
-        if has_wrapped(cache) and slots is None:
-            inventory = self._windows(chain, self._shard).inventory(chunker)
-        else:
-            keys, layout = chain.keys(CHUNK, self._shard), chunker.layout
-            needed = chunker.needed(keys, start=layout.start, layers=None)
+        layout = chunker.layout
+        groups = Groups.of(cache, layout.tokens, self.chunk_tokens, has_states=self._has_states)
+        if has_undeclared_windows(cache) and slots is None and not groups.has_states:
+            inventory = Windows(self._writer, self.options, chain, self._shard).inventory(chunker)
+        elif groups.is_plain and not tail:
+            keys = chain.keys(CHUNK, self._shard)
+            needed = chunker.needed(keys, start=max(layout.starts), layers=None)
             prefix_bytes = layout.nbytes * chain.tokens // max(layout.tokens, 1)
             inventory = Inventory(self._writer, needed, prefix_bytes)
+        elif chain.tokens:
+            given = (self._writer, self.options, chain, self._shard, chunker, groups)
+            inventory = Needs(*given, tail=tail).inventory()
+        else:
+            return 0
         device = resolve_device(device_of(cache.keys[0]))
-        if chain.chunks:  # This comes first, as a save that fails halfway leaves entries too.
-            self._keep_profile()
+        if chain.chunks or tail or not groups.is_plain:
+            self._keep_profile()  # It comes first, as a save that fails halfway leaves entries too.
         return inventory.complete(device, self._gpu_bytes, may_wait=may_wait)
 
     def _keep_profile(self) -> None:
@@ -159,9 +181,9 @@ class ChunkStore(Generic[K]):
     def lookup(
         self, hashes: K, /, *, salt: object = None, end: int | None = None, shards: Shards = None
     ) -> int:
-        """Returns how many leading tokens are stored, up to `end`.
+        """Returns the length of the longest hit, up to `end`.
 
-        With `shards`, it counts the tokens that all of those shards have. Chunks are not read or
+        With `shards`, it is the longest that all of those shards have. Chunks are not read or
         checked, so a load may still give fewer.
         """
         with self._call("lookup", hashes, salt) as chain:
@@ -169,16 +191,16 @@ class ChunkStore(Generic[K]):
             if shards is not None and not (isinstance(shards, list | tuple | range) and shards):
                 raise KVCodecError("shards must be a list of at least one shard")
             labels = [self._shard] if shards is None else [label("a shard", s) for s in shards]
-            chunks = ceil_div(end, self.chunk_tokens)
-            by_shard = [chain.keys(CHUNK, shard, 0, chunks) for shard in labels]
-            keys = [key for chunk in zip(*by_shard, strict=True) for key in chunk]
-            stored = min(self._stack.count_leading(keys) // len(labels) * self.chunk_tokens, end)
-            first, *others = windows = [self._windows(chain, shard) for shard in labels]
-            for length in first.lengths(stored, end):
-                everywhere = all(length in w.lengths(length - 1, length) for w in others)
-                if everywhere and all(w.is_complete(length) for w in windows):
-                    return length
-            return stored
+            return self._reader(chain, 0, end).lookup(labels)
+
+    def branch_point(self, hashes: K, /, *, salt: object = None, end: int | None = None) -> int:
+        """Returns how many leading tokens, in whole chunks, some stored prefix has in common.
+
+        For a model with states, a hit may be shorter. States that are put at this length then serve
+        the next prompt that branches off here.
+        """
+        with self._call("lookup", hashes, salt) as chain:
+            return self._reader(chain, *token_range(0, end, chain.tokens)).branch_point(self._shard)
 
     def get(
         self, hashes: K, /, *, salt: object = None, device: object = "cpu", end: int | None = None
@@ -187,14 +209,8 @@ class ChunkStore(Generic[K]):
         with self._call("get", hashes, salt) as chain:
             device = resolve_device(device)
             _, end = token_range(0, end, chain.tokens)
-            tensors = NewTensors(device, self.options, self._gpu_bytes)
-            cache = tensors.first(reached := self._load(chain, 0, end, device, tensors.fill))
-            windows = self._windows(chain, self._shard)
-            for length in windows.lengths(reached, end):
-                if restored := windows.restore(length, device):
-                    cache, reached = restored, length
-                    break
-            self._count_load(chain, 0, reached, end)
+            cache, reached = self._reader(chain, 0, end).get(self._shard, device)
+            self._note_load(chain, 0, reached, end)
             return cache
 
     def get_into(
@@ -208,58 +224,34 @@ class ChunkStore(Generic[K]):
         salt: object = None,
         start: int = 0,
         end: int | None = None,
+        states: Mapping[str, ExactArray] | None = None,
+        exact_rows: Mapping[str, ExactArray] | None = None,
     ) -> int:
         """Restores the stored tokens of `[start, end)` into the caller's `keys` and `values`.
 
         Token `t` goes to row `t`, or to `slots[t]`. Returns how many were restored: the caller
-        must compute those from `start` plus that number on. Wrapped windows come only from `get`.
+        must compute those from `start` plus that number on. A layer with a window gets only the
+        chunks that its window reaches into. A cache with `states` or `exact_rows` needs a tensor
+        for each, the latter with rows from position 0 on.
         """
         with self._call("get", hashes, salt) as chain:
             start, end = token_range(start, end, chain.tokens)
-            destinations = Destinations(keys, values, slots)
-            fill = partial(destinations.fill, options=self.options, gpu_bytes=self._gpu_bytes)
-            reached = self._load(chain, start, end, destinations.device, fill)
-            self._count_load(chain, start, reached, end)
+            tensors = CallersTensors(Destinations(keys, values, slots), states, exact_rows)
+            reached = self._reader(chain, start, end).get_into(self._shard, tensors)
+            self._note_load(chain, start, reached, end)
             return reached - start
 
-    def _load(self, chain: Chain, start: int, end: int, device: str, fill: Fill) -> int:
-        """Has the chunks of `[start, end)` decoded as they arrive, up to the first miss.
+    def _reader(self, chain: Chain, start: int, end: int) -> PrefixReader:
+        return PrefixReader(self._writer, self.options, self._gpu_bytes, chain, start, end)
 
-        Returns the position that was reached.
-        """
-        stack, size, first = self._stack, self.chunk_tokens, start // self.chunk_tokens
-        keys = chain.keys(CHUNK, self._shard, 0, ceil_div(end, size))
-        if start == end or not (held := stack.count_leading(keys[first:])):
-            return start
-        if device != "cpu":
-            stack.pool.pin(device)
-        keys, done, last = keys[: first + held], first, None
-        use, gpu_bytes = PrefixUse(keys), None if device == "cpu" else self._gpu_bytes
-        decode = partial(fill, start=start, end=min(end, len(keys) * size))
-        with contextlib.closing(stack.fetch(keys[first:])) as fetched:
-            for group in groups(fetched, first, self.options, gpu_bytes):
-                count = len(group)
-                decode_leading(stack, group, done * size, size, decode, after=last)
-                self._writer.record_hits(group, use)  # Those that cannot serve have been dropped.
-                done += len(group)
-                if len(group) < count:
-                    break
-                last = group[-1].entry.container
-                group.clear()  # The next reads can have its buffers.
-        if done > first:
-            self._writer.refresh(use, keys[first:done], verified={})
-            self._keep_profile()
-        return max(min(done * size, end), start)
-
-    def _count_load(self, chain: Chain, start: int, reached: int, end: int) -> None:
+    def _note_load(self, chain: Chain, start: int, reached: int, end: int) -> None:
         hit, short = reached > start, reached < min(chain.chunks * self.chunk_tokens, end)
         tokens = {"tokens_asked": end - start, "tokens_restored": reached - start}
         self._stack.counters.add(hits=int(hit), misses=int(not hit), missing=int(short), **tokens)
+        if hit:
+            self._keep_profile()
         if short:
             log.info("the chunk at token %d of %d is missing or evicted", reached, end)
-
-    def _windows(self, chain: Chain, shard: bytes) -> Windows:
-        return Windows(self._writer, self.options, chain, shard)
 
     @contextlib.contextmanager
     def _call(self, name: str, hashes: K, salt: object) -> Iterator[Chain]:

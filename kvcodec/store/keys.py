@@ -14,8 +14,14 @@ from kvcodec.store.entry import VERSION
 # Each hash's input starts with a tag, so that hashes of different kinds cannot be equal.
 CHUNK = b"c"  # The entry holds all layers of a chunk.
 PART = b"p"  # It holds a chunk's layers without a sliding window, once the others have wrapped.
-WINDOW = b"w"  # It holds what the parts lack for continuing from one length.
-MARK = b"m"  # It is empty, and says that some window ends in this chunk.
+EDGE = b"e"  # It holds a chunk in which sliding windows begin.
+TAIL = b"t"  # It holds the last tokens before some length that is not a chunk's end.
+STATE = b"s"  # It holds the states at some length.
+TAIL_MARK = b"n"  # It is empty, and says that some tail or state ends inside this chunk.
+DESCRIPTION = b"g"  # It describes the layer groups.
+WINDOW = b"w"  # It holds what parts lack for going on from one length, if no window was declared.
+MARK = b"m"  # It is empty, and says that some such window ends in this chunk.
+_BEFORE_THEIR_CHUNK = (MARK, TAIL_MARK, DESCRIPTION)  # Their keys omit their own chunk's tokens.
 _TOKEN_LINK = b"l"  # The link adds a chunk's token ids to the chain.
 _HASH_LINK = b"h"  # The link adds the caller's own hash of a chunk.
 
@@ -66,7 +72,7 @@ class Chain:
         names: for each whole chunk, the bytes that identify it.
         size: the tokens in a chunk.
         ids: all the token ids, if `names` are made of them, or else None. A chain without ids can
-            name windows only at chunk boundaries.
+            name lengths only at chunk boundaries.
 
     Attributes:
         chunks: the number of whole chunks.
@@ -87,13 +93,13 @@ class Chain:
         self, kind: bytes, shard: bytes, first: int = 0, end: int | None = None
     ) -> list[bytes]:
         """Returns the keys of one kind for chunks `[first, end)`, as far as the prefix goes."""
-        links = self._links if kind == MARK else self._links[1:]  # A mark omits its own chunk.
+        links = self._links if kind in _BEFORE_THEIR_CHUNK else self._links[1:]
         return [_digest(kind + link + shard) for link in links[first:end]]
 
-    def window_keys(self, shard: bytes, chunks: int) -> dict[int, bytes]:
-        """Maps each length that has exactly `chunks` whole chunks to the key of its window."""
+    def keys_by_length(self, kind: bytes, shard: bytes, chunks: int) -> dict[int, bytes]:
+        """Maps each length that has exactly `chunks` whole chunks to its key of one kind."""
         boundary = chunks * self.chunk_tokens
-        state = hashlib.sha256(WINDOW + self._links[chunks] + shard)
+        state = hashlib.sha256(kind + self._links[chunks] + shard)
         keys = {boundary: state.digest()}
         if self.ids is not None:
             for length in range(boundary + 1, min(boundary + self.chunk_tokens, self.tokens + 1)):

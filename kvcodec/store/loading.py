@@ -12,6 +12,7 @@ from kvcodec.cache import KVCache
 from kvcodec.codec.coders import coder_for_reading
 from kvcodec.coding.destinations import new_tensors
 from kvcodec.coding.options import CodingOptions
+from kvcodec.coding.placement import cut_slots, is_for_each_layer
 from kvcodec.container import Container
 from kvcodec.container.selection import Selection, require_consecutive
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
@@ -167,19 +168,29 @@ def _can_follow(earlier: Container, later: Container) -> bool:
     return True
 
 
+class Target(NamedTuple):
+    """The arguments with which `decompress_into` puts some tokens in their places."""
+
+    keys: Sequence[Array]
+    values: Sequence[Array | None] | None
+    slots: SlotMap | None
+
+
 class Destinations:
     """Token `t` belongs in row `t` of each tensor, or with `slots` in slot `slots[t]`."""
 
     def __init__(
         self, keys: Sequence[Array], values: Sequence[Array | None] | None, slots: SlotMap | None
     ) -> None:
-        self._slots = None if slots is None else flat_slots(slots)
         self._keys = list(keys) if _is_iterable(keys) else []
         if not self._keys or not all(map(is_array, self._keys)):
             raise KVCodecError("keys must be a list of tensors, one for each layer")
         if values is not None and not _is_iterable(values):
             raise KVCodecError("values must be a list of tensors, one for each layer")
         self._values = None if values is None else list(values)
+        self._slots, self._slot_count = None, 0
+        if slots is not None:
+            self._slots, self._slot_count = checked_slots(slots, len(self._keys))
         self.device = resolve_device(device_of(self._keys[0]))
 
     def fill(
@@ -188,20 +199,32 @@ class Destinations:
         """Decodes what consecutive chunks have of positions `[start, end)`."""
         layout = chunks[0].header.layout
         t0, t1 = max(layout.start, start), min(layout.start + len(chunks) * layout.tokens, end)
-        keys, values, slots = self._keys, self._values, self._slots
-        if slots is None:
-            values = values and [None if each is None else _rows(each, t0, t1) for each in values]
-            keys = [_rows(each, t0, t1) for each in keys]
-        elif len(slots) >= t1:
-            slots = slots[t0:t1]
-        else:
-            raise KVCodecError(
-                f"there are {len(slots)} slots, but {t1} tokens are stored; slots count "
-                "from the first token, and end= takes fewer"
-            )
+        keys, values, slots = self.at(t0, t1)
         tokens, keywords = (t0 - layout.start, t1 - layout.start), decode_keywords(options)
         keywords["gpu_bytes"] = gpu_bytes
         codec.decompress_into(chunks, keys, values, slots=slots, tokens=tokens, **keywords)
+
+    @property
+    def layers(self) -> int:
+        return len(self._keys)
+
+    def at(self, t0: int, t1: int, layers: Sequence[int] | None = None) -> Target:
+        """Returns where positions `[t0, t1)` go, for some layers or for all."""
+        keys, values, slots = self._keys, self._values, self._slots
+        if layers is not None:
+            if values is not None and len(values) != len(keys):
+                raise KVCodecError(f"values must be a list of {len(keys)} tensors, as keys is")
+            keys, values = [keys[n] for n in layers], values and [values[n] for n in layers]
+            slots = [slots[n] for n in layers] if is_for_each_layer(slots) else slots
+        if slots is None:
+            values = values and [None if each is None else _rows(each, t0, t1) for each in values]
+            return Target([_rows(each, t0, t1) for each in keys], values, None)
+        if self._slot_count < t1:
+            raise KVCodecError(
+                f"there are {self._slot_count} slots, but {t1} tokens are stored; slots count "
+                "from the first token, and end= takes fewer"
+            )
+        return Target(keys, values, cut_slots(slots, t0, t1))
 
 
 class NewTensors:
@@ -257,8 +280,21 @@ def _rows(array: Array, t0: int, t1: int) -> Array:
     return array[..., t0:t1, :]
 
 
-def flat_slots(slots: SlotMap) -> Array:
-    """Returns slots as an array that can be cut into chunks. The codec checks their values."""
+def checked_slots(slots: SlotMap, layers: int) -> tuple[SlotMap, int]:
+    """Returns slots as arrays that can be cut into chunks, and the number of their tokens.
+
+    The codec checks their values.
+    """
+    if not is_for_each_layer(slots):
+        return (flat := _flat_slots(slots)), len(flat)
+    maps = {key: _flat_slots(each) for key, each in {id(each): each for each in slots}.items()}
+    lengths = set(map(len, maps.values()))
+    if len(slots) != layers or len(lengths) > 1:
+        raise KVCodecError(f"slots must be one flat array, or {layers} that are equally long")
+    return [maps[id(each)] for each in slots], lengths.pop()
+
+
+def _flat_slots(slots: SlotMap) -> Array:
     with contextlib.suppress(TypeError, ValueError):
         if (array := slots if is_array(slots) else np.asarray(slots)).ndim == 1:
             return array

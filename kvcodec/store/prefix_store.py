@@ -3,12 +3,12 @@
 import contextlib
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
-from kvcodec.cache import KVCache
+from kvcodec.cache import ExactArray, KVCache
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import Array, Integers, SlotMap, is_tensor
 from kvcodec.store.background import PendingPut
@@ -36,6 +36,8 @@ class PrefixStore(ChunkStore[Ids]):
         gpu_bytes: about the most GPU memory that one save or one load takes, beside the cache.
         options: how chunks are compressed. The default is lossy. The fields of a `CodingOptions`,
             such as `error=0.1` or `lossless=True`, may be given as keywords instead.
+        has_states: says that the model has states even where a cache that is put has none. Such a
+            cache then only adds its chunks, and no hit ends there.
 
     `namespace`, `shard` and a call's `salt` are text, bytes, numbers, or lists and dicts of those.
     A `salt` stands for whatever else changes a cache or must not share it, such as an adapter.
@@ -49,37 +51,60 @@ class PrefixStore(ChunkStore[Ids]):
     # These methods only give ChunkStore's the names and the help that fit token ids.
 
     def put(
-        self, token_ids: Ids, cache: KVCache, *, salt: object = None, slots: SlotMap | None = None
+        self,
+        token_ids: Ids,
+        cache: KVCache,
+        *,
+        salt: object = None,
+        slots: SlotMap | None = None,
+        tail: bool = False,
     ) -> int:
         """Compresses the whole chunks that are missing or damaged, and queues them for writing.
 
         The cache holds positions `[cache.start, len(token_ids))`. With `slots`, its arrays are
-        pools of pages, and `slots` has a row for each of those positions. If `start` is a list, the
-        layers that start after 0 are sliding windows that have wrapped.
+        pools of pages, and `slots` has a row for each of those positions. It may be a list with one
+        such map for each layer, in which -1 stands for a token that has left the layer's window.
+
+        With `tail`, the tokens after the last whole chunk are stored too. They always are if the
+        cache has states, or windows that have slid past what the last chunk's end needs.
 
         Returns how many tokens were compressed. The tensors may be reused from then on.
         """
-        return super().put(token_ids, cache, salt=salt, slots=slots)
+        return self._put(token_ids, cache, salt, slots, tail=tail)
 
     def put_async(
-        self, token_ids: Ids, cache: KVCache, *, salt: object = None, slots: SlotMap | None = None
+        self,
+        token_ids: Ids,
+        cache: KVCache,
+        *,
+        salt: object = None,
+        slots: SlotMap | None = None,
+        tail: bool = False,
     ) -> PendingPut:
         """Does what `put` does, but in the background, and returns at once.
 
         The save follows the work that is queued on the current CUDA stream. Leave the cache's rows
         alone until the result's `done()` is true. Its `wait()` returns or raises what `put` would.
         """
-        return super().put_async(token_ids, cache, salt=salt, slots=slots)
+        return self._put_async(token_ids, cache, salt, slots, tail=tail)
 
     def lookup(
         self, token_ids: Ids, *, salt: object = None, end: int | None = None, shards: Shards = None
     ) -> int:
-        """Returns how many leading tokens are stored, up to `end`.
+        """Returns the length of the longest hit, up to `end`.
 
-        With `shards`, it counts the tokens that all of those shards have. Chunks are not read or
+        With `shards`, it is the longest that all of those shards have. Chunks are not read or
         checked, so a load may still give fewer.
         """
         return super().lookup(token_ids, salt=salt, end=end, shards=shards)
+
+    def branch_point(self, token_ids: Ids, *, salt: object = None, end: int | None = None) -> int:
+        """Returns how many leading tokens, in whole chunks, some stored prompt has in common.
+
+        For a model with states, a hit may be shorter. States that are put at this length then serve
+        the next prompt that branches off here.
+        """
+        return super().branch_point(token_ids, salt=salt, end=end)
 
     def get(
         self, token_ids: Ids, *, salt: object = None, device: object = "cpu", end: int | None = None
@@ -97,14 +122,26 @@ class PrefixStore(ChunkStore[Ids]):
         salt: object = None,
         start: int = 0,
         end: int | None = None,
+        states: Mapping[str, ExactArray] | None = None,
+        exact_rows: Mapping[str, ExactArray] | None = None,
     ) -> int:
         """Restores the stored tokens of `[start, end)` into the caller's tensors.
 
         Token `t` goes to row `t`, or to `slots[t]`. Returns how many were restored: the caller
-        must compute those from `start` plus that number on. Wrapped windows come only from `get`.
+        must compute those from `start` plus that number on. A layer with a window gets only the
+        chunks that its window reaches into. A cache with `states` or `exact_rows` needs a tensor
+        for each, the latter with rows from position 0 on.
         """
         return super().get_into(
-            token_ids, keys, values, slots=slots, salt=salt, start=start, end=end
+            token_ids,
+            keys,
+            values,
+            slots=slots,
+            salt=salt,
+            start=start,
+            end=end,
+            states=states,
+            exact_rows=exact_rows,
         )
 
 

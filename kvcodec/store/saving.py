@@ -1,25 +1,19 @@
-"""Cuts a cache into chunks, and writes those that a prefix needs in order to be whole."""
+"""Finds out which of the entries that a prefix needs are missing, and writes those."""
 
 import contextlib
-import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
-from kvcodec.cache import KVCache, require_cache
-from kvcodec.codec.chunks import ChunkCompression, Room
-from kvcodec.coding.options import CodingOptions
+from kvcodec.codec.chunks import Room
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError
-from kvcodec.rope.layers import of_layers
-from kvcodec.runtime.arrays import SlotMap
 from kvcodec.store.entry import HEADER_BYTES, Entry, EntryHeader
 from kvcodec.store.guard import GuardedTier
-from kvcodec.store.keys import Chain
-from kvcodec.store.loading import Signature, chunk_in, flat_slots, signature_of
-from kvcodec.store.stack import Fetched, TierStack
+from kvcodec.store.loading import Signature, signature_of
+from kvcodec.store.stack import Fetched
 from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.writing import Backlog, TierWriter
 
@@ -38,78 +32,21 @@ class Needed(NamedTuple):
         encode: makes the entry, together with others that have the same `encode`. It is None if
             the cache lacks the entry's rows.
         open: returns a stored entry's .kvc, and raises if that is not what the key stands for.
-        signature: what that .kvc's signature should be. A mark has neither this nor `open`.
+        signature: what that .kvc's signature should be, if it has keys and values.
+        suffices: tells whether a stored entry holds enough, where its key does not settle that.
+            One that does not is replaced.
     """
 
     key: bytes
     encode: Encode | None
     open: Callable[[Entry], Container] | None = None
     signature: Signature | None = None
+    suffices: Callable[[Entry], bool] | None = None
 
 
-class Chunker:
-    """Cuts the cache that a `put` was given into chunks, and compresses them.
-
-    It refuses a cache that is not a single sequence that ends where the `chain` does.
-    """
-
-    def __init__(
-        self,
-        cache: KVCache,
-        slots: SlotMap | None,
-        chain: Chain,
-        options: CodingOptions,
-        stack: TierStack,
-    ) -> None:
-        self._known_headers = stack.headers
-        self._slots = None if slots is None else flat_slots(slots)
-        require_cache(cache)
-        self.cache, self._size, self._options = cache, chain.chunk_tokens, options
-        self.layout = cache.layout(None if self._slots is None else len(self._slots))
-        for array in self.layout.arrays:
-            if array.sequences > 1:
-                raise KVCodecError(
-                    "a store takes one sequence at a time, but the cache is a batch; "
-                    "for pages, pass slots"
-                )
-            if (end := array.start + array.tokens) != chain.tokens:
-                names = "token ids; pass the ids"
-                if chain.ids is None:
-                    names = "tokens in the hashes' chunks; pass whole chunks, and their hashes"
-                raise KVCodecError(
-                    f"{array.name} end at position {end}, but there are {chain.tokens} {names} "
-                    "from position 0 to the cache's end"
-                )
-
-    def needed(self, keys: list[bytes], start: int, layers: list[int] | None) -> list[Needed]:
-        """Describes the entry under each key, counting chunks from position 0.
-
-        Those from position `start` on can be made from the cache, and hold the given `layers`, or
-        all if that is None. Earlier ones can only be found, and hold all layers.
-        """
-        of_all, of_some, needed = signature_of(self.layout), signature_of(self.layout, layers), []
-        starts = {key: index * self._size for index, key in enumerate(keys)}
-        encode = partial(self._encode, starts, layers)
-        for key, t0 in starts.items():
-            opener = partial(chunk_in, start=t0, tokens=self._size)
-            if t0 >= start:
-                needed.append(Needed(key, encode, opener, of_some))
-            else:
-                needed.append(Needed(key, None, opener, of_all))
-        return needed
-
-    def _encode(
-        self, starts: dict[bytes, int], layers: list[int] | None, keys: list[bytes], room: Room
-    ) -> Generator[Entry, None, None]:
-        cache = copy.copy(self.cache)  # It skips the constructor's checks, which follow anyway.
-        if layers:
-            for name in ("keys", "values", "rope", "start", "key_scale", "value_scale"):
-                setattr(cache, name, of_layers(getattr(cache, name), layers))
-        size = self._size
-        chunks = ChunkCompression(cache, self._slots, size, self._options, self._known_headers)
-        with contextlib.closing(chunks.buffers([starts[key] for key in keys], room)) as buffers:
-            for buffer, key in zip(buffers, keys, strict=False):
-                yield Entry.made(key, buffer, tokens=size, raw_bytes=chunks.raw_bytes)
+def encode_mark(keys: list[bytes], room: Room) -> Generator[Entry, None, None]:
+    if (buffer := room.allocate(room.margin)) is not None:
+        yield Entry.made(keys[0], buffer)
 
 
 class Inventory:
@@ -135,10 +72,17 @@ class Inventory:
         self._differing: dict[bytes, EntryHeader] = {}  # sound, but of another signature
         self._some_agree = False
 
+        # New entries must agree with the first that has keys and values.
+        self._anchor = next((each for each in needed if each.signature), None)
+
         small, after_a_gap = prefix_bytes <= SMALL_CACHE_BYTES, False
-        for each in needed[0 if small else self._count_trusted() :]:
+        trusted = 0 if small else self._count_trusted()
+        for each in needed[:trusted]:
+            if each.suffices:
+                self._examine(each, decode=False)
+        for each in needed[trusted:]:
             # A prompt that is put step by step must not be read again at each step.
-            if small or each.encode or each is needed[0] or not self._is_trusted(each.key):
+            if small or each.encode or each is self._anchor or not self._is_trusted(each.key):
                 self._examine(each, decode=small and after_a_gap)
             after_a_gap = after_a_gap or each.key in self.absent
         if self._differing:
@@ -186,10 +130,10 @@ class Inventory:
         """Returns how many leading entries of a large cache need no further reading."""
         for count, key in enumerate(self._keys):
             if not self._is_trusted(key):
-                if not count:
-                    return 0
-                self._examine(self._needed[0], decode=False)  # New entries must agree with it.
-                return count if self._some_agree else 1
+                if self._anchor is None or count <= (index := self._needed.index(self._anchor)):
+                    return count
+                self._examine(self._anchor, decode=False)
+                return count if self._some_agree else index + 1
         return len(self._keys)
 
     def _examine(self, needed: Needed, *, decode: bool) -> None:
@@ -205,8 +149,13 @@ class Inventory:
 
     def _compare(self, needed: Needed, fetched: Fetched, *, decode: bool) -> None:
         """Records a stored entry as verified or as differing, or raises its damage."""
-        if needed.open:
-            if signature_of(needed.open(fetched.entry).header.layout) != needed.signature:
+        stored = needed.open(fetched.entry) if needed.open else None
+        if needed.suffices and not needed.suffices(fetched.entry):
+            self._stack.remove_copies(needed.key, fetched.entry.header)
+            self.absent.add(needed.key)
+            return
+        if stored and needed.signature:
+            if signature_of(stored.header.layout) != needed.signature:
                 self._differing[needed.key] = fetched.entry.header
                 return
             self._some_agree = True
@@ -221,7 +170,7 @@ class Inventory:
 
     def _resolve_differences(self) -> None:
         """Keeps a prefix that is wholly of another signature. In a mixed one, this cache wins."""
-        if self._keys[0] in self._differing and not self._some_agree:
+        if self._anchor and self._anchor.key in self._differing and not self._some_agree:
             if any(each.encode and each.key in self.absent for each in self._needed):
                 raise KVCodecError(
                     "the start of this prefix is stored with other shapes, dtypes or fp8 scales, "

@@ -70,7 +70,10 @@ class TierStack:
         headers: the parsed .kvc header that was last read or written for each chunk's position.
     """
 
-    def __init__(self, tiers: Sequence[Tier], timeout: float, queue_bytes: int) -> None:
+    def __init__(
+        self, tiers: Sequence[Tier], timeout: float, queue_bytes: int, chunk_tokens: int
+    ) -> None:
+        self._chunk_tokens = chunk_tokens
         self.timeout, self.counters, self.job_ended = timeout, Counters(), threading.Condition()
         self.memories = [tier for tier in tiers if isinstance(tier, MemoryTier)]
         others = len(tiers) - len(self.memories)
@@ -185,12 +188,13 @@ class TierStack:
         """Notes the size and the header of a chunk that was read or made.
 
         Chunks at the same position of different prompts have equal headers. While one is held, the
-        others are not parsed again, and come with its tables for decoding. A window entry, whose
-        `start` is a list, has no such equals.
+        others are not parsed again, and come with its tables for decoding. Other kinds of entry
+        have no such equals, and their sizes say nothing about the next reads.
         """
-        if entry.container and isinstance(entry.container.header.layout.attributes.start, int):
-            self.headers[entry.container.header.layout.start] = entry.container.header
-            self._chunk_bytes = entry.size
+        if stored := entry.container:
+            layout = stored.header.layout
+            if layout.tokens == self._chunk_tokens and layout.is_aligned:
+                self.headers[layout.start], self._chunk_bytes = stored.header, entry.size
 
     def _note_unreadable(
         self, key: bytes, source: GuardedTier, cause: Exception, repairing: bool

@@ -1,6 +1,9 @@
-"""Stores caches whose sliding windows have wrapped, which can be continued from one length only.
+"""Stores wrapped caches that do not declare their windows, in release 0.1.0's manner.
 
-Such a cache takes three kinds of entry:
+Without the windows' sizes, nothing tells which other lengths the rows could serve, so such a cache
+can be continued from its own length only. hits.py serves caches that do declare them.
+
+It takes three kinds of entry:
 
 - A *part* holds one chunk of the full-attention layers, those without a window.
 - One *window* entry holds the sliding layers, and the full layers' rows after their last whole
@@ -21,28 +24,28 @@ from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
 from kvcodec.layout import ArrayLayout, Layout
 from kvcodec.rope.layers import each_layer
+from kvcodec.store.cutting import Chunker
 from kvcodec.store.entry import Entry
-from kvcodec.store.keys import CHUNK, MARK, PART, Chain, label
+from kvcodec.store.keys import CHUNK, MARK, PART, WINDOW, Chain, label
 from kvcodec.store.loading import Restored, decode_keywords, decode_leading, signature_of
-from kvcodec.store.saving import Chunker, Inventory, Needed
+from kvcodec.store.saving import Inventory, Needed, encode_mark
 from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.statistics import log
 from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.writing import TierWriter
 
 
-def has_wrapped(cache: KVCache) -> bool:
-    """Tells whether some layer is a sliding window that no longer holds position 0."""
-    return isinstance(cache.start, list) and any(cache.start)
+def has_undeclared_windows(cache: KVCache) -> bool:
+    """Tells whether a cache marks wrapped windows as programs for release 0.1.0 do.
+
+    They give a list of starts, and no `window`. A cache that has anything newer is never read so.
+    """
+    is_newer = cache.window is not None or cache.states or cache.exact_rows
+    return not is_newer and isinstance(cache.start, list) and any(cache.start)
 
 
 def _full_layers(starts: list[int]) -> list[int]:
     return [layer for layer, start in enumerate(starts) if not start]
-
-
-def _encode_mark(keys: list[bytes], room: Room) -> Generator[Entry, None, None]:
-    if (buffer := room.allocate(room.margin)) is not None:
-        yield Entry.made(keys[0], buffer)
 
 
 @dataclass
@@ -65,12 +68,12 @@ class Windows:
         if full and self.options.profile and self.options.profile.couples_arrays:
             raise KVCodecError(
                 "a profile codes all layers together, but this cache's sliding windows have "
-                "wrapped; use a store without a profile"
+                "wrapped; give their sizes as the cache's window="
             )
         mark, key = self._mark_and_window_keys(length)
         encode, opener = partial(self._encode_window, cache), partial(self._window_in, length)
         window = Needed(key, encode, opener, signature_of(layout))
-        last = [Needed(mark, _encode_mark), window]
+        last = [Needed(mark, encode_mark), window]
         # A whole chunk cannot be made again, as the windows have slid past it. If the first attempt
         # finds one damaged and removes it, the second has parts serve from there on.
         for _ in range(2):
@@ -105,7 +108,7 @@ class Windows:
 
     def _mark_and_window_keys(self, length: int) -> list[bytes]:
         chunks = length // self.chain.chunk_tokens
-        window = self.chain.window_keys(self.shard, chunks)[length]
+        window = self.chain.keys_by_length(WINDOW, self.shard, chunks)[length]
         return [*self.chain.keys(MARK, self.shard, chunks, chunks + 1), window]
 
     def lengths(self, above: int, end: int) -> Iterator[int]:
@@ -114,7 +117,7 @@ class Windows:
         marks = self.chain.keys(MARK, self.shard, first, last + 1) if above < end else []
         for chunks, marked in reversed(list(enumerate(self.stack.holds(marks), first))):
             if marked:
-                keys = self.chain.window_keys(self.shard, chunks)
+                keys = self.chain.keys_by_length(WINDOW, self.shard, chunks)
                 lengths = [length for length in reversed(keys) if above < length <= end]
                 yield from itertools.compress(lengths, self.stack.holds([keys[n] for n in lengths]))
 

@@ -70,7 +70,10 @@ def test_tiny_entries_are_charged_for_their_overhead(tmp_path, tier, least_cost)
 
 def test_the_record_of_failed_loads_is_bounded(monkeypatch):
     monkeypatch.setattr(stack, "_MAX_SUSPECTS", 4)
-    tiers, keys = stack.TierStack([], timeout=1, queue_bytes=0), [bytes([i]) for i in range(10)]
+    tiers, keys = (
+        stack.TierStack([], timeout=1, queue_bytes=0, chunk_tokens=16),
+        [bytes([i]) for i in range(10)],
+    )
     for key in keys:
         tiers.suspects.remember(key)
     assert keys[-1] in tiers.suspects and sum(key in tiers.suspects for key in keys) <= 4
