@@ -53,6 +53,7 @@ def _cache_rows(described: kvcodec.Info) -> dict[str, str]:
         "cache": phrases.shapes(described),
         "size": phrases.sizes(described),
         "start": phrases.distinct(described.start),
+        **phrases.layer_groups(described),
         "rope": phrases.ropes(described),
         "metadata": json.dumps(described.metadata, ensure_ascii=False),
     }

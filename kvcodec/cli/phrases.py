@@ -8,6 +8,7 @@ from kvcodec.container.describe import Info
 from kvcodec.layout import Form
 from kvcodec.profile import ProfileInfo
 from kvcodec.rope import Rope
+from kvcodec.rope.layers import each_layer
 
 _MAX_LISTED = 4  # distinct values in one phrase
 
@@ -29,6 +30,18 @@ def shapes(described: Info) -> str:
         f"{extent(described.layers, described.tokens)}; "
         f"keys {forms(described.keys)}; values {values}"
     )
+
+
+def layer_groups(described: Info) -> dict[str, str]:
+    """Describes the windows, states and exact rows of a cache that has any, under short titles."""
+    rows = {}
+    if any(windows := each_layer(described.window, described.layers)):
+        rows["window"] = distinct([size or "none" for size in windows])
+    for title, forms in (("states", described.states), ("rows", described.exact_rows)):
+        if forms:
+            listed = distinct([f"{list(form.shape)} {form.dtype}" for form in forms.values()])
+            rows[title] = f"{counted(len(forms), 'array')} without loss: {listed}"
+    return rows
 
 
 def heads(described: ProfileInfo) -> str:

@@ -9,7 +9,7 @@ from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.files.name_matching import Match
 from kvcodec.files.regions import Parts, Region, short_runs
-from kvcodec.layout import ArrayLayout, Attributes, Form, Layout
+from kvcodec.layout import ArrayLayout, Attributes, ExactLayout, Form, Layout
 from kvcodec.rope import MAX_DIM
 from kvcodec.rope.layers import MAX_LAYERS, one_if_alike
 from kvcodec.runtime.arithmetic import round_up
@@ -64,6 +64,8 @@ class Contents:
         merged_heads: whether the file does not tell where one head ends and the next begins.
         deflated: whether `data` is an inflated copy of a zip file.
         doubts: guesses that the user should check.
+        exact: where the states and the exact rows lie.
+        unstaged: the file's bytes, in which those stay when the other arrays are staged.
         caveat: why the cache, taken out of the file, would not serve the model.
     """
 
@@ -80,6 +82,12 @@ class Contents:
     deflated: bool = False
     doubts: list[str] = field(default_factory=list)
     caveat: str = ""
+    exact: dict[ExactLayout, Region] = field(default_factory=dict)
+    unstaged: Bytes | None = None
+
+    def add_exact(self, kind: str, name: str, region: Region) -> None:
+        """Records a state, or exact rows. The latter must come first, as in a `KVCache`."""
+        self.exact[ExactLayout.checked(kind, name, region.shape, region.dtype)] = region
 
     def set_starts(self, starts: list[int]) -> None:
         """Records the position of each layer's first token."""
@@ -153,7 +161,9 @@ class Contents:
         copy = self.blank(layout, workspace)
         for source, target in self.paired_runs(copy):
             target.write(copy.data, source.tensor(self.data))
-        return replace(self, data=copy.data, layers=copy.layers, stacks=[], dtypes={})
+        return replace(
+            self, data=copy.data, layers=copy.layers, stacks=[], dtypes={}, unstaged=self.data
+        )
 
     def paired_runs(self, staged: "Contents") -> Iterator[tuple[Region, Region]]:
         """Yields each short run of tokens as it lies here, and as it lies in `staged`."""
@@ -163,23 +173,35 @@ class Contents:
                 yield run, whole.rows(first, first + run.tokens)
 
     @staticmethod
-    def blank(layout: Layout, workspace: Workspace) -> "Contents":
+    def blank(
+        layout: Layout, workspace: Workspace, exact: Sequence[ExactLayout] = ()
+    ) -> "Contents":
         """Makes room for a cache in a temporary file."""
-        layers, size = [Layer(())] * len(layout.keys), 0
+        layers, size, places = [Layer(())] * len(layout.keys), 0, {}
         for array in layout.arrays:
             region = Region.dense(size, array.shape, array.dtype)
             layers[array.layer] = layers[array.layer]._replace(**{array.kind: (region,)})
             size += round_up(region.nbytes, _ALIGNMENT)
-        return Contents("", workspace.scratch(size), layers=layers, attributes=layout.attributes)
+        for each in exact:
+            places[each] = Region.dense(size, each.shape, each.dtype)
+            size += round_up(each.nbytes, _ALIGNMENT)
+        data = workspace.scratch(size)
+        return Contents("", data, layers=layers, attributes=layout.attributes, exact=places)
 
     def cache(self, device: str = "cpu", *, copy: bool = False) -> "KVCache[torch.Tensor]":
         """Returns the cache of staged contents. On the CPU it is read-only views, unless `copy`."""
 
-        def tensor(array: ArrayLayout) -> "torch.Tensor":
+        def tensor(region: Region, data: Bytes) -> "torch.Tensor":
             release_mapped_memory()
-            view = self.parts(array)[0].tensor(self.data)
+            view = region.tensor(data)
             return (
                 view.new_empty(view.shape, device=device).copy_(view) if copy else view.to(device)
             )
 
-        return KVCache.assemble(self.layout(), tensor)
+        cache = KVCache.assemble(
+            self.layout(), lambda array: tensor(self.parts(array)[0], self.data)
+        )
+        for array, region in self.exact.items():
+            data = self.data if self.unstaged is None else self.unstaged
+            getattr(cache, array.kind)[array.name] = tensor(region, data)
+        return cache

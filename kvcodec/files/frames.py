@@ -9,6 +9,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator
+from itertools import chain
 from typing import BinaryIO
 
 import numpy as np
@@ -18,7 +19,7 @@ from kvcodec.container import Container
 from kvcodec.errors import KVCodecError, damaged
 from kvcodec.files.contents import Contents
 from kvcodec.files.regions import FLOAT_TYPES, Parts, Region
-from kvcodec.layout import ArrayLayout
+from kvcodec.layout import ArrayLayout, ExactLayout
 from kvcodec.runtime.arrays import Integers
 from kvcodec.runtime.inputs import require_small_index
 from kvcodec.runtime.json_limits import parse_json
@@ -35,10 +36,11 @@ _MAX_HISTORY_BYTES = 8 << 20  # how far back Zstandard may refer
 def write(contents: Contents, file: BinaryIO) -> None:
     """Writes the frame of the file in which these contents were found."""
     arrays = [contents.parts(array) for array in contents.layout().arrays]
-    places = [[_to_json(part) for part in parts] for parts in arrays]
+    places: list[object] = [[_to_json(part) for part in parts] for parts in arrays]
+    places += [[r.offset, r.used_strides(), r.big_endian] for r in contents.exact.values()]
     text = json.dumps(places, separators=(",", ":")).encode()
     require_small_index("map of tensors", len(text))
-    holes = _holes(contents.stacks or [part for parts in arrays for part in parts])
+    holes = _holes([*(contents.stacks or chain.from_iterable(arrays)), *contents.exact.values()])
     with zstandard.ZstdCompressor(level=3).stream_writer(file, closefd=False) as stream:
         stream.write(struct.pack("<Q", len(text)) + text)
         at, size = 0, len(contents.data)
@@ -92,6 +94,7 @@ class Frame:
 
     Attributes:
         places: where each of the cache's arrays goes, by its name.
+        exact_places: where each state and each array of exact rows goes.
     """
 
     def __init__(self, stored: Container, size: int) -> None:
@@ -100,10 +103,22 @@ class Frame:
         (length,) = struct.unpack("<Q", self._read(8))
         require_small_index("map of tensors", length)
         places, arrays = parse_json(self._read(length)), stored.header.layout.arrays
-        if not isinstance(places, list) or len(places) != len(arrays):
+        exact = stored.header.exact
+        if not isinstance(places, list) or len(places) != len(arrays) + len(exact):
             raise _unsound()
-        self.places = {a.name: self._parts(a, p) for a, p in zip(arrays, places, strict=True)}
+        self.places = {a.name: self._parts(a, p) for a, p in zip(arrays, places, strict=False)}
+        others = zip(exact, places[len(arrays) :], strict=True)
+        self.exact_places = {array: self._exact_place(array, entry) for array, entry in others}
         self._cache_bytes = sum(part.nbytes for parts in self.places.values() for part in parts)
+        self._cache_bytes += sum(array.nbytes for array in exact)
+
+    def _exact_place(self, array: ExactLayout, entry: object) -> Region:
+        match entry:
+            case [int(offset), list(strides), bool(big_endian)] if len(strides) == len(array.shape):
+                if all(type(n) is int for n in (offset, *strides)):
+                    region = Region(offset, array.shape, tuple(strides), array.dtype, big_endian)
+                    return region.within(self._size)
+        raise _unsound()
 
     def _parts(self, array: ArrayLayout, entries: object) -> Parts:
         if not isinstance(entries, list) or not 1 <= len(entries) <= _MAX_PARTS:

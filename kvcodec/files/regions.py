@@ -124,6 +124,8 @@ class Region(NamedTuple):
         """Stores a tensor of the region's shape in it, converted to the region's type."""
         import torch
 
+        if not self.nbytes:
+            return
         converted = rows.cpu().to(getattr(torch, self.dtype))
         self.bits(data)[...] = converted.view(getattr(torch, f"int{8 * self.itemsize}")).numpy()
 

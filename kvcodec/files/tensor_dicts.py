@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.files import axes
 from kvcodec.files.axis_guessing import Clues, Guess, guess, hidden_values
@@ -16,11 +17,12 @@ from kvcodec.files.axis_statistics import KEY_LIKENESS, Sample
 from kvcodec.files.contents import Contents, Hints, Layer
 from kvcodec.files.name_matching import Match, Matching, is_telling, match_names, words_of
 from kvcodec.files.regions import FLOAT_TYPES, Region
-from kvcodec.layout import ArrayLayout, Attributes, Layout
+from kvcodec.layout import EXACT_ROWS, STATES, ArrayLayout, Attributes, ExactLayout, Layout
 from kvcodec.rope import Rope
 from kvcodec.rope.layers import MAX_LAYERS
-from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.arrays import Array, Bytes
 from kvcodec.runtime.json_limits import parse_json
+from kvcodec.runtime.picked import PickedRows
 
 ATTRIBUTES = "kvcodec"  # the metadata entry that holds RoPE, start and scales, as JSON
 _SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 cannot hold one.
@@ -29,9 +31,19 @@ Metadata = Mapping[str, str]
 Tensors = Mapping[str, Region | None]  # None for a type that nothing here reads
 
 
-def name_of(array: ArrayLayout) -> str:
-    """Returns the name under which `save` writes an array."""
-    return f"layers.{array.layer}.{array.kind}"
+def tensors_to_save(cache: KVCache) -> dict[str, tuple[ArrayLayout | ExactLayout, Array]]:
+    """Returns each array and its description, under the name that `save` gives it."""
+    named: dict[str, tuple[ArrayLayout | ExactLayout, Array]] = {
+        f"layers.{array.layer}.{array.kind}": (array, cache.array(array))
+        for array in cache.layout().arrays
+    }
+    for each in cache.exact_layouts():
+        held = cache.exact_array(each)
+        named[f"{each.kind}.{each.name}"] = (
+            each,
+            held.read() if isinstance(held, PickedRows) else held,
+        )
+    return named
 
 
 def metadata_of(layout: Layout) -> dict[str, str]:
@@ -54,6 +66,8 @@ def fill(
 ) -> Contents:
     """Fills in a reader's empty contents, and returns them. See `match_names` for `nested`."""
     data, ours = contents.data, ATTRIBUTES in metadata  # Only `save` writes that entry.
+    if ours and not (hints.keys or hints.values):
+        tensors = _without_exact(contents, tensors)
     told = None if hints.axes is None else axes.checked(hints.axes)
     if not told and not ours:
         told = axes.parse(metadata.get("axes")) or axes.parse(metadata.get("layout"))
@@ -91,6 +105,8 @@ def fill(
     contents.reading = f"{taken}{'' if alone else ' etc.'} as {phrases}"
     if not contents.layers[0].values:
         contents.reading += ", without values"
+    if contents.exact:
+        contents.reading += f"; {len(contents.exact):,} kept exactly as states or exact rows"
     if others:
         noun = "tensors" if len(others) > 1 else "tensor"
         contents.reading += f"; {len(others):,} other {noun} kept exactly"
@@ -106,6 +122,19 @@ def fill(
     if floats[first.keys].dtype.startswith("float8") and (scale := next(scales, None)):
         contents.caveat = f"its fp8 numbers need scales, such as {brief(scale)}"
     return contents
+
+
+def _without_exact(contents: Contents, tensors: Tensors) -> Tensors:
+    """Moves the states and exact rows that `save` wrote into the contents."""
+    rest = dict(tensors)
+    for kind in (EXACT_ROWS, STATES):
+        for name, region in tensors.items():
+            if name.startswith(f"{kind}."):
+                if region is None:
+                    raise KVCodecError(f"{brief(name)} is of a type that kvcodec does not read")
+                contents.add_exact(kind, name.removeprefix(f"{kind}."), region)
+                del rest[name]
+    return rest
 
 
 def _candidates(tensors: Tensors, told: axes.Axes | None, ours: bool) -> dict[str, Region]:

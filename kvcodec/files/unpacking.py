@@ -1,11 +1,15 @@
 """Turns a .kvc of any size back into the file that it came from, or into another type of file."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from kvcodec.codec import verify
+from kvcodec.codec.exact import ExactSelection
 from kvcodec.codec.sections import Section, require_decodable, sections
+from kvcodec.coding.destinations import new_tensor
+from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
 from kvcodec.container import Container
 from kvcodec.container.origin import Origin, require_no_caveat
@@ -15,12 +19,12 @@ from kvcodec.files import formats, zips
 from kvcodec.files.contents import Contents
 from kvcodec.files.frames import Frame
 from kvcodec.files.kvc_inputs import require_kvc
-from kvcodec.files.regions import Parts, short_runs
-from kvcodec.layout import Layout
+from kvcodec.files.regions import Parts, Region, short_runs
+from kvcodec.layout import ExactLayout, Layout
 from kvcodec.runtime.arrays import Bytes, dtype_name
 from kvcodec.runtime.atomic import check_output, protect_inputs
 from kvcodec.runtime.paths import STREAM, StrPath, naming
-from kvcodec.runtime.threads import Progress
+from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.runtime.workspace import Workspace
 
 ORIGINAL = "original"
@@ -67,6 +71,7 @@ def decompress_file(
             (stored,) = selection.containers
             origin, span = stored.header.origin, (selection.t0, selection.t1)
             layout = selection.result(None if dtype is None else dtype_name(dtype))
+            exact = ExactSelection(selection)
             format = _output_format(format, out, origin, whole=tokens is None and dtype is None)
             # The output is reserved whole, so first see that the bytes can fill it.
             require_decodable(data, tokens=span, profile=profile)
@@ -74,14 +79,16 @@ def decompress_file(
                 _require_sound_frame(stored)
         options = {"dtype": dtype, "profile": profile, "device": device, "threads": threads}
         decoded = sections(data, tokens=span, progress=progress, **options)
+        fill_exact = partial(_fill_exact, exact, thread_count(threads))
         with workspace.output(out, overwrite) as file, naming(source):
             if origin and restored:
-                _restore(stored, origin, decoded, file, workspace)
+                _restore(stored, origin, decoded, fill_exact, file, workspace)
                 format = origin.format
             else:
-                blank = Contents.blank(layout, workspace)
+                blank = Contents.blank(layout, workspace, exact.arrays)
                 places = {array.name: blank.parts(array) for array in layout.arrays}
                 _fill(decoded, layout, places, blank.data)
+                fill_exact(blank.exact, blank.data)
                 formats.WRITERS[format](blank.cache(), file)
             size = file.seek(0, os.SEEK_END)
     return Unpacked(format, layout, size, origin, restored)
@@ -138,7 +145,12 @@ def _output_format(format: str | None, out: StrPath, origin: Origin | None, *, w
 
 
 def _restore(
-    stored: Container, origin: Origin, decoded: Iterator[Section], file: BinaryIO, space: Workspace
+    stored: Container,
+    origin: Origin,
+    decoded: Iterator[Section],
+    fill_exact: Callable[[Mapping[ExactLayout, Region], Bytes], None],
+    file: BinaryIO,
+    space: Workspace,
 ) -> None:
     """Writes the frame's bytes to their places in the file, and the decoded rows between them."""
     if origin.format not in formats.SUFFIXES:
@@ -148,6 +160,7 @@ def _restore(
     for offset, kept in frame.kept_bytes():
         out.data[offset : offset + len(kept)] = kept
     _fill(decoded, stored.header.layout, frame.places, out)
+    fill_exact(frame.exact_places, out)
     if origin.format in formats.ZIPPED:
         zips.renew_crcs(out)
     if origin.deflated:
@@ -161,3 +174,14 @@ def _fill(decoded: Iterator[Section], layout: Layout, places: dict[str, Parts], 
         first += array.start - starts[array.name]
         for token, run in short_runs(places[array.name], first, first + rows.shape[-2]):
             run.write(out, rows[..., token - first : token - first + run.tokens, :])
+
+
+def _fill_exact(
+    exact: ExactSelection, threads: int, places: Mapping[ExactLayout, Region], out: Bytes
+) -> None:
+    """Decodes the states and exact rows to their `places`, with one in memory at a time."""
+    options = DecodingOptions("cpu", verify=True, threads=threads, reusable=False)
+    for array in exact.arrays:
+        tensor = new_tensor(array.shape, array.dtype, "cpu")
+        exact.decode({(array.kind, array.name): tensor}, options)
+        places[array].write(out, tensor)

@@ -13,6 +13,7 @@ from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.regions import FLOAT_TYPES, Region, write_in_order
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.inputs import is_size
+from kvcodec.runtime.safetensors_index import DTYPE_SIZES
 
 MAGIC = b"\x93NUMPY"  # The version follows in two bytes, and then the header's length.
 MAX_HEADER_BYTES = 10_016  # NumPy's own limit, with what precedes it
@@ -28,14 +29,14 @@ class Header(NamedTuple):
 
     nbytes: int
     dtype: str  # NumPy's name for it, such as "float32" or "object"
-    region: Region | None = None  # where the elements lie, if they are floating-point
+    region: Region | None = None  # where the elements lie, if they are of a type that is known
 
 
 def read(data: Bytes, hints: Hints) -> Contents:
     header = parse_header(data[:MAX_HEADER_BYTES].tobytes(), len(data))
     if header.dtype == "object":
         raise KVCodecError("it holds pickled objects, which are never loaded")
-    if not header.region:
+    if header.dtype not in FLOAT_TYPES:
         raise KVCodecError(f"its array is {brief(header.dtype)}, but a cache is floating-point")
     return tensor_dicts.fill(Contents("npy", data), {"": header.region}, {}, hints)
 
@@ -67,7 +68,7 @@ def parse_header(start: bytes, size: int, offset: int = 0) -> Header:
         raise KVCodecError(f"an array of shape {brief(shape)} does not fit the bytes present")
     # MLX and ml_dtypes save bf16 as two bytes of no type.
     name = "bfloat16" if dtype == np.dtype("V2") else dtype.name
-    if name not in FLOAT_TYPES:
+    if name not in DTYPE_SIZES:
         return Header(nbytes, name)
     axes = range(len(shape))[::-1] if order[1] == "True" else range(len(shape))  # slowest first
     region = Region.dense(offset + nbytes, [shape[axis] for axis in axes], name).transposed(axes)
@@ -79,20 +80,27 @@ def write(cache: KVCache, file: IO[bytes]) -> None:
     layout = cache.layout()
     forms = {(array.shape, array.dtype) for array in layout.arrays}
     kinds, uneven = divmod(len(layout.arrays), len(layout.keys))
-    if len(forms) > 1 or uneven or any(array.scale for array in layout.arrays):
+    if (
+        len(forms) > 1
+        or uneven
+        or any(array.scale for array in layout.arrays)
+        or cache.exact_layouts()
+    ):
         raise KVCodecError(
-            "an npy file holds one array, so the layers must be alike and have no scales; "
-            "use .safetensors or .npz"
+            "an npy file holds one array, so the layers must be alike and have no scales, "
+            "states or exact rows; use .safetensors or .npz"
         )
     ((shape, dtype),) = forms
-    dtype = write_header(file, (len(layout.keys), kinds, *shape), dtype)
+    write_header(file, (len(layout.keys), kinds, *shape), dtype := type_for_numbers(dtype))
     for array in layout.arrays:
         write_in_order(file, cache.array(array), dtype)
 
 
-def write_header(file: IO[bytes], shape: tuple[int, ...], dtype: str) -> str:
-    """Writes an array's header, and returns the type in which its elements must follow."""
-    dtype = "float16" if dtype == "float16" else "float32"
+def type_for_numbers(dtype: str) -> str:
+    """Returns the narrowest of NumPy's types that holds keys or values of this type."""
+    return "float16" if dtype == "float16" else "float32"
+
+
+def write_header(file: IO[bytes], shape: tuple[int, ...], dtype: str) -> None:
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
-    return dtype

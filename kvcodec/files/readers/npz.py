@@ -12,11 +12,15 @@ from kvcodec.files import tensor_dicts, zips
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.readers import npy
 from kvcodec.files.regions import FLOAT_TYPES, write_in_order
-from kvcodec.runtime.arrays import Bytes, dtype_name
+from kvcodec.layout import EXACT_ROWS, STATES, ExactLayout
+from kvcodec.runtime.arrays import Bytes, as_tensor, dtype_name
 from kvcodec.runtime.inputs import require_small_index
 from kvcodec.runtime.json_limits import parse_json
 
 _DESCRIPTION = "kvcodec.npy"  # the entry with the metadata and the true dtypes, as JSON bytes
+# NumPy lacks these types, so states and exact rows of them are saved as their bits.
+_BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_EXACT_NAMES = (f"{STATES}.", f"{EXACT_ROWS}.")
 _OTHER_ZIP = "it is a zip file, but of neither NumPy nor torch; unpack it first"
 
 
@@ -51,6 +55,10 @@ def read(data: Bytes, entries: list[zips.Entry], hints: Hints) -> Contents:
                 tensors[entry.name.removesuffix(".npy")] = header.region
     if not tensors:
         raise KVCodecError(_OTHER_ZIP)
+    for name, dtype in dtypes.items():
+        region = tensors.get(name)
+        if region and name.startswith(_EXACT_NAMES) and _BITS.get(str(dtype)) == region.dtype:
+            tensors[name] = region._replace(dtype=dtype)
     contents = tensor_dicts.fill(Contents("npz", data), tensors, metadata, hints)
     for layer, match in enumerate(contents.tensor_names):
         for kind, name in match._asdict().items():
@@ -70,14 +78,21 @@ def _parse_description(text: Bytes) -> tuple[dict[str, str], dict[str, str]]:
 
 def write(cache: KVCache, file: IO[bytes]) -> None:
     """Writes an entry for each array, and one that describes the cache."""
-    layout = cache.layout()
-    dtypes = {tensor_dicts.name_of(array): array.dtype for array in layout.arrays}
+    import torch
+
+    layout, named = cache.layout(), tensor_dicts.tensors_to_save(cache)
+    dtypes = {name: array.dtype for name, (array, _) in named.items()}
     text = json.dumps({"metadata": tensor_dicts.metadata_of(layout), "dtypes": dtypes})
     require_small_index("description", len(text))
     with zipfile.ZipFile(file, "w") as archive:
-        for array in layout.arrays:
-            with archive.open(f"{tensor_dicts.name_of(array)}.npy", "w", force_zip64=True) as entry:
-                dtype = npy.write_header(entry, array.shape, array.dtype)
-                write_in_order(entry, cache.array(array), dtype)
+        for name, (array, tensor) in named.items():
+            if isinstance(array, ExactLayout):
+                dtype = _BITS.get(array.dtype, array.dtype)
+                tensor = as_tensor(tensor).view(getattr(torch, dtype))
+            else:
+                dtype = npy.type_for_numbers(array.dtype)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                npy.write_header(entry, array.shape, dtype)
+                write_in_order(entry, tensor, dtype)
         with archive.open(_DESCRIPTION, "w") as entry:
             np.save(entry, np.frombuffer(text.encode(), np.uint8))

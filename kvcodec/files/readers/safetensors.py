@@ -27,15 +27,17 @@ def write(cache: KVCache, file: IO[bytes]) -> None:
     """Writes a cache a part at a time, where the library would hold all of it in memory."""
     layout, size = cache.layout(), 0
     # The widest types come first, and the header is padded, so that every array is aligned.
-    arrays = sorted(layout.arrays, key=lambda array: -DTYPE_SIZES[array.dtype])
+    named = tensor_dicts.tensors_to_save(cache)
+    names = sorted(named, key=lambda name: -DTYPE_SIZES[named[name][0].dtype])
     header: dict[str, object] = {"__metadata__": tensor_dicts.metadata_of(layout)}
-    for array in arrays:
-        first, size = size, size + array.size * DTYPE_SIZES[array.dtype]
+    for name in names:
+        array, _ = named[name]
+        first, size = size, size + array.nbytes
         entry = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": [first, size]}
-        header[tensor_dicts.name_of(array)] = entry
+        header[name] = entry
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % LENGTH_BYTES)
     require_small_index("header", len(text))
     file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-    for array in arrays:
-        write_in_order(file, cache.array(array), array.dtype)
+    for array, tensor in map(named.__getitem__, names):
+        write_in_order(file, tensor, array.dtype)
