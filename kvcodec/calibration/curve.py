@@ -12,7 +12,7 @@ from kvcodec.cache import KVCache
 from kvcodec.calibration.observations import own_heads
 from kvcodec.codec import compress, decompress
 from kvcodec.coding.rate import TooFine
-from kvcodec.evaluation.model import Model, map_arrays
+from kvcodec.evaluation.model import Model, keys_and_values_of, map_arrays
 from kvcodec.evaluation.yardstick import divergence
 from kvcodec.profile import Profile
 from kvcodec.runtime.threads import Progress
@@ -56,7 +56,7 @@ def measure(
     for done, ids in enumerate(windows, 1):
         cache, continuation = model.prefill(ids[:, :context]), ids[:, context:]
         expected = model.logits(continuation, cache).log_softmax(-1)
-        own = map_arrays(lambda x: own_heads(x, shard), cache)
+        own = map_arrays(lambda x: own_heads(x, shard), keys_and_values_of(cache))
         # Each rank is taken to do as much harm as this one.
         share = own.layout().size / cache.layout().size
         for step in list(found):

@@ -1,12 +1,16 @@
 """What calibration keeps of the text windows that it runs. Its size does not grow with them."""
 
+from contextlib import nullcontext
+
 import torch
+from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 from kvcodec.cache import KVCache
 from kvcodec.calibration.rows import rows_of
 from kvcodec.coding.rate import SINKS
 from kvcodec.evaluation.model import Model, map_arrays
 from kvcodec.layout import Layout
+from kvcodec.rope.layers import each_layer
 from kvcodec.runtime.arithmetic import ceil_div
 
 KEPT_ROWS = 1 << 15  # the sample's size in tokens, which trades host memory against a better fit
@@ -80,6 +84,9 @@ class Observations:
         self.layout, self._windows = cache.layout(), self._windows + 1
         layers: list[list[torch.Tensor]] = [[] for _ in cache.keys]
         importance = torch.zeros(context - SINKS, dtype=torch.float64)
+        # In a layer whose window has slid, a token matters mostly for being late in the context.
+        has_slid = [(size or context) < context for size in each_layer(cache.window, len(layers))]
+        telling = [a.layer for a in self.layout.arrays if all(has_slid) or not has_slid[a.layer]]
         for index, array in enumerate(self.layout.arrays):
             layers[array.layer].append(rows_of(cache.array(array), array.rope, 0)[0, SINKS:])
             g = rows_of(own_heads(gradients[index], self._shard), array.rope, 0)[0, SINKS:]
@@ -88,9 +95,10 @@ class Observations:
             if index == len(self.fisher):
                 self.fisher.append(fisher)
             self.fisher[index] += (fisher - self.fisher[index]) / self._windows  # a running mean
-            importance += _importance(g, self.fisher[index], continuation.shape[1]).cpu()
+            if array.layer in telling:
+                importance += _importance(g, self.fisher[index], continuation.shape[1]).cpu()
         importance[-_LAST_TOKENS:] = torch.nan
-        importance /= len(self.fisher)
+        importance /= len(telling)
         self._sample([*(torch.cat(arrays, 1).cpu() for arrays in layers), importance[:, None]])
 
     def _gradients(
@@ -100,13 +108,17 @@ class Observations:
 
         The labels are drawn from the model's own predictions, as the Fisher matrix requires.
         """
-        with torch.inference_mode(False), torch.enable_grad():
+        # A model overwrites its states in place, although the gradients need what they were.
+        overwrites = allow_mutation_on_saved_tensors() if cache.states else nullcontext()
+        with torch.inference_mode(False), torch.enable_grad(), overwrites:
             leaves = map_arrays(lambda x: x.float().requires_grad_(), cache)
             logp = model.logits(ids.clone(), leaves).log_softmax(-1)
             draws = torch.rand(len(logp), 1, generator=self._random, dtype=torch.float32)
             labels = torch.searchsorted(logp.detach().exp().cumsum(1), draws.to(logp.device))
             likelihood = logp.gather(1, labels.clamp_max(logp.shape[1] - 1)).sum()
-            return torch.autograd.grad(likelihood, [*map(leaves.array, cache.layout().arrays)])
+            arrays = [*map(leaves.array, cache.layout().arrays)]
+            # DeepSeek-V4 takes its keys for values too, and never reads the latter.
+            return torch.autograd.grad(likelihood, arrays, materialize_grads=True)
 
     def _sample(self, layers: list[torch.Tensor]) -> None:
         """Offers each layer's new rows to its reservoir, by Vitter's algorithm R."""

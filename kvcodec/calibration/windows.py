@@ -6,7 +6,7 @@ from itertools import zip_longest
 import torch
 
 from kvcodec.errors import KVCodecError
-from kvcodec.evaluation.model import UNLIMITED, Model
+from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.texts import calibration_texts
 from kvcodec.evaluation.yardstick import MAX_CHARACTERS_PER_TOKEN
 from kvcodec.profile.summary import ENOUGH_UNSEEN_WINDOWS
@@ -71,12 +71,10 @@ def _in_turn(windows: list[range]) -> list[tuple[int, int]]:
 def _windows_of_each(
     model: Model, texts: Iterable[str] | None, count: int
 ) -> list[list[torch.Tensor]]:
-    sliding_window = getattr(model.config, "sliding_window", None) or UNLIMITED
-    tokens = min(_WINDOW_TOKENS, model.max_positions, sliding_window)
+    tokens = min(_WINDOW_TOKENS, model.max_positions)
     if tokens < _MIN_WINDOW_TOKENS:
-        limit = "sliding window" if tokens == sliding_window else "context"
         raise KVCodecError(
-            f"calibration needs {_MIN_WINDOW_TOKENS} tokens at a time, but the model's {limit} has "
+            f"calibration needs {_MIN_WINDOW_TOKENS} tokens at a time, but the model's context has "
             f"only {tokens}; compress its caches without a profile"
         )
     if texts is None:

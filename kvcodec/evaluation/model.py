@@ -54,10 +54,15 @@ class Model:
 
     @torch.no_grad()
     def prefill(self, ids: torch.Tensor) -> KVCache[torch.Tensor]:
-        """Returns the cache of these tokens, rounded to bf16 as an engine would hold it."""
+        """Returns the cache of these tokens, with keys and values in bf16, as an engine has them.
+
+        Its sliding layers have all tokens, as a store's chunks do.
+        """
         past = hf.import_transformers().DynamicCache(config=self.model.config)
-        self.model.base_model(ids, use_cache=True, **{self._keyword: past})
-        return map_arrays(torch.Tensor.bfloat16, hf.from_transformers(past, self.model.config))
+        with hf.Recording(past) as recording:
+            self.model.base_model(ids, use_cache=True, **{self._keyword: past})
+        cache = hf.from_transformers(past, self.model.config, recording=recording)
+        return map_arrays(torch.Tensor.bfloat16, cache)
 
     def logits(self, ids: torch.Tensor, cache: KVCache[torch.Tensor]) -> torch.Tensor:
         """Feeds one sequence on top of a cache, and returns f32 `[tokens, vocabulary]`."""
@@ -110,5 +115,10 @@ def max_positions(config: "PreTrainedConfig") -> int:
 def map_arrays(
     function: Callable[[torch.Tensor], torch.Tensor], cache: KVCache[torch.Tensor]
 ) -> KVCache[torch.Tensor]:
-    """Returns a cache with the same attributes, and with `function` applied to every array."""
-    return KVCache.assemble(cache.layout(), lambda array: function(cache.array(array)))
+    """Returns the cache with `function` applied to all keys and values."""
+    return cache.converted(lambda array: function(cache.array(array)))
+
+
+def keys_and_values_of(cache: KVCache[torch.Tensor]) -> KVCache[torch.Tensor]:
+    """Leaves out the states and exact rows, which every method keeps as they are."""
+    return KVCache.assemble(cache.layout(), cache.array)

@@ -69,15 +69,8 @@ def _require_fits(request: Request, config: "PreTrainedConfig", context: int) ->
             f"{request.continuation} tokens; lower {remedy}"
         )
     Rope.from_config(config, tokens=context)
-    layers = hf.plain_layers(hf.import_transformers().DynamicCache(config=config))
-    held = {
-        min(context, each.sliding_window - 1) if each.is_sliding else context for each in layers
-    }
-    if request.profile_layers and len(held) > 1:
-        raise KVCodecError(
-            f"a profile needs the same tokens in every layer, but a sliding window of "
-            f"{request.model} keeps only {min(held)}; lower --context to that"
-        )
+    if not (layers := hf.attention_layers(hf.import_transformers().DynamicCache(config=config))):
+        raise KVCodecError(f"{request.model} has no attention layer, so nothing of it is lossy")
     if request.profile_layers not in (None, len(layers)):
         raise KVCodecError(
             f"the profile is for {request.profile_layers} layers, but {request.model} caches "

@@ -16,7 +16,7 @@ from kvcodec.codec import compress, decompress
 from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError
 from kvcodec.evaluation.baselines import BASELINES
-from kvcodec.evaluation.model import Model, map_arrays
+from kvcodec.evaluation.model import Model, keys_and_values_of, map_arrays
 
 # A method takes a cache through a format, and returns what comes back and the bits per value.
 Method = Callable[[KVCache[torch.Tensor]], tuple[KVCache[torch.Tensor], float]]
@@ -49,9 +49,9 @@ def compressed(**keywords: Any) -> Method:
     options = CodingOptions(**keywords)
 
     def method(cache: KVCache[torch.Tensor]) -> tuple[KVCache[torch.Tensor], float]:
-        data = compress(cache, options)
+        data = compress(keys_and_values_of(cache), options)
         back = decompress(data, device=cache.keys[0].device, profile=options.profile)
-        return back, 8 * len(data) / cache.layout().size
+        return cache.converted(back.array), 8 * len(data) / cache.layout().size
 
     return method
 

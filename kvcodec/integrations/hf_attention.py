@@ -23,7 +23,8 @@ from kvcodec.attention import QuantizedCache
 from kvcodec.coding.profile_argument import ProfileArgument
 from kvcodec.container.describe import info
 from kvcodec.errors import KVCodecError
-from kvcodec.integrations.hf import GROWING_LAYERS, import_transformers, require_continuable
+from kvcodec.integrations.hf import import_transformers, require_continuable
+from kvcodec.integrations.hf_layers import GROWING_LAYERS
 from kvcodec.rope.layers import each_layer
 from kvcodec.runtime.arrays import Buffer
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvcodec.cache import KVCache
-from kvcodec.integrations import hf
+from kvcodec.integrations import hf, hf_layers
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -117,7 +117,21 @@ def restored_cache(model: PreTrainedModel, cache: KVCache[Tensor]) -> Cache:
         weight = next(module.parameters(), None) if hasattr(module, "layer_idx") else None
         if weight is not None and not weight.is_meta:
             devices[module.layer_idx] = weight.device
-    placed = KVCache.assemble(
-        cache.layout(), lambda a: cache.array(a).to(devices.get(a.layer, model.device))
-    )
+    numbers = list(hf.attention_layers(empty_cache(model))) or [0]
+
+    def place(tensor: Tensor, layer: int | None) -> Tensor:
+        return tensor.to(devices.get(layer, model.device))
+
+    placed = cache.converted(lambda array: place(cache.array(array), numbers[array.layer]))
+    for named in (placed.states, placed.exact_rows):
+        named.update({name: place(x, hf_layers.layer_of(name)) for name, x in named.items()})
     return hf.to_transformers(placed, model.config)
+
+
+def repeated(model: PreTrainedModel, past: Cache, copies: int) -> Cache:
+    """Returns a batch of copies of one sequence's cache. Not every kind of layer can make that."""
+    cache = hf.from_transformers(past, model.config)
+    batch = cache.converted(lambda array: cache.array(array).repeat_interleave(copies, 0))
+    for named in (batch.states, batch.exact_rows):
+        named.update({name: x.repeat_interleave(copies, 0) for name, x in named.items()})
+    return hf.to_transformers(batch, model.config)

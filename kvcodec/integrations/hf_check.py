@@ -23,18 +23,21 @@ from torch import Tensor
 from torch.nn import Module
 
 from kvcodec.cache import KVCache
-from kvcodec.integrations import hf
+from kvcodec.integrations import hf, hf_layers
 from kvcodec.integrations.hf_calls import cache_in, empty_cache, prefill, restored_cache
 from kvcodec.integrations.hf_identity import attributes
+from kvcodec.layout import ArrayLayout
 from kvcodec.rope import Rope
+from kvcodec.rope.layers import each_layer
 
 if TYPE_CHECKING:
-    from transformers import Cache, PreTrainedModel
+    from transformers import PreTrainedModel
     from transformers.utils import ModelOutput
 
 # The short prompt shrinks to fit in a sliding window, but not below the minimum.
 _SHORT_TOKENS, _MIN_SHORT_TOKENS = 16, 6
 _TAIL_TOKENS = 8  # this many real tokens follow the made-up cache
+_MAX_REAL_TOKENS = 512  # a cache that cannot be made up is computed, with at most so many
 _RECHECK_GROWTH = 1.25  # a prompt this many times as long as any that passed is checked
 # Rounding can send a token to another expert. A real fault shows with every prompt.
 _TRIALS = 3
@@ -51,8 +54,8 @@ _NOT_CAUSAL = "a model whose prefill in two parts differs from the whole"
 _TOO_LONG = "a prompt so long that this model's prefill in two parts differs from the whole"
 _CHANGED = "a model that has changed in more than its weights, config and adapters"
 
-# What two runs are compared by: each layer's keys and values and then the last logits, each as
-# `[tokens, channels]`.
+# What two runs are compared by: each layer's keys and values, the recurrent states, and the last
+# logits, each as `[tokens, channels]`.
 Rows = list[Tensor]
 
 
@@ -62,6 +65,7 @@ class _Findings:
 
     reference: Rows | None = None  # the short prompt's rows, when the model first passed
     attributes: object = None
+    keeps_answers: bool = True
     longest_passed: int = 0  # this and the next are lengths of prompts
     shortest_failed: float = math.inf
     obstacle: str | None = None  # for prompts from `shortest_failed` on
@@ -76,12 +80,17 @@ class PrefixCheck:
 
     Attributes:
         windows: the sizes of the model's sliding windows, if it has any.
+        has_states, has_exact_rows: what the model's cache holds, once `obstacle` has found none.
+        keeps_answers: from then on too, whether a decoding step leaves the cache that a prefill
+            would. If not, only prefills of two tokens or more may be stored or continued.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        layers = hf.plain_layers(empty_cache(model))
-        self.windows = sorted({layer.sliding_window for layer in layers if layer.is_sliding})
+        layers = hf.attention_layers(empty_cache(model)).values()
+        self.windows = sorted({size for size in map(hf_layers.window_of, layers) if size})
+        self.has_states = self.has_exact_rows = False
+        self.keeps_answers = True
         self._short_length = max(min([_SHORT_TOKENS, *self.windows]), _MIN_SHORT_TOKENS)
         # This gives each identity its own `_Findings`, which the methods below fill in.
         self._findings_of = lru_cache(_MAX_IDENTITIES)(lambda identity: _Findings())
@@ -90,10 +99,16 @@ class PrefixCheck:
         """Returns why no prefix can serve a prompt this long, or None. It may run the model."""
         found = self._findings_of(identity)
         if found.attributes != attributes(self._model):
+            found.keeps_answers = True
             found.obstacle = self._run(partial(self._check_short_prompt, found))
+            if found.obstacle == _NOT_CAUSAL and self.has_states:
+                # Some models' decoding steps are not quite their prefill's recurrence.
+                found.keeps_answers = False
+                found.obstacle = self._run(partial(self._check_short_prompt, found))
             found.attributes, found.longest_passed = None, self._short_length
             found.shortest_failed = 0 if found.obstacle else math.inf
 
+        self.keeps_answers = found.keeps_answers
         is_longer = tokens > _RECHECK_GROWTH * found.longest_passed
         is_longer |= any(found.longest_passed <= window < tokens for window in self.windows)
         if is_longer and tokens < found.shortest_failed:
@@ -131,8 +146,14 @@ class PrefixCheck:
             ids = _prompt(model, tokens, seed)
             trials.append(_Trial(model, partial(prefill, model, ids, None), tokens))
             with _forked_rng(model):
-                start = prefill(model, ids[:, : tokens // 2], empty_cache(model), decode_last=True)
+                start = prefill(
+                    model,
+                    ids[:, : tokens // 2],
+                    empty_cache(model),
+                    decode_last=findings.keeps_answers,
+                )
                 stored = hf.from_transformers(cache_in(start), model.config)
+                self.has_states, self.has_exact_rows = bool(stored.states), bool(stored.exact_rows)
                 if stored.tokens > tokens // 2:
                     return "a model that adds tokens of its own to the cache"
                 prefill(model, ids[:, -3:], None)  # an unrelated call, as may come before a hit
@@ -149,21 +170,31 @@ class PrefixCheck:
         ropes = [Rope.from_config(model.config, tokens=n) for n in (tokens - tail, tokens)]
         if ropes[0] != ropes[1]:  # no hit spans a change of RoPE, so neither may the experiment
             tokens += tail
-        with _forked_rng(model):
-            sample = cache_in(prefill(model, _prompt(model, self._short_length, 0), None))
+        start = _made_up_cache(self._cache_of(self._short_length), tokens - tail)
+        if start is None:
+            tokens = min(tokens, _MAX_REAL_TOKENS)
+            start = self._cache_of(tokens - tail)
 
-        def run(ids: Tensor, *, decode_last: bool = False) -> ModelOutput:
-            past = restored_cache(model, _made_up_cache(sample, tokens - tail))
-            return prefill(model, ids, past, decode_last=decode_last)
+        def run(ids: Tensor, *, in_parts: bool = False) -> ModelOutput:
+            past = restored_cache(model, start)
+            if in_parts and not self.keeps_answers:
+                return prefill(model, ids, cache_in(prefill(model, ids[:, : -tail // 2], past)))
+            return prefill(model, ids, past, decode_last=in_parts)
 
         for seed in range(_TRIALS):
             ids = _prompt(model, tokens, seed)
             trial = _Trial(model, partial(run, ids), tail)
             with _forked_rng(model):
-                parts = _rows(model, run(ids, decode_last=True), tail)
+                parts = _rows(model, run(ids, in_parts=True), tail)
             if not (obstacle := trial.fault(parts, _TOO_LONG)):
                 break
         return obstacle
+
+    def _cache_of(self, tokens: int) -> KVCache[Tensor]:
+        model = self._model
+        with _forked_rng(model):
+            past = cache_in(prefill(model, _prompt(model, tokens, 0), None))
+        return hf.from_transformers(past, model.config)
 
 
 class _Trial:
@@ -209,7 +240,9 @@ def _rows(model: PreTrainedModel, output: ModelOutput, last: int) -> Rows:
     """Returns the last tokens' rows, in f32 on the CPU. Masked logits and NaN count as zero."""
     cache = hf.from_transformers(cache_in(output), model.config)
     arrays = [cache.array(array)[0, :, -last:] for array in cache.layout().arrays]
-    rows = [*(x.transpose(0, 1).flatten(1) for x in arrays), output.logits[-1]]
+    # A state that is lost may sway the next few tokens too little to show in them.
+    states = [x.reshape(1, -1) for name, x in cache.states.items() if hf_layers.is_recurrent(name)]
+    rows = [*(x.transpose(0, 1).flatten(1) for x in arrays), *states, output.logits[-1]]
     rows = [x.to("cpu", torch.float32) for x in rows]
     return [x.where(x.abs() < _MASKED_LOGIT, 0) for x in rows]
 
@@ -222,24 +255,35 @@ def _prompt(model: PreTrainedModel, tokens: int, seed: int) -> Tensor:
     return ids.to(model.device)
 
 
-def _made_up_cache(sample: Cache, end: int) -> KVCache[Tensor]:
+def _made_up_cache(sample: KVCache[Tensor], end: int) -> KVCache[Tensor] | None:
     """Makes up a cache for the positions before `end`, without running the model on them.
 
-    It repeats the values in the model's real cache `sample`. Its keys are zeros, so that every row
-    gets the same share of the attention.
+    It repeats the values in the model's real cache `sample`, and has its states. Its keys are
+    zeros, so that every row gets the same share of the attention. Returns None if the states'
+    shapes depend on the length.
     """
-    keys, values, starts = [], [], []
-    for layer in hf.plain_layers(sample):
-        held = min(layer.sliding_window - 1, end) if layer.is_sliding else end
-        batch, heads, tokens, dim = layer.keys.shape
-        keys.append(layer.keys.new_zeros(()).expand(batch, heads, held, dim))
-        values.append(layer.values[:, :, torch.arange(held, device="cpu") % tokens])
-        starts.append(end - held)
-        if layer.is_sliding:
+    if not all(map(hf_layers.is_recurrent, sample.states)):
+        return None
+    windows = each_layer(sample.window, len(sample.keys))
+    counts = [min(window - 1, end) if window else end for window in windows]
+
+    def rows(array: ArrayLayout) -> Tensor:
+        real, held = sample.array(array), counts[array.layer]
+        if array.kind == "keys":
+            return real.new_zeros(()).expand(array.form(held).shape)
+        values = real[:, :, torch.arange(held, device="cpu") % array.tokens]
+        if windows[array.layer]:
             # The oldest row outweighs all others, so a token that wrongly sees it shows that
             # however long the window is. The clamp keeps it within fp16's range.
-            values[-1][:, :, :1] = (layer.values[:, :, -1:].float() * held).clamp(-1e4, 1e4)
-    return KVCache(keys, values, start=starts)
+            values[:, :, :1] = (real[:, :, -1:].float() * held).clamp(-1e4, 1e4)
+        return values
+
+    cache = sample.converted(rows)
+    cache.start, generator = [end - held for held in counts], torch.Generator().manual_seed(0)
+    for name, real in sample.exact_rows.items():  # Equal rows would tie in an indexer's choice.
+        noise = torch.randn(len(real), end, real.shape[-1], generator=generator, device="cpu")
+        cache.exact_rows[name] = noise.to(real) * real.std()
+    return cache
 
 
 def _epsilon(model: PreTrainedModel) -> float:

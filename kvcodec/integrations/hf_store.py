@@ -1,19 +1,21 @@
 """Puts a store behind a transformers model's `generate`, to reuse and extend stored prefixes."""
 
 import logging
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
+from kvcodec.cache import KVCache
 from kvcodec.coding.options import CodingOptions
 from kvcodec.coding.profile_argument import checked_transform
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.integrations import hf, hf_calls, hf_identity
 from kvcodec.integrations.hf_check import PrefixCheck
 from kvcodec.integrations.hf_hooks import ALTERING_HOOK, HookError, UserHooks
 from kvcodec.integrations.hf_identity import namespace_of
-from kvcodec.layout import Layout
+from kvcodec.layout import MAX_TOKENS
 from kvcodec.profile import Profile
 from kvcodec.rope import Rope
 from kvcodec.store import PrefixStore
@@ -39,6 +41,7 @@ class CachedModel:
         namespace: names the weights and the config. By default they are hashed.
         options: how the store compresses. The default is lossy.
         any_weights: uses a profile even if it was calibrated on other weights.
+        state_interval: for a model with states, keeps one every so many tokens of a prompt too.
         keywords: the store's other arguments, or the fields of `options` one by one.
 
     Attributes:
@@ -56,6 +59,7 @@ class CachedModel:
         namespace: object = None,
         options: CodingOptions | None = None,
         any_weights: bool = False,
+        state_interval: int | None = None,
         **keywords: Any,
     ) -> None:
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
@@ -66,8 +70,9 @@ class CachedModel:
         keywords["profile"] = checked_transform(keywords.get("profile"))
         self._profile = keywords["profile"] or getattr(options, "profile", None)
         self._any_weights, self._profile_fits = any_weights, True
-        if self._check.windows and self._profile:
-            raise KVCodecError("a store cannot use a profile for a model with sliding windows")
+        self._state_interval = None
+        if state_interval is not None:
+            self._state_interval = whole_number("state_interval", state_interval, 1, MAX_TOKENS)
         self._rope(0)  # refuses a config that it cannot read
         self._check_weights()
         self._namespace = namespace_of(model) if namespace is None else namespace
@@ -102,6 +107,8 @@ class CachedModel:
             has_long_rope = self._rope(length) != self._rope(0)
             # This list goes into the store's keys, so a change to it turns entries into misses.
             full_salt = [salt, weights, switches, has_long_rope, *adapters]
+            if self._check.has_states or self._check.has_exact_rows:  # Their forms keep changing.
+                full_salt.append(hf.import_transformers().__version__)
             return self._serve(input_ids, full_salt, arguments)
         finally:
             self._check.note_call(identity)
@@ -141,62 +148,105 @@ class CachedModel:
         copies = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
         # The last token is always computed, for its logits. A hook that acts only in a prefill
         # would take a single one for a decoding step, and not show that it alters.
-        end = max(length - (2 if self._hooks.exist() else 1), 0)
+        end = max(length - (2 if self._hooks.exist() or not self._check.keeps_answers else 1), 0)
         rope, past = self._rope(length), self._load(ids, salt, end)
-        self.reused = past.get_seq_length()
+        self.reused = int(past.get_seq_length())
 
-        # Generating can spoil the prompt's cache: a window slides on, beams are reordered, and a
-        # long answer may change the RoPE. Then the prompt's whole chunks are run and saved first.
-        save_first = self._check.windows or copies > 1 or rope != self._rope(_VERY_LONG)
-        boundary = end - end % self.store.chunk_tokens
-        if save_first and self.reused < boundary and self._rope(boundary) == rope:
-            try:
-                with self._hooks.watched(interrupt=True):
-                    past = hf_calls.cache_in(hf_calls.prefill(self.model, ids[:, :boundary], past))
-            except HookError as error:
-                return self._bypass(str(error), ids, arguments)
-            self._save(ids, past, salt)
-        if copies > 1:
-            past.batch_repeat_interleave(copies)
-
+        # Beams are reordered, and a long answer may change the RoPE. Both spoil the cache.
+        may_spoil = copies > 1 or rope != self._rope(_VERY_LONG)
         try:
-            with self._hooks.watched(interrupt=past.get_seq_length() > 0):
+            for stop in self._stops(ids, salt, end, may_spoil=may_spoil):
+                if self._rope(stop) == rope:
+                    with self._hooks.watched(interrupt=True), hf.Recording(past) as recording:
+                        past = hf_calls.cache_in(hf_calls.prefill(self.model, ids[:, :stop], past))
+                    self._save(ids, past, recording, salt)
+                    del recording  # It holds the rows that have left the windows.
+        except HookError as error:
+            return self._bypass(str(error), ids, arguments)
+        if (computed := int(past.get_seq_length())) and copies > 1:
+            past = hf_calls.repeated(self.model, past, copies)
+
+        recording = hf.Recording(past)
+        try:
+            with (
+                self._hooks.watched(interrupt=computed > 0),
+                recording if copies == 1 else nullcontext(),
+            ):
                 output = hf_calls.generate_from(self.model, ids, past, arguments)
         except HookError as error:
             if arguments.get("streamer") is not None:
                 arguments = arguments | {"streamer": _ResumedStreamer(arguments["streamer"])}
             return self._bypass(str(error), ids, arguments)
         past = hf_calls.cache_in(output)
-        if copies == 1 and self._rope(past.get_seq_length()) == rope:
-            self._save(output.sequences, past, salt)
+        if (
+            copies == 1
+            and self._check.keeps_answers
+            and self._rope(int(past.get_seq_length())) == rope
+        ):
+            # The prompt gets a tail of its own, since it may come again without this answer.
+            is_new = not may_spoil and self.reused < end
+            self._save(output.sequences, past, recording, salt, also_at=length if is_new else None)
         return output if settings.get("return_dict_in_generate") else output.sequences
+
+    def _stops(self, ids: Tensor, salt: list[object], end: int, *, may_spoil: bool) -> list[int]:
+        """Returns the lengths, up to `end`, at which the prefill pauses to store what it has."""
+        boundary = end - end % self.store.chunk_tokens
+        if self._check.has_states:
+            stops = {self.store.branch_point(ids, salt=salt, end=end), boundary}
+            # A prompt that is shorter than a chunk can hit too.
+            if not (boundary or self.reused) or not self._check.keeps_answers:
+                stops.add(end)
+            if interval := self._state_interval:
+                stops.update(range(interval, end + 1, interval))
+        elif may_spoil:
+            stops = {end}
+        else:  # What has left the windows need not stay in memory during the answer.
+            stops = {boundary} if self._check.windows else set()
+        spaced, fewest = [self.reused], 1 if self._check.keeps_answers else 2
+        for stop in sorted(stops):
+            if stop >= spaced[-1] + fewest:
+                spaced.append(stop)
+        return spaced[1:]
 
     def _load(self, ids: Tensor, salt: list[object], end: int) -> "Cache":
         """Returns the cache to continue from, which has at most `end` tokens and may be empty."""
         hit = self.store.get(ids, salt=salt, device=self.model.device, end=end)
-        if hit and self._rope(hit.tokens) == self._rope(ids.shape[1]):
+        if hit and self._rope(hit.layout().ends[0]) == self._rope(ids.shape[1]):
             return hf_calls.restored_cache(self.model, hit)
         return hf_calls.empty_cache(self.model)
 
-    def _save(self, ids: Tensor, past: "Cache", salt: list[object]) -> None:
+    def _save(
+        self,
+        ids: Tensor,
+        past: "Cache",
+        recording: hf.Recording,
+        salt: list[object],
+        also_at: int | None = None,
+    ) -> None:
+        """Stores the cache, and first its leading `also_at` tokens, unless it has states."""
         if self._hooks.any_alters():
             if not self.reused:
                 self._report(ALTERING_HOOK)
             return
         try:
-            cache = hf.from_transformers(past, self.model.config)
-            if misfit := self._misfit(cache.layout()):
+            cache = hf.from_transformers(past, self.model.config, recording=recording)
+            if misfit := self._misfit(cache):
                 self._report(misfit)
-            else:
-                self.store.put(ids[0, : past.get_seq_length()], cache, salt=salt)
+                return
+            if also_at and not cache.states:
+                self.store.put(ids[0, :also_at], _leading(cache, also_at), salt=salt, tail=True)
+            self.store.put(ids[0, : past.get_seq_length()], cache, salt=salt, tail=True)
         except KVCodecError as error:  # the answer is still good
             _log.warning("the cache is not stored: %s", error)
 
-    def _misfit(self, layout: Layout) -> str | None:
+    def _misfit(self, cache: KVCache[Tensor]) -> str | None:
         """Says why the profile cannot code this model's caches. Only a real cache shows that."""
         try:
             if self._profile:
-                self._profile.require_fits(layout)
+                # A store pads the layers whose windows have slid, so their tokens do not matter.
+                shapes = cache.converted(lambda array: cache.array(array)[..., :0, :])
+                shapes.start = 0
+                self._profile.require_fits(shapes.layout())
         except KVCodecError as error:
             return f"a profile that does not fit the model: {error}"
         return None
@@ -233,6 +283,13 @@ class CachedModel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _leading(cache: KVCache[Tensor], tokens: int) -> KVCache[Tensor]:
+    """Returns a view of the positions before `tokens`, in a cache without states."""
+    cut = cache.converted(lambda array: cache.array(array)[..., : tokens - array.start, :])
+    cut.exact_rows = {name: rows[..., :tokens, :] for name, rows in cache.exact_rows.items()}
+    return cut
 
 
 class _ResumedStreamer:

@@ -186,7 +186,7 @@ class Profile:
         if not layout.is_aligned:
             raise KVCodecError(
                 "a profile needs the same tokens in every layer, which a sliding window that has "
-                "wrapped does not leave; compress without one"
+                "wrapped does not leave; keep all tokens with hf.Recording, or compress without one"
             )
 
     def warn_of_other_pairing(self, layout: Layout) -> None:

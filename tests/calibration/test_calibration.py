@@ -63,7 +63,7 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(texts, vocabular
 @pytest.mark.parametrize("texts", [PROSE, None], ids=["given", "its own"])
 def test_a_model_that_holds_too_few_tokens_is_named_as_the_cause(texts):
     for model, cause in [
-        (tiny("mistral", vocab_size=256, sliding_window=32), "sliding window has only 32"),
+        (tiny(vocab_size=256, max_position_embeddings=32), "context has only 32"),
         (tiny(vocab_size=256, max_position_embeddings=32), "context has only 32"),
     ]:
         with pytest.raises(KVCodecError, match=cause):

@@ -46,7 +46,6 @@ def models(tmp_path_factory):
         ("unweighted", model.config, TEMPLATE),
         ("base", model.config, None),
         ("fussy", model.config, "{{ raise_exception('a system turn is needed') }}"),
-        ("sliding", tiny("gemma").config, None),
         ("recurrent", transformers.MambaConfig(num_hidden_layers=2), None),
     ]:
         config.save_pretrained(folder / name)
@@ -180,8 +179,7 @@ def test_what_cannot_be_measured_is_named_before_the_run_and_after_it(capsys):
         ("unweighted", "--context 2 --chat", "template alone takes 2 tokens"),
         ("base", "--context 64 --chat", "base has no chat template"),
         ("fussy", "--context 64 --chat", "a system turn is needed"),
-        ("sliding", "--context 16 --profile profile", "keeps only 15"),
-        ("recurrent", "--context 64", "does not keep plain keys and values"),
+        ("recurrent", "--context 64", "has no attention layer"),
         ("untokenized", "--context 64", "has no vocabulary"),
         (".", "", "cannot load the model"),
         # These need no model at all.

@@ -223,7 +223,7 @@ def test_the_experiment_is_short_and_runs_once():
     passes.clear()
     model.generate(ids[:, :5], max_new_tokens=1)
     cached.generate(torch.cat([ids, ids[:, :9]], 1), max_new_tokens=1)
-    assert passes == [5, 109 - 96]
+    assert passes == [5, 109 - 100]
 
 
 def test_running_out_of_memory_is_not_held_against_the_model():
@@ -290,7 +290,7 @@ def test_a_hook_that_only_looks_sees_the_callers_tokens_and_no_others():
         for _ in range(2):
             cached.generate(ids, max_new_tokens=2)
         assert list(embedding._forward_hooks.values()) == [record]
-    assert seen == [20, 1, 4, 1]
+    assert seen == [20, 1, 2, 1]
 
 
 def test_another_threads_hooks_keep_running_during_the_experiment():

@@ -178,4 +178,4 @@ def test_autocast_and_its_type_are_in_the_key():
         with torch.autocast("cpu", dtype, enabled=bool(dtype)):
             cached.generate(ids, max_new_tokens=2)
         reused.append(cached.reused)
-    assert reused == [0, 0, 0, 16, 16, 16]
+    assert reused == [0, 0, 0, 19, 19, 19]

@@ -15,34 +15,41 @@ from support.feeding import feed
 from support.models import cached_model, generate, prompt, tiny
 from support.stores import files, flip, opened
 
-from kvcodec import CodingOptions, KVCache, KVCodecError, Profile
+from kvcodec import CodingOptions, KVCache, KVCodecError
 from kvcodec.integrations import hf
 from kvcodec.integrations.hf_store import CachedModel
 
 
-@pytest.mark.parametrize(("kind", "next_turn"), [("llama", 48), ("gemma", 49), ("mistral", 49)])
-def test_prompts_and_answers_are_reused(kind, next_turn, tmp_path, device):
+@pytest.mark.parametrize("kind", ["llama", "gemma", "mistral"])
+def test_prompts_and_answers_are_reused(kind, tmp_path, device):
     model, ids = tiny(kind).to(device), prompt(44)
     with cached_model(model, tmp_path) as cached:
         answered, reused = generate(cached, ids)
         assert reused == 0
     with cached_model(copy.deepcopy(model), tmp_path) as cached:
-        assert generate(cached, ids)[1] == 40
+        assert generate(cached, ids)[1] == 43
         assert generate(cached, torch.cat([ids[:, :41], 18 - ids[:, 41:]], 1))[1] == 40
-        assert generate(cached, torch.cat([answered, prompt(9)], 1))[1] == next_turn
-        assert generate(cached, ids[:, :32])[1] == (31 if kind == "llama" else 0)
+        assert generate(cached, torch.cat([answered, prompt(9)], 1))[1] == 49
+        assert generate(cached, ids[:, :32])[1] == 31
         assert generate(cached, ids, salt="another tenant")[1] == 0
         assert generate(cached, ids[:, :1])[1] == 0
 
 
+def undeclared(model, past, **fields):
+    """Returns a cache whose windows show only in its starts, as in release 0.1.0's programs."""
+    cache = hf.from_transformers(past, model.config, **fields)
+    cache.window = None
+    return cache
+
+
 @pytest.mark.parametrize("kind", ["gemma", "mistral"])
-def test_a_wrapped_window_is_a_hit_only_where_it_was_stored(kind, tmp_path):
+def test_an_undeclared_window_is_a_hit_only_where_it_was_stored(kind, tmp_path):
     model, ids, caches = tiny(kind), prompt(60), {}
     with opened(tmp_path, chunk_tokens=8, lossless=True) as store:
         past = None
         for done, length in pairwise((0, 10, 32, 37, 39)):
             past = feed(model, ids[:, done:length], past)[1]
-            caches[length] = hf.from_transformers(past, model.config, metadata={"a": 1})
+            caches[length] = undeclared(model, past, metadata={"a": 1})
             store.put(ids[:, :length], caches[length])
         store.flush()
         for asked, hit in [(31, 8), (32, 32), (36, 32), (38, 37), (39, 39), (60, 39)]:
@@ -58,11 +65,11 @@ def test_a_wrapped_window_is_a_hit_only_where_it_was_stored(kind, tmp_path):
 
 
 @pytest.mark.parametrize(("lost", "hit"), [("window", 24), ("part", 24), ("first part", 0)])
-def test_a_window_needs_all_its_entries(lost, hit, tmp_path):
+def test_an_undeclared_window_needs_all_its_entries(lost, hit, tmp_path):
     model, ids = tiny("gemma"), prompt(60)
     with opened(tmp_path, chunk_tokens=8) as store:
         for length in (24, 45):
-            cache = hf.from_transformers(feed(model, ids[:, :length])[1], model.config)
+            cache = undeclared(model, feed(model, ids[:, :length])[1])
             store.put(ids[:, :length], cache)
         store.flush()
         flip(files(tmp_path)[{"first part": 0, "part": 4, "window": 6}[lost]])
@@ -80,13 +87,13 @@ def test_windows_of_several_sizes_wrap_one_after_another():
             assert_same(store.get(ids), KVCache(rows, start=starts))
 
 
-def test_rows_that_stay_in_a_window_lose_nothing_over_turns():
+def test_rows_that_stay_in_an_undeclared_window_lose_nothing_over_turns():
     model, ids = tiny("gemma"), prompt(60)
     with opened("memory://", chunk_tokens=8) as store:
         past, done = None, 0
         for length in range(20, 61, 2):
             past = feed(model, ids[:, done:length], past)[1]
-            cache = hf.from_transformers(past, model.config)
+            cache = undeclared(model, past)
             store.put(ids[:, :length], cache)
             back, done = store.get(ids), length
             assert torch.equal(back.keys[0], cache.keys[0])
@@ -100,7 +107,7 @@ def test_rows_that_stay_in_a_window_lose_nothing_over_turns():
 def test_several_continuations(kind, mode):
     cached, ids = cached_model(tiny(kind), "memory://"), prompt(30)
     assert generate(cached, prompt(5), **mode)[1] == 0
-    assert [generate(cached, ids, **mode)[1] for _ in range(2)] == [0, 24]
+    assert [generate(cached, ids, **mode)[1] for _ in range(2)] == [0, 29]
 
 
 def test_calls_that_the_store_cannot_serve_go_to_the_model(caplog):
@@ -119,7 +126,7 @@ def test_calls_that_the_store_cannot_serve_go_to_the_model(caplog):
         assert f"not used with {cause}" in caplog.text
         assert cached.bypassed.startswith(cause)
     assert cached.store.stats().tokens_stored == stored.tokens_stored
-    assert (generate(cached, ids)[1], cached.bypassed) == (24, None)
+    assert (generate(cached, ids)[1], cached.bypassed) == (29, None)
 
 
 @pytest.mark.parametrize("field", ["hidden_states", "attentions"])
@@ -147,21 +154,21 @@ def test_longrope_keeps_short_and_long_prompts_apart(kind, tmp_path):
     with cached_model(model, tmp_path) as cached:
         # The answer to 30 tokens runs past the trained length, and changes the RoPE.
         lengths = (20, 30, 30, 35, 50, 60, 26)
-        assert [generate(cached, ids[:, :n])[1] for n in lengths] == [0, 16, 24, 0, 0, 48, 24]
-        assert generate(cached, ids, num_beams=2)[1] == 56
+        assert [generate(cached, ids[:, :n])[1] for n in lengths] == [0, 19, 29, 0, 35, 50, 24]
+        assert generate(cached, ids, num_beams=2)[1] == 59
     with cached_model(model, tmp_path) as cached:  # with the long frequencies in its buffer
-        assert generate(cached, ids)[1] == 56
+        assert generate(cached, ids)[1] == 59
 
 
 def test_dynamic_rope_is_served_below_its_trained_length():
     dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     model, ids = tiny(rope_parameters=dynamic, max_position_embeddings=32), prompt(60)
     cached = cached_model(model, "memory://")
-    assert [generate(cached, ids[:, :30])[1] for _ in range(2)] == [0, 24]
+    assert [generate(cached, ids[:, :30])[1] for _ in range(2)] == [0, 29]
     for tokens in (60, 32):  # at 32, the frequencies are still those of the call before
         cached.generate(ids[:, :tokens], max_new_tokens=1)
         assert "RoPE depends on its length" in cached.bypassed
-    assert [generate(cached, ids[:, :20])[1] for _ in range(2)] == [16, 16]
+    assert [generate(cached, ids[:, :20])[1] for _ in range(2)] == [16, 19]
 
 
 def test_the_result_has_the_form_that_was_asked_for():
@@ -170,7 +177,7 @@ def test_the_result_has_the_form_that_was_asked_for():
     for arguments in ({"max_length": 23, "past_key_values": None}, {"generation_config": config}):
         found = cached.generate(ids, **arguments)
         assert torch.equal(found, model.generate(ids, max_length=23))
-    assert (cached.reused, config.return_dict_in_generate) == (16, None)
+    assert (cached.reused, config.return_dict_in_generate) == (19, None)
 
 
 def test_a_cache_that_cannot_be_coded_does_not_fail_the_request(caplog):
@@ -189,14 +196,7 @@ def test_options_and_keywords_open_the_same_store(tmp_path):
         generate(cached, ids)
     with CachedModel(model, tmp_path, chunk_tokens=8, options=options) as cached:
         assert cached.store.options is options
-        assert generate(cached, ids)[1] == 16
-
-
-def test_a_profile_is_refused_with_sliding_windows_however_it_is_given():
-    profile = Profile.load(ROOT / "tests/data/golden/profile_v1/profile.safetensors")
-    for given in ({"profile": profile}, {"options": CodingOptions(profile=profile)}):
-        with pytest.raises(KVCodecError, match="profile for a model with sliding windows"):
-            CachedModel(tiny("mistral"), "memory://", **given)
+        assert generate(cached, ids)[1] == 19
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma"])
