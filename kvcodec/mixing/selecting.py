@@ -7,7 +7,7 @@ import numpy as np
 
 from kvcodec.container.pieces import NeededPieces
 from kvcodec.container.selection import Selection, derived
-from kvcodec.container.transforms import MixRecord
+from kvcodec.container.transforms import BLOCKS, MixRecord
 from kvcodec.layout import Layout
 from kvcodec.mixing.stages import height_for
 from kvcodec.mixing.tables import Layers, blocks_of, layers_of
@@ -54,7 +54,7 @@ def selected(selection: Selection, profile: Layout | None) -> Selected:
     chosen = np.flatnonzero(t0 < t1)
     blocks = fill(blocks, t0=t0, t1=t1)[chosen]
     pieces = (1 + len(whole.keys)) * chosen[:, None] + np.array([-1, *numbers]) + 1
-    chunk_starts = [0, *accumulate(header.piece_count for header in headers)]
+    chunk_starts = [0, *accumulate(header.side_pieces[BLOCKS].stop for header in headers)]
 
     notes = _NOTE_HEADER_BYTES * (layers.table["arrays"]["heads"] > 0).sum(1)
     notes[0] = _STRIP_COUNT_BYTES * len(whole.keys)

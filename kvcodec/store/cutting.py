@@ -76,9 +76,11 @@ class Chunker:
         firsts = list(each_layer(self.layout.attributes.start, layers))
         if self._slots is not None:
             maps = each_layers_slots(self._slots, layers)
+            gone: dict[int, int] = {}  # by the identity of a map, which many layers share
             for layer, window in enumerate(each_layer(self.layout.attributes.window, layers)):
-                if window:
-                    firsts[layer] += _after_last_gap(Slots.on("cpu", maps[layer], lowest=-1).array)
+                if window and id(own := maps[layer]) not in gone:
+                    gone[id(own)] = _after_last_gap(Slots.on("cpu", own, lowest=-1).array)
+                firsts[layer] += gone[id(maps[layer])] if window else 0
         return firsts
 
     @cached_property

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kvcodec.coding.options import CodingOptions
 from kvcodec.runtime.arithmetic import ceil_div
@@ -75,6 +75,8 @@ class PrefixReader:
             new = partial(NewCache, groups, chunk_tokens=self.chain.chunk_tokens, device=device)
             if done := self._load_groups(shard, groups, new):
                 restoring, receiver = done
+                if not (restoring.metadata or groups.full_layers):  # No window reaches position 0.
+                    restoring.metadata = self._metadata(groups.shard(shard))
                 cache, reached = (
                     receiver.cache(restoring.last, restoring.metadata),
                     restoring.length,
@@ -125,6 +127,13 @@ class PrefixReader:
     ) -> Survey:
         return Survey(self.writer.stack, self.chain, shard, groups, self._chunks, failed)
 
+    def _metadata(self, shard: bytes) -> dict[str, Any]:
+        """Returns the metadata in the first chunk, if that is stored."""
+        for fetched in self.writer.stack.fetch(self.chain.keys(CHUNK, shard, 0, 1)):
+            if stored := fetched.entry.container:
+                return stored.header.layout.attributes.metadata
+        return {}
+
     def _windows(self, shard: bytes) -> Windows:
         return Windows(self.writer, self.options, self.chain, shard)
 
@@ -169,8 +178,13 @@ class PrefixReader:
             given = (self.options, self.gpu_bytes, groups, size, hit, self.start, receiver)
             restoring = Restoring(self.writer, *given)
             if (key := restoring.run(use)) is None:
-                for fetched in self.writer.stack.fetch([description, *filter(None, [hit.mark])]):
-                    self.writer.promote(fetched, use)
+                if (
+                    len(self.writer.stack.tiers) > 1
+                ):  # The other entries were promoted as they came.
+                    for fetched in self.writer.stack.fetch(
+                        [description, *filter(None, [hit.mark])]
+                    ):
+                        self.writer.promote(fetched, use)
                 self.writer.refresh(use, [description, *own], verified={})
                 return restoring, receiver
             self.writer.stack.suspects.remember(key)

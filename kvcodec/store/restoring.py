@@ -135,7 +135,7 @@ class NewCache:
             skipped = firsts[array.layer] - self._origins[array.layer]
             return self._arrays[array.layer, array.kind][..., skipped:, :]
 
-        start = one_if_alike(firsts)
+        start = firsts if any(firsts) else 0
         window = one_if_alike(list(self._groups.windows))
         attributes = last.attributes._replace(start=start, window=window, metadata=metadata)
         cache = KVCache(*keys_and_values(last, rows), **attributes._asdict())

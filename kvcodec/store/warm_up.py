@@ -7,9 +7,11 @@ import numpy as np
 from kvcodec import codec
 from kvcodec.cache import KVCache
 from kvcodec.codec.chunks import ChunkCompression, Room
+from kvcodec.coding.destinations import new_tensor
 from kvcodec.coding.options import CodingOptions
 from kvcodec.layout import ArrayLayout
-from kvcodec.runtime.arrays import Array, is_tensor
+from kvcodec.runtime.arrays import Array, device_of, is_tensor
+from kvcodec.store.groups import without_tokens
 from kvcodec.store.loading import decode_keywords
 from kvcodec.store.tiers.protocol import unpooled
 
@@ -37,4 +39,14 @@ def rehearse(like: KVCache, chunk_tokens: int, options: CodingOptions, gpu_bytes
     room = Room(unpooled, margin=0, gpu_bytes=gpu_bytes)
     data = list(compression.buffers(range(0, len(slots), chunk_tokens), room))
     codec.decompress_into(data, noise.keys, noise.values, slots=slots, **decode_keywords(options))
+    if arrays := like.exact_layouts():  # Their number decides which kernels are compiled.
+        device = device_of(noise.keys[0])
+        for kind in {array.kind for array in arrays}:
+            own = {
+                a.name: new_tensor(a.shape, a.dtype, device).zero_()
+                for a in arrays
+                if a.kind == kind
+            }
+            if (coded := without_tokens(room, options.threads, states=own)) is not None:
+                codec.decompress(coded, device=device, threads=options.threads)
     return len(slots)

@@ -61,7 +61,7 @@ def rms(a, b):
 
 def same_bits(a, b):
     def bits(x):
-        return x.cpu().contiguous().view(-1).view(torch.uint8)
+        return x.cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     return a.dtype == b.dtype and a.shape == b.shape and torch.equal(bits(a), bits(b))
 
