@@ -89,7 +89,7 @@ class Probe:
         worker = get_kv_transfer_group()._worker
         worker.store.close()
         coding = setting.partition("-")[2]
-        profile = random_profile(worker._pages, coding) if coding in PRESETS else None
+        profile = random_profile(worker._pages.cache, coding) if coding in PRESETS else None
         options = CodingOptions(lossless=coding == "lossless", mix=coding == "mix", profile=profile)
         changes = {"url": url, "max_bytes": max_bytes, "options": options}
         changes["gpu_bytes"] = bytes_per_transfer(options)

@@ -2,11 +2,7 @@
 
 import importlib.util
 import json
-import os
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -15,6 +11,7 @@ import transformers
 from support import offline  # noqa: F401
 from support.caches import ROOT, SAMPLE
 from support.profiles import random_profile
+from support.real_vllm import CHUNK, PYTHIA, SMOLLM, prompt, run, transfer_config
 
 import kvcodec
 from kvcodec import cli
@@ -24,24 +21,6 @@ if not importlib.util.find_spec("vllm"):
     pytest.skip("no vLLM here; `make test-engines` installs it", allow_module_level=True)
 
 pytestmark = pytest.mark.model
-SMOLLM, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-160m"
-CHUNK = 64
-
-
-def prompt(seed, length=200, **more):
-    ids = torch.randint(100, 20_000, (length,), generator=torch.Generator().manual_seed(seed))
-    return {"prompt_token_ids": ids.tolist(), **more}
-
-
-def transfer_config(directory, setting=None):
-    store = {"url": (directory / "store").as_uri(), "chunk_tokens": CHUNK}
-    return {
-        "kv_connector": "KVCodecConnector",
-        "kv_connector_module_path": "kvcodec.integrations.vllm",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": store | (setting or {"lossless": True}),
-    }
 
 
 def under_multi_connector(directory, parents_policy, childs_policy):
@@ -54,41 +33,6 @@ def under_multi_connector(directory, parents_policy, childs_policy):
         "kv_load_failure_policy": parents_policy,
         "kv_connector_extra_config": {"connectors": children},
     }
-
-
-def run(directory, steps, model=SMOLLM, setting=None, launcher=(), in_process=False, **engine):
-    """Starts vLLM on the store in `directory`, and returns each step's results and the log."""
-    engine = {
-        "model": model,
-        "dtype": "float32",
-        "block_size": 32,
-        "max_model_len": 512,
-        "max_num_batched_tokens": 160,
-        "max_num_seqs": 8,
-        "num_gpu_blocks_override": 24,
-        "kv_cache_memory_bytes": 128 << 20,
-        "gpu_memory_utilization": 0.1,
-        "enforce_eager": True,
-        "kv_transfer_config": transfer_config(directory, setting),
-        **engine,
-    }
-    job = directory / "job.json"
-    job.write_text(json.dumps({"engine": engine, "steps": steps}))
-    variables = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", **os.environ}
-    if engine.get("async_scheduling"):
-        variables["TEST_ASYNC_SCHEDULING"] = "1"
-    if in_process:
-        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    done = subprocess.run(
-        [sys.executable, *launcher, Path(__file__).parent / "vllm_driver.py", job],
-        env=variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stdout[-20_000:]
-    return json.loads(job.read_text()) | {"log": done.stdout}
 
 
 def lora(directory, number, seed):

@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm import LLM, SamplingParams
-from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.lora.request import LoRARequest
 from vllm.platforms.cpu import CpuPlatform
 
@@ -34,8 +35,16 @@ class Probe:
     """Methods that vLLM adds to its workers."""
 
     def flush_store(self):
-        connector = get_kv_transfer_group()
-        getattr(connector, "_connectors", [connector])[0]._worker.store.flush()
+        if has_kv_transfer_group():
+            connector = get_kv_transfer_group()
+            getattr(connector, "_connectors", [connector])[0]._worker.store.flush()
+
+    @torch.inference_mode()
+    def wipe_pages(self):
+        """A block that a load has skipped must not be right by chance."""
+        for module in self.vllm_config.compilation_config.static_forward_context.values():
+            for pages in tree_leaves(getattr(module, "kv_cache", [])):
+                pages.zero_()
 
     def slow_down_saves(self, seconds):
         holds = DiskTier.holds
@@ -66,7 +75,7 @@ class Probe:
 
 def sampling(request):
     tokens = request.get("tokens", 4)
-    return SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, ignore_eos=True)
+    return SamplingParams(temperature=0, max_tokens=tokens, logprobs=5, ignore_eos=True)
 
 
 def generate(llm, batch):
@@ -81,6 +90,9 @@ def generate(llm, batch):
             "cached": output.num_cached_tokens,
             "tokens": list(output.outputs[0].token_ids),
             "logprob": output.outputs[0].cumulative_logprob,
+            "best": [
+                sorted(p.logprob for p in step.values()) for step in output.outputs[0].logprobs
+            ],
         }
         for output in outputs
     ]
@@ -91,6 +103,28 @@ def answer(llm, batch):
     results = generate(llm, batch)
     assert llm.reset_prefix_cache()
     llm.collective_rpc("flush_store")
+    return results
+
+
+def conversation(llm, first, turns):
+    """Asks each of the `turns` after all that came before, with only the store to remember it."""
+    ids, results = first["prompt_token_ids"], []
+    for turn in [{"prompt_token_ids": []}, *turns]:
+        ids = ids + turn["prompt_token_ids"]
+        results += alone(llm, [first | {"prompt_token_ids": ids}])
+        ids = ids + results[-1]["tokens"]
+    return results
+
+
+def alone(llm, batch):
+    """Answers one request after the other, and leaves nothing of each in the engine."""
+    results = []
+    for request in batch:
+        results += generate(llm, [request])
+        generate(llm, [{"prompt_token_ids": [1], "tokens": 1}])  # An answer is saved a step later.
+        assert llm.reset_prefix_cache()
+        llm.collective_rpc("flush_store")
+        llm.collective_rpc("wipe_pages")
     return results
 
 

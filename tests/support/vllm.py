@@ -4,7 +4,9 @@ from types import SimpleNamespace as Fields
 
 import torch
 
+from kvcodec.integrations.vllm.groups import groups_of
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.shard import Shard
 from kvcodec.integrations.vllm.weights import Weights
 from kvcodec.integrations.vllm.worker import Worker
 
@@ -56,6 +58,7 @@ class BlockPool:
 def spec(kind="FullAttentionSpec", **changes):
     """Returns a layer's cache spec, whose class is called `kind`."""
     fields = {"block_size": 16, "num_kv_heads": 3, "head_size": 64, "head_size_v": 64}
+    fields |= {"dtype": torch.bfloat16}
     return type(kind, (), {**fields, "tokens_per_state": 1, "max_tp_shards": None, **changes})()
 
 
@@ -83,13 +86,27 @@ def engine_config(workers=1, role="kv_both", **options):
             distributed_executor_backend="mp",
         ),
         weight_transfer_config=None,
+        speculative_config=None,
+        cache_config=Fields(enable_prefix_caching=True),
         model_config=Fields(is_prefix_caching_supported=True),
     )
 
 
 def settings(config=None, layer=None, layers=3):
     group = Fields(layer_names=names(layers), kv_cache_spec=layer or spec())
-    return ConnectorSettings(config or engine_config(), Fields(kv_cache_groups=[group]))
+    return ConnectorSettings(config or engine_config(), cache_config(group))
+
+
+def cache_config(*groups):
+    return Fields(kv_cache_groups=groups, prefix_cacheable_group_ids=range(len(groups)))
+
+
+def shard_of(layers, layer=None, module=None, rope=None):
+    """Returns the views of pages that are all in one group."""
+    group = Fields(layer_names=list(layers), kv_cache_spec=layer or spec())
+    return Shard(
+        layers, groups_of(cache_config(group)), dict.fromkeys(layers, module or attention()), rope
+    )
 
 
 def start_worker(settings, pages, namespace="model", shard="shard", model=None):

@@ -7,10 +7,9 @@ import torch
 
 from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompts
-from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.scheduling import Scheduler
 from support.caches import real, same_bits
-from support.vllm import BlockPool, attention, engine_config, pool, settings, start_worker
+from support.vllm import BlockPool, engine_config, pool, settings, shard_of, start_worker
 
 # Prompts are computed in the first of these lists of blocks, and loaded into the second.
 FROM, TO = list(range(1, 8)), list(range(14, 7, -1))
@@ -31,7 +30,7 @@ class Engine:
             _, layers = pool("LBNHC", (3, 16, 3, 16, 128), torch.bfloat16, "cpu")
             for index, pages in enumerate(layers.values()):
                 pages[FROM] = real(7, 3, 16, 128, skip=index + 5 * rank).bfloat16()
-            cache = paged_cache(layers, chosen.specs, dict.fromkeys(layers, attention()), None)
+            cache = shard_of(layers)
             self.layers.append(list(layers.values()))
             shard = chosen.shard(rank, ranks, stage=0, stages=1)
             self.workers.append(start_worker(chosen, cache, namespace, shard, self.models[rank]))
@@ -40,7 +39,8 @@ class Engine:
         self.scheduler.local_worker = self.workers[0] if local else None
 
     def blocks(self, numbers):
-        return [self.pool.blocks[number] for number in numbers]
+        """Returns a request's block tables, of which there is one."""
+        return [[self.pool.blocks[number] for number in numbers]]
 
     def step(self, scheduled=None, blocks=FROM):
         jobs = self.scheduler.take_jobs(scheduled or {}, lambda _: self.blocks(blocks))

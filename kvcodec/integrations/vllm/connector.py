@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorRole,
     KVConnectorTransferResults,
     KVConnectorWorkerMetadata,
+    SupportsHMA,
 )
 from vllm.logger import init_logger
 
@@ -24,7 +25,7 @@ from kvcodec.integrations.vllm.identity import Prompts
 from kvcodec.integrations.vllm.lockstep import Lockstep, Results
 from kvcodec.integrations.vllm.messages import Jobs, Report
 from kvcodec.integrations.vllm.registration import Registration
-from kvcodec.integrations.vllm.scheduling import Scheduler
+from kvcodec.integrations.vllm.scheduling import Scheduler, Tables
 from kvcodec.integrations.vllm.settings import ConnectorSettings, check_failure_policy
 from kvcodec.integrations.vllm.startup import outermost_config
 from kvcodec.integrations.vllm.steps import StepWatch
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-    from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import KVConnectorOutput
@@ -65,7 +65,7 @@ class ToScheduler(KVConnectorWorkerMetadata):  # type: ignore[misc]
         return ToScheduler(self.report + other.report)
 
 
-class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
+class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """Loads the caches of prompts from a `PrefixStore`, and saves new ones there.
 
     vLLM makes one of these in its scheduler, and one in each worker. The base class documents the
@@ -125,7 +125,9 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
             self._scheduler.local_worker = other_half._worker
 
     def may_load_async(self, request: "Request") -> bool:
-        return self._settings.loads and request.num_prompt_tokens >= self._settings.chunk_tokens
+        settings = self._settings
+        shortest = settings.alignment if settings.has_states else settings.chunk_tokens
+        return settings.loads and request.num_prompt_tokens >= shortest
 
     def get_num_new_matched_tokens(
         self, request: "Request", num_computed_tokens: int
@@ -136,13 +138,17 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def update_state_after_alloc(
         self, request: "Request", blocks: "KVCacheBlocks", num_external_tokens: int
     ) -> None:
-        self._scheduler.allocated(request.request_id, blocks.blocks[0], num_external_tokens)
+        self._scheduler.allocated(request.request_id, blocks.blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> ToWorkers:
-        def blocks_of(request_id: str) -> list["KVCacheBlock"]:
-            return self._kv_cache_manager.get_blocks(request_id).blocks[0]
+        def tables_of(request_id: str) -> Tables:
+            return self._kv_cache_manager.get_blocks(request_id).blocks
 
-        jobs = self._scheduler.take_jobs(scheduler_output.num_scheduled_tokens, blocks_of)
+        step, block_state = scheduler_output, scheduler_output.kv_connector_block_state
+        offers = block_state.boundary_state_offloads if block_state else None
+        jobs = self._scheduler.take_jobs(
+            step.num_scheduled_tokens, tables_of, offers, step.preempted_req_ids or ()
+        )
         return ToWorkers(jobs)
 
     def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
@@ -159,6 +165,11 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def request_finished(self, request: "Request", block_ids: list[int]) -> tuple[bool, None]:
         self._scheduler.finished(request.request_id)
         return False, None
+
+    def request_finished_all_groups(
+        self, request: "Request", block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, None]:
+        return self.request_finished(request, [])
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()
@@ -177,11 +188,15 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         # vLLM does not show a connector the model, but lists the modules of all that it has made.
         layers = self._vllm_config.compilation_config.static_forward_context
         weights = Weights(models_with([layers[name] for name in kv_caches], list(LAYERWISE_INFO)))
-        device = registration.pages.keys[0].device
+        device = registration.pages.cache.keys[0].device
         if device.type == "cuda" and self._allowance is None:
             share = self._vllm_config.cache_config.gpu_memory_utilization
+            exact = registration.pages.sample(settings.chunk_tokens).exact_layouts()
             self._allowance = GPUAllowance(
-                device, registration.options, fills_device=share in (None, 1)
+                device,
+                registration.options,
+                sum(array.nbytes for array in exact),
+                fills_device=share in (None, 1),
             )
         self._worker = Worker(settings, registration, shard, weights)
         if settings.in_lockstep:
@@ -192,6 +207,10 @@ class KVCodecConnector(KVConnectorBase_V1):  # type: ignore[misc]
         elif settings.workers == 1:
             _unclaimed[self._name] = self
         logger.info("kvcodec stores %s in namespace %s", shard, registration.namespace)
+        for reason, names in registration.pages.exact_layers.items():
+            logger.info(
+                "kvcodec stores these layers without loss, as %s: %s", reason, ", ".join(names)
+            )
 
     def unregister_kv_caches(self) -> None:
         if self._worker is not None:

@@ -33,9 +33,16 @@ def bytes_per_transfer(options: CodingOptions) -> int:
     return _MIXED_TRANSFER_BYTES if options.mixes else _PLAIN_TRANSFER_BYTES
 
 
-def working_bytes(options: CodingOptions) -> int:
-    """Returns what one save and one load take together, beside what the warm-up leaves."""
-    return 2 * bytes_per_transfer(options) + _ROUNDING_BYTES + _MIXING_BYTES * options.mixes
+def working_bytes(options: CodingOptions, exact_bytes: int = 0) -> int:
+    """Returns what one save and one load take together, beside what the warm-up leaves.
+
+    `exact_bytes` is the size of one state and one chunk's packed pages, which are coded whole.
+    """
+    return (
+        2 * (bytes_per_transfer(options) + exact_bytes)
+        + _ROUNDING_BYTES
+        + _MIXING_BYTES * options.mixes
+    )
 
 
 class GPUAllowance:
@@ -45,9 +52,16 @@ class GPUAllowance:
         fills_device: whether vLLM has sized its pages to leave the model no more than it needs.
     """
 
-    def __init__(self, device: torch.device, options: CodingOptions, *, fills_device: bool) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        options: CodingOptions,
+        exact_bytes: int = 0,
+        *,
+        fills_device: bool,
+    ) -> None:
         self._device, self._fills_device = device, fills_device
-        self._working_bytes = working_bytes(options)
+        self._working_bytes = working_bytes(options, exact_bytes)
         self._allocated_before = torch.cuda.memory_allocated(device)
         self._needed: int | None = None
         self._raised_fraction: float | None = None

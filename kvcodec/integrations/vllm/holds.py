@@ -34,6 +34,7 @@ class Holds:
         self._holds: dict[int, _Hold] = {}
         self._numbers = itertools.count()
         self._counts: Counter[int] = Counter()  # of the holds on each block, by its id
+        self._reserved: dict[str, Sequence[KVCacheBlock]] = {}  # by the id of their request
 
     @property
     def room(self) -> int:
@@ -54,6 +55,9 @@ class Holds:
     def __bool__(self) -> bool:
         return bool(self._holds)
 
+    def block(self, block_id: int) -> "KVCacheBlock":
+        return self._pool.blocks[block_id]
+
     def add(self, blocks: Sequence["KVCacheBlock"]) -> int:
         """Holds the blocks until every worker has released the number that is returned."""
         number = next(self._numbers)
@@ -61,6 +65,14 @@ class Holds:
         self._holds[number] = _Hold(blocks, self._workers, time.monotonic())
         self._counts.update(block.block_id for block in blocks)
         return number
+
+    def reserve(self, request_id: str, blocks: Sequence["KVCacheBlock"]) -> None:
+        """Keeps blocks that a request may save when it ends, in place of its earlier ones."""
+        self._pool.touch(blocks)
+        if earlier := self._reserved.pop(request_id, None):
+            self._pool.free_blocks(earlier[::-1])
+        if blocks:
+            self._reserved[request_id] = blocks
 
     def release(self, numbers: Iterable[int]) -> None:
         """Counts one worker for each of the numbers."""
@@ -80,6 +92,7 @@ class Holds:
         The reset only forgets what the blocks contain. All are held again before any is reused.
         """
         blocks = [block for hold in self._holds.values() for block in hold.blocks]
+        blocks += itertools.chain.from_iterable(self._reserved.values())
         self._pool.free_blocks(blocks)
         try:
             return reset_prefix_cache()

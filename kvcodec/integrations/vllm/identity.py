@@ -51,15 +51,19 @@ class Prompt(NamedTuple):
     tokens: Integers
     salt: str
 
-    def first(self, count: int) -> "Prompt":
-        return Prompt(self.tokens[:count], self.salt)
 
-
-def namespace_of(config: "VllmConfig", version: str, pages: KVCache, weights: str | None) -> str:
+def namespace_of(
+    config: "VllmConfig",
+    version: str,
+    pages: KVCache,
+    weights: str | None,
+    exact_facts: Sequence[object] = (),
+) -> str:
     """Hashes the engine's weights, its settings and the layout of its pages.
 
     `weights` is the user's own name for the weights, which replaces a hash of their files. vLLM's
     `version` counts because its code for a model decides the order of a key's channels.
+    `exact_facts` describe the pages that are stored as they are.
     """
     model, draft = config.model_config, config.speculative_config
     described = config_text(model.hf_config, _IGNORED_IN_CONFIG)
@@ -76,6 +80,7 @@ def namespace_of(config: "VllmConfig", version: str, pages: KVCache, weights: st
         # A draft model's weights are not hashed: its layers only sway how many drafts are accepted.
         draft and (draft.method, draft.model),
         pages.layout(slots=1).to_json(),
+        *exact_facts,
     ]
     return "vllm-" + hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
 

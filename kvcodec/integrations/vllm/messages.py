@@ -14,6 +14,7 @@ class Lookup(NamedTuple):
 
     ticket: int  # a serial number, which pairs the answers with this look-up
     prompt: Prompt
+    end: int  # the longest hit that would be of use
 
 
 class Answer(NamedTuple):
@@ -21,15 +22,17 @@ class Answer(NamedTuple):
 
     ticket: int
     tokens: int
+    branch_point: int = 0  # how many have their keys and values stored, if a state is lacking there
 
 
 class Load(NamedTuple):
-    """Asks each worker to restore a prompt into vLLM's blocks, from position `start` on."""
+    """Asks each worker to restore a prompt into vLLM's blocks, at positions `[start, end)`."""
 
     request_id: str
     prompt: Prompt
-    blocks: list[int]  # from position 0 on
+    blocks: list[list[int]]  # for each group, from position 0 on; for states, just the last one's
     start: int  # vLLM has the tokens before this, in blocks that other requests may share
+    end: int
 
 
 class Loaded(NamedTuple):
@@ -41,12 +44,13 @@ class Loaded(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Asks each worker to store the whole chunks that are in `blocks`."""
+    """Asks each worker to store the whole chunks in `[start, end)`, or with states all of that."""
 
     number: int
     prompt_number: int  # as in the `new_prompts` of this or an earlier step
-    start: int  # the position of the first block
-    blocks: list[int]
+    start: int
+    end: int
+    blocks: list[list[int]]  # for each group, as `Shard.view` takes them
 
 
 class Fingerprint(NamedTuple):

@@ -2,27 +2,29 @@
 
 vLLM hands over one tensor for each layer, `[pages, heads, page_size, key_dim + value_dim]`. Its
 strides tell the memory order and any padding, but the attention backend decides what lies where
-within a page.
+within a page. Pages whose layout is not known are presented as whole blocks of bytes.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+import math
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
-from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
+from kvcodec.integrations.vllm.groups import is_packed
 from kvcodec.rope import Rope
-from kvcodec.rope.config import Ropes
+from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Integers
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
-    from vllm.v1.kv_cache_interface import AttentionSpec
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
 NULL_BLOCK = 0  # stands in for the blocks that have left a sliding window
 
@@ -32,49 +34,39 @@ _ROW_BACKENDS = (
     *("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),
 )
 # In these it is a latent and then a rotated key, which kvcodec treats as keys and values.
-_MLA_BACKENDS = ("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
+_MLA_BACKENDS: tuple[str, ...] = (
+    "CUTLASS_MLA",
+    "FLASH_ATTN_MLA",
+    "FLASHINFER_MLA",
+    "FLASHMLA",
+    "TRITON_MLA",
+)
+_MLA_BACKENDS += ("FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE")
 _CPU_BACKEND = "CPU_ATTN"
 _UNQUANTISED = ("auto", "float16", "bfloat16")
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-class _Layer(NamedTuple):
+class UnknownPagesError(KVCodecError):
+    """Says why a layer's pages cannot be taken for keys and values.
+
+    Attributes:
+        fingerprint: tells their layout from others that vLLM would describe alike.
+    """
+
+    def __init__(self, reason: str, fingerprint: str = "") -> None:
+        super().__init__(reason)
+        self.fingerprint = fingerprint
+
+
+class Layer(NamedTuple):
+    """The pools of one attention layer's pages."""
+
     keys: Tensor
     values: Tensor
     key_scale: float | None
     value_scale: float | None
     rope: Rope | None
-
-
-def paged_cache(
-    pages: Mapping[str, Tensor],
-    specs: Mapping[str, "AttentionSpec"],
-    modules: Mapping[str, "Attention"],
-    rope: Ropes,
-    *,
-    interleave_latents: bool = True,
-) -> KVCache[Tensor]:
-    """Returns views of a worker's pages. All three mappings are keyed by the layers' names.
-
-    vLLM's own MLA models pair neighbouring channels, so a latent's `rope` is made to do the same,
-    unless `interleave_latents` is false.
-    """
-    layers: dict[int, _Layer] = {}  # by the address of their pages
-    for name in sorted(specs, key=lambda name: (_indices_in(name), name)):
-        try:
-            own_rope = _rope_of(name, rope)
-            layer = _layer(pages[name], specs[name], modules[name], own_rope, interleave_latents)
-        except KVCodecError as error:
-            raise KVCodecError(f"kvcodec does not know the pages of {name}: {error}") from None
-        layers.setdefault(layer.keys.data_ptr(), layer)  # some layers use another's pages
-    for name, tensor in pages.items():
-        if tensor.data_ptr() not in layers:
-            raise KVCodecError(
-                f"vLLM has pages for {name} but does not describe them, so a hit would leave them "
-                "empty; leave the connector out"
-            )
-    keys, values, key_scales, value_scales, ropes = map(list, zip(*layers.values(), strict=True))
-    return KVCache(keys, values, rope=ropes, key_scale=key_scales, value_scale=value_scales)
 
 
 def slots_of(blocks: Sequence[int], block_size: int) -> Integers:
@@ -86,16 +78,15 @@ def slots_of(blocks: Sequence[int], block_size: int) -> Integers:
     return np.where(ids == NULL_BLOCK, -1, ids * block_size + np.arange(block_size)).ravel()
 
 
-def _layer(
+def attention_layer(
     pages: Tensor, spec: "AttentionSpec", module: "Attention", rope: Rope | None, interleave: bool
-) -> _Layer:
-    """Splits one layer's pages into keys and values, and refuses layouts that it does not know."""
+) -> Layer:
+    """Splits one layer's pages into keys and values, or raises `UnknownPagesError`."""
     backend = module.get_attn_backend().get_name()
-    known = (*_ROW_BACKENDS, *_MLA_BACKENDS, _CPU_BACKEND)
-    if backend not in known:
-        raise KVCodecError(f"its backend is {backend}; choose one of {', '.join(known)}")
-    if pages.device.type not in ("cpu", "cuda") or torch.version.hip:
-        raise KVCodecError("they are neither on an NVIDIA GPU nor on the CPU")
+    if backend not in (*_ROW_BACKENDS, *_MLA_BACKENDS, _CPU_BACKEND):
+        raise UnknownPagesError(f"their backend is {backend}")
+    if is_packed(spec):
+        raise UnknownPagesError(f"they are packed, as a {type(spec).__name__} of {spec.dtype}")
     numbers = _as_numbers(pages, module.kv_cache_dtype)
     scales = (None, None)
     if numbers.itemsize == 1:
@@ -110,14 +101,14 @@ def _layer(
         dims = (spec.head_size, spec.head_size_v)
     expected = (spec.num_kv_heads, sum(dims))
     if numbers.ndim != 4 or numbers.shape[1::2] != expected or spec.block_size % numbers.shape[2]:
-        raise KVCodecError(
+        raise UnknownPagesError(
             f"they are {list(pages.shape)}, not [pages, {expected[0]}, a divisor of "
             f"{spec.block_size}, {expected[1]}]"
         )
     if backend != _CPU_BACKEND:
-        return _Layer(numbers[..., : dims[0]], numbers[..., dims[0] :], *scales, rope)
+        return Layer(numbers[..., : dims[0]], numbers[..., dims[0] :], *scales, rope)
     _check_cpu_kernel(pages, module, numbers.dtype, scales)
-    return _Layer(*_cpu_views(numbers), *scales, rope)
+    return Layer(*_cpu_views(numbers), *scales, rope)
 
 
 def _as_numbers(pages: Tensor, cache_dtype: str) -> Tensor:
@@ -126,10 +117,7 @@ def _as_numbers(pages: Tensor, cache_dtype: str) -> Tensor:
         return pages.view(_FP8[cache_dtype])
     if cache_dtype in _UNQUANTISED and pages.is_floating_point() and pages.itemsize > 1:
         return pages
-    raise KVCodecError(
-        f"they hold {cache_dtype} as {pages.dtype}; "
-        f"set --kv-cache-dtype to one of {', '.join((*_UNQUANTISED, *_FP8))}"
-    )
+    raise UnknownPagesError(f"they hold {cache_dtype} as {pages.dtype}")
 
 
 def _cpu_views(pages: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,7 +127,7 @@ def _cpu_views(pages: Tensor) -> tuple[Tensor, Tensor]:
     """
     count, heads, page_size, width = pages.shape
     if width % 2 or pages.stride()[2:] != (width, 1):
-        raise KVCodecError("a head's part of a page is not in one piece")
+        raise UnknownPagesError("a head's part of a page is not in one piece")
     keys, values = pages.view(count, heads, 2, -1).unbind(2)
     return keys.unflatten(-1, (-1, page_size)).mT, values.unflatten(-1, (page_size, -1))
 
@@ -158,19 +146,52 @@ def _check_cpu_kernel(
     key, value = ((x * (scale or 1)).to(as_computed) for x, scale in zip(rows, scales, strict=True))
     module.impl.do_kv_cache_update(module, key, value, spare, torch.arange(page_size))
     if not torch.equal(torch.cat(views).float().transpose(1, 2), rows):
-        raise KVCodecError(
+        raise UnknownPagesError(
             "this processor's kernel packs them in its own way; "
-            "with AMX, --dtype float16 or float32 selects the plain kernel"
+            "with AMX, --dtype float16 or float32 selects the plain kernel",
+            xxhash.xxh3_64_hexdigest(spare.view(torch.uint8).numpy().data),
         )
 
 
-def _indices_in(name: str) -> list[int]:
-    """Returns the numbers in a name such as "model.layers.12.self_attn.attn"."""
-    return [int(number) for number in re.findall(r"\d+", name)]
+def block_pool(pages: Tensor, spec: "KVCacheSpec") -> Tensor:
+    """Returns a view `[..., blocks, width]` of pages, in which a row stands for a block."""
+    rows = spec.block_size // spec.tokens_per_state
+    if pages.ndim != 4 or rows % pages.shape[2] or len(pages) % (rows // pages.shape[2]):
+        raise KVCodecError(f"its pages are {list(pages.shape)}, with {rows} rows in each block")
+    pages = pages.view(torch.uint8) if pages.itemsize == 1 else pages
+    return pages.unflatten(0, (-1, rows // pages.shape[2])).movedim(0, -2)
 
 
-def _rope_of(name: str, rope: Ropes) -> Rope | None:
-    if not isinstance(rope, list):
-        return rope
-    indices = _indices_in(name)  # a draft model's layers come after those that the config lists
-    return rope[indices[0]] if indices and indices[0] < len(rope) else None
+def state_pools(pages: Tensor, spec: "MambaSpec") -> list[Tensor]:
+    """Returns a view `[blocks, numbers]` of each of a recurrent layer's states, in its own type."""
+    if pages.ndim != 4 or pages.shape[1:3] != (1, 1):
+        raise KVCodecError(f"its pages are {list(pages.shape)}, not [blocks, 1, 1, bytes]")
+    data, pools, offset = pages.view(torch.uint8)[:, 0, 0], [], 0
+    for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
+        size = math.prod(shape) * dtype.itemsize
+        pools.append(data[:, offset : offset + size].view(dtype))
+        offset += round_up(size, getattr(spec, "state_alignment", 1))
+    return pools if offset == data.shape[1] else [data]
+
+
+def facts_of(pages: Tensor, spec: "KVCacheSpec", module: "Attention") -> list[object]:
+    """Lists what may decide the layout of pages that are stored as they are."""
+    is_gpu = pages.device.type == "cuda"
+    inner = [axis for axis in (1, 2, 3) if pages.shape[axis] > 1]
+    return [
+        module.get_attn_backend().get_name(),
+        torch.cuda.get_device_capability(pages.device) if is_gpu else _cpu_features(),
+        [pages.dtype, pages.shape[1:], sorted(inner, key=pages.stride), spec.block_size],
+        [getattr(spec, name, None) for name in ("shapes", "dtypes", "kv_quant_mode")],
+        [
+            getattr(module, name, None)
+            for name in ("kv_cache_dtype", "_k_scale_float", "_v_scale_float")
+        ],
+        os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT"),
+    ]
+
+
+def _cpu_features() -> list[str]:
+    """Returns the instruction sets by which vLLM picks its kernels on a CPU."""
+    names = (name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    return sorted(name for name in names if name.startswith(("avx", "amx", "sve", "bf16")))

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
+from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm, reordered, rope_hint
 from kvcodec.integrations.vllm.identity import checkpoint_of, family_in_namespace, namespace_of
-from kvcodec.integrations.vllm.pages import paged_cache
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.shard import Shard, require_described
 from kvcodec.profile import Profile
 from kvcodec.profile.weights import unchecked
 from kvcodec.rope.config import is_latent, text_settings
@@ -44,7 +46,12 @@ class Registration:
         text = text_settings(model.hf_text_config)
         family = family_of(text) if model.using_transformers_backend() else family_in_vllm(text)
         attention = config.compilation_config.static_forward_context
-        views = partial(paged_cache, kv_caches, settings.specs, attention)
+        if torch.version.hip or any(
+            x.device.type not in ("cpu", "cuda") for x in kv_caches.values()
+        ):
+            raise KVCodecError("vLLM's pages are neither on an NVIDIA GPU nor on the CPU")
+        require_described(kv_caches, settings.described)
+        views = partial(Shard, kv_caches, settings.groups, attention)
 
         rope = rope_hint(text, model.max_model_len, family)
         if is_latent(text) and not model.use_mla:  # vLLM then keeps whole keys, and no latents
@@ -53,8 +60,15 @@ class Registration:
         self.pages = views(rope, interleave_latents=False)
         # The namespace hashes a second view, whose RoPE is read in a way that must never change.
         hashed = views(rope_hint(text, model.max_model_len, family_in_namespace(text)))
-        self.namespace = namespace_of(config, vllm_version, hashed, settings.weights)
+        self.namespace = namespace_of(
+            config, vllm_version, hashed.cache, settings.weights, hashed.exact_facts
+        )
+        if any(settings.chunk_tokens % size for size in self.pages.row_block_sizes):
+            sizes = sorted(self.pages.row_block_sizes)
+            raise KVCodecError(f"chunk_tokens must be a multiple of the block sizes, {sizes}")
         self.options = settings.coding_options(rank, partial(reordered, text, family))
+        if not self.pages.has_attention:  # No setting has anything to act on.
+            self.options = CodingOptions(lossless=True, threads=self.options.threads)
         if isinstance(self.options.profile, Profile):
             _check_shard(self.options.profile, rank, settings.workers)
             _check_weights(self.options.profile, config, any_weights=settings.any_weights)

@@ -1,19 +1,22 @@
 """Reads the connector's settings out of vLLM's config, and refuses engines that it cannot serve."""
 
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.errors import KVCodecError, brief, whole_number
+from kvcodec.integrations.vllm.groups import groups_of
+from kvcodec.layout import MAX_TOKENS
 from kvcodec.profile import Profile
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.store import PrefixStore
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
-    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroupSpec
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 _DEFAULT_CHUNK_TOKENS = 256  # as for a `PrefixStore`, but rounded up to whole blocks
 _MAX_CHUNK_TOKENS = 1 << 16
@@ -22,14 +25,14 @@ _LAUNCHER = "external_launcher"
 _NOT_TAKEN = ("codec", "lane_ch")
 _CODING_NAMES = [name for name in CodingKeywords.__annotations__ if name not in _NOT_TAKEN]
 _STORE_NAMES = ("url", "max_bytes", "timeout")
-_KNOWN_NAMES = (*_STORE_NAMES, *_CODING_NAMES, "chunk_tokens", "weights", "any_weights")
-# These kinds of cache have one row for each token, at its position. vLLM 0.32 tells the kinds apart
-# by the class of the spec, and 0.35 by the class of the manager.
-_SPECS = (
-    *("AttentionSpec", "MLAAttentionSpec"),
-    *("FullAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec"),
+_KNOWN_NAMES = (
+    *_STORE_NAMES,
+    *_CODING_NAMES,
+    "chunk_tokens",
+    "state_interval",
+    "weights",
+    "any_weights",
 )
-_MANAGERS = ("FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager")
 
 
 class ConnectorSettings:
@@ -39,7 +42,12 @@ class ConnectorSettings:
         store_arguments: the URL, budget and timeout that the user gave for the `PrefixStore`.
         weights: the user's name for the weights, which replaces a hash of their files.
         any_weights: whether a profile is used even if it was calibrated on other weights.
-        specs: vLLM's description of each attention layer's cache, by the layer's name.
+        groups: the groups of layers that a hit must fill.
+        described: the names of all the layers that vLLM has in a group.
+        alignment: a hit's length is a multiple of this, which every group's block size divides.
+        is_plain: whether vLLM has one group, of all tokens. It can then go on from any block.
+        state_interval: the user's number of tokens between states, rounded up to the alignment.
+        speculates: whether the engine decodes speculatively.
         workers: how many workers each hold a shard of the cache.
         in_lockstep: whether each worker has a scheduler of its own, as under `external_launcher`.
         loads, saves: whether the engine's `kv_role` lets it load, and save.
@@ -54,17 +62,44 @@ class ConnectorSettings:
         self.store_arguments = {name: given[name] for name in _STORE_NAMES if name in given}
         self.weights: str | None = given.get("weights")
         self.any_weights: bool = given.get("any_weights", False)
-        self.specs = _specs_by_layer(cache_config.kv_cache_groups)
-        self.block_size = block_size = int(next(iter(self.specs.values())).block_size)
-        tokens = given.get("chunk_tokens", round_up(_DEFAULT_CHUNK_TOKENS, block_size))
+        self.groups = groups = groups_of(cache_config)
+        self.described = {
+            name for each in cache_config.kv_cache_groups for name in each.layer_names
+        }
+        self.alignment = math.lcm(*(group.block_size for group in groups))
+        self.has_states = any(group.is_state for group in groups)
+        self.is_plain = len(cache_config.kv_cache_groups) == 1 and not (
+            groups[0].window or self.has_states
+        )
+        self.speculates = config.speculative_config is not None
+        if any(g.is_recurrent for g in groups) and not config.cache_config.enable_prefix_caching:
+            raise KVCodecError(
+                "vLLM keeps this model's recurrent states only for its own prefix cache; "
+                "pass --enable-prefix-caching, or leave the connector out"
+            )
+        # A chunk may cut a block of plain numbers, but not a packed one.
+        by_token = [group for group in groups if not group.is_state] or groups
+        packed = (group.block_size for group in by_token if group.is_packed)
+        unit = math.lcm(min(group.block_size for group in by_token), *packed)
+        tokens = given.get("chunk_tokens", round_up(_DEFAULT_CHUNK_TOKENS, unit))
         self.chunk_tokens = whole_number("chunk_tokens", tokens, 1, _MAX_CHUNK_TOKENS)
-        if self.chunk_tokens % block_size:
-            raise KVCodecError(f"chunk_tokens must be a multiple of the block size, {block_size}")
+        if self.chunk_tokens % unit:
+            raise KVCodecError(f"chunk_tokens must be a multiple of the block size, {unit}")
+        self.state_interval: int = round_up(given.get("state_interval", 0), self.alignment)
         parallel = config.parallel_config
         self.workers: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         self.in_lockstep = parallel.distributed_executor_backend == _LAUNCHER and self.workers > 1
         self.loads: bool = transfer.is_kv_consumer
         self.saves: bool = transfer.is_kv_producer
+
+    def longest_hit(self, prompt_tokens: int) -> int:
+        """Returns the most of a prompt that may be loaded.
+
+        After a hit on all of it, vLLM computes the last token again. That would update a state
+        twice, or reach one token before the window that was loaded.
+        """
+        tokens = prompt_tokens if self.is_plain else prompt_tokens - 1
+        return tokens - tokens % self.alignment
 
     def coding_options(self, rank: int, adapt: Callable[[Profile], Profile]) -> CodingOptions:
         """Returns the options with which a tensor-parallel rank compresses its shard.
@@ -79,10 +114,13 @@ class ConnectorSettings:
 
         Ranks that hold copies of the same heads, as with an MLA latent, get the same name.
         """
-        distinct = max(min(spec.max_tp_shards or ranks, ranks) for spec in self.specs.values())
+        specs = {name: spec for group in self.groups for name, spec in group.specs.items()}
+        distinct = max(
+            min(getattr(s, "max_tp_shards", None) or ranks, ranks) for s in specs.values()
+        )
         if ranks % distinct:
             distinct = ranks
-        layers = f"layers {min(self.specs)} ({stage}/{stages})"
+        layers = f"layers {min(specs)} ({stage}/{stages})"
         return f"heads {rank // (ranks // distinct)}/{distinct}, {layers}"
 
 
@@ -138,6 +176,8 @@ def _check_names_and_types(given: Mapping[str, object]) -> None:
         raise KVCodecError(f"kv_connector_extra_config has {name}; known are {known}")
     if not given.get("url"):
         raise KVCodecError('kv_connector_extra_config needs a "url", such as "file:///var/kv"')
+    if "state_interval" in given:
+        whole_number("state_interval", given["state_interval"], 1, MAX_TOKENS)
     for name in ("weights", "profile"):
         if not isinstance(given.get(name, ""), str):
             raise KVCodecError(f'"{name}" must be a string, not {brief(given[name])}')
@@ -162,25 +202,3 @@ def _check_engine(config: "VllmConfig") -> None:
         )
     if not config.model_config.is_prefix_caching_supported:
         raise KVCodecError("this model cannot reuse a prefix's cache; leave the connector out")
-
-
-def _specs_by_layer(groups: Sequence["KVCacheGroupSpec"]) -> dict[str, "AttentionSpec"]:
-    """Returns each layer's spec, and refuses caches that are not plain keys and values."""
-    if len(groups) != 1:
-        raise KVCodecError(
-            f"kvcodec needs one group of attention layers, and this model has {len(groups)}"
-        )
-    [group] = groups
-    if hasattr(group, "kv_cache_specs"):  # vLLM 0.35
-        specs, manager = dict(group.kv_cache_specs), group.manager_cls.__name__
-    else:
-        spec, manager = group.kv_cache_spec, None
-        specs = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
-    for name, spec in specs.items():
-        kind = type(spec).__name__
-        if kind not in _SPECS or manager not in (None, *_MANAGERS) or spec.tokens_per_state != 1:
-            raise KVCodecError(
-                f"kvcodec does not know the cache of {name} ({manager or kind}); "
-                "it needs one row of keys and values for each token"
-            )
-    return specs

@@ -5,7 +5,6 @@ and collects those that have finished.
 """
 
 import contextlib
-import copy
 import logging
 import time
 from collections import deque
@@ -29,7 +28,6 @@ from kvcodec.integrations.vllm.messages import (
     Report,
     Save,
 )
-from kvcodec.integrations.vllm.pages import NULL_BLOCK, slots_of
 from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.settings import ConnectorSettings
 from kvcodec.integrations.vllm.weights import Weights
@@ -58,14 +56,15 @@ class Worker:
         self, settings: ConnectorSettings, registration: Registration, shard: str, weights: Weights
     ) -> None:
         self._weights = weights
-        self._pages, self._block_size = registration.pages, settings.block_size
-        self._device = self._pages.keys[0].device
+        self._pages, self._settings = registration.pages, settings
+        self._device = self._pages.cache.keys[0].device
         self.store = PrefixStore(
             namespace=registration.namespace,
             chunk_tokens=settings.chunk_tokens,
             shard=shard,
             options=registration.options,
             gpu_bytes=bytes_per_transfer(registration.options),
+            has_states=self._pages.has_states,
             **settings.store_arguments,
         )
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
@@ -150,10 +149,9 @@ class Worker:
 
     def _start_save(self, save: Save) -> bool:
         tokens, salt = self._prompts[save.prompt_number]
-        pages, slots = copy.copy(self._pages), slots_of(save.blocks, self._block_size)
-        pages.start, end = save.start, save.start + len(slots)
         try:
-            put = self.store.put_async(tokens[:end], pages, salt=salt, slots=slots)
+            pages, slots = self._pages.view(save.blocks, save.start, save.end)
+            put = self.store.put_async(tokens[: save.end], pages, salt=salt, slots=slots)
         except Exception:
             logger.exception("a save failed")
             return False
@@ -191,29 +189,39 @@ class Worker:
     # The rest runs on the worker's own threads.
 
     def _look_up(self, lookup: Lookup) -> Answer:
+        (tokens, salt), hit, branch_point = lookup.prompt, 0, 0
         try:
-            tokens = self.store.lookup(lookup.prompt.tokens, salt=lookup.prompt.salt)
+            hit = self.store.lookup(tokens, salt=salt, end=lookup.end)
+            if self._pages.has_states and hit < lookup.end:
+                branch_point = self.store.branch_point(tokens, salt=salt, end=lookup.end)
         except Exception:  # the request waits for an answer, whatever happens
             logger.exception("a look-up failed")
-            tokens = 0
-        return Answer(lookup.ticket, tokens)
+        return Answer(lookup.ticket, hit, branch_point)
 
     def _load(self, load: Load, pages_free: torch.cuda.Event | None) -> Loaded:
-        (tokens, salt), pages, end = load.prompt, self._pages, load.start
+        (tokens, salt), reached = load.prompt, load.start
         try:
             with self._on_own_stream(after=pages_free):
-                slots = slots_of(load.blocks, self._block_size)
+                pages, slots = self._pages.view(load.blocks, 0, load.end, held=load.start)
                 restored = self.store.get_into(
-                    tokens, pages.keys, pages.values, slots=slots, salt=salt, start=load.start
+                    tokens,
+                    pages.keys,
+                    pages.values,
+                    slots=slots,
+                    salt=salt,
+                    start=load.start,
+                    end=load.end,
+                    states=pages.states,
+                    exact_rows=pages.exact_rows,
                 )
-            end += restored
+            reached += restored
         except Exception:
             logger.exception("a load failed")
-        bad = load.blocks[end // self._block_size :]
-        if bad and NULL_BLOCK in load.blocks:
-            # Earlier blocks have left a sliding window, so computing cannot resume in the middle.
-            return Loaded(load.request_id, bad_blocks=[], start_over=True)
-        return Loaded(load.request_id, bad_blocks=bad, start_over=False)
+        if self._settings.is_plain:
+            bad = load.blocks[0][reached // self._settings.alignment :]
+            return Loaded(load.request_id, bad_blocks=bad, start_over=False)
+        # Windows and states have blocks only for the length that was asked for.
+        return Loaded(load.request_id, bad_blocks=[], start_over=reached < load.end)
 
     def _warm_up(self, pages_ready: torch.cuda.Event | None) -> None:
         uses_cublas = self._stream is not None and self.store.options.mixes
@@ -223,7 +231,7 @@ class Worker:
                     # torch keeps a workspace for each handle on each stream, and passes on the
                     # handle of a thread that ends. So this thread must not inherit that of a save.
                     torch.cuda.current_blas_handle()
-                self.store.warm_up(self._pages)
+                self.store.warm_up(self._pages.sample(self.store.chunk_tokens))
                 if uses_cublas:  # inverting the profile's axes has taken more than a save will
                     torch.cuda.empty_cache()
         except torch.OutOfMemoryError as error:  # a profile's matrices can take gigabytes

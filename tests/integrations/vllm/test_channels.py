@@ -73,11 +73,11 @@ def registered(described, *, latent=False, native=True, heads=2, dim=32, **optio
     ],
 )
 def test_the_pages_have_the_rope_of_the_code_that_fills_them(described, engine, expected):
-    assert registered(described, **engine)[0].pages.rope == expected
+    assert registered(described, **engine)[0].pages.cache.rope == expected
 
 
 def test_whole_keys_of_an_mla_model_rotate_in_their_last_channels():
-    keys, values = registered(LATENT)[0].pages.layout(slots=1).arrays[:2]
+    keys, values = registered(LATENT)[0].pages.cache.layout(slots=1).arrays[:2]
     x = torch.randn(2, 9, 32)
     expected = torch.cat([x[..., :16], rotated(x[..., 16:], NEIGHBOURS)], -1)
     assert torch.allclose(rotated(x, keys.rope), expected) and values.rope is None
@@ -96,7 +96,11 @@ def test_pages_that_no_spec_describes_are_refused_unless_they_are_another_layers
         Registration(config, "0.35.0", layers, chosen)
     *_, third, fourth = layers
     assert (
-        len(Registration(config, "0.35.0", layers | {fourth: layers[third]}, chosen).pages.keys)
+        len(
+            Registration(
+                config, "0.35.0", layers | {fourth: layers[third]}, chosen
+            ).pages.cache.keys
+        )
         == 3
     )
 
@@ -145,7 +149,7 @@ def test_a_profile_does_for_vllms_pages_what_it_does_in_transformers(
 
     options = {"profile": str(tmp_path / "profile"), "url": (tmp_path / "kv").as_uri()}
     registration, chosen = registered(config.to_dict(), **engine, **options)
-    pages = registration.pages
+    pages = registration.pages.cache
     for view, rows in zip([*pages.keys, *pages.values], in_vllm(cache), strict=True):
         view[:4] = rows[0].unflatten(1, (4, 16)).transpose(0, 1)
     with closing(Worker(chosen, registration, "shard", Weights([]))) as worker:

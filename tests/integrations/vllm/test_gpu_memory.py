@@ -4,9 +4,9 @@ from types import SimpleNamespace as Fields
 
 import pytest
 import torch
-from support.vllm import settings, start_worker
+from support.vllm import names, settings, shard_of, start_worker
 
-from kvcodec import CodingOptions, KVCache, KVCodecError
+from kvcodec import CodingOptions, KVCodecError
 from kvcodec.integrations.vllm.gpu_memory import GPUAllowance
 from kvcodec.store import chunk_store
 
@@ -71,4 +71,4 @@ def test_running_out_during_the_warm_up_names_the_flag(monkeypatch):
 
     monkeypatch.setattr(chunk_store, "rehearse", run_out)
     with pytest.raises(KVCodecError, match="--gpu-memory-utilization"):
-        start_worker(settings(), KVCache([torch.zeros(4, 2, 16, 8)]))
+        start_worker(settings(), shard_of({names(1)[0]: torch.zeros(4, 3, 16, 128)}))

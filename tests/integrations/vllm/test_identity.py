@@ -195,7 +195,7 @@ def test_ranks_that_hold_the_same_latent_share_a_shard():
 
 def test_a_shard_follows_its_layers_and_its_stage():
     usual, later = settings(), settings()
-    del later.specs[names(1)[0]]
+    del later.groups[0].specs[names(1)[0]]
     places = [(usual, 0, 1), (usual, 0, 2), (usual, 1, 2), (later, 1, 2)]
     assert len({each.shard(0, 1, stage, stages) for each, stage, stages in places}) == 4
 

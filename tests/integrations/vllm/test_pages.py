@@ -15,6 +15,7 @@ from support.vllm import (
     names,
     pool,
     settings,
+    shard_of,
     spec,
     start_worker,
 )
@@ -22,7 +23,6 @@ from support.vllm import (
 from kvcodec import KVCodecError, Rope
 from kvcodec.integrations.vllm.identity import Prompt
 from kvcodec.integrations.vllm.messages import Jobs, Load, Loaded, Save
-from kvcodec.integrations.vllm.pages import paged_cache
 
 LAYERS, BLOCKS, TOKENS = 3, 20, 128
 PROMPT = Prompt(np.arange(TOKENS), "")
@@ -59,21 +59,20 @@ def read(layers, blocks, block_size=16):
 
 
 def views(layers, layer=None, module=None, rope=ROPE):
-    specs, modules = (dict.fromkeys(layers, x) for x in (layer or spec(), module or attention()))
-    return paged_cache(layers, specs, modules, rope)
+    return shard_of(layers, layer, module, rope).cache
 
 
 def worker_on(layers, layer=None, module=None, **options):
     chosen = settings(engine_config(chunk_tokens=64, **options), layer)
-    return closing(start_worker(chosen, views(layers, layer, module)))
+    return closing(start_worker(chosen, shard_of(layers, layer, module, ROPE)))
 
 
 def save(worker, blocks):
-    worker.after_forward(Jobs(saves=[Save(0, 0, 0, blocks)], new_prompts={0: PROMPT}))
+    worker.after_forward(Jobs(saves=[Save(0, 0, 0, TOKENS, [blocks])], new_prompts={0: PROMPT}))
 
 
 def loaded(worker, blocks, start=0):
-    worker.before_forward(Jobs(loads=[Load("request", PROMPT, blocks, start)]))
+    worker.before_forward(Jobs(loads=[Load("request", PROMPT, [blocks], start, TOKENS)]))
     for _ in range(30_000):
         if done := worker.take_loaded():
             return done[0]
@@ -189,34 +188,35 @@ def test_the_cpu_keeps_a_heads_keys_by_channel_and_then_its_values():
 @pytest.mark.parametrize(
     ("width", "dtype", "module", "message"),
     [
-        (128, torch.bfloat16, attention("ROCM_ATTN"), "backend is ROCM_ATTN; choose one of"),
-        (128, torch.uint8, attention(kv_cache_dtype="nvfp4"), "hold nvfp4"),
-        (136, torch.uint8, attention("TRITON_ATTN", "fp8_per_token_head"), "--kv-cache-dtype"),
+        (128, torch.bfloat16, attention("NEW_ATTN"), "backend is NEW_ATTN"),
+        (72, torch.uint8, attention(kv_cache_dtype="nvfp4"), "hold nvfp4"),
+        (136, torch.uint8, attention("TRITON_ATTN", "fp8_per_token_head"), "hold fp8_per_token"),
         (128, torch.int16, attention(), "hold auto as torch.int16"),
-        (136, torch.bfloat16, attention(), r"not \[pages, 3, a divisor of 16, 128\]"),
+        (136, torch.bfloat16, attention(), "not [pages, 3, a divisor of 16, 128]"),
         (128, torch.bfloat16, cpu_attention(keys_transposed=False), "packs them in its own way"),
     ],
 )
-def test_unknown_layouts_are_refused(width, dtype, module, message):
-    _, layers = pool("LBHNC", (LAYERS, BLOCKS, 3, 16, width), dtype, "cpu")
-    with pytest.raises(KVCodecError, match=f"model.layers.0.*{message}"):
-        views(layers, module=module)
+@pytest.mark.parametrize("order", ["LBHNC", "LHBNC"])
+def test_unknown_layouts_are_stored_as_they_are(width, dtype, module, message, order, device):
+    if device != "cpu" and hasattr(module, "impl"):
+        pytest.skip("this is the CPU's backend")
+    raw, layers = pool(order, (LAYERS, BLOCKS, 3, 16, width), dtype, device, padding=8)
+    raw.random_()
+    expected = {name: pages.clone() for name, pages in layers.items()}
+    for pages in expected.values():
+        pages[TO[3:]] = pages[FROM[3:]]
+    [(reason, listed)] = shard_of(layers, module=module).exact_layers.items()
+    assert message in reason
+    assert listed == names(LAYERS)
+    with worker_on(layers, module=module) as worker:  # The setting is the lossy default.
+        copy(worker, start=48)
+    assert all(same_bits(layers[name], expected[name]) for name in layers)
 
 
-@pytest.mark.parametrize(
-    "shape", [(BLOCKS, 2, 16, 128), (BLOCKS, 3, 12, 128), (BLOCKS, 3, 16, 128, 1)]
-)
-def test_pages_of_another_shape_than_their_spec_are_refused(shape):
-    with pytest.raises(KVCodecError, match="a divisor of 16"):
+@pytest.mark.parametrize("shape", [(BLOCKS, 3, 12, 128), (BLOCKS, 3, 16, 128, 1)])
+def test_pages_whose_blocks_cannot_be_told_are_refused(shape):
+    with pytest.raises(KVCodecError, match=r"cannot find the blocks of model\.layers\.0"):
         views({names(1)[0]: torch.zeros(shape)})
-
-
-def test_pages_that_cannot_be_filled_in_place_are_refused():
-    _, scattered = pool("LBNHC", (1, BLOCKS, 3, 16, 128), torch.bfloat16, "cpu")
-    with pytest.raises(KVCodecError, match="not in one piece"):
-        views(scattered, module=cpu_attention(keys_transposed=True))
-    with pytest.raises(KVCodecError, match="neither on an NVIDIA GPU nor on the CPU"):
-        views({name: pages.to("meta") for name, pages in scattered.items()})
 
 
 def test_fp8_scales_are_those_of_the_layer_and_a_latent_has_one():

@@ -3,11 +3,10 @@
 import shutil
 
 import xxhash
-from support.caches import same_bits
 from support.vllm import adapter, image, request
-from support.vllm_engine import FROM, TO
+from support.vllm_engine import TO
 
-from kvcodec.integrations.vllm.messages import Loaded, Report
+from kvcodec.integrations.vllm.messages import Answer, Loaded, Report
 
 
 def chunk_files(directory):
@@ -49,9 +48,9 @@ def test_a_hit_waits_for_the_last_rank_and_is_never_negative(start):
     scheduler = start(ranks=2).scheduler
     assert scheduler.match(request(), 64) is None
     [lookup] = scheduler.take_jobs({}, None).lookups
-    scheduler.receive(Report([(lookup.ticket, 96)]))
+    scheduler.receive(Report([Answer(lookup.ticket, 96)]))
     assert scheduler.match(request(), 64) is None
-    scheduler.receive(Report([(lookup.ticket, 32)]))
+    scheduler.receive(Report([Answer(lookup.ticket, 32)]))
     assert scheduler.match(request(), 64) == 0
 
 
@@ -104,23 +103,6 @@ def test_a_store_that_raises_fails_no_request(start, monkeypatch, caplog):
     assert caplog.text.count("ZeroDivisionError") == 3
 
 
-def test_blocks_that_left_a_window_are_neither_saved_nor_filled(start, tmp_path, caplog):
-    engine = start()
-    engine.compute(request(), [0, 0, *FROM[2:]])
-    assert not chunk_files(tmp_path) and "not saved" not in caplog.text
-    engine.compute(request())
-    null, again, late = engine.layers[0][0][0].clone(), request("b"), request("c")
-    assert engine.match(late) == 96
-    assert engine.load(again, engine.match(again), [0, 0, *TO[2:]]) == [
-        Loaded("b", [], start_over=False)
-    ]
-    assert engine.restored() == [2, 3, 4, 5]
-    assert same_bits(engine.layers[0][0][0], null)
-    for path in chunk_files(tmp_path):
-        path.unlink()
-    assert engine.load(late, 96, [0, 0, *TO[2:]]) == [Loaded("c", [], start_over=True)]
-
-
 def test_a_worker_in_the_schedulers_process_answers_without_a_step(start):
     engine, again = start(local=True), request("b")
     engine.compute(request())
@@ -152,9 +134,9 @@ def test_a_late_answer_to_an_earlier_look_up_is_ignored(start):
     scheduler.finished("a")
     scheduler.match(request(), 0)
     earlier, later = scheduler.take_jobs({}, None).lookups
-    scheduler.receive(Report([(earlier.ticket, 96)]))
+    scheduler.receive(Report([Answer(earlier.ticket, 96)]))
     assert scheduler.match(request(), 0) is None
-    scheduler.receive(Report([(later.ticket, 32)]))
+    scheduler.receive(Report([Answer(later.ticket, 32)]))
     assert scheduler.match(request(), 0) == 32
 
 

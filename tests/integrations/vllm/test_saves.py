@@ -40,7 +40,7 @@ def run(engine, asking, counts, blocks=FROM):
     saved = []
     for count in counts:
         saves = engine.step({asking.request_id: count}, blocks).saves
-        saved += [(save.start, save.start + 16 * len(save.blocks)) for save in saves] or [None]
+        saved += [(save.start, save.end) for save in saves] or [None]
         asking.num_computed_tokens += count
     return saved
 
@@ -75,15 +75,6 @@ def test_a_hit_of_the_whole_prompt_saves_nothing(start):
     engine.load(again, engine.match(again))
     again.num_computed_tokens = 95
     assert run(engine, again, [1], TO) == [None]
-
-
-def test_a_prompt_longer_than_its_window_is_saved_whole(start):
-    engine, asking = start(), request()
-    engine.match(asking)
-    assert run(engine, asking, [64]) == [(0, 64)]
-    assert run(engine, asking, [36], [0, 0, 0, *FROM[3:]]) == [(64, 96)]
-    engine.settle()
-    assert engine.match(request("b")) == 96
 
 
 def test_blocks_are_held_past_a_requests_end_until_the_last_rank_has_read_them(start, stall):
@@ -224,7 +215,7 @@ def test_a_long_prompt_goes_to_the_workers_once_for_all_its_saves():
     scheduler.receive(Report([Answer(scheduler.take_jobs({}, None).lookups[0].ticket, 0)]))
     sizes = []
     for asking.num_computed_tokens in range(0, 122_880, 8192):
-        jobs = scheduler.take_jobs({"a": 8192}, lambda _: pool.blocks[1:])
-        assert len(jobs.saves[0].blocks) == 512
+        jobs = scheduler.take_jobs({"a": 8192}, lambda _: [pool.blocks[1:]])
+        assert len(jobs.saves[0].blocks[0]) == 512
         sizes.append(len(pickle.dumps(jobs)))
     assert max(sizes[1:]) < 2048

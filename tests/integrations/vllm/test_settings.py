@@ -5,11 +5,10 @@ from types import SimpleNamespace as Fields
 
 import pytest
 import torch
-from support.vllm import engine_config, names, settings, spec, start_worker
+from support.vllm import engine_config, names, settings, shard_of, start_worker
 
-from kvcodec import KVCache, KVCodecError, Profile
+from kvcodec import KVCodecError, Profile
 from kvcodec.integrations.vllm import startup
-from kvcodec.integrations.vllm.settings import ConnectorSettings
 
 GRACE = "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
 # The calls through which vLLM's factory asks for the class, of a MultiConnector's child too.
@@ -103,6 +102,7 @@ def test_each_rank_reads_its_own_profile(monkeypatch):
         ({"chunk_tokens": 24}, "multiple of the block size, 16"),
         ({"chunk_tokens": 0}, "chunk_tokens must be a whole number"),
         ({"chunk_tokens": (1 << 16) + 16}, "chunk_tokens must be a whole number"),
+        ({"state_interval": 0}, "state_interval must be a whole number"),
         ({"weights": 5}, "must be a string"),
         ({"lossless": "false"}, "true or false"),
         ({"kl": 0.01}, "only a profile"),
@@ -111,7 +111,7 @@ def test_each_rank_reads_its_own_profile(monkeypatch):
     ],
 )
 def test_bad_options_are_refused_at_start_up(options, message):
-    pages = KVCache([torch.zeros(2, 3, 16, 64)])
+    pages = shard_of({names(1)[0]: torch.zeros(2, 3, 16, 128)})
     with pytest.raises((KVCodecError, FileNotFoundError), match=message):
         start_worker(settings(engine_config(**options)), pages)
 
@@ -130,20 +130,3 @@ def test_engines_that_it_cannot_serve_are_refused(part, name, value, message):
     setattr(getattr(config, part) if part else config, name, value)
     with pytest.raises(KVCodecError, match=message):
         settings(config)
-
-
-def test_cache_groups_of_both_versions():
-    def newer(manager, groups=1):
-        specs = dict.fromkeys(names(2), spec("AttentionSpec", block_size=96))
-        group = Fields(kv_cache_specs=specs, manager_cls=type(manager, (), {}))
-        return ConnectorSettings(engine_config(), Fields(kv_cache_groups=[group] * groups))
-
-    assert newer("FullAttentionManager").chunk_tokens == 288
-    for refused, message in [
-        (lambda: newer("CircularBufferManager"), "CircularBufferManager"),
-        (lambda: newer("FullAttentionManager", 2), "this model has 2"),
-        (lambda: settings(layer=spec("MambaSpec")), "MambaSpec"),
-        (lambda: settings(layer=spec("MLAAttentionSpec", tokens_per_state=4)), "for each token"),
-    ]:
-        with pytest.raises(KVCodecError, match=message):
-            refused()
