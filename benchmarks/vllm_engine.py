@@ -1,4 +1,4 @@
-"""Runs one vLLM engine for vllm_offloading.py, in a process of its own.
+"""Runs one vLLM engine for the vLLM benchmarks, in a process of its own.
 
 `Engine` times requests inside that process. `EngineProcess` calls its methods from outside, so that
 several engines can start side by side and then be measured in turn. An idle one sleeps on its pipe.
@@ -50,6 +50,9 @@ class Engine:
         self._request_ids = (f"request {number}" for number in itertools.count())
         self.facts = {"seconds": time.perf_counter() - began, "vllm": vllm.__version__}
         self.facts |= self.in_worker("describe_engine")
+        self.facts["tokens_that_fit"] = (
+            self.llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
+        )
 
     def in_worker(self, method, *arguments):
         """Calls a method of vllm_probe.Probe."""
@@ -63,12 +66,17 @@ class Engine:
         seconds = time.perf_counter() - began
         return {"seconds": seconds, "cached": sum(each.num_cached_tokens for each in outputs)}
 
-    def answer(self, tokens):
+    def answer(self, tokens, salt=None):
         """Returns how many tokens were cached, and the 20 best logprobs of each of 8 new tokens."""
-        request = {"prompt_token_ids": tokens}
+        request = {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
         [output] = self.llm.generate([request], sampling(8, logprobs=20), use_tqdm=False)
         steps = [{t: p.logprob for t, p in step.items()} for step in output.outputs[0].logprobs]
         return output.num_cached_tokens, steps
+
+    def reply(self, tokens, new_tokens):
+        request = {"prompt_token_ids": tokens}
+        [output] = self.llm.generate([request], sampling(new_tokens), use_tqdm=False)
+        return list(output.outputs[0].token_ids)
 
     def longest_pause(self, tokens):
         """Returns the longest gap between the tokens of running requests as a prompt arrives."""

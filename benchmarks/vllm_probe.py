@@ -1,10 +1,11 @@
-"""The part of vllm_offloading.py that runs inside vLLM's worker."""
+"""The part of the vLLM benchmarks that runs inside vLLM's worker."""
 
 import faulthandler
 import signal
 import sys
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -30,7 +31,11 @@ class RandomWeights(DummyModelLoader):
         seeded = torch.Generator(next(model.parameters()).device).manual_seed(0)
         spread = 1.28 / model_config.get_hidden_size() ** 0.5  # 0.02 at Llama-3-8B's width
         for name, weight in sorted(model.named_parameters()):
-            if weight.ndim == 1:
+            if name.endswith((".A_log", ".A")):  # A recurrent state should fade slowly.
+                weight.fill_(-5 if name.endswith("log") else -0.005)
+            elif "conv" in name and weight.ndim == 3:
+                weight.normal_(0, 0.5, generator=seeded)
+            elif weight.ndim == 1:
                 weight.fill_(1)
             else:
                 weight.normal_(0, 1 if "embed" in name else spread, generator=seeded)
@@ -91,6 +96,8 @@ class Probe:
         coding = setting.partition("-")[2]
         profile = random_profile(worker._pages.cache, coding) if coding in PRESETS else None
         options = CodingOptions(lossless=coding == "lossless", mix=coding == "mix", profile=profile)
+        if not worker._pages.has_attention:
+            options = worker.store.options
         changes = {"url": url, "max_bytes": max_bytes, "options": options}
         changes["gpu_bytes"] = bytes_per_transfer(options)
         worker.store = RememberingStore(**worker.store.arguments | changes)
@@ -110,8 +117,9 @@ class Probe:
 
     @torch.inference_mode()
     def wipe_pages(self):
-        for pages in self.model_runner.kv_caches:
-            pages.view(torch.uint8).zero_()
+        for layer in self.vllm_config.compilation_config.static_forward_context.values():
+            for pages in tree_leaves(getattr(layer, "kv_cache", [])):
+                pages.zero_()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
