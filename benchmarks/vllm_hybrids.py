@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import transformers
@@ -35,7 +36,8 @@ LARGE_MODELS = {
         "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
         "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256,
         "linear_num_key_heads": 16, "linear_num_value_heads": 32, "mamba_ssm_dtype": "float32",
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7,
+                            "partial_rotary_factor": 0.25,
                             "mrope_section": [11, 11, 10], "mrope_interleaved": True},
     }),
 }  # fmt: skip
@@ -58,9 +60,9 @@ SMALL_MODELS = {
 }  # fmt: skip
 ENGINE_ARGUMENTS = {"deepseek_v32_fp8": {"kv_cache_dtype": "fp8_ds_mla"}}
 STORE_BYTES = 24 << 30
-# A hit is right if it is this much nearer to a computed answer than one from wiped pages is.
-# Splitting a prefill elsewhere changes its rounding, so the two need not be equal.
-NEARER = 10
+# A hit must equal vLLM's own hit of the same length, to the bit. Where vLLM's own is of another
+# length, rounding differs, and the hit must be this much nearer to it than wiped pages are.
+NEARER = 5
 
 
 def distance(answer, wanted):
@@ -80,6 +82,7 @@ class Model:
         architecture, kind, settings = (LARGE_MODELS | SMALL_MODELS)[name]
         config = transformers.AutoConfig.for_model(kind, **settings, dtype="bfloat16")
         config.architectures, config.max_position_embeddings = [architecture], 32768
+        config.tie_word_embeddings = False  # or the logits would be too large for bf16 to resolve
         config.save_pretrained(self.scratch)
         arguments = {
             "model": str(self.scratch),
@@ -125,60 +128,74 @@ class Model:
     def text(self, length):
         return prompt(next(self.seeds), length)
 
-    def open_store(self, url, setting, *, timed=False):
+    def open_store(self, url, setting, *, timed=False, max_bytes=STORE_BYTES):
         self.call("forget")
-        self.call("in_worker", "reopen_store", url, STORE_BYTES, setting, timed)
+        self.call("in_worker", "reopen_store", url, max_bytes, setting, timed)
 
     def stored_answer(self, tokens):
         self.call("forget")
         return self.call("answer", tokens)
 
+    def scenarios(self, answer):
+        """Returns the last answer of each, given the function that answers one prompt."""
+        length = self.options.tokens // 2
+        same, turn, document = (prompt(name, length + 8) for name in ("same", "turn", "document"))
+        found = {"the same prompt": [answer(same) for _ in range(2)][-1]}
+        turn += self.call("reply", turn, 700) + prompt("next", 40)
+        found["the next turn"] = answer(turn)
+        found["the third question"] = [answer(document + prompt(n, 700)) for n in "abc"][-1]
+        return same, found
+
     def check(self):
-        """Compares lossless hits with what the engine computes when nothing is cached."""
-        length, folder = self.options.tokens // 2, self.scratch / "store"
-        self.open_store(folder.as_uri(), "file-lossless")
-        first = self.text(length + 8)
-        self.call("answer", first)
-        own = self.call("answer", first)
-        self.call("in_worker", "finish_saves")
+        """Compares hits from the store with those from vLLM's own cache, beside an empty store."""
+        self.open_store("memory://", "memory-lossless", max_bytes=0)
+        same, own = self.scenarios(partial(self.call, "answer"))
+        own_hit = own["the same prompt"]
+        # Sparse attention adds up the tokens that it has picked in an order that varies.
+        noise = max(distance(self.call("answer", same), own_hit) for _ in range(4))
         self.call("in_worker", "wipe_pages")
-        wiped = distance(self.call("answer", first), own)
+        wiped = distance(self.call("answer", same), own_hit)
 
-        def expect(test, tokens, fewest):
-            hit = self.stored_answer(tokens)
-            off = distance(hit, self.call("answer", tokens, f"unseen {next(self.seeds)}"))
-            passed = hit[0] >= fewest and off * NEARER < wiped
+        def expect(test, hit, wanted, *, nearer=NEARER, is_exact=True, is_hit=True):
+            off, passed = distance(hit, wanted), hit == wanted
+            if noise or not is_exact or hit[0] != wanted[0]:
+                passed = max(off - 2 * noise, 0) * nearer < wiped
+            passed &= wiped > 0 and (hit[0] > len(same) * 3 // 4 or not is_hit)
             self.is_sound &= passed
-            self.say(test, passed=passed, cached=hit[0], of=len(tokens), off=off, wiped=wiped)
-            return hit
+            self.say(test, passed=passed, cached=[hit[0], wanted[0]], off=off, wiped=wiped)
 
-        hit = expect("the same prompt", first, length * 3 // 4)
-        self.say("beside vLLM's own hit", cached=own[0], equal=hit == own, off=distance(hit, own))
-        turn = self.text(length)
-        turn += self.call("reply", turn, 600) + self.text(40)
-        expect("the next turn", turn, length * 3 // 4)
-        document = self.text(length)
-        for _ in range(2):
-            self.stored_answer(document + self.text(600))
-        expect("the third question", document + self.text(600), length * 3 // 4)
+        folder, damaged = self.scratch / "store", self.scratch / "damaged"
         self.open_store(folder.as_uri(), "file-lossless")
-        expect("a store opened again", first, hit[0])
-        self.open_store((self.scratch / "damaged").as_uri(), "file-lossless")
-        self.stored_answer(first)
+        for test, hit in self.scenarios(self.stored_answer)[1].items():
+            expect(test, hit, own[test])
+        self.open_store(folder.as_uri(), "file-lossless")
+        expect("a store opened again", self.stored_answer(same), own_hit)
+
+        self.open_store(damaged.as_uri(), "file-lossless")
+        self.stored_answer(same)
         self.call("forget")
-        last = min(
-            (self.scratch / "damaged").rglob("*.kvs"), key=lambda path: path.stat().st_mtime_ns
-        )
+        last = min(damaged.rglob("*.kvs"), key=lambda path: path.stat().st_mtime_ns)
         last.write_bytes(last.read_bytes()[:-1])
-        expect("a damaged entry", first, 0)
-        expect("after its repair", first, hit[0])
+        expect("a damaged entry", self.stored_answer(same), own_hit, is_exact=False, is_hit=False)
+        expect("after its repair", self.stored_answer(same), own_hit, is_exact=False)
         for setting in ("memory", "memory-mix"):
             self.open_store("memory://", setting)
-            self.stored_answer(first)
-            lossy = self.stored_answer(first)
-            passed = lossy[0] == hit[0] and distance(lossy, own) < wiped
-            self.is_sound &= passed
-            self.say(setting, passed=passed, off=distance(lossy, own), wiped=wiped)
+            self.stored_answer(same)
+            expect(f"lossy, {setting}", self.stored_answer(same), own_hit, nearer=1, is_exact=False)
+        if noise:
+            self.compare_pages(same, noise)
+
+    def compare_pages(self, tokens, noise):
+        """Where equal pages need not give equal logprobs, the pages themselves are compared."""
+        self.open_store("memory://", "memory-lossless")
+        digests = []
+        for _ in range(2):
+            cached, _ = self.stored_answer(tokens)
+            digests.append(self.call("in_worker", "page_digests"))
+        pairs = zip(*digests, strict=True)
+        equal = [len(set(a) & set(b) - {0}) * size for (size, a), (_, b) in pairs]
+        self.is_sound &= (passed := min(equal) >= cached > 0)
+        self.say("pages", passed=passed, cached=cached, equal_tokens=equal, noise=noise)
 
     def time(self):
         """Times misses beside the engine without a connector, and hits, at the default setting."""
@@ -187,7 +204,7 @@ class Model:
         tests = {
             "miss": (7, lambda: ("generate", [self.text(tokens)])),
             "pause": (3, lambda: ("longest_pause", self.text(tokens))),
-            "batch": (2, lambda: ("generate", [self.text(tokens // 2) for _ in range(16)], 64)),
+            "batch": (3, lambda: ("generate", [self.text(tokens // 2) for _ in range(16)], 64)),
         }
         for test, (repeats, make) in tests.items():
             seconds = {kind: [] for kind in self.engines}
@@ -205,7 +222,11 @@ class Model:
         after = self.call("in_worker", "store_stats")
         raw, size = (after[name] - before[name] for name in ("raw_bytes_stored", "bytes_stored"))
         ms = round(1e3 * statistics.median(each["seconds"] for each in hits[1:]), 1)
-        self.say("hit", ms=ms, cached=hits[-1]["cached"], raw_bytes=raw, bytes=size)
+        own = [self.engines["none"].call("generate", request)["seconds"] for _ in range(8)]
+        own_ms = round(1e3 * statistics.median(own[1:]), 1)
+        self.say(
+            "hit", ms=ms, vllms_own_ms=own_ms, cached=hits[-1]["cached"], raw_bytes=raw, bytes=size
+        )
         memory = self.call("in_worker", "connector_gpu_memory")
         self.say("store", dropped=after["dropped"], connector_gpu_mb=memory)
         self.open_store("memory://", "memory")  # This frees the pinned memory for the next model.

@@ -123,6 +123,17 @@ class Probe:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
+    def page_digests(self):
+        """Returns each layer's tokens in a page, and a weighted sum of the bytes of each page."""
+        found = []
+        for layer in self.vllm_config.compilation_config.static_forward_context.values():
+            for pages in tree_leaves(getattr(layer, "kv_cache", [])):
+                data = pages.contiguous().view(torch.uint8).flatten(1)
+                weights = torch.arange(1, data.shape[1] + 1, device=data.device)
+                sums = torch.cat([(part * weights).sum(1) for part in data.split(256)])
+                found.append((pages.shape[-2], sums.tolist()))
+        return found
+
     def connector_gpu_memory(self):
         """Returns the MB that torch has reserved for the connector's streams, less any matrices.
 

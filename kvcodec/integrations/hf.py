@@ -57,7 +57,10 @@ def from_transformers(
     others = [each for pair in enumerate(past.layers) for each in hf_layers.held_by(*pair)]
     if keys:
         rope = Rope.from_config(config, tokens=starts[0] + keys[0].shape[-2])
-        rope = [rope[index] for index in layers] if isinstance(rope, list) else rope
+        if isinstance(
+            rope, list
+        ):  # The config lists every layer. One that is too short is refused.
+            rope = [own for index, own in enumerate(rope) if index in layers]
         start = starts if any(starts) else 0
         cache = KVCache(keys, values, rope=rope, start=start, metadata=metadata)
     elif others:

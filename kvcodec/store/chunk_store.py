@@ -224,19 +224,20 @@ class ChunkStore(Generic[K]):
         salt: object = None,
         start: int = 0,
         end: int | None = None,
+        window: int | Sequence[int | None] | None = None,
         states: Mapping[str, ExactArray] | None = None,
         exact_rows: Mapping[str, ExactArray] | None = None,
     ) -> int:
         """Restores the stored tokens of `[start, end)` into the caller's `keys` and `values`.
 
         Token `t` goes to row `t`, or to `slots[t]`. Returns how many were restored: the caller
-        must compute those from `start` plus that number on. A layer with a window gets only the
-        chunks that its window reaches into. A cache with `states` or `exact_rows` needs a tensor
-        for each, the latter with rows from position 0 on.
+        must compute those from `start` plus that number on. With `window`, as in `KVCache`, a
+        sliding layer gets only the chunks that its window reaches into. A cache with `states` or
+        `exact_rows` needs a tensor for each, the latter with rows from position 0 on.
         """
         with self._call("get", hashes, salt) as chain:
             start, end = token_range(start, end, chain.tokens)
-            tensors = CallersTensors(Destinations(keys, values, slots), states, exact_rows)
+            tensors = CallersTensors(Destinations(keys, values, slots), window, states, exact_rows)
             reached = self._reader(chain, start, end).get_into(self._shard, tensors)
             self._note_load(chain, start, reached, end)
             return reached - start

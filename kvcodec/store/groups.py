@@ -4,7 +4,7 @@ A load is given no cache to learn that from, so a small *description* entry tell
 for each salt, unless the caches are nothing but whole chunks of all tokens.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from kvcodec.cache import KVCache
 from kvcodec.codec.chunks import Room, compress_whole
 from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError, damaged, whole_number
-from kvcodec.layout import EXACT_ROWS, MAX_TOKENS, ExactLayout
+from kvcodec.layout import EXACT_ROWS, Attributes, ExactLayout
 from kvcodec.rope.layers import MAX_LAYERS, each_layer
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
@@ -27,11 +27,13 @@ class Groups(NamedTuple):
         windows: for each attention layer, the size of its window, or None if it needs all tokens.
         has_states: whether the model can go on only from a length at which states were kept.
         rows: the arrays of exact rows, as one chunk has them.
+        asked: the windows that a load's caller has, if those are not `windows`.
     """
 
     windows: tuple[int | None, ...]
     has_states: bool
     rows: tuple[ExactLayout, ...]
+    asked: tuple[int | None, ...] | None = None
 
     @staticmethod
     def of(cache: KVCache, tokens: int, chunk_tokens: int, *, has_states: bool) -> "Groups":
@@ -59,12 +61,18 @@ class Groups(NamedTuple):
         """The attention layers that need all tokens."""
         return [layer for layer, window in enumerate(self.windows) if not window]
 
+    def as_asked(self, windows: Sequence[int | None]) -> "Groups":
+        """Returns the groups for a caller with these windows, which may want more or fewer rows."""
+        pairs = zip(self.windows, windows, strict=True)
+        return self._replace(asked=tuple(own and asked for own, asked in pairs))
+
     def firsts_needed(self, length: int) -> list[int]:
         """Returns the first position that each layer must hold to go on from this length.
 
         That is never the length itself, so that a hit's last entry always has every layer.
         """
-        return [max(length - max(window - 1, 1), 0) if window else 0 for window in self.windows]
+        windows = self.asked or self.windows
+        return [max(length - max(window - 1, 1), 0) if window else 0 for window in windows]
 
     def shard(self, own: bytes) -> bytes:
         """Returns what stands for the shard in the keys of such caches.
@@ -90,9 +98,9 @@ class Groups(NamedTuple):
             case {"windows": list(sizes), "has_states": bool(has_states), "rows": list(rows)}:
                 try:
                     whole_number("the number of layers", len(sizes), 1, MAX_LAYERS)
-                    windows = [
-                        (n and whole_number("a window", n, 1, MAX_TOKENS)) or None for n in sizes
-                    ]
+                    windows = each_layer(
+                        Attributes.from_json({"window": sizes}, len(sizes)).window, 0
+                    )
                     arrays = tuple(map(ExactLayout.from_json, rows))
                     for array in arrays:
                         if array.kind != EXACT_ROWS:

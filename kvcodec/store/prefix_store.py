@@ -122,15 +122,16 @@ class PrefixStore(ChunkStore[Ids]):
         salt: object = None,
         start: int = 0,
         end: int | None = None,
+        window: int | Sequence[int | None] | None = None,
         states: Mapping[str, ExactArray] | None = None,
         exact_rows: Mapping[str, ExactArray] | None = None,
     ) -> int:
         """Restores the stored tokens of `[start, end)` into the caller's tensors.
 
         Token `t` goes to row `t`, or to `slots[t]`. Returns how many were restored: the caller
-        must compute those from `start` plus that number on. A layer with a window gets only the
-        chunks that its window reaches into. A cache with `states` or `exact_rows` needs a tensor
-        for each, the latter with rows from position 0 on.
+        must compute those from `start` plus that number on. With `window`, as in `KVCache`, a
+        sliding layer gets only the chunks that its window reaches into. A cache with `states` or
+        `exact_rows` needs a tensor for each, the latter with rows from position 0 on.
         """
         return super().get_into(
             token_ids,
@@ -140,6 +141,7 @@ class PrefixStore(ChunkStore[Ids]):
             salt=salt,
             start=start,
             end=end,
+            window=window,
             states=states,
             exact_rows=exact_rows,
         )

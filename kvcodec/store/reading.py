@@ -92,7 +92,7 @@ class PrefixReader:
         ((_, groups, chunks),) = self._find([shard])
         if groups:
             tensors.check(groups)
-            done = self._load_groups(shard, groups, lambda _: tensors)
+            done = self._load_groups(shard, groups.as_asked(tensors.windows), lambda _: tensors)
             return done[0].length if done else self.start
         if tensors.wants_exact:  # Plain chunks would leave those unfilled.
             return self.start

@@ -15,8 +15,8 @@ from kvcodec.coding.options import CodingOptions, DecodingOptions
 from kvcodec.container import Container
 from kvcodec.container.selection import Selection
 from kvcodec.errors import DamagedDataError, KVCodecError, brief
-from kvcodec.layout import EXACT_ROWS, STATES, ArrayLayout, ExactLayout, Layout
-from kvcodec.rope.layers import one_if_alike
+from kvcodec.layout import EXACT_ROWS, STATES, ArrayLayout, Attributes, ExactLayout, Layout
+from kvcodec.rope.layers import each_layer, one_if_alike
 from kvcodec.runtime.arrays import Array
 from kvcodec.runtime.threads import thread_count
 from kvcodec.store import loading
@@ -58,10 +58,13 @@ class CallersTensors:
     def __init__(
         self,
         destinations: Destinations,
+        window: int | Sequence[int | None] | None,
         states: Mapping[str, ExactArray] | None,
         exact_rows: Mapping[str, ExactArray] | None,
     ) -> None:
         self.destinations, self.device = destinations, destinations.device
+        checked = Attributes.from_json({"window": window}, destinations.layers)
+        self.windows = each_layer(checked.window, destinations.layers)
         self._exact = {
             STATES: named_arrays(STATES, states),
             EXACT_ROWS: named_arrays(EXACT_ROWS, exact_rows),

@@ -195,7 +195,12 @@ def test_pages_with_slots_for_each_layer(device):
             pools(),
             **{k: {n: 0 * x for n, x in each.items()} for k, each in exact.items()},
         )
-        given = {"slots": maps, "states": out.states, "exact_rows": out.exact_rows}
+        given = {
+            "slots": maps,
+            "window": cache.window,
+            "states": out.states,
+            "exact_rows": out.exact_rows,
+        }
         for lacking in ("states", "exact_rows"):
             with pytest.raises(KVCodecError, match=lacking):
                 store.get_into(IDS, out.keys, out.values, **given | {lacking: None})
@@ -204,6 +209,21 @@ def test_pages_with_slots_for_each_layer(device):
     assert all(map(same_bits, out.keys[1:] + out.values[1:], keys[1:] + values[1:]))
     needed = sliding[32:]  # The window begins at 33, in the chunk from 32 on.
     assert same_bits(out.keys[0][needed // 4, :, needed % 4], keys[0][needed // 4, :, needed % 4])
+
+
+def test_a_caller_gets_every_row_that_its_own_windows_need():
+    whole = grouped(IDS[:40])
+    with store_at("memory://") as store:
+        store.put(IDS[:40], whole)
+        for window, first in [(None, 0), ([12, None, None], 24), (20, 16)]:
+            out = whole.converted(lambda array: torch.zeros_like(whole.array(array)))
+            assert store.get_into(IDS, out.keys, out.values, window=window) == 40
+            assert not out.keys[0][:, :first].any()
+            assert same_bits(out.keys[0][:, first:], whole.keys[0][:, first:])
+            assert same_bits(out.keys[1], whole.keys[1])
+        store.put(IDS[:40], grouped(IDS[:40], wrapped=True), salt=1)
+        hits = [store.get_into(IDS, out.keys, out.values, salt=1, window=n) for n in (None, 13, 12)]
+        assert hits == [0, 0, 40]
 
 
 def test_plain_chunks_do_not_serve_a_caller_who_needs_states():

@@ -211,6 +211,7 @@ class Worker:
                     salt=salt,
                     start=load.start,
                     end=load.end,
+                    window=pages.window,
                     states=pages.states,
                     exact_rows=pages.exact_rows,
                 )
