@@ -227,6 +227,7 @@ class Model:
         self.say(
             "hit", ms=ms, vllms_own_ms=own_ms, cached=hits[-1]["cached"], raw_bytes=raw, bytes=size
         )
+        self.say("one state", **self.call("in_worker", "latest_state"))
         memory = self.call("in_worker", "connector_gpu_memory")
         self.say("store", dropped=after["dropped"], connector_gpu_mb=memory)
         self.open_store("memory://", "memory")  # This frees the pinned memory for the next model.

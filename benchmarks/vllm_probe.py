@@ -123,6 +123,12 @@ class Probe:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
+    def latest_state(self):
+        """Returns the size of the last state that is in the memory tier, raw and as stored."""
+        entries = _store()._stack.memories[0]._entries.values()
+        states = [each for each in entries if each.raw_bytes and not each.tokens]
+        return {"raw_bytes": states[-1].raw_bytes, "bytes": states[-1].size} if states else {}
+
     def page_digests(self):
         """Returns each layer's tokens in a page, and a weighted sum of the bytes of each page."""
         found = []

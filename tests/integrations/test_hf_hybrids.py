@@ -138,9 +138,7 @@ def test_a_recording_has_all_tokens_and_leaves_the_cache_as_it_was():
     assert torch.allclose(cache.keys[2], unbounded.layers[2].keys, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "family", ["gemma4_text", "qwen3_5_text", "nemotron_h", "deepseek_v32", "deepseek_v4"]
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_profiles_and_mixing_serve_the_attention_layers(family):
     model = hybrid(family, max_position_embeddings=160)
     profile = kvcodec.calibrate(model, by_bytes, [PROSE], windows=2)

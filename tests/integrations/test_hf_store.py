@@ -225,6 +225,7 @@ def test_dropping_it_frees_its_store_and_leaves_the_model_as_it_was(kind):
 @pytest.mark.model
 def test_the_sample_reuses_its_first_run(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["reuse_prefix.py", tmp_path.as_uri()])
-    for reused in ("0", "256"):
+    for is_hit in (False, True):
         runpy.run_path(str(ROOT / "samples/reuse_prefix.py"))
-        assert capsys.readouterr().out.splitlines()[-1].startswith(f"{reused} of")
+        reused, _, length, *_ = capsys.readouterr().out.splitlines()[-1].split()
+        assert int(reused) == (int(length) - 1) * is_hit
