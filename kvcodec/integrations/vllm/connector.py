@@ -24,8 +24,9 @@ from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompts
 from kvcodec.integrations.vllm.lockstep import Lockstep, Results
 from kvcodec.integrations.vllm.messages import Jobs, Report
+from kvcodec.integrations.vllm.ranges import Tables
 from kvcodec.integrations.vllm.registration import Registration
-from kvcodec.integrations.vllm.scheduling import Scheduler, Tables
+from kvcodec.integrations.vllm.scheduling import Scheduler
 from kvcodec.integrations.vllm.settings import ConnectorSettings, check_failure_policy
 from kvcodec.integrations.vllm.startup import outermost_config
 from kvcodec.integrations.vllm.steps import StepWatch

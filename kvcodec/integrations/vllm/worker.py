@@ -151,7 +151,9 @@ class Worker:
         tokens, salt = self._prompts[save.prompt_number]
         try:
             pages, slots = self._pages.view(save.blocks, save.start, save.end)
-            put = self.store.put_async(tokens[: save.end], pages, salt=salt, slots=slots)
+            # A pipeline stage without states must still reach the length of the others' states.
+            tail = save.end % self.store.chunk_tokens > 0
+            put = self.store.put_async(tokens[: save.end], pages, salt=salt, slots=slots, tail=tail)
         except Exception:
             logger.exception("a save failed")
             return False
