@@ -61,6 +61,21 @@ class Groups(NamedTuple):
         """The attention layers that need all tokens."""
         return [layer for layer, window in enumerate(self.windows) if not window]
 
+    def require_may_replace(self, stored: "Groups") -> None:
+        """Refuses to describe a salt's caches anew, if later hits would then lack something."""
+        if stored.has_states and not self.has_states:
+            fact, remedy = "states", "open the store with has_states=True"
+        elif stored.rows and not self.rows:
+            fact, remedy = "exact rows", "pass those too"
+        elif any(stored.windows) and any(self.windows) and stored.windows != self.windows:
+            fact, remedy = "other windows", "keep those the same"
+        else:
+            return
+        raise KVCodecError(
+            f"the caches that are stored with this namespace and salt have {fact}; {remedy}, "
+            "or give another model its own namespace"
+        )
+
     def as_asked(self, windows: Sequence[int | None]) -> "Groups":
         """Returns the groups for a caller with these windows, which may want more or fewer rows."""
         pairs = zip(self.windows, windows, strict=True)

@@ -68,7 +68,9 @@ class Needs:
 
     def _description(self) -> Needed:
         def is_same(entry: Entry) -> bool:
-            return Groups.described_by(entry, self._size) == self._groups
+            stored = Groups.described_by(entry, self._size)
+            self._groups.require_may_replace(stored)
+            return stored == self._groups
 
         key = description_key(self._chain, self._shard)
         return Needed(key, self._groups.entries, suffices=is_same)

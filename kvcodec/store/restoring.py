@@ -188,12 +188,13 @@ class Restoring:
         """Returns the key of an entry that could not serve, or None if the hit is restored."""
         if self._receiver.device != "cpu":
             self._stack.pool.pin(self._receiver.device)
-        if (key := self._hit.state) and not self._decode_states(key, use):
-            return key
         for kind, alike in groupby(self._hit.stretches, lambda each: each.kind):
             decode = self._decode_chunks if kind in (CHUNK, PART) else self._decode_stretches
             if failed := decode(list(alike), use):
                 return failed
+        # States come last, since after a failed load the caller goes on from its own.
+        if (key := self._hit.state) and not self._decode_states(key, use):
+            return key
         return None
 
     def _decode_states(self, key: bytes, use: PrefixUse) -> bool:

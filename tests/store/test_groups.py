@@ -94,6 +94,33 @@ def test_a_store_that_knows_of_states_serves_no_cache_without_them(tmp_path):
         assert hit(store, IDS, model) == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "other", "message"),
+    [
+        ("states", MODELS["plain"], "has_states=True"),
+        ("exact rows", MODELS["plain"], "exact rows"),
+        ("a window", {"windows": (20, None, None)}, "other windows"),
+    ],
+)
+def test_a_cache_of_other_groups_does_not_change_what_hits_hold(name, other, message):
+    with store_at("memory://") as store:
+        store.put(IDS[:32], grouped(IDS[:32], **MODELS[name]))
+        with pytest.raises(KVCodecError, match=message):
+            store.put(IDS[:20], grouped(IDS[:20], **other), tail=True)
+        assert hit(store, IDS, MODELS[name]) == 32
+
+
+def test_a_load_that_fails_leaves_the_callers_states_alone(tmp_path):
+    model = MODELS["states"]
+    with store_at(tmp_path) as store:
+        store.put(IDS[:16], grouped(IDS[:16], **model))
+    flip(next(path for path in files(tmp_path) if b'"start":8' in path.read_bytes()))
+    out, own = grouped(IDS[:16], **model), grouped(IDS[:8], **model)
+    with store_at(tmp_path) as store:
+        assert store.get_into(IDS, out.keys, out.values, start=8, states=own.states) == 0
+    assert_same_exact(own, grouped(IDS[:8], **model))
+
+
 def test_a_tail_is_kept_only_when_asked_for_and_no_token_is_in_two():
     model = MODELS["plain"]
     with store_at("memory://") as store:
