@@ -113,12 +113,12 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def bind_gpu_block_pool(self, gpu_block_pool: "BlockPool") -> None:
         config, pool = self._vllm_config, gpu_block_pool
-        self._holds = Holds(pool, self._settings.workers)
+        holds = Holds(pool, self._settings.workers)
         # With both of its caches off, vLLM names images by a counter and not by their content.
         media = config.model_config.multimodal_config
         caches_media = bool(media and media.mm_processor_cache_gb)
         hashed = config.cache_config.enable_prefix_caching or caches_media
-        self._scheduler = Scheduler(self._settings, Prompts(media_are_hashed=hashed), self._holds)
+        self._scheduler = Scheduler(self._settings, Prompts(media_are_hashed=hashed), holds)
         # vLLM has no hook for a reset of its own cache, which would fail during any save.
         pool.reset_prefix_cache = partial(self._scheduler.reset_pool, pool.reset_prefix_cache)
         if other_half := _unclaimed.pop(self._name, None):
@@ -161,7 +161,7 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.has_work()
 
     def has_pending_block_frees(self) -> bool:
-        return self._holds.will_soon_free_blocks()
+        return self._scheduler.frees_blocks_soon()
 
     def request_finished(self, request: "Request", block_ids: list[int]) -> tuple[bool, None]:
         self._scheduler.finished(request.request_id)

@@ -46,6 +46,11 @@ class RequestSaves:
         self.saved = self.loaded = 0
         self._prompt_number: int | None = None  # set while the workers keep the prompt
         self._answer: BlockRange | None = None  # up to its last block boundary, which is reserved
+        self._preemptions_at_answer = 0
+
+    @property
+    def has_preempted_answer(self) -> bool:
+        return bool(self._answer) and self._request.num_preemptions > self._preemptions_at_answer
 
     def after_step(
         self, jobs: Jobs, count: int, tables: Callable[[], Tables], offers: Sequence[Offer]
@@ -64,6 +69,7 @@ class RequestSaves:
             # A decoding step that fills a block leaves its state there, and the next takes another.
             if end % settings.alignment == 0:
                 self._answer = self._up_to_states(tables(), end, offered={})
+                self._preemptions_at_answer = request.num_preemptions
                 self._holds.reserve(request.request_id, self._answer.existing)
         # What finds no room now is offered in a later step.
         end = min(end, prompt_tokens, self.saved + self._tokens_with_room())

@@ -196,6 +196,17 @@ class Scheduler:
         """Tells whether the engine must take steps, even without a request."""
         return bool(self._holds) or self._checks_at_once
 
+    def frees_blocks_soon(self) -> bool:
+        """Tells whether vLLM, which has run out of blocks, should wait rather than preempt.
+
+        A request that it has just preempted gives back the blocks of its answer only now.
+        """
+        all_saves = filter(None, (state.saves for state in self._requests.values()))
+        preempted = [saves for saves in all_saves if saves.has_preempted_answer]
+        for saves in preempted:
+            saves.forget_answer()
+        return bool(preempted) or self._holds.will_soon_free_blocks()
+
     def _saves_of(self, request_id: str) -> RequestSaves | None:
         return state.saves if (state := self._requests.get(request_id)) else None
 

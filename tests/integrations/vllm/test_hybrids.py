@@ -249,14 +249,20 @@ def test_chunks_whose_windows_were_freed_before_their_save_still_lead_to_a_hit(e
     assert [running.answer(ids) for ids in (question(1), question(2, document=70))] == [160, 0]
 
 
-def test_a_preempted_answer_gives_its_state_back(engine):
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_preempted_answer_gives_its_state_back(engine, is_asked):
     running, asking = engine("state", "full"), request(length=15, shared_prefix_boundary=0)
     running.scheduler.match(asking, 0)
     asking.num_computed_tokens, blocks = 15, running.pool.blocks
     running.step({"a": 1}, lambda _: [[blocks[1]], [blocks[2]]])
     assert running.pool.held() == [1, 2]
     assert running.holds.reset_despite(lambda: not running.pool.held())
-    running.step({}, None, None, {"a"})
+    assert not running.scheduler.frees_blocks_soon()
+    asking.num_preemptions += 1
+    if is_asked:  # vLLM asks before it preempts a further request, and must not wait twice.
+        assert [running.scheduler.frees_blocks_soon() for _ in range(2)] == [True, False]
+    else:
+        running.step({}, None, None, {"a"})
     assert not running.pool.held()
 
 
