@@ -17,6 +17,7 @@ from kvcodec.calibration.windows import count_new, text_windows
 from kvcodec.coding.rate import DEFAULT_KL
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.evaluation.model import Model
+from kvcodec.integrations import hf
 from kvcodec.layout import Layout
 from kvcodec.mixing.encoding import sampled_layers
 from kvcodec.profile.description import MAX_RANKS, VERSION
@@ -128,6 +129,8 @@ def _check_model(model: object, tokenizer: object) -> None:
         )
     if model.training:
         raise KVCodecError("the model is in training mode, with dropout; call model.eval() first")
+    if not hf.attention_layers(hf.import_transformers().DynamicCache(config=model.config)):
+        raise KVCodecError("the model has no attention layer, so a profile has nothing to serve")
     if not callable(tokenizer):
         raise KVCodecError(
             f"expected the model's tokenizer, as AutoTokenizer gives, not {brief(tokenizer)}"

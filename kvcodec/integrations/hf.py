@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 __all__ = ["Recording", "cache_keyword", "from_transformers", "to_transformers"]
 
 _PRUNED = "pruned_spans"  # the key in the metadata for each layer's first position and end
-_WITHOUT_CACHE = ("moe", "mlp")  # types of layer, for which transformers 5.17 has empty states
 
 
 def from_transformers(
@@ -46,7 +45,9 @@ def from_transformers(
     keys, values, starts, has_pruned_window = [], [], [], False
     for index, layer in layers.items():
         if not layer.is_initialized:
-            raise KVCodecError(f"layer {index} of the cache is empty; run the model first")
+            has_run = any(other.is_initialized for other in layers.values())
+            remedy = "the model keeps its state elsewhere" if has_run else "run the model first"
+            raise KVCodecError(f"layer {index} of the cache is empty; {remedy}")
         seen, window = int(layer.get_seq_length()), hf_layers.window_of(layer)
         rows = (recording and recording.rows_of(layer)) or (layer.keys, layer.values)
         held = min(seen, rows[0].shape[-2])  # fewer once a sliding window has wrapped
@@ -128,16 +129,12 @@ def _fill_exact(past: "Cache", cache: KVCache, config: "PreTrainedConfig", token
         if name in cache.exact_rows and array.shape[-2] != tokens:
             raise KVCodecError(f"{brief(name)} has {array.shape[-2]} rows for {tokens} tokens")
         by_layer[index][name] = _tensor(array)
-    types = getattr(config.get_text_config(decoder=True), "layer_types", None) or []
-    for index, (layer, arrays) in enumerate(zip(past.layers, by_layer, strict=True)):
-        # Some layers of sparse attention share another's indexer, and so hold nothing themselves.
-        is_lacking = not arrays if hf_layers.has_recurrent_states(layer) else not any(by_layer)
-        is_cached = not (index < len(types) and types[index] in _WITHOUT_CACHE)
-        if is_lacking and is_cached and hf_layers.holds_more_than_keys(layer):
-            raise KVCodecError(
-                f"the model's layer {index} keeps a state or an index, which the cache lacks; "
-                "only a whole cache has its states, and not a range of its tokens or layers"
-            )
+    if (index := hf_layers.first_lacking(past.layers, by_layer, config)) is not None:
+        raise KVCodecError(
+            f"the model's layer {index} keeps a state or an index, which the cache lacks; "
+            "a range of a cache's tokens or layers has none, and some models keep theirs elsewhere"
+        )
+    for layer, arrays in zip(past.layers, by_layer, strict=True):
         hf_layers.fill(layer, arrays, tokens)
 
 

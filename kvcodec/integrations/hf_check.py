@@ -89,6 +89,7 @@ class PrefixCheck:
         self._model = model
         layers = hf.attention_layers(empty_cache(model)).values()
         self.windows = sorted({size for size in map(hf_layers.window_of, layers) if size})
+        self.has_attention = bool(layers)
         self.has_states = self.has_exact_rows = False
         self.keeps_answers = True
         self._short_length = max(min([_SHORT_TOKENS, *self.windows]), _MIN_SHORT_TOKENS)

@@ -4,13 +4,15 @@ An array is named by its path in the cache, such as "layers.3.conv_states.0". La
 their exact class, since subclasses hold other things, such as quantised rows.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvcodec.errors import KVCodecError, brief
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import PreTrainedConfig
 
 GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _STATIC_LAYERS = ("StaticLayer", "StaticSlidingWindowLayer")
@@ -26,6 +28,7 @@ _INDEXED_LAYER, _DEEPSEEK_V4_LAYERS = (
     ("DeepseekV4HCACache", "DeepseekV4CSACache"),
 )
 _EMPTY_LAYER = "DummyLayer"  # stands in for a layer that reads another's cache, or needs none
+_WITHOUT_CACHE = ("moe", "mlp")  # types of layer, for which transformers 5.17 has empty states
 
 _RECURRENT = ("conv_states", "recurrent_states")
 _DEEPSEEK_V4 = ("buffer_kv", "buffer_gate", "compressed_kv", "overlap_kv", "overlap_gate")
@@ -105,6 +108,35 @@ def layer_of(name: str) -> int | None:
     match name.split("."):
         case ["layers", number, *_] if number.isascii() and number.isdigit():
             return int(number)
+    return None
+
+
+def first_lacking(
+    layers: Sequence[object], arrays: Sequence[Mapping[str, "Tensor"]], config: "PreTrainedConfig"
+) -> int | None:
+    """Returns the number of a layer that needs more than its `arrays`, as far as can be told.
+
+    Nothing declares what a layer will hold, but layers of one type hold the same kinds of array.
+    """
+    text = config.get_text_config(decoder=True)
+    types, indexers = (
+        dict(enumerate(getattr(text, name, None) or []))
+        for name in ("layer_types", "indexer_types")
+    )
+    own = [{name.split(".")[2] for name in names if name.count(".") > 1} for names in arrays]
+    of_type: dict[object, set[str]] = defaultdict(set)
+    for index, attributes in enumerate(own):
+        of_type[types.get(index), indexers.get(index)] |= attributes
+    for index, layer in enumerate(layers):
+        if types.get(index) in _WITHOUT_CACHE or not holds_more_than_keys(layer):
+            continue
+        has_states = has_recurrent_states(layer)
+        # Some layers of sparse attention share another's indexer, and so hold nothing themselves.
+        if not (own[index] if has_states else any(own)):
+            return index
+        is_comparable = has_states or not window_of(layer)  # Windows may share compressed tokens.
+        if is_comparable and own[index] != of_type[types.get(index), indexers.get(index)]:
+            return index
     return None
 
 

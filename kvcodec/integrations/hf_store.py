@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -78,6 +79,8 @@ class CachedModel:
         self._namespace = namespace_of(model) if namespace is None else namespace
         self._fingerprint = hf_identity.fingerprint(model)
         self._new_digest: str | None = None  # of the weights, once they have changed
+        if not self._check.has_attention:  # `bits` counts keys and values, and there are none.
+            options, keywords["bits"] = options and replace(options, bits=None), None
         self.store = PrefixStore(url, self._namespace, options=options, **keywords)
         self._reported: set[str] = set()
 

@@ -1,5 +1,6 @@
 """Models with windows, states and sparse attention in transformers, beside the plain model."""
 
+import copy
 import functools
 
 import pytest
@@ -121,8 +122,48 @@ def test_a_model_whose_decoding_is_not_its_prefill_keeps_prompts_but_no_answers(
 
 @pytest.mark.skipif(transformers.__version__ < "5.27", reason="its cache does not count tokens")
 def test_a_model_without_attention_has_only_states():
-    cached, ids = cached_model(hybrid("mamba2"), "memory://", lossless=False), prompt(30)
+    cached, ids = cached_model(hybrid("mamba2"), "memory://", lossless=False, bits=4), prompt(30)
     assert [generate(cached, ids)[1] for _ in range(2)] == [0, 24]
+
+
+def test_a_model_without_attention_is_not_calibrated():
+    with pytest.raises(KVCodecError, match="no attention layer"):
+        kvcodec.calibrate(hybrid("mamba2"), by_bytes, [PROSE])
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid", "deepseek_v32"])
+def test_a_cache_that_lacks_any_one_of_its_exact_arrays_is_refused(family):
+    model = model_of(family)
+    past = feed(model, prompt(20))[1]
+    for array in hf.from_transformers(past, model.config).exact_layouts():
+        cache = hf.from_transformers(past, model.config)
+        del getattr(cache, array.kind)[array.name]
+        with pytest.raises(KVCodecError, match="keeps a state or an index"):
+            hf.to_transformers(cache, model.config)
+
+
+@pytest.mark.parametrize("change", ["going on", "reordering"])
+def test_a_recording_that_the_cache_has_left_behind_is_refused(change):
+    model, ids = model_of("gemma3_text"), prompt(40).expand(2, -1) + torch.tensor([[0], [20]])
+    past = transformers.DynamicCache(config=model.config)
+    with hf.Recording(past) as recording:
+        feed(model, ids[:, :30], past)
+    if change == "going on":
+        feed(model, ids[:, 30:], past)
+    else:
+        past.reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(KVCodecError, match="the recording did not follow"):
+        hf.from_transformers(past, model.config, recording=recording)
+
+
+def test_a_copy_that_is_made_during_a_recording_is_independent():
+    model, ids = model_of("gemma3_text"), prompt(40)
+    past = feed(model, ids[:, :30])[1]
+    with hf.Recording(past):
+        other = copy.deepcopy(past)
+    feed(model, ids[:, 30:], other)
+    lengths = [{layer.get_seq_length() for layer in each.layers} for each in (past, other)]
+    assert lengths == [{30}, {40}]
 
 
 def test_a_recording_has_all_tokens_and_leaves_the_cache_as_it_was():
