@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.caches import moved, real
 from support.profiles import random_profile
-from support.vllm import engine_config, settings, start_worker
+from support.vllm import engine_config, names, settings, shard_of, spec, start_worker
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -68,8 +68,10 @@ def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypa
     tokens, blocks = 12 * TOKENS, 12 * TOKENS // 16
     rows = [real(8, tokens, 128, skip=100 * n).bfloat16() for n in range(2 * ALL_LAYERS)]
     paged = [each.unflatten(1, (blocks, 16)).transpose(0, 1).repeat(3, 1, 1, 1) for each in rows]
-    pages = moved(KVCache(paged[:ALL_LAYERS], paged[ALL_LAYERS:]), "cuda")
-    profile = random_profile(pages, depth, rank, weighing=True) if depth else None
+    pairs = zip(paged[:ALL_LAYERS], paged[ALL_LAYERS:], strict=True)
+    layers = dict(zip(names(ALL_LAYERS), (torch.cat(p, -1).cuda() for p in pairs), strict=True))
+    pages = shard_of(layers, spec(num_kv_heads=8, head_size=128, head_size_v=128))
+    profile = random_profile(pages.cache, depth, rank, weighing=True) if depth else None
     coding = {"profile": "any"} if profile else {"mix": True}
     monkeypatch.setattr(Profile, "check_weights", lambda *_, **__: None)
     monkeypatch.setattr(Profile, "load", lambda _: profile)
@@ -80,8 +82,9 @@ def test_the_connector_saves_beside_loads_within_its_bound(depth, rank, monkeypa
     before = torch.cuda.memory_reserved()
     with closing(start_worker(chosen, pages)) as worker:
         for n, prompt in enumerate(prompts):
-            worker.after_forward(Jobs(saves=[Save(n, n, 0, source)], new_prompts={n: prompt}))
-            worker.before_forward(Jobs(loads=[Load("a", prompts[0], target, 0)] * 10 * n))
+            save, load = Save(n, n, 0, tokens, [source]), Load("a", prompts[0], [target], 0, tokens)
+            worker.after_forward(Jobs(saves=[save], new_prompts={n: prompt}))
+            worker.before_forward(Jobs(loads=[load] * 10 * n))
             worker.leave_pages()
             worker.store.flush()
         stats = worker.store.stats()
