@@ -269,8 +269,9 @@ def test_llama_4s_keys_are_transformers_in_halves_and_stored_with_that_rope(tmp_
     model, ids = transformers.Llama4ForCausalLM(config).eval(), list(range(3, CHUNK + 9))
     model.save_pretrained(tmp_path / "model")
     batches = {"one": [{"prompt_token_ids": ids}]}
-    run(tmp_path, batches, str(tmp_path / "model"), skip_tokenizer_init=True)
-    [entry] = [path.read_bytes() for path in tmp_path.rglob("*.kvs")]
+    engine = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 48}  # for two groups
+    run(tmp_path, batches, str(tmp_path / "model"), **engine)
+    _description, entry = sorted((path.read_bytes() for path in tmp_path.rglob("*.kvs")), key=len)
     stored = kvcodec.decompress(entry[entry.index(b"\x89KVC") :])
     past = transformers.DynamicCache(config=config)
     with torch.no_grad():
