@@ -148,6 +148,14 @@ class KVCache(Generic[ArrayT]):
     def exact_array(self, which: ExactLayout) -> ExactArray:
         return getattr(self, which.kind)[which.name]
 
+    def exact_rows_within(self, t0: int, t1: int, tokens: int) -> dict[str, ExactArray]:
+        """Returns views of the exact rows for tokens `[t0, t1)` of the `tokens` that it spans."""
+        return {
+            array.name: exact_rows_of(self.exact_array(array), *array.rows_for(t0, t1, tokens))
+            for array in self.exact_layouts()
+            if array.kind == EXACT_ROWS
+        }
+
     @property
     def tokens(self) -> int:
         """How many positions the cache spans, from the earliest layer's start to the latest end."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from kvcodec.cache import KVCache, exact_rows_of
+from kvcodec.cache import KVCache
 from kvcodec.codec.coders import coder_for_writing
 from kvcodec.codec.compression import Compression
 from kvcodec.coding.options import CodingOptions
@@ -19,7 +19,7 @@ from kvcodec.coding.sources import sources_of
 from kvcodec.container import Header, Run, write
 from kvcodec.container.header import shared
 from kvcodec.container.transforms import TransformRecord
-from kvcodec.layout import EXACT_ROWS, Layout
+from kvcodec.layout import Layout
 from kvcodec.runtime.arrays import Bytes, SlotMap, device_of
 from kvcodec.runtime.device import DeviceBytes
 
@@ -188,11 +188,8 @@ class ChunkCompression:
         rows = slice(row, row + self._size)
         view = copy.copy(cache)  # This skips the constructor's checks, which compression repeats.
         view.start, view.metadata = start, {} if start else cache.metadata
-        view.states, view.exact_rows = {}, {}
-        for array in cache.exact_layouts():
-            if array.kind == EXACT_ROWS:
-                own = array.rows_for(rows.start, rows.stop, self._whole.tokens)
-                view.exact_rows[array.name] = exact_rows_of(cache.exact_array(array), *own)
+        view.states = {}
+        view.exact_rows = cache.exact_rows_within(row, rows.stop, self._whole.tokens)
         if slots is not None:  # Pages stay whole, since the slots pick the rows.
             return compress_whole(view, self._options, room, cut_slots(slots, row, rows.stop))
         view.keys = [keys[..., rows, :] for keys in cache.keys]

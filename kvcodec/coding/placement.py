@@ -10,6 +10,7 @@ import numpy as np
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.layout import MAX_TOKENS
 from kvcodec.rope import Rope
+from kvcodec.rope.layers import map_shared
 from kvcodec.runtime import arrays
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Array, Records, SlotMap, address_of, device_of, is_tensor
@@ -101,8 +102,7 @@ def cut_slots(slots: SlotMap, t0: int, t1: int) -> SlotMap:
     """Returns the slots of tokens `[t0, t1)`. Layers that shared a map still do."""
     if not is_for_each_layer(slots):
         return slots[t0:t1]
-    cuts = {key: each[t0:t1] for key, each in {id(each): each for each in slots}.items()}
-    return [cuts[id(each)] for each in slots]
+    return map_shared(lambda each: each[t0:t1], slots)
 
 
 class LayerSlots(NamedTuple):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kvcodec.cache import KVCache
 from kvcodec.errors import KVCodecError
+from kvcodec.rope.layers import map_shared
 from kvcodec.runtime.arrays import is_array, is_tensor
 from kvcodec.runtime.picked import PickedRows
 from kvcodec.store.save_queue import Job, SaveQueue
@@ -56,8 +57,7 @@ def snapshot(argument: T) -> T:
     if isinstance(argument, list | tuple) and set(map(type, argument)) <= {int, bytes}:
         return copy.copy(argument)  # A deep copy of a prompt would take milliseconds.
     if isinstance(argument, list) and argument and all(map(is_array, argument)):
-        copies = {key: snapshot(each) for key, each in {id(x): x for x in argument}.items()}
-        return [copies[id(each)] for each in argument]  # type: ignore[return-value]
+        return map_shared(snapshot, argument)  # type: ignore[return-value]
     try:
         return copy.deepcopy(argument)
     except (TypeError, RuntimeError):  # `put` will refuse it.

@@ -148,8 +148,7 @@ class ChunkStore(Generic[K]):
         elif groups.is_plain and not tail:
             keys = chain.keys(CHUNK, self._shard)
             needed = chunker.needed(keys, start=max(layout.starts), layers=None)
-            prefix_bytes = layout.nbytes * chain.tokens // max(layout.tokens, 1)
-            inventory = Inventory(self._writer, needed, prefix_bytes)
+            inventory = Inventory(self._writer, needed, chunker.prefix_bytes)
         elif chain.tokens:
             given = (self._writer, self.options, chain, self._shard, chunker, groups)
             inventory = Needs(*given, tail=tail).inventory()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvcodec.cache import ExactArray, KVCache, exact_rows_of, keys_and_values, require_cache
+from kvcodec.cache import ExactArray, KVCache, keys_and_values, require_cache
 from kvcodec.codec.chunks import ChunkCompression, Room, compress_whole
 from kvcodec.coding.options import CodingOptions
 from kvcodec.coding.placement import Slots, cut_slots, each_layers_slots, is_for_each_layer
@@ -43,7 +43,7 @@ class Chunker:
         options: CodingOptions,
         stack: TierStack,
     ) -> None:
-        self._known_headers = stack.headers
+        self._known_headers, self._chain_tokens = stack.headers, chain.tokens
         require_cache(cache)
         self._slots: SlotMap | None = None
         count = None
@@ -65,6 +65,12 @@ class Chunker:
                     f"{array.name} end at position {end}, but there are {chain.tokens} {names} "
                     "from position 0 to the cache's end"
                 )
+
+    @property
+    def prefix_bytes(self) -> int:
+        """About the uncompressed size of the whole prefix, from position 0 on."""
+        own = self.layout.nbytes * self._chain_tokens // max(self.layout.tokens, 1)
+        return own + sum(array.nbytes for array in self._exact)
 
     @cached_property
     def firsts(self) -> list[int]:
@@ -219,13 +225,8 @@ class Chunker:
         return KVCache(*arrays, **attributes._asdict(), exact_rows=self._exact_rows(t0, t1))
 
     def _exact_rows(self, t0: int, t1: int) -> dict[str, ExactArray]:
-        first, tokens = self.layout.start, self.layout.tokens
-        return {
-            array.name: exact_rows_of(
-                self.cache.exact_array(array), *array.rows_for(t0 - first, t1 - first, tokens)
-            )
-            for array in self._rows
-        }
+        first = self.layout.start
+        return self.cache.exact_rows_within(t0 - first, t1 - first, self.layout.tokens)
 
     def _raw_bytes(self, skipped: Sequence[int], tokens: int, layers: list[int] | None) -> int:
         """Returns the size of so many tokens, of which each layer lacks its `skipped` first."""

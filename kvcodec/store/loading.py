@@ -17,6 +17,7 @@ from kvcodec.container import Container
 from kvcodec.container.selection import Selection, require_consecutive
 from kvcodec.errors import DamagedDataError, KVCodecError, damaged
 from kvcodec.layout import Form, Layout
+from kvcodec.rope.layers import map_shared
 from kvcodec.runtime.arrays import Array, SlotMap, device_of, is_array, resolve_device
 from kvcodec.store.entry import Entry
 from kvcodec.store.stack import Fetched, TierStack
@@ -287,11 +288,11 @@ def checked_slots(slots: SlotMap, layers: int) -> tuple[SlotMap, int]:
     """
     if not is_for_each_layer(slots):
         return (flat := _flat_slots(slots)), len(flat)
-    maps = {key: _flat_slots(each) for key, each in {id(each): each for each in slots}.items()}
-    lengths = set(map(len, maps.values()))
+    maps = map_shared(_flat_slots, slots)
+    lengths = set(map(len, maps))
     if len(slots) != layers or len(lengths) > 1:
         raise KVCodecError(f"slots must be one flat array, or {layers} that are equally long")
-    return [maps[id(each)] for each in slots], lengths.pop()
+    return maps, lengths.pop()
 
 
 def _flat_slots(slots: SlotMap) -> Array:

@@ -52,16 +52,14 @@ class Needs:
 
     def inventory(self) -> Inventory:
         """Checks the entries, and removes those that must be replaced."""
-        chain, layout = self._chain, self._chunker.layout
-        prefix_bytes = layout.nbytes * chain.tokens // max(layout.tokens, 1)
-        prefix_bytes += sum(array.nbytes for array in self._chunker.cache.exact_layouts())
+        chain = self._chain
         # The first attempt may find damage in an entry that this cache is too short to make again.
         # The second then lists the smaller entry that it can make.
         for _ in range(2):
             chunks = range(chain.chunks)
             survey = Survey(self._writer.stack, chain, self._shard, self._groups, chunks)
             needed = [self._description(), *self._chunks(survey), *self._end(survey)]
-            inventory = Inventory(self._writer, needed, prefix_bytes)
+            inventory = Inventory(self._writer, needed, self._chunker.prefix_bytes)
             if all(each.encode or each.key not in inventory.absent for each in needed):
                 break
         return inventory
