@@ -58,9 +58,8 @@ def from_transformers(
     others = [each for pair in enumerate(past.layers) for each in hf_layers.held_by(*pair)]
     if keys:
         rope = Rope.from_config(config, tokens=starts[0] + keys[0].shape[-2])
-        if isinstance(
-            rope, list
-        ):  # The config lists every layer. One that is too short is refused.
+        # The config lists every layer. A list that is too short is refused.
+        if isinstance(rope, list):
             rope = [own for index, own in enumerate(rope) if index in layers]
         start = starts if any(starts) else 0
         cache = KVCache(keys, values, rope=rope, start=start, metadata=metadata)

@@ -16,7 +16,7 @@ class PickedRows:
     """Stands for `pool[..., rows, :]`. Nothing is copied until it is read or written.
 
     An engine can thus name its pages in a step, and have another thread read them later.
-    A row of -1 does not exist: writing skips it, and reading needs `is_whole`.
+    A row of -1 does not exist: writing skips it, and it must not be read.
     """
 
     pool: "torch.Tensor"
@@ -33,10 +33,6 @@ class PickedRows:
     @property
     def device(self) -> "torch.device":
         return self.pool.device
-
-    @property
-    def is_whole(self) -> bool:
-        return bool((self.rows >= 0).all())
 
     def cut(self, first: int, end: int) -> "PickedRows":
         return PickedRows(self.pool, self.rows[first:end])

@@ -34,14 +34,10 @@ _ROW_BACKENDS = (
     *("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),
 )
 # In these it is a latent and then a rotated key, which kvcodec treats as keys and values.
-_MLA_BACKENDS: tuple[str, ...] = (
-    "CUTLASS_MLA",
-    "FLASH_ATTN_MLA",
-    "FLASHINFER_MLA",
-    "FLASHMLA",
-    "TRITON_MLA",
+_MLA_BACKENDS = (
+    *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"),
+    *("FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE"),
 )
-_MLA_BACKENDS += ("FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE")
 _CPU_BACKEND = "CPU_ATTN"
 _UNQUANTISED = ("auto", "float16", "bfloat16")
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

@@ -10,9 +10,8 @@ from kvcodec.runtime.arithmetic import ceil_div
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
-Tables: TypeAlias = Sequence[
-    Sequence["KVCacheBlock"]
-]  # a request's blocks in each of vLLM's groups
+# A request's blocks in each of vLLM's groups.
+Tables: TypeAlias = Sequence[Sequence["KVCacheBlock"]]
 
 
 class BlockRange(NamedTuple):

@@ -152,9 +152,9 @@ class Shard:
             }
             for named in (self._rows, self._states)
         )
-        return cache, [slots[index] for index in self._layer_groups] if len(
-            slots
-        ) > 1 else slots.popitem()[1]
+        if len(slots) == 1:
+            return cache, slots.popitem()[1]
+        return cache, [slots[index] for index in self._layer_groups]
 
     def sample(self, tokens: int) -> KVCache[Tensor]:
         """Returns a cache with the shapes of a chunk of so many tokens, and of a whole state."""
