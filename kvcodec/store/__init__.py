@@ -10,8 +10,18 @@ and back, and `windows` does both for sliding windows. `stack` reads entries fro
 
 from kvcodec.store.background import PendingPut
 from kvcodec.store.chunk_store import ChunkStore
+from kvcodec.store.explaining import Explanation
+from kvcodec.store.keys import TenantSalt
 from kvcodec.store.prefix_store import PrefixStore
 from kvcodec.store.statistics import Statistics
 from kvcodec.store.stored_profiles import stored_profile
 
-__all__ = ["ChunkStore", "PendingPut", "PrefixStore", "Statistics", "stored_profile"]
+__all__ = [
+    "ChunkStore",
+    "Explanation",
+    "PendingPut",
+    "PrefixStore",
+    "Statistics",
+    "TenantSalt",
+    "stored_profile",
+]

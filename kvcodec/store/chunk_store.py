@@ -17,8 +17,10 @@ from kvcodec.runtime.arrays import Array, SlotMap, device_of, resolve_device
 from kvcodec.runtime.paths import StrPath
 from kvcodec.store.background import Background, PendingPut, gpus_of, snapshot
 from kvcodec.store.cutting import Chunker
+from kvcodec.store.explaining import Explainer, Explanation
 from kvcodec.store.groups import Groups
-from kvcodec.store.keys import CHUNK, Chain, label, root_hash
+from kvcodec.store.keys import CHUNK, Chain, Method, label
+from kvcodec.store.labels import Label, Model, salt_tag
 from kvcodec.store.loading import Destinations, Restored
 from kvcodec.store.needs import Needs
 from kvcodec.store.profile_keeper import keepers_for
@@ -71,6 +73,7 @@ class ChunkStore(Generic[K]):
         gpu_bytes: int | str = 1 << 30,
         options: CodingOptions | None = None,
         has_states: bool = False,
+        model_name: str | None = None,
         **keywords: Unpack[CodingKeywords],
     ) -> None:
         if namespace is None or (isinstance(namespace, str | bytes) and not namespace):
@@ -79,7 +82,8 @@ class ChunkStore(Generic[K]):
         for name in keywords.keys() - CodingKeywords.__optional_keys__:
             raise KVCodecError(f"a store has no option {brief(name)}")
         self.options = CodingOptions.of(options, **keywords)
-        self._root = root_hash(namespace, self.chunk_tokens, self.options)
+        self._method = Method.of(self.options, self.chunk_tokens)
+        self._root, self._model = self._method.root(namespace), Model.of(namespace, model_name)
         self._shard, self._has_states = label("the shard", shard), bool(has_states)
         budget = None if max_bytes is None else byte_count("max_bytes", max_bytes)
         timeout = min(positive_number("timeout", timeout), _MAX_TIMEOUT)
@@ -90,6 +94,9 @@ class ChunkStore(Generic[K]):
         self._stack = TierStack(tiers, timeout, queue_bytes, self.chunk_tokens)
         self._writer, self._background = TierWriter(self._stack), Background()
         self._keepers = keepers_for(self.options.profile, self._stack)
+        self._explainer = Explainer(
+            self._stack, snapshot(namespace), self._shard, self._model, self._method
+        )
         self._pid, self._closed = os.getpid(), False
         self._callers: list[int] = []  # the thread of each call in progress
         self._call_ended = threading.Condition()
@@ -157,7 +164,11 @@ class ChunkStore(Generic[K]):
         device = resolve_device(device_of(cache.keys[0]))
         if chain.chunks or tail or not groups.is_plain:
             self._keep_profile()  # It comes first, as a save that fails halfway leaves entries too.
-        return inventory.complete(device, self._gpu_bytes, may_wait=may_wait)
+
+        def label_for(key: bytes) -> Label:
+            return Label(self._model, self._method, salt_tag(key, chain.tenant))
+
+        return inventory.complete(label_for, device, self._gpu_bytes, may_wait=may_wait)
 
     def _keep_profile(self) -> None:
         for keeper in self._keepers:
@@ -200,6 +211,15 @@ class ChunkStore(Generic[K]):
         """
         with self._call("lookup", hashes, salt) as chain:
             return self._reader(chain, *token_range(0, end, chain.tokens)).branch_point(self._shard)
+
+    def explain(self, hashes: K, /, *, salt: object = None, end: int | None = None) -> Explanation:
+        """Says how far a prefix hits, and why no further. It loads no chunk and counts no miss.
+
+        This takes far longer than `lookup`, since it may search the tiers for other settings.
+        """
+        with self._in_use():
+            chain = self._chain(hashes, salt)
+            return self._explainer.explain(self._reader(chain, *token_range(0, end, chain.tokens)))
 
     def get(
         self, hashes: K, /, *, salt: object = None, device: object = "cpu", end: int | None = None
@@ -283,7 +303,7 @@ class ChunkStore(Generic[K]):
         """Checks what a call names its prefix by, and makes the chain of its keys."""
         if not isinstance(hashes, list | tuple) or not all(isinstance(h, bytes) for h in hashes):
             raise KVCodecError("hashes must be a list with one bytes object for each chunk")
-        return Chain(self._root, salt, hashes, self.chunk_tokens, ids=None)
+        return Chain(self._root, salt, self.chunk_tokens, hashes)
 
     def stats(self) -> Statistics:
         """Returns what this store object has done since it was opened."""

@@ -1,4 +1,4 @@
-"""What a tier holds under a key: a .kvc, behind a header that ties it to that key.
+"""What a tier holds under a key: a .kvc, behind a header that ties it to that key and labels it.
 
 docs/formats/store.md has the bytes.
 """
@@ -14,12 +14,14 @@ from kvcodec.coding.options import require_codec
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError, UnknownFormatError, damaged
 from kvcodec.runtime.arrays import Buffer, Bytes, as_bytes
+from kvcodec.store.labels import LABEL_BYTES, Label
 
 MAGIC = b"\x89KVS"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 1 << 32
 _HEADER = struct.Struct("<4sIQ32sQQ")  # magic, version, and the fields of EntryHeader
-HEADER_BYTES = _HEADER.size
+HEADER_BYTES = _HEADER.size + LABEL_BYTES
+_KVC_AT = {1: _HEADER.size, 2: HEADER_BYTES}  # by version; the first has no label
 _CHECKSUM_AT, _CHECKED_FROM = 8, 16  # The checksum covers all that follows it.
 _MAX_VERSION = 0xFFFF  # No checksum covers the version, so a higher one is taken for damage.
 
@@ -38,14 +40,26 @@ class EntryHeader(NamedTuple):
         version = int.from_bytes(data[4:8], "little")
         if data[:4] == MAGIC and VERSION < version <= _MAX_VERSION:
             raise UnknownFormatError(
-                f"it is of version {version}, and only version {VERSION} is known"
+                f"it is of version {version}, and only those up to {VERSION} are known"
             )
-        if len(data) < HEADER_BYTES:
+        if len(data) < _KVC_AT.get(version, _HEADER.size):
             raise damaged(f"it is cut short, at {len(data)} bytes")
         magic, version, *fields = _HEADER.unpack_from(data)
-        if (magic, version) != (MAGIC, VERSION):
+        if magic != MAGIC or version not in _KVC_AT:
             raise damaged("it does not start with a store entry's magic bytes and version")
         return EntryHeader(*fields)
+
+
+def label_in(key: bytes, start: bytes) -> Label | None:
+    """Reads the label from an entry's first bytes, or returns None if its version has none.
+
+    It raises as `Entry.checked` does.
+    """
+    if EntryHeader.parse(start).key != key:
+        raise damaged("it belongs under another key")
+    _, version, *_ = _HEADER.unpack_from(start)
+    data = start[_HEADER.size : _KVC_AT[version]]
+    return Label.parse(key, data) if data else None
 
 
 class Entry:
@@ -60,8 +74,9 @@ class Entry:
     def __init__(self, data: Buffer, *, is_sealed: bool) -> None:
         self.data, self._is_sealed, self._sealing = as_bytes(data), is_sealed, threading.Lock()
         self.size = len(self.data)
-        *_, self.tokens, self.raw_bytes = _HEADER.unpack_from(self.data.data)
-        self.container = Container(self.data[HEADER_BYTES:]) if self.size > HEADER_BYTES else None
+        _, version, *_, self.tokens, self.raw_bytes = _HEADER.unpack_from(self.data.data)
+        kvc = self.data[_KVC_AT[version] :]
+        self.container = Container(kvc) if len(kvc) else None
 
     @property
     def header(self) -> EntryHeader:
@@ -75,6 +90,10 @@ class Entry:
             raise KVCodecError("a store entry may have at most 4 GiB; use a smaller chunk_tokens")
         _HEADER.pack_into(buffer.data, 0, MAGIC, VERSION, 0, key, tokens, raw_bytes)
         return Entry(buffer, is_sealed=False)
+
+    def set_label(self, key: bytes, label: Label) -> None:
+        """Completes an entry that was just `made`."""
+        self.data.data[_HEADER.size : HEADER_BYTES] = label.to_bytes(key)
 
     def copied_to(self, buffer: Bytes) -> "Entry":
         is_sealed = self._is_sealed  # Another thread may seal it during the copy.

@@ -3,14 +3,18 @@
 import hashlib
 import json
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.layout import MAX_NESTING
 from kvcodec.runtime.arrays import Integers
-from kvcodec.store.entry import VERSION
 
+_VERSION = 1  # of the keys, which stay the same when the bytes of an entry change
 # Each hash's input starts with a tag, so that hashes of different kinds cannot be equal.
 CHUNK = b"c"  # The entry holds all layers of a chunk.
 PART = b"p"  # It holds a chunk's layers without a sliding window, once the others have wrapped.
@@ -26,12 +30,34 @@ _TOKEN_LINK = b"l"  # The link adds a chunk's token ids to the chain.
 _HASH_LINK = b"h"  # The link adds the caller's own hash of a chunk.
 
 
+@dataclass(frozen=True)
+class TenantSalt:
+    """A salt that says whose it is, where a tenant's name is only one part of it.
+
+        store.put(ids, cache, salt=TenantSalt(["tenant 7", adapter], tenant="tenant 7"))
+
+    It hits just what `salt` does, but `kvcodec store remove --salt` finds its entries by `tenant`.
+    """
+
+    salt: object
+    tenant: object
+
+
+def tenant_hash(salt: object) -> bytes:
+    """Hashes what the entries of a salt are removed by."""
+    while isinstance(salt, TenantSalt):
+        salt = salt.tenant
+    return label("the salt", salt)
+
+
 def label(name: str, value: object) -> bytes:
     """Hashes a namespace, shard or salt. Values that differ in type or in nesting hash apart."""
 
     def to_json(value: object, depth: int) -> object:
         if not depth:
             raise KVCodecError(f"{name} may nest at most {MAX_NESTING} deep")
+        while isinstance(value, TenantSalt):
+            value = value.salt
         if isinstance(value, str | bool | float | None):
             return value
         if isinstance(value, numbers.Integral):
@@ -50,44 +76,97 @@ def label(name: str, value: object) -> bytes:
     return _digest(json.dumps(to_json(value, MAX_NESTING), sort_keys=True).encode())
 
 
-def root_hash(namespace: object, chunk_tokens: int, options: CodingOptions) -> bytes:
-    """Hashes what all keys of a store share, including each option that decides the bytes."""
-    method: dict[str, object] = {
-        "codec": options.codec,
-        "setting": [options.setting.name, options.setting.value],
-        "lane_ch": options.lane_ch,
-        "profile": options.profile.hash if options.profile else None,
-    }
-    if options.mix and not options.profile:  # Without it, keys are those that they always were.
-        method["mix"] = True
-    return label("the namespace", ["kvcodec", VERSION, namespace, chunk_tokens, method])
+class Method(NamedTuple):
+    """The options that decide the bytes of a store's entries, and so are a part of their keys."""
+
+    codec: str
+    setting: str  # its name
+    value: float
+    mix: bool  # It is false with a profile, whose entries have the same keys mixed and unmixed.
+    lane_ch: int | None
+    profile: str | None  # its hash
+    chunk_tokens: int
+
+    @staticmethod
+    def of(options: CodingOptions, chunk_tokens: int) -> "Method":
+        return Method(
+            codec=options.codec,
+            setting=options.setting.name,
+            value=options.setting.value,
+            mix=options.mix and not options.profile,
+            lane_ch=options.lane_ch,
+            profile=options.profile.hash if options.profile else None,
+            chunk_tokens=chunk_tokens,
+        )
+
+    def root(self, namespace: object) -> bytes:
+        """Hashes what all keys of a store share."""
+        method: dict[str, object] = {
+            "codec": self.codec,
+            "setting": [self.setting, self.value],
+            "lane_ch": self.lane_ch,
+            "profile": self.profile,
+        }
+        if self.mix:  # Without it, keys are those that they always were.
+            method["mix"] = True
+        return label("the namespace", ["kvcodec", _VERSION, namespace, self.chunk_tokens, method])
+
+    @property
+    def options(self) -> str:
+        """All but the profile, as a store's keywords would give it."""
+        keywords = {
+            self.setting: self.value,
+            "codec": self.codec != CodingOptions.codec and self.codec,
+            "mix": self.mix,
+            "lane_ch": self.lane_ch,
+            "chunk_tokens": self.chunk_tokens,
+        }
+        return ", ".join(n if v is True else f"{n}={v}" for n, v in keywords.items() if v)
+
+    def __str__(self) -> str:
+        return f"{self.options} and " + (
+            f"profile {self.profile}" if self.profile else "no profile"
+        )
 
 
 class Chain:
     """The hashes of one prefix, in which each chunk's link covers all the chunks before it too.
 
     Args:
-        root: the store's `root_hash`.
+        root: the store's `Method.root`.
         salt: the call's salt.
-        names: for each whole chunk, the bytes that identify it.
         size: the tokens in a chunk.
-        ids: all the token ids, if `names` are made of them, or else None. A chain without ids can
-            name lengths only at chunk boundaries.
+        prefix: all the token ids, or else the caller's hash of each whole chunk.
 
     Attributes:
+        ids: the token ids. A chain without them can name lengths only at chunk boundaries.
+        tenant: the salt's `tenant_hash`.
         chunks: the number of whole chunks.
         tokens: the prefix's length, including any tokens after the last whole chunk.
     """
 
     def __init__(
-        self, root: bytes, salt: object, names: Iterable[bytes], size: int, ids: Integers | None
+        self, root: bytes, salt: object, size: int, prefix: Integers | Sequence[bytes]
     ) -> None:
-        tag = _HASH_LINK if ids is None else _TOKEN_LINK
+        self._salt, self._prefix, self.tenant = salt, prefix, tenant_hash(salt)
+        self.ids: Integers | None = None
+        names: Iterable[bytes]
+        if isinstance(prefix, np.ndarray):
+            chunks = prefix[: len(prefix) - len(prefix) % size].reshape(-1, size)
+            self.ids, tag, names = prefix, _TOKEN_LINK, map(np.ndarray.tobytes, chunks)
+        else:
+            tag, names = _HASH_LINK, prefix
         self._links = [_digest(root + label("the salt", salt))]
         for name in names:
             self._links.append(_digest(tag + self._links[-1] + name))
-        self.ids, self.chunk_tokens, self.chunks = ids, size, len(self._links) - 1
-        self.tokens = self.chunks * size if ids is None else len(ids)
+        self.chunk_tokens, self.chunks = size, len(self._links) - 1
+        self.tokens = self.chunks * size if self.ids is None else len(self.ids)
+
+    def under(self, root: bytes, size: int) -> "Chain | None":
+        """Returns the same prefix's chain in another store, if its chunks can be named there."""
+        if size < 1 or (self.ids is None and size != self.chunk_tokens):
+            return None
+        return Chain(root, self._salt, size, self._prefix)
 
     def keys(
         self, kind: bytes, shard: bytes, first: int = 0, end: int | None = None

@@ -13,6 +13,7 @@ from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import Array, Integers, SlotMap, is_tensor
 from kvcodec.store.background import PendingPut
 from kvcodec.store.chunk_store import ChunkStore, Shards
+from kvcodec.store.explaining import Explanation
 from kvcodec.store.keys import Chain
 from kvcodec.store.loading import Restored
 
@@ -26,7 +27,8 @@ class PrefixStore(ChunkStore[Ids]):
     exception. An engine that hashes its own blocks can use `kvcodec.store.ChunkStore` instead.
 
     Args:
-        url: `memory://`, `file:///dir` or `redis://host:port`, or a list of them, nearest first.
+        url: `memory://`, `file:///dir`, `redis://host:port` or `s3://bucket/prefix`, or a list of
+            them, nearest first.
         namespace: stands for all that decides a cache's numbers: the weights, type and config.
         max_bytes: the budget of each memory and disk tier, unless its URL has `?max_bytes=`.
         chunk_tokens: prefixes are stored and found in whole chunks of this many tokens.
@@ -38,15 +40,15 @@ class PrefixStore(ChunkStore[Ids]):
             such as `error=0.1` or `lossless=True`, may be given as keywords instead.
         has_states: says that the model has states even where a cache that is put has none. Such a
             cache then only adds its chunks, and no hit ends there.
+        model_name: what `kvcodec store list` calls the model. It is no part of the keys. The
+            default is the namespace, if that is text.
 
     `namespace`, `shard` and a call's `salt` are text, bytes, numbers, or lists and dicts of those.
     A `salt` stands for whatever else changes a cache or must not share it, such as an adapter.
     """
 
     def _chain(self, token_ids: Ids, salt: object, /) -> Chain:
-        ids, size = _checked_ids(token_ids), self.chunk_tokens
-        chunks = ids[: len(ids) - len(ids) % size].reshape(-1, size)
-        return Chain(self._root, salt, map(np.ndarray.tobytes, chunks), size, ids)
+        return Chain(self._root, salt, self.chunk_tokens, _checked_ids(token_ids))
 
     # These methods only give ChunkStore's the names and the help that fit token ids.
 
@@ -105,6 +107,15 @@ class PrefixStore(ChunkStore[Ids]):
         the next prompt that branches off here.
         """
         return super().branch_point(token_ids, salt=salt, end=end)
+
+    def explain(
+        self, token_ids: Ids, *, salt: object = None, end: int | None = None
+    ) -> Explanation:
+        """Says how far a prompt hits, and why no further. It loads no chunk and counts no miss.
+
+        This takes far longer than `lookup`, since it may search the tiers for other settings.
+        """
+        return super().explain(token_ids, salt=salt, end=end)
 
     def get(
         self, token_ids: Ids, *, salt: object = None, device: object = "cpu", end: int | None = None

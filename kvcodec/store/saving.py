@@ -12,6 +12,7 @@ from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError
 from kvcodec.store.entry import HEADER_BYTES, Entry, EntryHeader
 from kvcodec.store.guard import GuardedTier
+from kvcodec.store.labels import Label
 from kvcodec.store.loading import Signature, signature_of
 from kvcodec.store.stack import Fetched
 from kvcodec.store.tiers.protocol import PrefixUse
@@ -88,7 +89,9 @@ class Inventory:
         if self._differing:
             self._resolve_differences()
 
-    def complete(self, device: str, gpu_bytes: int, *, may_wait: bool) -> int:
+    def complete(
+        self, label_for: Callable[[bytes], Label], device: str, gpu_bytes: int, *, may_wait: bool
+    ) -> int:
         """Refreshes the stored entries, and compresses and saves the absent ones.
 
         It stops early if no tier takes more. Returns how many tokens it has handed to the tiers.
@@ -97,6 +100,7 @@ class Inventory:
         writer, use = self._writer, self._use
         writer.refresh(use, [key for key in self._keys if key not in self.absent], self._verified)
         new = [each for each in self._needed if each.encode and each.key in self.absent]
+        self._stack.offered.add(each.key for each in new)
         if not new or not writer.has_room_for(use):
             writer.note_unsaved(len(new))
             return 0
@@ -112,6 +116,7 @@ class Inventory:
                 lastly.callback(writer.work_off, backlog, use)
             encoded = lastly.enter_context(contextlib.closing(_encoded(new, room)))
             for key, entry in _in_bursts(encoded, burst_bytes):
+                entry.set_label(key, label_for(key))
                 if not writer.save(key, entry, use, backlog):
                     return tokens
                 entries, tokens, size = entries + 1, tokens + entry.tokens, size + entry.size

@@ -12,22 +12,18 @@ from kvcodec.container import Header
 from kvcodec.errors import KVCodecError, UnknownFormatError
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.runtime.host_pool import HostPool
-from kvcodec.runtime.threads import in_order, thread_count
 from kvcodec.store.entry import Entry, EntryHeader
 from kvcodec.store.guard import GuardedTier
+from kvcodec.store.history import History
+from kvcodec.store.read_ahead import ReadAhead
 from kvcodec.store.save_queue import SaveQueue
 from kvcodec.store.statistics import Counters, Statistics, log
 from kvcodec.store.tiers.memory import MemoryTier
 from kvcodec.store.tiers.protocol import Tier, unpooled
 
-# An entry of this size takes longer to move than Python takes to ask for it, so threads help.
-LARGE_ENTRY_BYTES = 1 << 20
-_WRITERS = 4  # threads for each tier
-_MIN_READERS, _MAX_READERS = 4, 8  # threads for each load; even one core waits for a server
-_READ_AHEAD_BYTES = 384 << 20  # With entries over a sixteenth of this, there are fewer threads.
-_READ_BYTES, _MAX_READ_KEYS = 4 << 20, 64  # Smaller entries are read together, up to these.
 _MAX_SUSPECTS = 4096
 _MAX_TRUSTED = 1 << 16  # This many keys take about 8 MB.
+_MAX_STORED, _MAX_OFFERED = 1 << 20, 1 << 16  # keys in the histories
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # These are not the entry's fault.
 
 
@@ -67,6 +63,7 @@ class TierStack:
             again, and one that is forgotten costs one more read.
         suspects: the keys on which a load has failed, although a tier may hold them. The next `put`
             examines them, and a load that still fails adds a forgotten one again.
+        stored, offered: the keys that a tier was seen to hold, and those that a `put` had to add.
         headers: the parsed .kvc header that was last read or written for each chunk's position.
     """
 
@@ -77,12 +74,13 @@ class TierStack:
         self.timeout, self.counters, self.job_ended = timeout, Counters(), threading.Condition()
         self.memories = [tier for tier in tiers if isinstance(tier, MemoryTier)]
         others = len(tiers) - len(self.memories)
-        queue = partial(SaveQueue, queue_bytes // max(others, 1), _WRITERS, self.job_ended)
-        self.tiers = [GuardedTier(tier, queue(), self.counters, timeout) for tier in tiers]
+        queue = partial(SaveQueue, queue_bytes // max(others, 1), changed=self.job_ended)
+        self.tiers = [GuardedTier(t, queue(t.concurrency), self.counters, timeout) for t in tiers]
         self.pool = HostPool(sum(m.budget for m in self.memories) + (queue_bytes if others else 0))
         self.trusted, self.suspects = BoundedSet(_MAX_TRUSTED), BoundedSet(_MAX_SUSPECTS)
         self.headers: dict[int, Header] = {}
-        self._chunk_bytes = 0  # the size of the latest chunk, from which reads are planned
+        self.stored, self.offered = History(_MAX_STORED), History(_MAX_OFFERED)
+        self._read_ahead = ReadAhead(tiers)
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         """Tells for each key whether a queue or a tier has it, without reading the entry."""
@@ -104,30 +102,18 @@ class TierStack:
 
         Threads read a bounded way ahead, while the caller decodes.
         """
+
+        def read(batch: list[bytes]) -> list[Fetched | None]:
+            return list(map(self.read(batch, self.tiers).get, batch))
+
         in_memory = list(takewhile(lambda each: isinstance(each.tier, MemoryTier), self.tiers))
         at_hand = self.read(keys, in_memory)
-        with contextlib.closing(self._read_ahead([k for k in keys if k not in at_hand])) as others:
+        lacking = [key for key in keys if key not in at_hand]
+        with contextlib.closing(self._read_ahead.results(lacking, read)) as others:
             for key in keys:
                 if not (fetched := at_hand.pop(key, None) or next(others)):
                     return
                 yield fetched
-
-    def _read_ahead(self, keys: list[bytes]) -> Generator[Fetched | None, None, None]:
-        def read(batch: list[bytes]) -> list[Fetched | None]:
-            return list(map(self.read(batch, self.tiers).get, batch))
-
-        if not self._chunk_bytes:
-            yield from read(keys[:1])
-            keys = keys[1:]
-        size, threads = max(self._chunk_bytes, 1), 1
-        count = min(max(_READ_BYTES // size, 1), _MAX_READ_KEYS)
-        if count * size >= LARGE_ENTRY_BYTES:
-            threads = min(max(thread_count(None), _MIN_READERS), _MAX_READERS)
-            threads = max(min(threads, _READ_AHEAD_BYTES // (2 * size)), 1)
-        batches = [keys[first : first + count] for first in range(0, len(keys), count)]
-        with contextlib.closing(in_order(read, batches, threads)) as results:
-            for fetched in results:
-                yield from fetched
 
     def examine(self, key: bytes) -> Fetched | Literal["unknown"] | None:
         """Reads one entry for a `put`, which will store it anew if this returns None.
@@ -167,6 +153,8 @@ class TierStack:
                     elif data is not None:
                         self.learn_from(entry := Entry.checked(key, data))
                         found[key] = Fetched(key, entry, each)
+                        if key not in self.trusted:  # Repeated hits would crowd out the others.
+                            self.stored.add([key])
                 except UnknownFormatError as error:
                     found[key] = None
                     self.counters.add(unknown=1)
@@ -194,7 +182,8 @@ class TierStack:
         if stored := entry.container:
             layout = stored.header.layout
             if layout.tokens == self._chunk_tokens and layout.is_aligned:
-                self.headers[layout.start], self._chunk_bytes = stored.header, entry.size
+                self.headers[layout.start] = stored.header
+                self._read_ahead.chunk_bytes = entry.size
 
     def _note_unreadable(
         self, key: bytes, source: GuardedTier, cause: Exception, repairing: bool
@@ -237,7 +226,7 @@ class TierStack:
 
     def close(self) -> None:
         """Frees all but the counters. The queues must be empty."""
-        for kept in (self.trusted, self.suspects, self.headers):
+        for kept in (self.trusted, self.suspects, self.headers, self.stored, self.offered):
             kept.clear()  # Even an empty dict keeps its table until it is cleared.
         for each in self.tiers:
             each.queued.clear()

@@ -69,7 +69,7 @@ def contents(tier: SharedTier) -> Contents:
     for keys in _key_batches(listed, _HEADER_BATCH):
         for data in tier.headers(keys):
             with contextlib.suppress(KVCodecError):  # `findings` reports such entries.
-                header = EntryHeader.parse(data)
+                header = EntryHeader.parse(data or b"")
                 tokens, raw_size = tokens + header.tokens, raw_size + header.raw_bytes
     size = sum(each.size for each in listed)
     return Contents(
@@ -78,7 +78,7 @@ def contents(tier: SharedTier) -> Contents:
         size=size,
         raw_size=raw_size,
         ratio=raw_size / size if size else None,
-        budget=tier.budget(),
+        budget=tier.usage().budget,
         longest_idle=max(0, *map(_idle_seconds, listed)) if listed else None,
     )
 

@@ -16,11 +16,12 @@ from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
 from kvcodec.store.guard import GuardedTier
 from kvcodec.store.placing import place
+from kvcodec.store.read_ahead import LARGE_ENTRY_BYTES
 from kvcodec.store.save_queue import Job, SaveQueue
-from kvcodec.store.stack import LARGE_ENTRY_BYTES, Fetched, TierStack
+from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.statistics import log
 from kvcodec.store.tiers.memory import MemoryTier
-from kvcodec.store.tiers.protocol import PrefixUse, unpooled
+from kvcodec.store.tiers.protocol import PrefixUse, Tier, unpooled
 
 _KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
 _MAX_JOBS = 4096  # A tier with so many gets no more notes of keys.
@@ -169,9 +170,9 @@ class TierWriter:
             return write()
         if target.queued.setdefault(key, entry) is not entry:  # Another thread was faster.
             return True
-        taken, is_large = False, entry.size >= LARGE_ENTRY_BYTES
+        taken, parallel = False, _is_worth_a_thread(target, entry.size)
         try:
-            taken = target.queue.submit(Job(write, entry.size + _KEY_BYTES, parallel=is_large))
+            taken = target.queue.submit(Job(write, entry.size + _KEY_BYTES, parallel))
         finally:
             if not taken:
                 target.queued.pop(key, None)
@@ -193,7 +194,9 @@ class TierWriter:
             self._count(dropped=1)
 
         if len(target.queue) < _MAX_JOBS:
-            target.queue.submit(Job(copy, _KEY_BYTES, size >= LARGE_ENTRY_BYTES), overdraw=True)
+            target.queue.submit(
+                Job(copy, _KEY_BYTES, _is_worth_a_thread(target, size)), overdraw=True
+            )
         else:
             drop()
 
@@ -202,6 +205,7 @@ class TierWriter:
             if not _is_memory(target):
                 entry.seal()
             if target.call(partial(target.tier.write, key, entry, use), writing=True):
+                self.stack.stored.add([key])
                 return True
         use.refused.add(target.tier)
         self._count(dropped=1)
@@ -262,6 +266,11 @@ class TierWriter:
         for each in self.stack.tiers:
             each.queue.flush()
         self._growth.flush()
+
+
+def _is_worth_a_thread(target: GuardedTier, size: int) -> bool:
+    """A tier that wants more calls at once than is usual keeps even a small one waiting."""
+    return size >= LARGE_ENTRY_BYTES or target.tier.concurrency > Tier.concurrency
 
 
 def _is_memory(target: GuardedTier) -> bool:

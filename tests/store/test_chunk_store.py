@@ -10,7 +10,7 @@ from support.stores import IDS, SPAN, files, flip, head, opened, pages, rows, st
 
 from kvcodec import CodingOptions, KVCache, KVCodecError
 from kvcodec.store import ChunkStore
-from kvcodec.store.keys import label, root_hash
+from kvcodec.store.keys import Method, label
 
 HASHES = [b"block %d" % number for number in range(256 // SPAN)]
 LOSSLESS = CodingOptions(lossless=True, threads=1)
@@ -74,7 +74,7 @@ def test_a_key_is_made_as_the_manual_says(tmp_path, small):
 
     with chunk_store(tmp_path, shard=1) as store:
         store.put(HASHES[:1], head(small, SPAN), salt="tenant")
-    link = sha(root_hash("model", SPAN, LOSSLESS) + label("the salt", "tenant"))
+    link = sha(Method.of(LOSSLESS, SPAN).root("model") + label("the salt", "tenant"))
     key = sha(b"c" + sha(b"h" + link + HASHES[0]) + label("the shard", 1))
     assert [path.stem for path in files(tmp_path)] == [key.hex()]
 

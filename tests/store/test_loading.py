@@ -14,15 +14,15 @@ from support.stores import DAMAGE, IDS, chunk_bytes, files, head, opened, pages,
 
 from kvcodec import KVCache, codec
 from kvcodec.bench.timing import gpu_memory
-from kvcodec.store import loading, stack
+from kvcodec.store import loading, read_ahead
 from kvcodec.store.tiers import disk
 
 
 @pytest.fixture
 def piecemeal(monkeypatch):
     """Has small entries treated like large ones: read one by one, and decoded in small groups."""
-    monkeypatch.setattr(stack, "LARGE_ENTRY_BYTES", 0)
-    monkeypatch.setattr(stack, "_READ_BYTES", 0)
+    monkeypatch.setattr(read_ahead, "LARGE_ENTRY_BYTES", 0)
+    monkeypatch.setattr(read_ahead, "_READ_BYTES", 0)
     monkeypatch.setattr(loading, "_MAX_GROUP_BYTES", 60_000)
 
 

@@ -23,7 +23,7 @@ from kvcodec.store.tiers.server_socket import Tls
 )
 def test_a_directorys_url_may_hold_any_character(tmp_path, written, meant):
     tier = open_tier(f"file://{tmp_path}/{written}?max_bytes=1.5+kB", None, timeout=1)
-    assert (tmp_path / meant / "entries").is_dir() and tier.budget() == 1500
+    assert (tmp_path / meant / "entries").is_dir() and tier.usage().budget == 1500
 
 
 @pytest.mark.parametrize(

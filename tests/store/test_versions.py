@@ -40,8 +40,8 @@ def with_header(change):
 
 
 LATER = {
-    "the entry's version": lambda entry: entry[:4] + struct.pack("<I", 2) + entry[8:],
-    "a short entry": lambda entry: entry[:4] + struct.pack("<I", 3) + b"all new",
+    "the entry's version": lambda entry: entry[:4] + struct.pack("<I", 3) + entry[8:],
+    "a short entry": lambda entry: entry[:4] + struct.pack("<I", 4) + b"all new",
     "the .kvc's version": with_kvc_version,
     "a codec": with_header(lambda header: header.update(codec="tkv9")),
     "a field": with_header(lambda header: header.update(dictionary=1)),

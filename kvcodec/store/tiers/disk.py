@@ -32,6 +32,7 @@ from kvcodec.store.tiers.protocol import (
     PrefixUse,
     ReadResult,
     SharedTier,
+    Usage,
     unpooled,
 )
 
@@ -118,9 +119,9 @@ class DiskTier(SharedTier):
                 results.append(error.with_traceback(None))  # It would keep `results` alive.
         return results
 
-    def headers(self, keys: Sequence[bytes]) -> list[bytes]:
+    def headers(self, keys: Sequence[bytes]) -> list[bytes | None]:
         starts = self.read(keys, max_bytes=HEADER_BYTES)
-        return [bytes(start) for start in starts if isinstance(start, memoryview)]
+        return [bytes(each) if isinstance(each, memoryview | bytes) else None for each in starts]
 
     def _read(self, key: bytes, allocate: Allocate, max_bytes: int) -> memoryview | bytes | None:
         """Returns the start of a file, or None if there is none. A pipe or a device is empty."""
@@ -302,8 +303,8 @@ class DiskTier(SharedTier):
                         key, size = bytes.fromhex(name[1]), _cost(status.st_size)
                         yield Listed(used_ns=status.st_mtime_ns, key=key, size=size)
 
-    def budget(self) -> int:
-        return self._ledger.budget()
+    def usage(self) -> Usage:
+        return self._ledger.usage()
 
     def close(self) -> None:
         self._candidates.clear()

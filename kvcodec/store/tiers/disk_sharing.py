@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvcodec.container import checksum
+from kvcodec.store.tiers.protocol import Usage
 
 DEFAULT_BYTES = 64 << 30
 _FILE_NAME = "kvcodec.ledger"
@@ -100,12 +101,16 @@ class Ledger:
         self._turn = _turns.setdefault((os.getpid(), self._path), threading.Lock())
         self._counting = threading.Lock()
 
-    def budget(self) -> int:
-        """Returns the budget that this object was given, or else the last writer's."""
+    def usage(self) -> Usage:
+        """Returns the last writer's figure, and its budget unless this object was given one."""
         try:
-            return self._budget(self._peek(os.O_RDONLY | os.O_NONBLOCK))
+            record = self._peek(os.O_RDONLY | os.O_NONBLOCK)
         except OSError:
-            return self._budget(None)
+            return Usage(used=None, budget=self._budget(None))
+        if record is None:
+            return Usage(used=0, budget=self._budget(None))
+        is_known = record.state in (_SETTLED, _CHANGING)
+        return Usage(used=record.used if is_known else None, budget=self._budget(record))
 
     def writable_budget(self) -> int:
         """Returns the budget, or raises OSError if the ledger is not ours to change."""

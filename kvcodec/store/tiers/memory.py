@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
-from kvcodec.store.tiers.protocol import Allocate, PrefixUse, Tier, unpooled
+from kvcodec.store.tiers.protocol import Allocate, PrefixUse, Tier, Usage, unpooled
 
 DEFAULT_BYTES = 4 << 30
 _BOOKKEEPING_BYTES = 2048  # Each entry is charged this much for its Python objects.
@@ -96,6 +96,9 @@ class MemoryTier(Tier):
         with self._lock:
             for key in self._entries.keys() & keys:
                 self._pop(key)
+
+    def usage(self) -> Usage:
+        return Usage(self._used, self.budget)
 
     def close(self) -> None:
         self._entries, self._latest, self._used = OrderedDict(), {}, 0

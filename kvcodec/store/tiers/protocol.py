@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from itertools import islice
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
 
+T = TypeVar("T")
 # What a tier gives for a key: an entry that it kept, bytes that are still to be checked, an error
 # that concerns this entry alone, or None if there is no such entry.
 ReadResult: TypeAlias = Entry | memoryview | bytes | OSError | MemoryError | None
@@ -22,6 +24,20 @@ _CLOCK_SKEW_NS = 10**9  # The clocks of hosts that share a directory may differ 
 
 def unpooled(size: int) -> Bytes:
     return np.empty(size, np.uint8)
+
+
+def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Cuts a listing into lists of `size` items, without holding all of it."""
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+class Usage(NamedTuple):
+    """The bytes that a tier holds for all its users, and the most that it may, where known."""
+
+    used: int | None
+    budget: int | None
 
 
 class PrefixUse:
@@ -76,11 +92,13 @@ class Tier(Protocol):
     Attributes:
         name: its URL without secrets, for messages and statistics.
         remote: whether `touch` is slow or can fail, and so must run in the background.
+        concurrency: how many calls it takes at once to keep it busy.
         evicted: how many entries this object has removed to make room.
     """
 
     name: str
     remote: bool = False
+    concurrency: int = 4
     evicted: int = 0
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
@@ -103,6 +121,10 @@ class Tier(Protocol):
 
     def remove(self, keys: Sequence[bytes]) -> None:
         """Removes those of the entries that it holds."""
+
+    def usage(self) -> Usage:
+        """Tells how full it is. This may take a round trip, but lists no entries."""
+        return Usage(used=None, budget=None)
 
     def close(self) -> None:
         """Frees its memory and connections."""
@@ -138,8 +160,12 @@ class SharedTier(Tier, Protocol):
     def listing(self) -> Iterator[Listed]:
         """Yields every entry, of all namespaces."""
 
-    def headers(self, keys: Sequence[bytes]) -> list[bytes]:
-        """Returns the first `HEADER_BYTES` of each of the entries that can be read."""
+    def headers(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        """Returns up to `HEADER_BYTES` of each entry, or None if it is absent or unreadable.
 
-    def budget(self) -> int | None:
-        """Returns the most bytes that it may hold, or None if there is no limit."""
+        As far as the tier allows, this does not count as a use.
+        """
+
+    def stop_counting_uses(self) -> None:
+        """Keeps this object's later reads from changing what is evicted first."""
+        return

@@ -14,6 +14,7 @@ from kvcodec.store.tiers.protocol import (
     PrefixUse,
     ReadResult,
     SharedTier,
+    Usage,
     unpooled,
 )
 from kvcodec.store.tiers.server_connection import (
@@ -131,9 +132,13 @@ class ServerTier(SharedTier):
                 results[index] = None
         return results
 
-    def headers(self, keys: Sequence[bytes]) -> list[bytes]:
-        replies = self._each("GETRANGE", keys, 0, HEADER_BYTES - 1)
-        return [reply for reply in replies if reply and isinstance(reply, bytes)]
+    def headers(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        commands = [Command(("GETRANGE", _name(key), 0, HEADER_BYTES - 1)) for key in keys]
+        replies = accepted(self._nodes.route(commands, counts_as_use=False))
+        return [reply if reply and isinstance(reply, bytes) else None for reply in replies]
+
+    def stop_counting_uses(self) -> None:
+        self._nodes.counts_uses = False
 
     def can_write(self) -> bool:
         """Has each primary replace a key that never exists, and raises the first refusal.
@@ -173,8 +178,8 @@ class ServerTier(SharedTier):
                     key = bytes.fromhex(name.removeprefix(_PREFIX).decode())
                     yield Listed(used_ns=time.time_ns() - age * 10**9, key=key, size=size)
 
-    def budget(self) -> int | None:
-        return self._nodes.max_memory()
+    def usage(self) -> Usage:
+        return self._nodes.usage()
 
     @property
     def profiles(self) -> ServerProfiles:

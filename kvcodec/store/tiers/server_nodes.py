@@ -6,10 +6,11 @@ import re
 import time
 from binascii import crc_hqx
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
+from kvcodec.store.tiers.protocol import Usage
 from kvcodec.store.tiers.server_connection import (
     LIST_REPLY_BYTES,
     Command,
@@ -28,8 +29,12 @@ _MAX_REDIRECTS = 3  # This bounds the round trips while nodes disagree about a h
 _NODE = re.compile(r"^[0-9a-f]{40} (\S+):([1-9][0-9]{0,4})@[0-9]+(?:,([^, ]*))?", re.MULTILINE)
 _REPLICA_SEARCH_SECONDS = 10  # A cluster of one shard is asked this often for new replicas.
 _SCAN_KEYS = 1000  # One SCAN looks at this many keys, which keeps other clients' waits short.
+# If the server's table shrinks during a scan, it repeats some of the keys that it has just given.
+_REMEMBERED_SCANS = 16
 _BAD_MAP = "its map of the cluster is not understood"
 _ASKING = Command(("ASKING",))
+# Between these, reads leave a key's time of last use alone. Redis before 7.2 refuses them.
+_NO_TOUCH, _TOUCH_AGAIN = (Command(("CLIENT", "NO-TOUCH", mode)) for mode in ("ON", "OFF"))
 
 
 class _Owners(NamedTuple):
@@ -53,6 +58,7 @@ class Nodes:
         self._timeout, self._pool = timeout, ConnectionPool(timeout, login)
         self._failed_at = dict.fromkeys(seeds, 0.0)  # It also lists the known nodes.
         self._owners: _Owners | None = None
+        self.counts_uses = True
 
     def send(self, address: Address, commands: Sequence[Command]) -> list[Reply]:
         """Sends commands, which must be safe to send twice. A refusal is returned as a reply."""
@@ -63,7 +69,7 @@ class Nodes:
             self._owners = None  # A replica may take over.
             raise
 
-    def route(self, commands: Sequence[Command]) -> list[Reply]:
+    def route(self, commands: Sequence[Command], *, counts_as_use: bool = True) -> list[Reply]:
         """Sends each command to the owner of its key, which is its second word."""
         owners = self._current_owners()
         replies: list[Reply] = [None] * len(commands)
@@ -77,8 +83,10 @@ class Nodes:
                 batch = [commands[index] for index in indices]
                 if asking:  # A node that is importing a hash slot needs ASKING before each command.
                     own = self.send(address, [c for each in batch for c in (_ASKING, each)])[1::2]
-                else:
+                elif counts_as_use and self.counts_uses:
                     own = self.send(address, batch)
+                else:
+                    own = self.send(address, [_NO_TOUCH, *batch, _TOUCH_AGAIN])[1:-1]
                 for index, reply in zip(indices, own, strict=True):
                     replies[index] = reply
                     if isinstance(reply, Refusal) and (to := _REDIRECT.fullmatch(reply)):
@@ -125,7 +133,7 @@ class Nodes:
 
     def scan(self, pattern: bytes) -> Iterator[tuple[Address, list[bytes]]]:
         """Yields the keys that match a pattern, some at a time, with the primary that has them."""
-        seen: set[bytes] = set()  # A scan may repeat keys.
+        recent: deque[set[bytes]] = deque(maxlen=_REMEMBERED_SCANS)
         for node in self.primaries():
             cursor: bytes | None = None
             while cursor != b"0":
@@ -133,20 +141,25 @@ class Nodes:
                 match accepted(self.send(node, [Command(words, max_reply=LIST_REPLY_BYTES)])):
                     case [[bytes(following), list(found)]]:
                         cursor = following
-                        names = {name for name in found if isinstance(name, bytes)} - seen
+                        names = {name for name in found if isinstance(name, bytes)}
                     case _:
                         raise OSError("the server's list of keys is not understood")
-                seen |= names
+                names = names.difference(*recent)
+                recent.append(names)
                 yield node, list(names)
 
-    def max_memory(self) -> int | None:
-        """Returns the sum of the primaries' `maxmemory`, or None if one has none, or hides it."""
-        limits = []
-        for node in self.primaries():
-            (reply,) = self.send(node, [Command(("INFO", "memory"), max_reply=LIST_REPLY_BYTES)])
-            limit = isinstance(reply, bytes) and re.search(rb"\bmaxmemory:([0-9]{1,20})", reply)
-            limits.append(int(limit[1]) if limit else 0)
-        return sum(limits) if all(limits) else None
+    def usage(self) -> Usage:
+        """Adds up the primaries' `used_memory` and `maxmemory`. One that hides them gives None."""
+        asking = [Command(("INFO", "memory"), max_reply=LIST_REPLY_BYTES)]
+        replies = [self.send(node, asking)[0] for node in self.primaries()]
+
+        def total(field: bytes) -> int | None:
+            pattern = rb"\b%s:([0-9]{1,20})" % field
+            found = [isinstance(each, bytes) and re.search(pattern, each) for each in replies]
+            figures = [int(match[1]) if match else 0 for match in found]
+            return sum(figures) if all(figures) else None
+
+        return Usage(used=total(b"used_memory"), budget=total(b"maxmemory"))
 
     def key_on_each_primary(self, prefix: bytes) -> list[bytes]:
         """Makes up keys with this prefix. The endings of two bytes reach every hash slot."""

@@ -63,7 +63,7 @@ class ServerProfiles(ProfileCopies):
 
     def write(self, digest: str, size: int, parts: Iterable[bytes]) -> None:
         # Otherwise the copy would evict the entries, and they the copy, over and over.
-        if (budget := self._nodes.max_memory()) and 2 * size > budget:
+        if (budget := self._nodes.usage().budget) and 2 * size > budget:
             raise OSError("the profile would take over half of the server's maxmemory")
         written = []
         try:
