@@ -1,5 +1,6 @@
 """The commands for whole caches: compress and decompress."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,22 +8,22 @@ import typer
 
 import kvcodec
 from kvcodec import files
-from kvcodec.cli import flags, phrases
-from kvcodec.cli.paths import Job, holds_data, jobs_of, run_jobs
+from kvcodec.cli import flags, kinds, phrases
+from kvcodec.cli.paths import Job, Rules, holds_data, jobs_of, run_jobs
+from kvcodec.cli.removal import Removal, why_not_removable
 from kvcodec.cli.terminal import byte_size, progress_bar, say, say_json
 from kvcodec.coding.rate import Setting
-from kvcodec.container import MAGIC
 from kvcodec.container.origin import Origin
 from kvcodec.errors import KVCodecError
 from kvcodec.files.kvc_inputs import kvc_header
 from kvcodec.runtime.atomic import protect_inputs
 from kvcodec.runtime.checkpoints import model_files
-from kvcodec.runtime.inputs import first_bytes
-from kvcodec.runtime.paths import STREAM, shown
-from kvcodec.runtime.workspace import START_BYTES, Workspace
+from kvcodec.runtime.paths import STREAM, identity_of, shown
+from kvcodec.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from kvcodec.files.packing import Packed
+    from kvcodec.files.unpacking import Unpacked
 
 _ROPE_SOURCES = {
     "given": "as given",
@@ -34,7 +35,7 @@ _ROPE_SOURCES = {
 
 
 def compress(
-    paths: flags.Paths,
+    paths: flags.Paths = None,
     output: flags.OutputPath = None,
     error: Annotated[
         float | None,
@@ -75,21 +76,38 @@ def compress(
     threads: flags.Threads = None,
     force: flags.Force = False,
     as_json: flags.Json = False,
+    to_stdout: flags.Stdout = False,
+    recursive: flags.Recursive = False,
+    remove: flags.Remove = False,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Compress cache files, by default with loss.
 
     IN is a safetensors, npz, npy, torch.save, mlx-lm or llama.cpp file, or - for stdin. OUT is a
-    file, a folder, or - for stdout; without it, IN.kvc is written.
+    file, a folder, or - for stdout; without it, IN.kvc is written. --rm needs --lossless, or
+    --force, since a lossy .kvc cannot give its input back.
     """
-    from kvcodec.files import configs, formats
+    from kvcodec.files import configs, formats, unpacking
 
     options: dict[str, Any] = {"error": error, "bits": bits, "max_error": max_error, "kl": kl}
     Setting.one_of(lossless=lossless, **options)  # Refuses a bad setting once, not for each file.
     if sum(source is not None for source in (model, config, rope_theta)) > 1:
         raise KVCodecError("--model, --config and --rope-theta exclude each other; give one")
-    jobs = jobs_of(paths, output, _may_be_cache, lambda path: f"{Path(path).name}.kvc")
-    if formats.suffix_of(jobs[0].out) in (*formats.WRITERS, "pt") and jobs[0].out != jobs[0].source:
-        raise KVCodecError(f"{jobs[0].out} would not be what its name says; end it in .kvc")
+    further_inputs = [path for path in (profile, *model_files(model or config)) if path]
+    in_use = set(map(identity_of, further_inputs))
+    rules = Rules(
+        is_input=kinds.may_be_cache,
+        is_wanted=lambda path: identity_of(path) not in in_use and kinds.is_to_compress(path),
+        name=lambda path: f"{Path(path).name}.kvc",
+    )
+    jobs = jobs_of(paths, output, rules, to_stdout=to_stdout, recursive=recursive, quiet=quiet)
+    for job in jobs:
+        if formats.suffix_of(job.out) in (*formats.WRITERS, "pt") and job.out != job.source:
+            raise KVCodecError(f"{job.out} would not be what its name says; end it in .kvc")
+    if remove and not (lossless or force) and not all(map(why_not_removable, jobs)):
+        raise KVCodecError(
+            "--rm would leave only a lossy copy; add --lossless, or --force to accept the loss"
+        )
     if rope_theta is not None:
         options["rope"] = kvcodec.Rope(rope_theta) if rope_theta else None
     if model is not None:
@@ -98,41 +116,32 @@ def compress(
         options["config"] = configs.read_config(config)
     loaded = flags.load_profile(profile)
     if loaded and model and (warning := loaded.check_weights(model, any_weights=any_weights)):
-        say(f"check: {warning}", to_stderr=True)
+        if not quiet:
+            say(f"check: {warning}", to_stderr=True)
     options |= {"lossless": lossless, "mix": mix, "profile": loaded, "codec": codec}
     options |= {"keys": keys, "values": values, "axes": axes, "heads": heads}
     options |= {"device": device, "threads": threads, "overwrite": force}
-    further_inputs = [profile, *model_files(model or config)]
 
     def work(job: Job) -> None:
         protect_inputs(job.out, *further_inputs)
-        with progress_bar("compressing") as progress:
+        removal = Removal.prepare(job, quiet=quiet) if remove else None
+        with nullcontext() if quiet else progress_bar("compressing") as progress:
             packed = files.compress_file(job.source, job.out, progress=progress, **options)
         if as_json:
             say_json(_figures(job, packed), to_stderr=job.out == STREAM)
-        else:
+        elif not quiet:
             say(*_summary(job, packed, mix=mix), to_stderr=job.out == STREAM)
+        if not removal:
+            return
+        if identity_of(job.source) in in_use:
+            raise removal.refusal("it is the profile, or one of the model's files")
+        if not force and unpacking.restored_digest(job.out, threads=threads) != removal.digest:
+            raise removal.refusal(
+                f"{job.out} does not restore it byte for byte; --force accepts that"
+            )
+        removal.finish()
 
     run_jobs(work, jobs)
-
-
-def _may_be_cache(path: str) -> bool:
-    """Says whether a file could be meant as an input, even if it is unreadable or unsupported."""
-    from kvcodec.files.formats import is_known, suffix_of
-
-    try:
-        start = first_bytes(path, START_BYTES)
-    except KVCodecError:
-        return True
-    has_other_suffix = suffix_of(path) not in ("", "kvc")
-    return not start.startswith(MAGIC) and (is_known(start) or has_other_suffix)
-
-
-def _may_be_kvc(path: str) -> bool:
-    try:
-        return first_bytes(path, len(MAGIC)) == MAGIC
-    except KVCodecError:
-        return True
 
 
 def _figures(job: Job, packed: "Packed") -> dict[str, object]:
@@ -184,7 +193,7 @@ def _summary(job: Job, packed: "Packed", *, mix: bool) -> list[str]:
 
 
 def decompress(
-    paths: flags.Paths,
+    paths: flags.Paths = None,
     output: flags.OutputPath = None,
     format: Annotated[
         str | None, typer.Option(help="original, safetensors, npz or npy, whatever OUT ends in.")
@@ -197,36 +206,61 @@ def decompress(
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
     force: flags.Force = False,
+    to_stdout: flags.Stdout = False,
+    recursive: flags.Recursive = False,
+    remove: flags.Remove = False,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Turn .kvc files back into the files that they came from.
 
     IN may be - for stdin. OUT is a file, a folder, or - for stdout; without it, IN loses its .kvc.
     If OUT ends in another type's .safetensors, .npz or .npy, just the cache is written, as that.
+    --rm removes a .kvc only if the output has all that it holds.
     """
     wanted = None if tokens is None else flags.parse_range("--tokens", tokens)
     options: dict[str, Any] = {"format": format, "tokens": wanted, "dtype": dtype}
     converted = None if format == "original" else format
     if not converted and (wanted or dtype):
         converted = "safetensors"
-    jobs = jobs_of(paths, output, _may_be_kvc, lambda path: _restored_name(path, converted))
+    rules = Rules(
+        is_input=kinds.may_be_kvc,
+        is_wanted=kinds.is_to_decompress,
+        name=lambda path: _restored_name(path, converted),
+    )
+    jobs = jobs_of(paths, output, rules, to_stdout=to_stdout, recursive=recursive, quiet=quiet)
+    if remove and (wanted or dtype) and not all(map(why_not_removable, jobs)):
+        raise KVCodecError("--rm does not go with --tokens or --dtype, which leave something out")
     options |= {"profile": flags.load_profile(profile), "device": device, "threads": threads}
 
     def work(job: Job) -> None:
         protect_inputs(job.out, profile)
-        with progress_bar("decompressing") as progress:
+        removal = Removal.prepare(job, quiet=quiet) if remove else None
+        with nullcontext() if quiet else progress_bar("decompressing") as progress:
             done = files.decompress_file(
                 job.source, job.out, progress=progress, overwrite=force, **options
             )
-        layout, size = done.layout, byte_size(done.size)
-        held = f"{phrases.extent(len(layout.keys), layout.tokens)}, " if layout.size else ""
-        lines = [f"{shown(job.out, 'standard output')}: {done.format}, {held}{size}"]
-        if done.origin and not done.restored:
-            lines.append(f"just the cache, without the rest of the {done.origin.format} file")
-        if done.format == "npy" and not done.restored and layout.attributes.to_json():
-            lines.append("npy holds the numbers only; the other types keep RoPE and metadata")
-        say(*lines, to_stderr=job.out == STREAM)
+        left_out = _left_out(done)
+        if not quiet:
+            layout, size = done.layout, byte_size(done.size)
+            held = f"{phrases.extent(len(layout.keys), layout.tokens)}, " if layout.size else ""
+            written = f"{shown(job.out, 'standard output')}: {done.format}, {held}{size}"
+            say(written, *left_out, to_stderr=job.out == STREAM)
+        if removal and left_out:
+            raise removal.refusal(f"{job.out} does not have all that it holds")
+        if removal:
+            removal.finish()
 
     run_jobs(work, jobs)
+
+
+def _left_out(done: "Unpacked") -> list[str]:
+    """Returns a line for each thing that the .kvc holds and the output's format does not."""
+    lines = []
+    if done.origin and not done.restored:
+        lines.append(f"just the cache, without the rest of the {done.origin.format} file")
+    if done.format == "npy" and not done.restored and done.layout.attributes.to_json():
+        lines.append("npy holds the numbers only; the other types keep RoPE and metadata")
+    return lines
 
 
 def _restored_name(source: str, converted: str | None) -> str:

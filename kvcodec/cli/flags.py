@@ -10,11 +10,22 @@ import kvcodec
 from kvcodec.errors import KVCodecError, brief
 
 # These are strings, since Path would turn "./-" into "-" and drop the slash that marks a folder.
-Paths = Annotated[list[str], typer.Argument(metavar="IN... [OUT]", show_default=False)]
+Paths = Annotated[list[str] | None, typer.Argument(metavar="IN... [OUT]", show_default=False)]
 Inputs = Annotated[list[str], typer.Argument(metavar="IN...", show_default=False)]
 OutputPath = Annotated[
     str | None,
     typer.Option("--output", "-o", metavar="OUT", help="A file, a folder, or - for stdout."),
+]
+Stdout = Annotated[bool, typer.Option("--stdout", "-c", help="Write to stdout.")]
+Recursive = Annotated[
+    bool, typer.Option("--recursive", "-r", help="Take the files in folders, at any depth.")
+]
+Remove = Annotated[
+    bool,
+    typer.Option("--rm/--keep", " /-k", help="Remove each input once its output is on the disk."),
+]
+Quiet = Annotated[
+    bool, typer.Option("--quiet", "-q", help="No summary, notes or progress. Errors still show.")
 ]
 
 Input = Annotated[Path, typer.Argument(metavar="IN", show_default=False)]

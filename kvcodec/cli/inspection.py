@@ -1,10 +1,11 @@
 """The commands that look at a .kvc or a profile: info and verify. Neither imports torch."""
 
 import json
+from contextlib import nullcontext
 
 import kvcodec
-from kvcodec.cli import flags, phrases
-from kvcodec.cli.paths import Job, run_jobs
+from kvcodec.cli import flags, kinds, phrases
+from kvcodec.cli.paths import Job, reading_jobs, run_jobs
 from kvcodec.cli.terminal import byte_size, progress_bar, say, say_json
 from kvcodec.container import MAGIC
 from kvcodec.errors import KVCodecError
@@ -20,15 +21,20 @@ from kvcodec.runtime.workspace import START_BYTES, Workspace
 _MAX_INFO_CHARACTERS = 400  # in a row of `info`, since metadata can be of any length
 
 
-def info(sources: flags.Inputs, as_json: flags.Json = False) -> None:
+def info(
+    sources: flags.Inputs,
+    as_json: flags.Json = False,
+    recursive: flags.Recursive = False,
+    quiet: flags.Quiet = False,
+) -> None:
     """Describe .kvc files and profiles, from their headers."""
 
     def work(job: Job) -> None:
         described = _described(job.source)
         if as_json:
-            say_json(described.to_dict())
+            say_json(({"file": job.source} if recursive else {}) | described.to_dict())
             return
-        rows = {"file": shown(job.source)} if len(sources) > 1 else {}
+        rows = {"file": shown(job.source)} if len(sources) > 1 or recursive else {}
         if isinstance(described, ProfileInfo):
             rows |= _profile_rows(described)
         else:
@@ -37,7 +43,7 @@ def info(sources: flags.Inputs, as_json: flags.Json = False) -> None:
             rest = "... (see --json)" if len(text) > _MAX_INFO_CHARACTERS else ""
             say(f"{name:9} {text[:_MAX_INFO_CHARACTERS]}{rest}")
 
-    run_jobs(work, [Job(source) for source in sources])
+    run_jobs(work, reading_jobs(sources, kinds.is_to_inspect, recursive=recursive, quiet=quiet))
 
 
 def _cache_rows(described: kvcodec.Info) -> dict[str, str]:
@@ -98,12 +104,18 @@ def _header(workspace: Workspace, source: str) -> Bytes:
         return header_only(file)
 
 
-def verify(sources: flags.Inputs, threads: flags.Threads = None) -> None:
+def verify(
+    sources: flags.Inputs,
+    threads: flags.Threads = None,
+    recursive: flags.Recursive = False,
+    quiet: flags.Quiet = False,
+) -> None:
     """Check every checksum of .kvc files and decode every stream, or check profiles' hashes."""
     from kvcodec.files.unpacking import verify_whole
 
     def work(job: Job) -> None:
-        with Workspace() as workspace, progress_bar("verifying") as progress:
+        bar = nullcontext() if quiet else progress_bar("verifying")
+        with Workspace() as workspace, bar as progress:
             data, remark = workspace.input(job.source, _require_known), ""
             with naming(job.source):
                 if profile := _as_profile(data):
@@ -111,9 +123,10 @@ def verify(sources: flags.Inputs, threads: flags.Threads = None) -> None:
                     remark = f"; it is profile {profile.hash}"
                 elif needed := verify_whole(data, threads=threads, progress=progress):
                     remark = f"; restoring it needs profile {needed}"
-        say(f"{shown(job.source)}: ok{remark}")
+        if not quiet:
+            say(f"{shown(job.source)}: ok{remark}")
 
-    run_jobs(work, [Job(source) for source in sources])
+    run_jobs(work, reading_jobs(sources, kinds.is_to_inspect, recursive=recursive, quiet=quiet))
 
 
 def _may_be_profile(start: bytes) -> bool:

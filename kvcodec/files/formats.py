@@ -71,7 +71,7 @@ def reader_for(start: bytes) -> Reader:
     """Picks the reader by a file's first `START_BYTES`, or says why there is none."""
     # safetensors has no magic: its JSON follows a length of 8 bytes, whose low half can look like
     # any magic. So a plausible length is tried first, and any other last.
-    if start[4:9] == b"\0\0\0\0{":
+    if is_safetensors(start):
         return safetensors.read
     for magic, reader in _READERS.items():
         if start.startswith(magic):
@@ -83,6 +83,16 @@ def reader_for(start: bytes) -> Reader:
         return safetensors.read
     known = "a .kvc, safetensors, npz, npy, torch.save or llama.cpp file"
     raise KVCodecError(f"it is not {known}" if start else "it is empty")
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Tells whether a file starts with a length under 4 GiB, and then a JSON object."""
+    return start[4:9] == b"\0\0\0\0{"
+
+
+def is_supported(start: bytes) -> bool:
+    """Tells whether a file is clearly of a type that we read."""
+    return is_safetensors(start) or any(start.startswith(magic) for magic in _READERS)
 
 
 def is_known(start: bytes) -> bool:

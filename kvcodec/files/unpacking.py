@@ -17,6 +17,7 @@ from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.files import formats, zips
 from kvcodec.files.contents import Contents
+from kvcodec.files.digests import digest_of
 from kvcodec.files.frames import Frame
 from kvcodec.files.kvc_inputs import require_kvc
 from kvcodec.files.regions import Parts, Region, short_runs
@@ -92,6 +93,20 @@ def decompress_file(
                 formats.WRITERS[format](blank.cache(), file)
             size = file.seek(0, os.SEEK_END)
     return Unpacked(format, layout, size, origin, restored)
+
+
+def restored_digest(source: StrPath, *, threads: int | None) -> bytes:
+    """Restores the file that a .kvc was made from to a temporary file, and returns its hash."""
+    with Workspace() as workspace:
+        data = workspace.input(source, require_kvc)
+        with naming(source), workspace.temporary() as file:
+            selection = Selection(data, None, None)
+            (stored,) = selection.containers
+            if not (origin := stored.header.origin):
+                raise KVCodecError("it was not made from a file")
+            fill_exact = partial(_fill_exact, ExactSelection(selection), thread_count(threads))
+            _restore(stored, origin, sections(data, threads=threads), fill_exact, file, workspace)
+            return digest_of(file)
 
 
 def verify_file(

@@ -9,25 +9,49 @@ import fcntl
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 import xxhash
 
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.access import Access, creation_mode, grant, try_access
-from kvcodec.runtime.paths import STREAM, StrPath, identity_of, os_errors
+from kvcodec.runtime.paths import STREAM, StrPath, identity_of, os_errors, shown
 
 _PARTIAL = ".kvcodec-{}.partial"
 
 
 def check_output(source: StrPath, out: StrPath, overwrite: bool) -> None:
     """Refuses, before the work starts, an output that may not be written or that is the input."""
+    written = _file_behind(sys.stdout) if out == STREAM else _replaced_by(out)
+    read = _file_behind(sys.stdin) if source == STREAM else identity_of(source)
+    if written and written == read:
+        raise _is_input(out)
     if out != STREAM:
-        if source != STREAM:
-            protect_inputs(out, source)
         check_writable(out, overwrite)
+
+
+def _replaced_by(out: StrPath) -> tuple[int, int] | None:
+    """Returns the identity of the file that writing to `out` would replace, if any.
+
+    The path is resolved as in `check_writable`, where even "missing/../x" leads to x.
+    """
+    with os_errors(f"cannot write {out}", also=ValueError):
+        return identity_of(os.path.realpath(out))
+
+
+def _file_behind(stream: TextIO | None) -> tuple[int, int] | None:
+    """Returns the identity of the regular file to which a standard stream is redirected, if any."""
+    with contextlib.suppress(OSError, ValueError):  # It may be closed, or have no descriptor.
+        if stream and stat.S_ISREG((status := os.fstat(stream.fileno())).st_mode):
+            return status.st_dev, status.st_ino
+    return None
+
+
+def _is_input(out: StrPath) -> KVCodecError:
+    return KVCodecError(f"{shown(out, 'standard output')} is the input too; write to another file")
 
 
 def protect_inputs(out: StrPath, *inputs: object) -> None:
@@ -36,8 +60,8 @@ def protect_inputs(out: StrPath, *inputs: object) -> None:
     What is no path is passed over, since an option such as `profile` may be None or an object.
     """
     paths = (each for each in inputs if isinstance(each, str | os.PathLike))
-    if out != STREAM and (identity := identity_of(out)) and identity in map(identity_of, paths):
-        raise KVCodecError(f"{out} is the input too; write to another file")
+    if out != STREAM and (identity := _replaced_by(out)) and identity in map(identity_of, paths):
+        raise _is_input(out)
 
 
 def check_writable(path: StrPath, overwrite: bool) -> Path:
@@ -86,6 +110,21 @@ def atomic_file(
                     partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def is_partial(path: Path) -> bool:
+    """Says whether this is the hidden name of a file that is, or was, being written."""
+    return path.match(_PARTIAL.format("*"))
+
+
+@contextlib.contextmanager
+def opened_folder(folder: StrPath) -> Iterator[int]:
+    """Yields a folder's descriptor. Syncing that makes the names in the folder outlast a crash."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

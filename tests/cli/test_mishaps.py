@@ -108,6 +108,7 @@ def test_one_inputs_output_never_replaces_another_input(capsys):
     [
         "compress a.bin -o profile --profile profile",
         "compress a.bin -o link --profile profile",
+        "compress a.bin -o missing/../profile --profile profile",
         "compress a.bin --profile a.bin.kvc",
         "decompress a.kvc -o profile --profile link",
         "compress a.bin -o config.json --config config.json",
