@@ -12,10 +12,11 @@ from kvcodec.errors import KVCodecError, brief
 from kvcodec.store.tiers.disk import DiskTier
 from kvcodec.store.tiers.memory import MemoryTier
 from kvcodec.store.tiers.protocol import Tier
+from kvcodec.store.tiers.s3 import S3Tier
 from kvcodec.store.tiers.server import ServerTier
 from kvcodec.store.units import byte_count
 
-_KNOWN = "memory://, file:///dir, redis://host:port or, for TLS, rediss://host:port"
+_KNOWN = "memory://, file:///dir, redis://host:port (rediss:// for TLS) or s3://bucket/prefix"
 _DELIMITERS = ":/?@,&=+%"  # Any other character in a URL stands for itself.
 
 
@@ -35,6 +36,8 @@ def open_tier(url: object, max_bytes: int | None, timeout: float, *, create: boo
     query = parse_qsl(parts.query, keep_blank_values=True, errors="surrogateescape")
     if scheme in ("redis", "rediss", "valkey", "valkeys"):
         return ServerTier(parts, query, timeout)
+    if scheme == "s3":
+        return S3Tier(parts, query, timeout)
     if scheme not in ("memory", "file"):
         raise KVCodecError(f"a store's url is {_KNOWN}; {brief(scheme)} is not known")
     for name, value in query:

@@ -1,0 +1,205 @@
+"""A real SeaweedFS on loopback, and a gateway that can slow or refuse its requests."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+from urllib.parse import quote
+
+from support.servers import free_ports, listening, wait_until
+
+PROGRAM = shutil.which("weed")
+MISSING = "needs SeaweedFS's weed on PATH: the store's s3:// tier is not tested"
+BUCKET = "bucket"
+KEYS = {"AWS_ACCESS_KEY_ID": "AKIAWRITER7Q2", "AWS_SECRET_ACCESS_KEY": "writer/secret+5Zk"}
+READ_ONLY_KEYS = {
+    "AWS_ACCESS_KEY_ID": "AKIAREADER4X9",
+    "AWS_SECRET_ACCESS_KEY": "reader/secret+8Jm",
+}
+_ALLOWED = [(KEYS, ["Read", "List", "Write"]), (READ_ONLY_KEYS, ["Read", "List"])]
+
+
+def static_keys():
+    """Returns a context in which `KEYS` are the only AWS settings, and no proxy is used."""
+    others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    return mock.patch.dict(os.environ, others | KEYS | {"NO_PROXY": "127.0.0.1"}, clear=True)
+
+
+def url_at(port, prefix="", bucket=BUCKET):
+    return f"s3://{bucket}/{quote(prefix)}?endpoint=http://127.0.0.1:{port}"
+
+
+class Seaweed:
+    """A server with one bucket. A `with` block sets static keys, and kills it at its end."""
+
+    def __init__(self, folder):
+        self._folder = Path(folder)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        identities = [
+            {
+                "name": key,
+                "credentials": [{"accessKey": key, "secretKey": secret}],
+                "actions": actions,
+            }
+            for keys, actions in _ALLOWED
+            for key, secret in [keys.values()]
+        ]
+        (self._folder / "s3.json").write_text(json.dumps({"identities": identities}))
+        parts = ("s3", "master", "volume", "filer")
+        names = [f"{part}.{port}" for part in parts for port in ("port", "port.grpc")]
+        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self.port = self._ports["s3.port"]
+        self._settings = self._ports | {
+            "dir": ".",
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "master.peers": "none",  # It then holds no election.
+            "volume.max": 32,
+            "volume.minFreeSpace": 0,
+            "s3": "true",
+            "s3.config": "s3.json",
+            "s3.port.iceberg": 0,
+        }
+
+    def url(self, prefix=""):
+        return url_at(self.port, prefix)
+
+    def client(self, prefix="", keys=KEYS, port=None):
+        """Returns obstore's own view of the objects under a prefix."""
+        from obstore.store import S3Store
+
+        return S3Store(
+            BUCKET,
+            prefix=prefix or None,
+            endpoint=f"http://127.0.0.1:{port or self.port}",
+            client_options={"allow_http": True},
+            retry_config={"max_retries": 0},
+            **{name.removeprefix("AWS_").lower(): value for name, value in keys.items()},
+        )
+
+    def start(self):
+        """Starts the server, or starts it again with the objects that it had."""
+        from obstore.exceptions import BaseError
+
+        client, log = self.client(), self._folder / "log"
+        # With its old election state, the master would wait 15 s for peers.
+        shutil.rmtree(self._folder / f"m{self._ports['master.port']}", ignore_errors=True)
+
+        def takes_writes():
+            assert self.process.poll() is None, log.read_text()
+            with contextlib.suppress(BaseError, OSError):
+                client.put("ready", bytes(4096))  # The first write makes the bucket.
+                client.delete("ready")
+                return True
+
+        flags = [f"-{name}={value}" for name, value in self._settings.items()]
+        with log.open("a") as output:
+            self.process = subprocess.Popen(
+                [PROGRAM, "-logtostderr", "server", *flags],
+                cwd=self._folder,
+                stdout=output,
+                stderr=output,
+            )
+        wait_until(takes_writes, seconds=60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        for port in self._ports.values():  # It has no setting for where these go.
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(static_keys())
+            stack.callback(self.kill)
+            self.start()
+            self._lastly = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._lastly.close()
+
+
+def refusal(status, code, details=""):
+    """Returns an S3 error as a `Gateway`'s `answer` gives it."""
+    return status, f"<Error><Code>{code}</Code>{details}</Error>".encode()
+
+
+class Gateway:
+    """Passes HTTP requests on to a port, as the `serve` of `listening`.
+
+    Attributes:
+        answer: is given each request's method, path and whole head. It may wait, and may return a
+            status and a body, which the client then gets in place of the server's reply.
+        requests: the method and path of each request so far.
+        most_at_once: the most requests that were in `answer` together.
+    """
+
+    def __init__(self, port):
+        self._port, self._lock, self._waiting = port, threading.Lock(), 0
+        self.answer, self.requests, self.most_at_once = lambda *_: None, [], 0
+
+    def delay(self, seconds):
+        self.answer = lambda *_: time.sleep(seconds)
+
+    def __call__(self, near):
+        with socket.create_connection(("127.0.0.1", self._port)) as far:
+            for each in (near, far):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(target=_relay, args=(far, near))
+            replies.start()
+            try:
+                with near.makefile("rb") as requests:
+                    while self._pass_one(requests, near, far):
+                        pass
+            finally:
+                far.shutdown(socket.SHUT_RDWR)
+                replies.join()
+
+    def _pass_one(self, requests, near, far):
+        head, size = b"", 0
+        while (line := requests.readline()).strip():
+            head += line
+            if line.lower().startswith(b"content-length:"):
+                size = int(line.partition(b":")[2])
+        if not head:
+            return False
+        body, (method, path, _) = requests.read(size), head.decode().split(" ", 2)
+        with self._lock:
+            self.requests.append((method, path))
+            self._waiting += 1
+            self.most_at_once = max(self.most_at_once, self._waiting)
+        answer = self.answer(method, path, head.decode())
+        with self._lock:
+            self._waiting -= 1
+        if answer is None:
+            far.sendall(head + b"\r\n" + body)
+        else:
+            status, text = answer
+            reply = f"HTTP/1.1 {status} Refused\r\nContent-Length: {len(text)}\r\n\r\n".encode()
+            near.sendall(reply if method == "HEAD" else reply + text)
+        return True
+
+
+def _relay(source, target):
+    buffer = memoryview(bytearray(1 << 20))
+    with contextlib.suppress(OSError):
+        while size := source.recv_into(buffer):
+            target.sendall(buffer[:size])
+        target.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def gateway_to(port):
+    """Yields a `Gateway` that listens at its own `port`."""
+    gateway = Gateway(port)
+    with listening(gateway) as gateway.port:
+        yield gateway
