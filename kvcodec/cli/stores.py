@@ -1,38 +1,29 @@
 """The `kvcodec store` commands, which look after a prefix store's directory or server."""
 
-import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvcodec.cli import flags
+from kvcodec.cli import flags, store_contents
 from kvcodec.cli.phrases import calibrated_on, counted
+from kvcodec.cli.store_flags import DryRun, Url, entries, opened
 from kvcodec.cli.terminal import byte_size, progress_bar, say
 from kvcodec.errors import KVCodecError
 from kvcodec.profile import ProfileInfo
 from kvcodec.runtime.access import Access
 from kvcodec.runtime.atomic import atomic_file, check_writable
 from kvcodec.store import upkeep
-from kvcodec.store.stored_profiles import TIMEOUT, find_copy
-from kvcodec.store.tiers import open_tier
-from kvcodec.store.tiers.protocol import SharedTier
+from kvcodec.store.stored_profiles import find_copy
 from kvcodec.store.units import byte_count, seconds
 
 app = typer.Typer(rich_markup_mode=None, help="Look after a prefix store, also while it is in use.")
-Url = Annotated[
-    str,
-    typer.Argument(
-        metavar="URL",
-        envvar="KVCODEC_STORE",
-        help="A directory, file:///dir, or redis://host:port.",
-        show_default=False,
-    ),
-]
+app.command("list")(store_contents.list_contents)
+app.command()(store_contents.remove)
+app.command()(store_contents.copy)
 _FINDINGS = {
     "damaged": "failed; `kvcodec store prune --damaged` removes those",
     "unknown": "can only be checked by a newer kvcodec",
@@ -40,36 +31,17 @@ _FINDINGS = {
 }
 
 
-@contextlib.contextmanager
-def _opened(url: str) -> Iterator[SharedTier]:
-    tier = open_tier(url if "://" in url else Path(url), None, TIMEOUT, create=False)
-    if not isinstance(tier, SharedTier):
-        raise KVCodecError("memory:// lives in the process that opened it; call its stats()")
-    try:
-        yield tier
-    except BrokenPipeError:  # Our own output has lost its reader; the store is not at fault.
-        raise
-    except OSError as error:
-        raise KVCodecError(f"cannot use {tier.name}: {error}") from None
-    finally:
-        tier.close()
-
-
-def _entries(count: int) -> str:
-    return counted(count, "entry", "entries")
-
-
 @app.command()
 def stats(url: Url, as_json: flags.Json = False) -> None:
     """Show how much a store holds."""
-    with _opened(url) as tier:
+    with opened(url) as tier:
         held = upkeep.contents(tier)
         copies = upkeep.copies(tier, header_only=True)
     if as_json:
         print(json.dumps(held._asdict() | {"profiles": list(map(_as_json, copies))}, indent=2))
         return
     budget = "no budget" if held.budget is None else f"a budget of {byte_size(held.budget)}"
-    say(f"{tier.name}: {_entries(held.entries)}, {held.tokens:,} tokens")
+    say(f"{tier.name}: {entries(held.entries)}, {held.tokens:,} tokens")
     say(f"size    {byte_size(held.size)}, with {budget}")
     if held.ratio is not None and held.longest_idle is not None:
         say(f"raw     {byte_size(held.raw_size)}, {held.ratio:.2f} times as much")
@@ -91,7 +63,7 @@ def _in_words(copy: upkeep.Copy) -> str:
 @app.command()
 def verify(url: Url) -> None:
     """Check and decode every entry, and check the copies of profiles. Changes nothing."""
-    with _opened(url) as tier, progress_bar("verifying") as progress:
+    with opened(url) as tier, progress_bar("verifying") as progress:
         found = []
         for each in upkeep.findings(tier, list(tier.listing()), progress, decode=True):
             found.append(each)
@@ -102,14 +74,14 @@ def verify(url: Url) -> None:
     sound = {copy.hash for copy in copies if not copy.fault}
     for digest, count in sorted(upkeep.needed_profiles(found).items()):
         where = "has a sound copy" if digest in sound else "has no sound copy, so keep its file"
-        say(f"restoring {_entries(count)} needs profile {digest}; the store {where}")
+        say(f"restoring {entries(count)} needs profile {digest}; the store {where}")
     failures = [
-        *_failures([each.fault for each in found], _entries(len(found))),
+        *_failures([each.fault for each in found], entries(len(found))),
         *_failures([copy.fault for copy in copies], counted(len(copies), "profile")),
     ]
     if failures:
         raise KVCodecError(". ".join(failures))
-    say(f"{tier.name}: ok, {_entries(len(found))}")
+    say(f"{tier.name}: ok, {entries(len(found))}")
 
 
 def _failures(faults: list[upkeep.Fault | None], total: str) -> list[str]:
@@ -135,7 +107,7 @@ def prune(
     unused_profiles: Annotated[
         bool, typer.Option("--unused-profiles", help="Remove the profiles that no entry needs.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Remove entries. A sound copy of a profile goes only with --unused-profiles.
 
@@ -147,7 +119,7 @@ def prune(
         )
     size = None if max_bytes is None else byte_count("--max-bytes", max_bytes)
     idle = None if older_than is None else seconds("--older-than", older_than)
-    with _opened(url) as tier, progress_bar("verifying") as progress:
+    with opened(url) as tier, progress_bar("verifying") as progress:
         # The copies come first: one that a store adds meanwhile has entries that are not listed.
         copies = upkeep.copies(tier, header_only=not damaged)
         listed = list(tier.listing())
@@ -167,7 +139,7 @@ def prune(
     freed = sum(each.size for each in removed)
     left = sum(each.size for each in listed) - freed
     verb = "would remove" if dry_run else "removed"
-    say(f"{verb} {_entries(len(removed))} ({byte_size(freed)}), leaving {byte_size(left)}")
+    say(f"{verb} {entries(len(removed))} ({byte_size(freed)}), leaving {byte_size(left)}")
     for copy in copies:
         say(f"{verb if copy.hash in going else 'kept'} profile {copy.hash}: {_in_words(copy)}")
 
@@ -183,7 +155,7 @@ def get_profile(
 ) -> None:
     """Write the store's copy of a profile to a file, once it has passed its hash."""
     check_writable(out, overwrite=force)
-    with _opened(url) as tier:
+    with opened(url) as tier:
         copy = find_copy([tier], digest)
     # A profile is as private as its calibration texts, and who may read those is not known here.
     owner_only = Access(mode=0o600, owner=os.getuid(), group=os.getgid(), acl=b"")

@@ -27,7 +27,7 @@ class Model(NamedTuple):
     @staticmethod
     def of(namespace: object, name: object) -> "Model":
         if name is None:
-            name = namespace if isinstance(namespace, str) else ""
+            name = namespace if isinstance(namespace, str) else repr(namespace)
         if not isinstance(name, str):
             raise KVCodecError(f"model_name must be text, not {brief(name)}")
         digest = label("the namespace", ["model", namespace])

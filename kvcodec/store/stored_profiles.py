@@ -14,12 +14,23 @@ from kvcodec.runtime.inputs import sparse_zeros
 from kvcodec.runtime.paths import StrPath
 from kvcodec.runtime.safetensors_index import header_end
 from kvcodec.store.tiers import open_tier
-from kvcodec.store.tiers.protocol import MAX_PROFILE_BYTES, SharedTier
+from kvcodec.store.tiers.protocol import MAX_PROFILE_BYTES, SharedTier, Tier
 
 if TYPE_CHECKING:
     from kvcodec.profile import Profile
 
-TIMEOUT = 30  # in seconds; generous, since no request is waiting
+_TIMEOUT = 30  # in seconds; generous, since no request is waiting
+
+
+def open_for_upkeep(url: object, *, may_be_new: bool = False) -> Tier:
+    """Opens a tier by its URL or its directory's name, and neither creates nor uses it."""
+    place = Path(url) if isinstance(url, str) and "://" not in url else url
+    tier = open_tier(place, None, _TIMEOUT, create=False)
+    if isinstance(tier, SharedTier):
+        tier.stop_counting_uses()
+        if not may_be_new:
+            tier.require_store()
+    return tier
 
 
 def stored_profile(url: StrPath | Sequence[StrPath], hash: str | None = None) -> "Profile":
@@ -35,8 +46,7 @@ def stored_profile(url: StrPath | Sequence[StrPath], hash: str | None = None) ->
         tiers, failures = [], []
         for each in url if isinstance(url, list | tuple) else [url]:
             try:
-                place = Path(each) if isinstance(each, str) and "://" not in each else each
-                tier = open_tier(place, None, TIMEOUT, create=False)
+                tier = open_for_upkeep(each)
             except KVCodecError as error:
                 failures.append(str(error))
                 continue

@@ -11,9 +11,9 @@ from kvcodec.profile import ProfileInfo
 from kvcodec.runtime.threads import Progress
 from kvcodec.store.entry import Entry, EntryHeader
 from kvcodec.store.stored_profiles import read_copy
-from kvcodec.store.tiers.protocol import Listed, SharedTier, eviction_order
+from kvcodec.store.tiers.protocol import Listed, ReadResult, SharedTier, batches, eviction_order
 
-_HEADER_BATCH = 1024  # Headers are small, so one round trip can carry many.
+HEADER_BATCH = 1000  # Headers are small, so one round trip can carry many.
 _REMOVAL_BATCH = 64  # A removal holds the writers' lock, for which running stores wait.
 
 
@@ -58,28 +58,36 @@ class Copy(NamedTuple):
     fault: Fault | None = None
 
 
-def _key_batches(listed: Sequence[Listed], size: int) -> Iterator[list[bytes]]:
-    for first in range(0, len(listed), size):
-        yield [each.key for each in listed[first : first + size]]
+@contextlib.contextmanager
+def blaming(tier: SharedTier) -> Iterator[None]:
+    """Turns a tier's failure into a refusal that names it."""
+    try:
+        yield
+    except BrokenPipeError:  # Our own output has lost its reader; the store is not at fault.
+        raise
+    except OSError as error:
+        raise KVCodecError(f"cannot use {tier.name}: {error}") from None
 
 
 def contents(tier: SharedTier) -> Contents:
     """Adds up a tier's entries from their headers, without checking them."""
-    listed, tokens, raw_size = list(tier.listing()), 0, 0
-    for keys in _key_batches(listed, _HEADER_BATCH):
-        for data in tier.headers(keys):
+    entries = tokens = size = raw_size = 0
+    longest_idle = 0.0
+    for listed in batches(tier.listing(), HEADER_BATCH):
+        entries, size = entries + len(listed), size + sum(each.size for each in listed)
+        longest_idle = max(longest_idle, *map(_idle_seconds, listed))
+        for data in tier.headers([each.key for each in listed]):
             with contextlib.suppress(KVCodecError):  # `findings` reports such entries.
                 header = EntryHeader.parse(data or b"")
                 tokens, raw_size = tokens + header.tokens, raw_size + header.raw_bytes
-    size = sum(each.size for each in listed)
     return Contents(
-        entries=len(listed),
+        entries=entries,
         tokens=tokens,
         size=size,
         raw_size=raw_size,
         ratio=raw_size / size if size else None,
         budget=tier.usage().budget,
-        longest_idle=max(0, *map(_idle_seconds, listed)) if listed else None,
+        longest_idle=longest_idle if entries else None,
     )
 
 
@@ -97,18 +105,22 @@ def findings(
             progress(done, len(listed))
 
 
-def _finding(tier: SharedTier, listed: Listed, *, decode: bool) -> Finding:
-    (data,) = tier.read([listed.key])
-    if data is None:
-        return Finding(listed)
+def checked_entry(key: bytes, data: ReadResult) -> Entry | OSError | KVCodecError | None:
+    """Returns the entry that a tier gave, or its fault, or None if it was absent."""
     if isinstance(data, MemoryError):
         raise data
-    if isinstance(data, OSError):
-        return Finding(listed, Fault.of(data))
+    if data is None or isinstance(data, Entry | OSError):
+        return data
     try:
-        entry = data if isinstance(data, Entry) else Entry.checked(listed.key, data)
+        return Entry.checked(key, data)
     except KVCodecError as error:
-        return Finding(listed, Fault.of(error))
+        return error.with_traceback(None)  # That would keep the entry's bytes alive.
+
+
+def _finding(tier: SharedTier, listed: Listed, *, decode: bool) -> Finding:
+    entry = checked_entry(listed.key, tier.read([listed.key])[0])
+    if not isinstance(entry, Entry):
+        return Finding(listed, Fault.of(entry) if entry else None)
     if decode and (damage := entry.find_damage()):
         return Finding(listed, Fault.of(damage))
     transform = entry.container.header.transform if entry.container else None
@@ -153,5 +165,5 @@ def surplus(listed: Sequence[Listed], max_bytes: int | None, idle: float | None)
 
 def remove(tier: SharedTier, listed: Sequence[Listed]) -> None:
     """Removes entries in small batches, so that running stores can go on writing."""
-    for keys in _key_batches(listed, _REMOVAL_BATCH):
+    for keys in batches((each.key for each in listed), _REMOVAL_BATCH):
         tier.remove(keys)

@@ -107,7 +107,7 @@ def test_a_copy_goes_only_when_asked_and_no_entry_needs_it(tmp_path, profile, ru
     assert stored_profile(tmp_path, other.hash).hash == other.hash
 
     later = tmp_path / f"entries/{'0' * 64}.kvs"
-    later.write_bytes(b"\x89KVS\2\0\0\0")
+    later.write_bytes(b"\x89KVS\3\0\0\0")
     assert "removed profile" not in run_store("prune", tmp_path, "--unused-profiles")
     later.unlink()
     printed = run_store("prune", tmp_path, "--unused-profiles")

@@ -6,7 +6,7 @@ in a ledger. There is no index to go stale: whoever finds the ledger in doubt co
 """
 
 # Paths are strings here, since pathlib costs more than most of these system calls.
-# ruff: noqa: PTH104, PTH106, PTH116
+# ruff: noqa: PTH104, PTH106, PTH112, PTH116
 
 import contextlib
 import errno
@@ -77,11 +77,13 @@ class DiskTier(SharedTier):
         try:
             if create:
                 self._create()
-            elif not self._entries.is_dir():
-                raise KVCodecError(f"{folder} is not a store's directory")
         except OSError as error:
             if error.errno not in _DISK_FULL:  # On a full disk, each write tries again.
                 raise KVCodecError(f"cannot keep a store in {folder}: {error.strerror}") from None
+
+    def require_store(self) -> None:
+        if not os.path.isdir(self._entries):
+            raise KVCodecError(f"{self._folder} is not a store's directory")
 
     def _create(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)  # A cache gives its prompt away.
@@ -258,6 +260,8 @@ class DiskTier(SharedTier):
         return before - record.used
 
     def remove(self, keys: Sequence[bytes]) -> None:
+        if time.monotonic() >= self._next_sweep:  # A killed writer may have left the same bytes.
+            self._sweep()
         with self._locked(self._folder_status()) as (record, outgoing):
             for path in map(self._path, keys):
                 with contextlib.suppress(FileNotFoundError):

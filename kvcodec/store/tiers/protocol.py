@@ -51,9 +51,11 @@ class PrefixUse:
         refused: the tiers that did not take one of its entries, and so have no use for later ones.
     """
 
-    def __init__(self, keys: Sequence[bytes]) -> None:
-        self.keys = {key: index for index, key in enumerate(keys)}
-        self._started_ns = time.time_ns()
+    def __init__(
+        self, keys: Sequence[bytes], *, started_ns: int | None = None, first_index: int = 0
+    ) -> None:
+        self.keys = {key: index for index, key in enumerate(keys, first_index)}
+        self._started_ns = time.time_ns() if started_ns is None else started_ns
         self.refused: set[Tier] = set()
 
     def needs_before(self, key: bytes) -> Callable[[bytes], bool]:
@@ -165,6 +167,10 @@ class SharedTier(Tier, Protocol):
 
         As far as the tier allows, this does not count as a use.
         """
+
+    def require_store(self) -> None:
+        """Raises a `KVCodecError` if it can tell that no store was ever kept there."""
+        return
 
     def stop_counting_uses(self) -> None:
         """Keeps this object's later reads from changing what is evicted first."""

@@ -133,9 +133,14 @@ class ServerTier(SharedTier):
         return results
 
     def headers(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        commands = [Command(("GETRANGE", _name(key), 0, HEADER_BYTES - 1)) for key in keys]
+        commands = [
+            Command(words)
+            for name in map(_name, keys)
+            for words in (("GETRANGE", name, 0, HEADER_BYTES - 1), ("EXISTS", name))
+        ]
         replies = accepted(self._nodes.route(commands, counts_as_use=False))
-        return [reply if reply and isinstance(reply, bytes) else None for reply in replies]
+        pairs = zip(replies[::2], replies[1::2], strict=True)
+        return [start if exists and isinstance(start, bytes) else None for start, exists in pairs]
 
     def stop_counting_uses(self) -> None:
         self._nodes.counts_uses = False

@@ -51,7 +51,9 @@ class ConnectionPool:
                 self._timed_out_at[address] = time.monotonic()
                 self.disconnect(address)  # A firewall may have dropped the idle ones too.
                 raise
-            except (ValueError, OverflowError) as error:  # The reply or the address is malformed.
+            except (ValueError, OverflowError, BrokenPipeError) as error:
+                # The reply or the address is malformed, or the server has gone. A command would
+                # take a broken pipe for that of its own output, and end without a word.
                 raise ConnectionError(str(error)) from None
 
     def _on_a_connection(self, address: Address, commands: Sequence[Command]) -> list[Reply]:
