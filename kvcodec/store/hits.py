@@ -26,6 +26,7 @@ from kvcodec.store.entry import Entry
 from kvcodec.store.groups import Groups
 from kvcodec.store.keys import CHUNK, DESCRIPTION, EDGE, PART, STATE, TAIL, TAIL_MARK, Chain, label
 from kvcodec.store.stack import TierStack
+from kvcodec.store.waves import WAVE_CHUNKS, asks_in_waves
 
 
 class Stretch(NamedTuple):
@@ -98,6 +99,8 @@ def states_in(entry: Entry, length: int) -> Container:
 class Survey:
     """What the tiers hold of one prefix and shard, for chunks `[first, end)`, asked for once.
 
+    It asks when it first needs to know: for all chunks, or of object storage for a wave of them.
+
     Args:
         shard: the store's own, which the `groups` may add to.
         failed: keys that are to count as absent.
@@ -112,21 +115,33 @@ class Survey:
         chunks: range,
         failed: frozenset[bytes] = frozenset(),
     ) -> None:
-        self._stack, self._chain, self._groups, self._failed = stack, chain, groups, failed
+        self._stack, self._chain, self._groups = stack, chain, groups
         self.shard, self._size, self._chunks = groups.shard(shard), chain.chunk_tokens, chunks
         self._read: dict[bytes, Stretch | None] = {}
         self.keys = {CHUNK: chain.keys(CHUNK, self.shard, 0, chunks.stop)}
-        self._held = self._holding(self.keys[CHUNK][chunks.start :])
         if any(groups.windows):
             part_shard = self.shard + label("layers", groups.full_layers)
             self.keys[PART] = chain.keys(PART, part_shard, 0, chunks.stop)
             self.keys[EDGE] = chain.keys(EDGE, self.shard, 0, chunks.stop)
-            lacking = [n for n in chunks if n < chain.chunks and not self.has(CHUNK, n)]
-            self._held |= self._holding([self.keys[k][n] for n in lacking for k in (PART, EDGE)])
+        self._in_waves = asks_in_waves(stack)
+        self._wave_chunks = WAVE_CHUNKS if self._in_waves else max(len(chunks), 1)
+        self._is_held: dict[bytes, bool] = dict.fromkeys(failed, False)
 
     def has(self, kind: bytes, chunk: int) -> bool:
         keys = self.keys.get(kind, [])
-        return chunk < len(keys) and keys[chunk] in self._held
+        if chunk not in self._chunks or chunk >= len(keys):
+            return False
+        if keys[chunk] not in self._is_held:
+            wave = [n for n in self._wave_of(chunk) if n < len(keys)]
+            held = self._holding([self.keys[CHUNK][n] for n in wave])
+            if kind != CHUNK:  # A whole chunk stands in for the others.
+                lacking = [n for n in wave if n == chunk or self.keys[CHUNK][n] not in held]
+                self._holding([self.keys[k][n] for n in lacking for k in (PART, EDGE)])
+        return self._is_held[keys[chunk]]
+
+    def _wave_of(self, chunk: int) -> range:
+        first = chunk - (chunk - self._chunks.start) % self._wave_chunks
+        return range(first, min(first + self._wave_chunks, self._chunks.stop))
 
     def any_entry(self, chunk: int) -> bytes | None:
         """Returns the kind of an entry that has this chunk of the layers without a window."""
@@ -139,24 +154,37 @@ class Survey:
 
     def best(self, start: int, end: int) -> Hit | None:
         """Returns the longest hit whose length is in `(start, end]`."""
+        if self._in_waves:  # Asking for these together saves a short prompt a round trip.
+            wave = self._wave_of(self._chunks.start)
+            self._holding([*self.keys[CHUNK][wave.start : wave.stop], *self._end_keys(wave)])
         last = (
             min(self.reach + 1, self._chunks.stop)
             if self._groups.full_layers
             else self._chunks.stop
         )
-        chunks = range(self._chunks.start, last)
-        marks = self._chain.keys(TAIL_MARK, self.shard, chunks.start, chunks.stop)
-        states = []
-        if self._groups.has_states:
-            states = self._chain.keys(STATE, self.shard, chunks.start, chunks.stop)
-        self._held |= self._holding(marks + states if self._chain.ids is not None else states)
-        for chunk, mark in reversed(list(zip(chunks, marks, strict=True))):
-            tails = self.stored_lengths(TAIL, chunk) if mark in self._held else {}
-            for length, state in self._lengths_in(chunk, tails, end, is_marked=mark in self._held):
+        for chunk, mark, is_marked in self._marks_before(last):
+            tails = self.stored_lengths(TAIL, chunk) if is_marked else {}
+            for length, state in self._lengths_in(chunk, tails, end, is_marked=is_marked):
                 if start < length and (stretches := self._serving(length, start, tails)):
                     is_inside = stretches[-1].kind == TAIL or (state and length % self._size)
                     return Hit(length, stretches, mark if is_inside else None, state)
         return None
+
+    def _end_keys(self, chunks: range) -> list[bytes]:
+        """Returns the keys of the chunks' marks, and of the states at their ends."""
+        kinds = [TAIL_MARK] if self._chain.ids is not None else []
+        kinds += [STATE] if self._groups.has_states else []
+        span = (self.shard, chunks.start, chunks.stop)
+        return [key for kind in kinds for key in self._chain.keys(kind, *span)]
+
+    def _marks_before(self, last: int) -> Iterator[tuple[int, bytes, bool]]:
+        """Yields the chunks backwards, each with its mark's key and whether that is held."""
+        for first in reversed(range(self._chunks.start, last, self._wave_chunks)):
+            chunks = range(first, min(first + self._wave_chunks, last))
+            held = self._holding(self._end_keys(chunks))
+            marks = self._chain.keys(TAIL_MARK, self.shard, chunks.start, chunks.stop)
+            for chunk, mark in reversed(list(zip(chunks, marks, strict=True))):
+                yield chunk, mark, mark in held
 
     def stored_lengths(self, kind: bytes, chunk: int) -> dict[int, bytes]:
         """Returns the keys of the tails or states that end inside a chunk, by rising length."""
@@ -173,7 +201,7 @@ class Survey:
         if self._groups.has_states:
             states = self.stored_lengths(STATE, chunk) if is_marked else {}
             for key in self._chain.keys(STATE, self.shard, chunk, chunk + 1):
-                states |= {last: key} if key in self._held else {}
+                states |= {last: key} if self._holding([key]) else {}
             yield from (each for each in reversed(states.items()) if each[0] <= end)
             return
         step = math.lcm(*(array.tokens_per_row(self._size) for array in self._groups.rows))
@@ -239,7 +267,9 @@ class Survey:
         return self._read[key]
 
     def _holding(self, keys: Sequence[bytes]) -> set[bytes]:
-        return set(compress(keys, self._stack.holds(keys))) - self._failed if keys else set()
+        if unasked := [key for key in keys if key not in self._is_held]:
+            self._is_held.update(zip(unasked, self._stack.holds(unasked), strict=True))
+        return {key for key in keys if self._is_held[key]}
 
 
 def covers(stretch: Stretch, needed: list[int]) -> bool:

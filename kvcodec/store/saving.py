@@ -5,15 +5,17 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from kvcodec.codec.chunks import Room
 from kvcodec.container import Container
 from kvcodec.errors import DamagedDataError, KVCodecError
+from kvcodec.runtime.threads import in_order
 from kvcodec.store.entry import HEADER_BYTES, Entry, EntryHeader
 from kvcodec.store.guard import GuardedTier
 from kvcodec.store.labels import Label
 from kvcodec.store.loading import Signature, signature_of
+from kvcodec.store.read_ahead import ReadAhead
 from kvcodec.store.stack import Fetched
 from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.writing import Backlog, TierWriter
@@ -76,16 +78,15 @@ class Inventory:
         # New entries must agree with the first that has keys and values.
         self._anchor = next((each for each in needed if each.signature), None)
 
-        small, after_a_gap = prefix_bytes <= SMALL_CACHE_BYTES, False
+        small = prefix_bytes <= SMALL_CACHE_BYTES
         trusted = 0 if small else self._count_trusted()
-        for each in needed[:trusted]:
-            if each.suffices:
-                self._examine(each, decode=False)
-        for each in needed[trusted:]:
-            # A prompt that is put step by step must not be read again at each step.
-            if small or each.encode or each is self._anchor or not self._is_trusted(each.key):
-                self._examine(each, decode=small and after_a_gap)
-            after_a_gap = after_a_gap or each.key in self.absent
+        # A prompt that is put step by step must not be read again at each step.
+        to_read = [each for each in needed[:trusted] if each.suffices] + [
+            each
+            for each in needed[trusted:]
+            if small or each.encode or each is self._anchor or not self._is_trusted(each.key)
+        ]
+        self._examine(to_read, decode_after_gap=small)
         if self._differing:
             self._resolve_differences()
 
@@ -137,13 +138,26 @@ class Inventory:
             if not self._is_trusted(key):
                 if self._anchor is None or count <= (index := self._needed.index(self._anchor)):
                     return count
-                self._examine(self._anchor, decode=False)
+                self._examine([self._anchor], decode_after_gap=False)
                 return count if self._some_agree else index + 1
         return len(self._keys)
 
-    def _examine(self, needed: Needed, *, decode: bool) -> None:
-        """Reads one entry. With `decode`, it also finds bad streams that no load has reached."""
-        if needed.key in self.absent or not (fetched := self._stack.examine(needed.key)):
+    def _examine(self, needed: Sequence[Needed], *, decode_after_gap: bool) -> None:
+        """Reads entries in order. Decoding those after a gap finds damage that no load reaches."""
+        held = [each.key for each in needed if each.key not in self.absent]
+        planner = ReadAhead([each.tier for each in self._stack.tiers])
+        reads = in_order(self._stack.examine, held, planner.requests_in_flight(len(held)))
+        with contextlib.closing(reads):
+            decode = False
+            for each in needed:
+                if each.key not in self.absent:
+                    self._judge(each, next(reads), decode=decode)
+                decode = decode or (decode_after_gap and each.key in self.absent)
+
+    def _judge(
+        self, needed: Needed, fetched: Fetched | Literal["unknown"] | None, *, decode: bool
+    ) -> None:
+        if fetched is None:
             self.absent.add(needed.key)
         elif isinstance(fetched, Fetched):
             try:

@@ -32,6 +32,7 @@ from kvcodec.store.saving import Inventory, Needed, encode_mark
 from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.statistics import log
 from kvcodec.store.tiers.protocol import PrefixUse
+from kvcodec.store.waves import WAVE_CHUNKS, asks_in_waves, count_leading
 from kvcodec.store.writing import TierWriter
 
 
@@ -103,7 +104,7 @@ class Windows:
         chunks = length // self.chain.chunk_tokens if full else 0
         layers = label("layers", full)  # They vary with the length, as larger windows wrap later.
         whole = self.chain.keys(CHUNK, self.shard, 0, chunks)
-        held = self.stack.count_leading(whole)
+        held = count_leading(self.stack, whole)
         return whole[:held] + self.chain.keys(PART, self.shard + layers, held, chunks), held
 
     def _mark_and_window_keys(self, length: int) -> list[bytes]:
@@ -112,8 +113,14 @@ class Windows:
         return [*self.chain.keys(MARK, self.shard, chunks, chunks + 1), window]
 
     def lengths(self, above: int, end: int) -> Iterator[int]:
-        """Yields the lengths in `(above, end]` that have a window entry, longest first."""
+        """Yields the lengths in `(above, end]` that have a window entry, longest first.
+
+        With object storage, it tries only the last chunks. Nothing tells where else a mark may be,
+        so every prompt that misses would cost a request for each of its chunks.
+        """
         first, last = above // self.chain.chunk_tokens, end // self.chain.chunk_tokens
+        if asks_in_waves(self.stack):
+            first = max(first, last - WAVE_CHUNKS)
         marks = self.chain.keys(MARK, self.shard, first, last + 1) if above < end else []
         for chunks, marked in reversed(list(enumerate(self.stack.holds(marks), first))):
             if marked:
@@ -127,7 +134,7 @@ class Windows:
             return False
         _, layout = opened
         keys, _ = self._part_keys(length, _full_layers(layout.attributes.metadata["starts"]))
-        return self.stack.count_leading(keys) == len(keys)
+        return count_leading(self.stack, keys) == len(keys)
 
     def _open_window(self, length: int) -> tuple[list[Fetched], Layout] | None:
         """Returns the mark and the window entry, and the latter's layout, or None for a miss."""

@@ -43,8 +43,8 @@ class S3Tier(SharedTier):
     fails says nothing about its entry, so it fails the whole call.
 
     Attributes:
-        largest_found: the size of the largest entry that the latest `holds` to find any has found,
-            or 0. A first load can plan its reads by it.
+        largest_found: the size of the largest entry that `holds` has found, or 0. A store that has
+            read no entry yet plans its reads by it.
     """
 
     remote = True
@@ -58,7 +58,7 @@ class S3Tier(SharedTier):
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         sizes = self._bucket.sizes(_names(keys))
-        self.largest_found = max(filter(None, sizes), default=self.largest_found)
+        self.largest_found = max([self.largest_found, *filter(None, sizes)])
         return [size is not None for size in sizes]
 
     def read(self, keys: Sequence[bytes], allocate: Allocate = unpooled) -> Sequence[ReadResult]:

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 # A request calls this before it waits for that many bytes to move, and when it has moved them.
 Expect: TypeAlias = Callable[[int], None]
 PROGRESS_BYTES = 256 << 10  # A link must move this much within each timeout.
-MAX_IN_FLIGHT = 64  # for each call
+_MAX_IN_FLIGHT = 128  # for each call
 _IDLE_SECONDS = 30
 
 
@@ -165,7 +165,7 @@ class Requests:
         self._steps[id(call)] = call.steps
         try:
             with contextlib.suppress(RuntimeError):  # Python is exiting, or has no threads left.
-                while threads < min(len(items), MAX_IN_FLIGHT):
+                while threads < min(len(items), _MAX_IN_FLIGHT):
                     self._threads.start(call.work)
                     threads += 1
             if not threads:
