@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from support import s3
 
@@ -9,8 +11,16 @@ def url(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def seaweed(tmp_path_factory):
-    """One S3 server for all tests, with its static keys set. Each test takes its own prefix."""
-    if not s3.PROGRAM:
+    """One S3 server for all tests, with its static keys set. Each test takes its own prefix.
+
+    Other processes may share it, so a test that kills a server starts a `Seaweed` of its own.
+    """
+    if port := os.environ.get(s3.PORT_VARIABLE):
+        with s3.static_keys():
+            (endpoint := s3.Endpoint(int(port))).wait_for_writes()
+            yield endpoint
+    elif s3.PROGRAM:
+        with s3.Seaweed(tmp_path_factory.mktemp("seaweed")) as server:
+            yield server
+    else:
         pytest.skip(s3.MISSING)
-    with s3.Seaweed(tmp_path_factory.mktemp("seaweed")) as server:
-        yield server

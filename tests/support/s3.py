@@ -1,4 +1,7 @@
-"""A real SeaweedFS on loopback, and a gateway that can slow or refuse its requests."""
+"""A real SeaweedFS on loopback, and a gateway that can slow or refuse its requests.
+
+`python -m support.s3 COMMAND...` runs a command beside one server, which all its tests then share.
+"""
 
 import contextlib
 import json
@@ -6,6 +9,8 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -16,12 +21,15 @@ from support.servers import free_ports, listening, wait_until
 
 PROGRAM = shutil.which("weed")
 MISSING = "needs SeaweedFS's weed on PATH: the store's s3:// tier is not tested"
+PORT_VARIABLE = "KVCODEC_TEST_S3_PORT"
 BUCKET = "bucket"
 KEYS = {"AWS_ACCESS_KEY_ID": "AKIAWRITER7Q2", "AWS_SECRET_ACCESS_KEY": "writer/secret+5Zk"}
 READ_ONLY_KEYS = {
     "AWS_ACCESS_KEY_ID": "AKIAREADER4X9",
     "AWS_SECRET_ACCESS_KEY": "reader/secret+8Jm",
 }
+# SeaweedFS makes an admin of the keys in its environment. Only an admin's write makes a bucket.
+_ADMIN_KEYS = {"AWS_ACCESS_KEY_ID": "AKIAADMIN1B6", "AWS_SECRET_ACCESS_KEY": "admin/secret+3Tc"}
 _ALLOWED = [(KEYS, ["Read", "List", "Write"]), (READ_ONLY_KEYS, ["Read", "List"])]
 
 
@@ -35,38 +43,11 @@ def url_at(port, prefix="", bucket=BUCKET):
     return f"s3://{bucket}/{quote(prefix)}?endpoint=http://127.0.0.1:{port}"
 
 
-class Seaweed:
-    """A server with one bucket. A `with` block sets static keys, and kills it at its end."""
+class Endpoint:
+    """A SeaweedFS with one bucket, at a port on loopback."""
 
-    def __init__(self, folder):
-        self._folder = Path(folder)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        identities = [
-            {
-                "name": key,
-                "credentials": [{"accessKey": key, "secretKey": secret}],
-                "actions": actions,
-            }
-            for keys, actions in _ALLOWED
-            for key, secret in [keys.values()]
-        ]
-        (self._folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        parts = ("s3", "master", "volume", "filer")
-        names = [f"{part}.{port}" for part in parts for port in ("port", "port.grpc")]
-        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
-        self.port = self._ports["s3.port"]
-        self._settings = self._ports | {
-            "dir": ".",
-            "ip": "127.0.0.1",
-            "ip.bind": "127.0.0.1",
-            "master.telemetry": "false",
-            "master.peers": "none",  # It then holds no election.
-            "volume.max": 32,
-            "volume.minFreeSpace": 0,
-            "s3": "true",
-            "s3.config": "s3.json",
-            "s3.port.iceberg": 0,
-        }
+    def __init__(self, port):
+        self.port = port
 
     def url(self, prefix=""):
         return url_at(self.port, prefix)
@@ -84,30 +65,80 @@ class Seaweed:
             **{name.removeprefix("AWS_").lower(): value for name, value in keys.items()},
         )
 
-    def start(self):
-        """Starts the server, or starts it again with the objects that it had."""
+    def wait_for_writes(self):
+        """SeaweedFS 4.18 answers after 2 s, but holds back all writes but the first for 15 s."""
         from obstore.exceptions import BaseError
 
-        client, log = self.client(), self._folder / "log"
-        # With its old election state, the master would wait 15 s for peers.
-        shutil.rmtree(self._folder / f"m{self._ports['master.port']}", ignore_errors=True)
+        admin = self.client(keys=_ADMIN_KEYS)
 
         def takes_writes():
-            assert self.process.poll() is None, log.read_text()
+            self._require_running()
             with contextlib.suppress(BaseError, OSError):
-                client.put("ready", bytes(4096))  # The first write makes the bucket.
-                client.delete("ready")
+                for _ in range(2):
+                    admin.put("ready", bytes(4096))
                 return True
 
+        wait_until(takes_writes, seconds=60)
+
+    def _require_running(self):
+        pass
+
+
+class Seaweed(Endpoint):
+    """A server's process. A `with` block sets static keys, and kills it at its end.
+
+    Args:
+        waits: whether `start` waits until it takes writes.
+    """
+
+    def __init__(self, folder, *, waits=True):
+        self._folder, self._waits = Path(folder), waits
+        self._folder.mkdir(parents=True, exist_ok=True)
+        identities = [
+            {
+                "name": key,
+                "credentials": [{"accessKey": key, "secretKey": secret}],
+                "actions": actions,
+            }
+            for keys, actions in _ALLOWED
+            for key, secret in [keys.values()]
+        ]
+        (self._folder / "s3.json").write_text(json.dumps({"identities": identities}))
+        parts = ("s3", "master", "volume", "filer")
+        names = [f"{part}.{port}" for part in parts for port in ("port", "port.grpc")]
+        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
+        super().__init__(self._ports["s3.port"])
+        self._settings = self._ports | {
+            "dir": ".",
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "master.peers": "none",  # It then holds no election.
+            "volume.max": 32,
+            "volume.minFreeSpace": 0,
+            "s3": "true",
+            "s3.config": "s3.json",
+            "s3.port.iceberg": 0,
+        }
+
+    def start(self):
+        """Starts the server, or starts it again with the objects that it had."""
+        # With its old election state, the master would wait for peers.
+        shutil.rmtree(self._folder / f"m{self._ports['master.port']}", ignore_errors=True)
         flags = [f"-{name}={value}" for name, value in self._settings.items()]
-        with log.open("a") as output:
+        with (self._folder / "log").open("a") as log:
             self.process = subprocess.Popen(
                 [PROGRAM, "-logtostderr", "server", *flags],
                 cwd=self._folder,
-                stdout=output,
-                stderr=output,
+                env=os.environ | _ADMIN_KEYS,
+                stdout=log,
+                stderr=log,
             )
-        wait_until(takes_writes, seconds=60)
+        if self._waits:
+            self.wait_for_writes()
+
+    def _require_running(self):
+        assert self.process.poll() is None, (self._folder / "log").read_text()
 
     def kill(self):
         self.process.kill()
@@ -203,3 +234,8 @@ def gateway_to(port):
     gateway = Gateway(port)
     with listening(gateway) as gateway.port:
         yield gateway
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, Seaweed(folder, waits=False) as server:
+        sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {PORT_VARIABLE: str(server.port)}))
