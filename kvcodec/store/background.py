@@ -85,6 +85,10 @@ class Background:
         self._queue = SaveQueue()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
+    def __len__(self) -> int:
+        """The saves that wait or run."""
+        return len(self._queue)
+
     def submit(self, put: Callable[[], int], gpus: "list[torch.device]") -> PendingPut:
         events = [_queued_work(device) for device in gpus]
         future: Future[int] = Future()

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Generic, Self, TypeAlias, Unpack
@@ -22,11 +21,14 @@ from kvcodec.store.groups import Groups
 from kvcodec.store.keys import CHUNK, Chain, Method, label
 from kvcodec.store.labels import Label, Model, salt_tag
 from kvcodec.store.loading import Destinations, Restored
+from kvcodec.store.monitor import Monitor
 from kvcodec.store.needs import Needs
 from kvcodec.store.profile_keeper import keepers_for
 from kvcodec.store.reading import PrefixReader
 from kvcodec.store.restoring import CallersTensors
 from kvcodec.store.saving import Inventory
+from kvcodec.store.series import Metrics
+from kvcodec.store.sources import Sources
 from kvcodec.store.stack import TierStack
 from kvcodec.store.statistics import Statistics, log
 from kvcodec.store.tiers import open_tier
@@ -93,6 +95,7 @@ class ChunkStore(Generic[K]):
         tiers = [open_tier(each, budget, timeout) for each in urls]
         self._stack = TierStack(tiers, timeout, queue_bytes, self.chunk_tokens)
         self._writer, self._background = TierWriter(self._stack), Background()
+        self._monitor = Monitor(self._stack)
         self._keepers = keepers_for(self.options.profile, self._stack)
         self._explainer = Explainer(
             self._stack, snapshot(namespace), self._shard, self._model, self._method
@@ -134,10 +137,9 @@ class ChunkStore(Generic[K]):
         self, hashes: K, cache: KVCache, salt: object, slots: SlotMap | None, *, tail: bool
     ) -> PendingPut:
         def put() -> int:
-            started = time.perf_counter()
-            tokens = self._save(self._chain(hashes, salt), cache, slots, tail=tail, may_wait=False)
-            self._stack.counters.add_call("put", time.perf_counter() - started)
-            return tokens
+            with self._stack.counters.timing("put"):
+                chain = self._chain(hashes, salt)
+                return self._save(chain, cache, slots, tail=tail, may_wait=False)
 
         with self._in_use():
             hashes, salt, slots = snapshot(hashes), snapshot(salt), snapshot(slots)
@@ -203,6 +205,11 @@ class ChunkStore(Generic[K]):
             labels = [self._shard] if shards is None else [label("a shard", s) for s in shards]
             return self._reader(chain, 0, end).lookup(labels)
 
+    def locate(self, hashes: K, /, *, salt: object = None, end: int | None = None) -> Sources:
+        """Does a `lookup`, whose length is the result's `tokens`, and tells the hit's tiers too."""
+        with self._call("lookup", hashes, salt) as chain:
+            return self._reader(chain, *token_range(0, end, chain.tokens)).locate(self._shard)
+
     def branch_point(self, hashes: K, /, *, salt: object = None, end: int | None = None) -> int:
         """Returns how many leading tokens, in whole chunks, some stored prefix has in common.
 
@@ -227,9 +234,9 @@ class ChunkStore(Generic[K]):
         """Returns the longest stored prefix of at most `end` tokens in new tensors, or None."""
         with self._call("get", hashes, salt) as chain:
             device = resolve_device(device)
-            _, end = token_range(0, end, chain.tokens)
-            cache, reached = self._reader(chain, 0, end).get(self._shard, device)
-            self._note_load(chain, 0, reached, end)
+            reader = self._reader(chain, *token_range(0, end, chain.tokens))
+            cache, reached = reader.get(self._shard, device)
+            self._note_load(reader, reached)
             return cache
 
     def get_into(
@@ -255,31 +262,30 @@ class ChunkStore(Generic[K]):
         `exact_rows` needs a tensor for each, the latter with rows from position 0 on.
         """
         with self._call("get", hashes, salt) as chain:
-            start, end = token_range(start, end, chain.tokens)
+            reader = self._reader(chain, *token_range(start, end, chain.tokens))
             tensors = CallersTensors(Destinations(keys, values, slots), window, states, exact_rows)
-            reached = self._reader(chain, start, end).get_into(self._shard, tensors)
-            self._note_load(chain, start, reached, end)
-            return reached - start
+            reached = reader.get_into(self._shard, tensors)
+            self._note_load(reader, reached)
+            return reached - reader.start
 
     def _reader(self, chain: Chain, start: int, end: int) -> PrefixReader:
         return PrefixReader(self._writer, self.options, self._gpu_bytes, chain, start, end)
 
-    def _note_load(self, chain: Chain, start: int, reached: int, end: int) -> None:
-        hit, short = reached > start, reached < min(chain.chunks * self.chunk_tokens, end)
-        tokens = {"tokens_asked": end - start, "tokens_restored": reached - start}
-        self._stack.counters.add(hits=int(hit), misses=int(not hit), missing=int(short), **tokens)
-        if hit:
+    def _note_load(self, reader: PrefixReader, reached: int) -> None:
+        start, end, counters = reader.start, reader.end, self._stack.counters
+        restored = reader.sources.by_tier(start, reached)
+        counters.add_load(end - start, restored, has_failed=reached < reader.expected)
+        if restored:
             self._keep_profile()
-        if short:
+        if reached < min(reader.chain.chunks * self.chunk_tokens, end):
+            counters.add(missing=1)
             log.info("the chunk at token %d of %d is missing or evicted", reached, end)
 
     @contextlib.contextmanager
     def _call(self, name: str, hashes: K, salt: object) -> Iterator[Chain]:
         """Makes a public call's chain, and times the call."""
-        with self._in_use():
-            started = time.perf_counter()
+        with self._in_use(), self._stack.counters.timing(name):
             yield self._chain(hashes, salt)
-            self._stack.counters.add_call(name, time.perf_counter() - started)
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -309,6 +315,12 @@ class ChunkStore(Generic[K]):
         """Returns what this store object has done since it was opened."""
         return self._stack.statistics()
 
+    def metrics(self) -> Metrics:
+        """Returns the series that vLLM and a `StoreCollector` report. It waits for no tier."""
+        if os.getpid() != self._pid:  # A fork's child has neither the threads nor the connections.
+            return Metrics({}, is_settled=True)
+        return self._monitor.metrics(pending_saves=len(self._background))
+
     def flush(self) -> None:
         """Waits until all that was put so far is written, or has been given up."""
         if os.getpid() == self._pid:
@@ -328,6 +340,7 @@ class ChunkStore(Generic[K]):
         self.flush()
         for keeper in self._keepers:
             keeper.close()
+        self._monitor.close()
         self._stack.close()
 
     def __enter__(self) -> Self:

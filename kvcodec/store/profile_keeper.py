@@ -66,7 +66,7 @@ class ProfileKeeper:
             self._has_failed = True
             with self._lock:
                 self._next_check = time.monotonic() + _RETRY_SECONDS
-            self._counters.add(errors=1)
+            self._counters.add(self._tier.name, errors=1)
             log.warning(
                 "%s may have no copy of profile %s, so keep its file: %s",
                 self._tier.name,

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,10 +10,11 @@ from kvcodec.coding.options import CodingOptions
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.store import loading
 from kvcodec.store.groups import Groups
-from kvcodec.store.hits import Survey, description_key, stored_groups
+from kvcodec.store.hits import Hit, Survey, description_key, stored_groups
 from kvcodec.store.keys import CHUNK, Chain
 from kvcodec.store.loading import Fill, NewTensors, Restored, decode_leading
 from kvcodec.store.restoring import CallersTensors, NewCache, Receiver, Restoring
+from kvcodec.store.sources import Sources
 from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.windows import Windows
 from kvcodec.store.writing import TierWriter
@@ -31,7 +32,12 @@ class _Found(NamedTuple):
 
 @dataclass
 class PrefixReader:
-    """Serves one call about positions `[start, end)` of the prefix whose keys are `chain`."""
+    """Serves one call about positions `[start, end)` of the prefix whose keys are `chain`.
+
+    Attributes:
+        sources: where the entries that a load has decoded came from.
+        expected: the position that the load set out to reach.
+    """
 
     writer: TierWriter
     options: CodingOptions
@@ -39,6 +45,12 @@ class PrefixReader:
     chain: Chain
     start: int
     end: int
+    sources: Sources = field(default_factory=Sources, init=False)
+    expected: int = field(default=0, init=False)
+    _hit: Hit | None = field(default=None, init=False)  # the last that a look-up found in groups
+
+    def __post_init__(self) -> None:
+        self.writer = self.writer.noting(self.sources)
 
     @property
     def _chunks(self) -> range:
@@ -58,6 +70,18 @@ class PrefixReader:
             if everywhere and all(w.is_complete(length) for w in windows):
                 return length
         return stored
+
+    def locate(self, shard: bytes) -> Sources:
+        """Looks up one shard, and tells which tiers would give its hit."""
+        length, size = self.lookup([shard]), self.chain.chunk_tokens
+        if self._hit:
+            ends = {min(each.end, length): each.key for each in self._hit.stretches}
+        else:
+            keys = self.chain.keys(CHUNK, shard, 0, ceil_div(length, size))
+            ends = {min((number + 1) * size, length): key for number, key in enumerate(keys)}
+        if length:  # An undeclared window's entry counts for the last tier.
+            ends.setdefault(length, description_key(self.chain, shard))
+        return Sources(dict(zip(ends, self.writer.stack.tiers_of([*ends.values()]), strict=True)))
 
     def branch_point(self, shard: bytes) -> int:
         ((_, groups, chunks),) = self._find([shard])
@@ -120,7 +144,12 @@ class PrefixReader:
         if found.groups is None:
             return partial(min, found.chunks * self.chain.chunk_tokens)
         survey = self._survey(found.shard, found.groups)
-        return lambda end: hit.length if (hit := survey.best(0, end)) else 0
+
+        def longest(end: int) -> int:
+            self._hit = survey.best(0, end)
+            return self._hit.length if self._hit else 0
+
+        return longest
 
     def _survey(
         self, shard: bytes, groups: Groups, failed: frozenset[bytes] = frozenset()
@@ -149,7 +178,8 @@ class PrefixReader:
             stack.pool.pin(device)
         keys, done, last = self.chain.keys(CHUNK, shard, 0, chunks), first, None
         use, gpu_bytes = PrefixUse(keys), None if device == "cpu" else self.gpu_bytes
-        decode = partial(fill, start=self.start, end=min(self.end, len(keys) * size))
+        self.expected = min(self.end, len(keys) * size)
+        decode = partial(fill, start=self.start, end=self.expected)
         with contextlib.closing(stack.fetch(keys[first:])) as fetched:
             for group in loading.groups(fetched, first, self.options, gpu_bytes):
                 count = len(group)
@@ -174,7 +204,7 @@ class PrefixReader:
             own = [*(each.key for each in hit.stretches), *filter(None, (hit.mark, hit.state))]
             # The caller has the chunks before `start`, but a later load will need them again.
             use = PrefixUse([description, *survey.keys[CHUNK][: self._chunks.start], *own])
-            receiver = receiver_for(hit.length)
+            receiver, self.expected = receiver_for(hit.length), max(self.expected, hit.length)
             given = (self.options, self.gpu_bytes, groups, size, hit, self.start, receiver)
             restoring = Restoring(self.writer, *given)
             if (key := restoring.run(use)) is None:

@@ -42,7 +42,8 @@ class SaveQueue:
         self._running: dict[int, bool] = {}  # whether each is parallel, by its number, in order
 
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._running)
+        with self._changed:  # A job that is starting is in neither for a moment.
+            return len(self._waiting) + len(self._running)
 
     def fits(self, size: int) -> bool:
         """An empty queue has room for a job of any size."""

@@ -5,7 +5,7 @@ import errno
 import threading
 from collections.abc import Generator, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Literal, NamedTuple
 
 from kvcodec.container import Header
@@ -17,6 +17,7 @@ from kvcodec.store.guard import GuardedTier
 from kvcodec.store.history import History
 from kvcodec.store.read_ahead import ReadAhead
 from kvcodec.store.save_queue import SaveQueue
+from kvcodec.store.series import QUEUE
 from kvcodec.store.statistics import Counters, Statistics, log
 from kvcodec.store.tiers.memory import MemoryTier
 from kvcodec.store.tiers.protocol import Tier, unpooled
@@ -71,7 +72,8 @@ class TierStack:
         self, tiers: Sequence[Tier], timeout: float, queue_bytes: int, chunk_tokens: int
     ) -> None:
         self._chunk_tokens = chunk_tokens
-        self.timeout, self.counters, self.job_ended = timeout, Counters(), threading.Condition()
+        self.timeout, self.job_ended = timeout, threading.Condition()
+        self.counters = Counters([tier.name for tier in tiers])
         self.memories = [tier for tier in tiers if isinstance(tier, MemoryTier)]
         others = len(tiers) - len(self.memories)
         queue = partial(SaveQueue, queue_bytes // max(others, 1), changed=self.job_ended)
@@ -92,6 +94,19 @@ class TierStack:
                 for index, there in zip(lacking, answers or (), strict=False):
                     held[index] = there
         return held
+
+    def tiers_of(self, keys: Sequence[bytes]) -> list[str]:
+        """Names the tier that would give each key, of keys that are known to be held.
+
+        The last tier is not asked, since it must have whatever the others lack.
+        """
+        names = dict.fromkeys(self._queued(keys), QUEUE)
+        for each in self.tiers[:-1]:
+            is_memory = isinstance(each.tier, MemoryTier)  # It is the source, even if queued.
+            if lacking := [key for key in keys if is_memory or key not in names]:
+                answers = each.call(partial(each.tier.holds, lacking)) or ()
+                names |= dict.fromkeys(compress(lacking, answers), each.tier.name)
+        return [names.get(key, self.tiers[-1].tier.name) for key in keys]
 
     def count_leading(self, keys: Sequence[bytes]) -> int:
         """Returns how many keys are held before the first that is not."""
@@ -157,7 +172,7 @@ class TierStack:
                             self.stored.add([key])
                 except UnknownFormatError as error:
                     found[key] = None
-                    self.counters.add(unknown=1)
+                    self.counters.add(each.tier.name, unknown_entries=1)
                     each.warn(f"has entry {key.hex()}, which needs a newer kvcodec", error)
                 except KVCodecError as error:
                     self._note_damage(key, each, error)
@@ -189,7 +204,7 @@ class TierStack:
         self, key: bytes, source: GuardedTier, cause: Exception, repairing: bool
     ) -> None:
         """A mere load keeps the entry, which may be readable later or for another user."""
-        self.counters.add(errors=1)
+        self.counters.add(source.tier.name, errors=1)
         source.warn(f"cannot read entry {key.hex()}", cause)
         if isinstance(cause, OSError) and cause.errno not in _OUT_OF_RESOURCES:
             if repairing:
@@ -198,7 +213,7 @@ class TierStack:
                 self.suspects.remember(key)
 
     def _note_damage(self, key: bytes, source: GuardedTier | None, cause: Exception) -> None:
-        self.counters.add(damaged=1)
+        self.counters.add(source.tier.name if source else QUEUE, damaged_entries=1)
         self.suspects.remember(key)
         where = f" in {source.tier.name}" if source else ""
         log.warning("entry %s%s is not served: %s", key.hex(), where, cause)

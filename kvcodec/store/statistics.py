@@ -1,14 +1,46 @@
 """What a store reports: its log, and the counts of what it has done since it was opened."""
 
+import contextlib
 import logging
 import threading
+from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from time import perf_counter
 from typing import Any
+
+from kvcodec.store.series import (
+    ALL_TIERS,
+    BUCKETS,
+    QUEUE,
+    SERIES,
+    Values,
+    add_value,
+    bucket_keys,
+    count_load,
+    total,
+)
 
 log = logging.getLogger("kvcodec.store")  # The name is public, so all modules share this logger.
 _RECENT_CALLS = 1024
+_CALLS = {"lookup": "lookup_seconds", "get": "load_seconds", "put": "save_seconds"}
+# The counter behind each field of `Statistics`.
+_FIELDS = {
+    "hits": "hits",
+    "misses": "misses",
+    "tokens_asked": "asked_tokens",
+    "tokens_restored": "restored_tokens",
+    "tokens_stored": "stored_tokens",
+    "bytes_read": "read_bytes",
+    "bytes_stored": "stored_bytes",
+    "raw_bytes_stored": "stored_raw_bytes",
+    "missing": "missing",
+    "damaged": "damaged_entries",
+    "dropped": "dropped_entries",
+    "errors": "errors",
+    "unknown": "unknown_entries",
+}
 
 
 @dataclass(frozen=True)
@@ -73,25 +105,57 @@ class Statistics:
 
 
 class Counters:
-    """The running totals behind `Statistics`, which any thread may add to."""
+    """The running totals behind `Statistics` and the series, which any thread may add to.
 
-    def __init__(self) -> None:
+    Each starts at zero for every one of the `tiers`, so that a rate shows its first increase too.
+    """
+
+    def __init__(self, tiers: Sequence[str]) -> None:
         self._lock = threading.Lock()
-        self._counts: Counter[str] = Counter()
-        self._chunks: Counter[str] = Counter()
+        self._values: Values = {"missing": {"": 0}}
+        keys: dict[str | None, Sequence[str]] = {None: [""], "tier": tiers, "call": [*_CALLS]}
+        for name, series in SERIES.items():
+            if series.kind == "counter":
+                self._values[name] = dict.fromkeys(keys[series.label], 0)
+        self._sources = [QUEUE, *tiers]  # nearest first
+        for name in ("hits", "restored_tokens"):
+            self._values[name] = dict.fromkeys(self._sources, 0)
+        self._values["dropped_entries"][ALL_TIERS] = 0
+        self._values |= {histogram: {} for histogram in _CALLS.values()}
         self._calls: Counter[str] = Counter()
         self._seconds: dict[str, deque[float]] = {}
 
-    def add(self, read_from: Sequence[str] = (), /, **counts: int) -> None:
-        """Adds to the named fields, and counts one chunk for each tier's name in `read_from`."""
+    def add(self, tier: str = ALL_TIERS, /, **counts: int) -> None:
+        """Adds to the named counters, under `tier` if they are by tier."""
         with self._lock:
-            self._counts.update(counts)
-            self._chunks.update(read_from)
+            for name, count in counts.items():
+                add_value(self._values, name, "" if "" in self._values[name] else tier, count)
 
-    def add_call(self, call: str, seconds: float) -> None:
+    def add_load(self, asked: int, restored: Mapping[str, int], *, has_failed: bool) -> None:
+        in_order = {tier: restored[tier] for tier in self._sources if tier in restored}
+        with self._lock:
+            count_load(self._values, asked, in_order, has_failed=has_failed)
+
+    @contextlib.contextmanager
+    def timing(self, call: str) -> Iterator[None]:
+        """Notes how long the body takes, or that it raises."""
+        started = perf_counter()
+        try:
+            yield
+        except Exception:
+            self.add(call, exceptions=1)
+            raise
+        seconds = perf_counter() - started
+        calls_key, seconds_key = bucket_keys(BUCKETS[bisect_left(BUCKETS, seconds)])
         with self._lock:
             self._calls[call] += 1
             self._seconds.setdefault(call, deque(maxlen=_RECENT_CALLS)).append(seconds)
+            add_value(self._values, _CALLS[call], calls_key, 1)
+            add_value(self._values, _CALLS[call], seconds_key, seconds)
+
+    def values(self) -> Values:
+        with self._lock:
+            return {name: own.copy() for name, own in self._values.items()}
 
     def snapshot(self, **gauges: int) -> Statistics:
         """`gauges` are the fields that the tiers, the queues and the pool keep themselves."""
@@ -101,5 +165,7 @@ class Counters:
                 times = sorted(recent)
                 median, p99 = times[len(times) // 2], times[len(times) * 99 // 100]
                 latency[call] = Latency(calls=self._calls[call], median=median, p99=p99)
-            counts = dict(self._counts) | gauges
-            return Statistics(**counts, chunks_read=dict(self._chunks), latency=latency)
+        values = self.values()
+        counts = {name: int(total(values, counter)) for name, counter in _FIELDS.items()} | gauges
+        chunks = {tier: int(count) for tier, count in values["read_entries"].items() if count}
+        return Statistics(**counts, chunks_read=chunks, latency=latency)

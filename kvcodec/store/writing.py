@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,6 +19,8 @@ from kvcodec.store.guard import GuardedTier
 from kvcodec.store.placing import place
 from kvcodec.store.read_ahead import LARGE_ENTRY_BYTES
 from kvcodec.store.save_queue import Job, SaveQueue
+from kvcodec.store.series import QUEUE
+from kvcodec.store.sources import Sources
 from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.statistics import log
 from kvcodec.store.tiers.memory import MemoryTier
@@ -49,6 +52,13 @@ class TierWriter:
     def __init__(self, stack: TierStack) -> None:
         self.stack, self._count = stack, stack.counters.add
         self._growth = SaveQueue()
+        self._sources: Sources | None = None
+
+    def noting(self, sources: Sources) -> "TierWriter":
+        """Returns this writer for one load, which notes its entries' tiers in `sources`."""
+        writer = shallow_copy(self)
+        writer._sources = sources
+        return writer
 
     def has_room_for(self, use: PrefixUse) -> bool:
         """Tells whether some tier would take a write. One that would not gets no entry of `use`."""
@@ -83,7 +93,7 @@ class TierWriter:
     def note_unsaved(self, entries: int) -> None:
         """Counts entries that were not made, since no tier would have taken them."""
         if entries:
-            self._count(dropped=entries)
+            self._count(dropped_entries=entries)
             self.stack.tiers[0].warn("has not stored all of a prefix", "no tier had room for it")
 
     def keep_spare(self, size: int) -> None:
@@ -104,14 +114,16 @@ class TierWriter:
         stack.trusted.remember(key)
         stack.learn_from(entry)
         deadline, full = time.monotonic() + stack.timeout, self._open_to(use)
-        self._count(dropped=len(stack.tiers) - len(full))
+        for each in stack.tiers:
+            if each not in full:
+                self._count(each.tier.name, dropped_entries=1)
         while True:
             takers = [each for each in full if self._offer(each, key, entry, use, uncounted)]
             full = [each for each in full if each not in takers and not _is_memory(each)]
             if takers or not full:
                 break
             if not self._wait_for_room(full, entry.size + _KEY_BYTES, deadline):
-                self._count(dropped=1)
+                self._count(dropped_entries=1)
                 log.warning("the saving queue is full, so the rest of a prefix is not stored")
                 return False
         for each in full:
@@ -160,8 +172,8 @@ class TierWriter:
                 is_new = uncounted and (target.tier.remote or not target.tier.holds([key])[0])
                 if (written := self._write(target, key, entry, use)) and is_new:
                     if uncounted and uncounted.acquire(blocking=False):
-                        sizes = {"bytes_stored": entry.size, "raw_bytes_stored": entry.raw_bytes}
-                        self._count(tokens_stored=entry.tokens, **sizes)
+                        sizes = {"stored_bytes": entry.size, "stored_raw_bytes": entry.raw_bytes}
+                        self._count(stored_tokens=entry.tokens, **sizes)
                 return written
             finally:
                 target.queued.pop(key, None)
@@ -191,7 +203,7 @@ class TierWriter:
             if target.tier not in use.refused:
                 target.warn("has not stored all of a prefix", "it has fallen too far behind")
             use.refused.add(target.tier)
-            self._count(dropped=1)
+            self._count(target.tier.name, dropped_entries=1)
 
         if len(target.queue) < _MAX_JOBS:
             target.queue.submit(
@@ -204,11 +216,14 @@ class TierWriter:
         if target.tier not in use.refused:
             if not _is_memory(target):
                 entry.seal()
-            if target.call(partial(target.tier.write, key, entry, use), writing=True):
+            written = target.call(partial(target.tier.write, key, entry, use), writing=True)
+            target.was_written = True
+            if written:
                 self.stack.stored.add([key])
+                self._count(target.tier.name, written_bytes=entry.size)
                 return True
         use.refused.add(target.tier)
-        self._count(dropped=1)
+        self._count(target.tier.name, dropped_entries=1)
         return False
 
     def promote(self, fetched: Fetched, use: PrefixUse) -> None:
@@ -227,9 +242,11 @@ class TierWriter:
     def record_hits(self, fetched: Sequence[Fetched], use: PrefixUse) -> None:
         """Counts and promotes entries that a load has decoded."""
         self.stack.trusted.remember(*(each.key for each in fetched))
-        names = [each.source.tier.name if each.source else "queue" for each in fetched]
-        self._count(names, bytes_read=sum([each.entry.size for each in fetched]))
         for each in fetched:
+            tier = each.source.tier.name if each.source else QUEUE
+            self._count(tier, read_entries=1, read_bytes=each.entry.size)
+            if self._sources is not None:
+                self._sources.note(each.entry, tier)
             self.promote(each, use)
 
     def refresh(
@@ -260,7 +277,7 @@ class TierWriter:
             if held and (depth or each.tier.remote):
                 job = partial(refresh, each, nearer=self.stack.tiers[:depth])
                 if not each.queue.submit(Job(job, _KEY_BYTES * len(use.keys))):
-                    self._count(dropped=1)
+                    self._count(each.tier.name, dropped_entries=1)
 
     def flush(self) -> None:
         for each in self.stack.tiers:
