@@ -10,6 +10,7 @@ from support.real_vllm import CHUNK, prompt, run
 from support.stores import flip
 
 import kvcodec
+from kvcodec.store.entry import HEADER_BYTES
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("no vLLM here; `make test-engines` installs it", allow_module_level=True)
@@ -81,7 +82,7 @@ def last_entry_of(directory):
     """Returns the file of the state, or else of the last chunk."""
 
     def position(path):
-        stored = kvcodec.info(path.read_bytes()[64:])
+        stored = kvcodec.info(path.read_bytes()[HEADER_BYTES:])
         return bool(stored.states), stored.start
 
     return max(

@@ -37,7 +37,7 @@ class Probe:
     def flush_store(self):
         if has_kv_transfer_group():
             connector = get_kv_transfer_group()
-            getattr(connector, "_connectors", [connector])[0]._worker.store.flush()
+            getattr(connector, "_connectors", [connector])[0].store.flush()
 
     @torch.inference_mode()
     def wipe_pages(self):

@@ -109,11 +109,11 @@ def shard_of(layers, layer=None, module=None, rope=None):
     )
 
 
-def start_worker(settings, pages, namespace="model", shard="shard", model=None):
+def start_worker(settings, pages, namespace="model", shard="shard", model=None, number=0):
     """Returns a worker for the views `pages`, without what `Registration` reads of a model."""
     options = settings.coding_options(rank=0, adapt=lambda profile: profile)
-    registration = Fields(pages=pages, namespace=namespace, options=options)
-    return Worker(settings, registration, shard, Weights([model or torch.nn.Identity()]))
+    registration = Fields(pages=pages, namespace=namespace, options=options, model_name="org/model")
+    return Worker(settings, registration, shard, Weights([model or torch.nn.Identity()]), number)
 
 
 def serving(described, layers, module, *, native=True, latent=False, folder="/no/such/model"):
@@ -128,6 +128,7 @@ def serving(described, layers, module, *, native=True, latent=False, folder="/no
         dtype=torch.bfloat16,
         max_model_len=4096,
         model=str(folder),
+        served_model_name="org/model",
         **dict.fromkeys(["model_weights", "revision"]),
         **dict.fromkeys(["multimodal_config", "quantization", "quantization_config"]),
     )
@@ -149,7 +150,7 @@ def request(name="a", length=100, **changes):
         "num_preemptions": 0,
         "mm_features": [],
         "resumable": False,
-        **dict.fromkeys(["prompt_embeds", "lora_request", "cache_salt"]),
+        **dict.fromkeys(["prompt_embeds", "lora_request", "cache_salt", "kv_transfer_params"]),
     }
     return Fields(**fields | changes)
 

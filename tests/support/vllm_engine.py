@@ -33,7 +33,8 @@ class Engine:
             cache = shard_of(layers)
             self.layers.append(list(layers.values()))
             shard = chosen.shard(rank, ranks, stage=0, stages=1)
-            self.workers.append(start_worker(chosen, cache, namespace, shard, self.models[rank]))
+            model = self.models[rank]
+            self.workers.append(start_worker(chosen, cache, namespace, shard, model, rank))
         self.holds = Holds(self.pool, ranks)
         self.scheduler = Scheduler(chosen, Prompts(media_are_hashed=True), self.holds)
         self.scheduler.local_worker = self.workers[0] if local else None

@@ -1,14 +1,18 @@
 """Implements vLLM's connector interface by handing each call to a `Scheduler` or a `Worker`."""
 
+import contextlib
+import logging
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
 import vllm
 import vllm.envs
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -17,13 +21,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
-from vllm.logger import init_logger
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvcodec.integrations.vllm.gpu_memory import GPUAllowance
 from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompts
 from kvcodec.integrations.vllm.lockstep import Lockstep, Results
+from kvcodec.integrations.vllm.logs import log_through_vllm
 from kvcodec.integrations.vllm.messages import Jobs, Report
+from kvcodec.integrations.vllm.metrics import ConnectorMetrics, ConnectorStats, hit_source
 from kvcodec.integrations.vllm.ranges import Tables
 from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.scheduling import Scheduler
@@ -32,6 +38,7 @@ from kvcodec.integrations.vllm.startup import outermost_config
 from kvcodec.integrations.vllm.steps import StepWatch
 from kvcodec.integrations.vllm.weights import Weights, models_with
 from kvcodec.integrations.vllm.worker import Worker
+from kvcodec.store import PrefixStore
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,11 +49,14 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
 
-logger = init_logger("vllm.kvcodec")  # vLLM shows information from its own loggers only
+logger = logging.getLogger("kvcodec.vllm")
 
 # vLLM makes the connector's halves apart, with nothing in common but their settings. An engine's
 # only worker waits here, by those settings, in case its scheduler is made in the same process.
 _unclaimed: "WeakValueDictionary[str, KVCodecConnector]" = WeakValueDictionary()
+
+# Whether a request's blocks are kept, and the `kv_transfer_params` of its response.
+_Finished = tuple[bool, dict[str, object] | None]
 
 
 @dataclass
@@ -81,13 +91,19 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     _allowance: GPUAllowance | None = None
     _local_scheduler: Scheduler | None = None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _make_known(cls)
+
     def __init__(
         self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        log_through_vllm()  # Each of vLLM's processes sets up its logging anew.
         self._settings = ConnectorSettings(vllm_config, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
         check_failure_policy(transfer, outermost_config() or transfer)
+        self._in_scheduler = role == KVConnectorRole.SCHEDULER
         self._name = repr((transfer.engine_id, transfer.kv_connector_extra_config))
         self._worker: Worker | None = None
         self._lockstep: Lockstep | None = None
@@ -108,6 +124,16 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: object) -> bool:
         return False
+
+    # vLLM calls these methods in the process that has its loggers of statistics.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> ConnectorMetrics:
+        return ConnectorMetrics(*arguments, **keywords)
 
     # vLLM calls these methods in its scheduler.
 
@@ -141,6 +167,16 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     ) -> None:
         self._scheduler.allocated(request.request_id, blocks.blocks, num_external_tokens)
 
+    def get_external_cache_hit_sources(
+        self, request: "Request", num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        tokens: Counter[CacheHitSource] = Counter()
+        for tier, own in self._scheduler.hit_by_tier(
+            request.request_id, num_external_tokens
+        ).items():
+            tokens[hit_source(tier)] += own
+        return dict(tokens) or super().get_external_cache_hit_sources(request, num_external_tokens)
+
     def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> ToWorkers:
         def tables_of(request_id: str) -> Tables:
             return self._kv_cache_manager.get_blocks(request_id).blocks
@@ -157,19 +193,22 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._scheduler.receive(reply.report)
 
     def has_pending_push_work(self) -> bool:
-        """Keeps the engine stepping until the saves end, also before it pauses or shuts down."""
-        return self._scheduler.has_work()
+        """Keeps the engine stepping until the saves end, also before it pauses or shuts down.
+
+        Only a step carries statistics, so it also steps while those are still to change.
+        """
+        return self._scheduler.has_work() or self._scheduler.tally.is_settling()
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.frees_blocks_soon()
 
-    def request_finished(self, request: "Request", block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished(self, request: "Request", block_ids: list[int]) -> _Finished:
         self._scheduler.finished(request.request_id)
-        return False, None
+        return False, self._scheduler.inquiries.take_reply(request)
 
     def request_finished_all_groups(
         self, request: "Request", block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
+    ) -> _Finished:
         return self.request_finished(request, [])
 
     def reset_cache(self) -> bool:
@@ -199,7 +238,9 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 sum(array.nbytes for array in exact),
                 fills_device=share in (None, 1),
             )
-        self._worker = Worker(settings, registration, shard, weights)
+        self._worker = Worker(
+            settings, registration, shard, weights, stage * tensor.world_size + rank
+        )
         if settings.in_lockstep:
             self._lockstep = Lockstep(self._worker, settings.workers, _all_gather)
         self.restore_kv_caches()
@@ -243,8 +284,13 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._steps.end_forward()
         self._start_saves()
 
-    def get_kv_connector_stats(self) -> None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
+        """vLLM also calls this in its scheduler, which alone answers, for all the workers."""
+        if self._in_scheduler:
+            update = self._scheduler.tally.take_update()
+            return ConnectorStats(update._asdict()) if update else None
         self._steps.end_forward()  # With a draft model, `wait_for_save` comes later or not at all.
+        return None
 
     def _start_saves(self) -> None:
         jobs, self._jobs = self._jobs, Jobs()
@@ -279,9 +325,24 @@ class KVCodecConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 self._local_scheduler.local_worker = None
 
     @property
+    def store(self) -> PrefixStore:
+        """A worker's store, for a `worker_extension_cls` to `flush` it or read its `stats`."""
+        return self._registered.store
+
+    @property
     def _registered(self) -> Worker:
         assert self._worker is not None, "vLLM has not registered its pages"
         return self._worker
+
+
+def _make_known(connector: type) -> None:
+    """A `MultiConnector` finds the class for a child's statistics by its bare name, or raises."""
+    with contextlib.suppress(ValueError):  # It is registered already.
+        name = connector.__name__
+        KVConnectorFactory.register_connector(name, connector.__module__, name)
+
+
+_make_known(KVCodecConnector)
 
 
 def _all_gather(own: Results) -> list[Results]:

@@ -7,6 +7,7 @@ A change to what either hashes turns stored entries into misses.
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ from kvcodec.integrations.hf_identity import config_text
 from kvcodec.rope.families import Family, Settings, if_it_slides
 from kvcodec.runtime.arrays import Integers
 from kvcodec.runtime.checkpoints import model_directory, weight_files
+from kvcodec.store import TenantSalt
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -38,6 +40,7 @@ _IGNORED_IN_CONFIG = ("_name_or_path", "_commit_hash", "transformers_version")
 _ROPE_BY_LENGTH = ('"longrope"', '"su"', '"dynamic"')
 # The ids that stand for an image's tokens have this bit, which no vocabulary reaches.
 _MEDIA_BIT = 1 << 62
+_HUB_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]{40}")
 
 _INTERLEAVED_IN_NAMESPACE = (
     *("blt", "codegen", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "ernie4_5"),
@@ -49,7 +52,7 @@ class Prompt(NamedTuple):
     """The token ids and the salt that a request's chunks are stored under."""
 
     tokens: Integers
-    salt: str
+    salt: TenantSalt
 
 
 def namespace_of(
@@ -85,6 +88,12 @@ def namespace_of(
     return "vllm-" + hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
 
 
+def name_of(model: "ModelConfig") -> str:
+    """Returns the user's name for the model. Offline, vLLM has replaced a hub's name by a path."""
+    snapshot = _HUB_SNAPSHOT.fullmatch(model.served_model_name)
+    return snapshot[1].replace("--", "/") if snapshot else model.served_model_name
+
+
 def family_in_namespace(settings: Settings) -> Family:
     """Returns how to read the RoPE that goes into the namespace, as part of the pages' layout.
 
@@ -116,15 +125,23 @@ class Prompts:
         """Tells whether it is sure which weights vLLM has under this adapter's number."""
         return self._adapter_digest(lora) is not None
 
-    def of(self, request: "Request") -> Prompt | None:
-        """Returns None for a request whose inputs cannot be told from those of another."""
-        if request.prompt_embeds is not None or request.resumable:
-            return None
+    def why_bypassed(self, request: "Request") -> str | None:
+        """Says why a request's inputs cannot be told from those of another, if that is so."""
+        if request.prompt_embeds is not None:
+            return "the prompt is given as embeddings"
+        if request.resumable:
+            return "the input is streamed"
         if request.mm_features and not self._media_are_hashed:
+            return "vLLM does not hash images or sounds when both of its caches are off"
+        if request.lora_request and not self.knows_adapter(request.lora_request):
+            return "the adapter's files cannot be read, or have changed while the engine ran"
+        return None
+
+    def of(self, request: "Request") -> Prompt | None:
+        """Returns None for a request that bypasses the store."""
+        if self.why_bypassed(request):
             return None
-        adapter = self._adapter_digest(request.lora_request) if request.lora_request else ""
-        if adapter is None:
-            return None
+        adapter = self._digests[request.lora_request.lora_int_id] if request.lora_request else ""
         tokens = np.array(request.prompt_token_ids, np.int64)
         # An image's hash replaces its own token ids and stays out of the salt. That way the text
         # before an image is shared, and a chat may add images.
@@ -132,7 +149,8 @@ class Prompts:
             span = tokens[item.mm_position.offset :][: item.mm_position.length]
             digest = hashlib.shake_256(span.tobytes() + json.dumps(item.identifier).encode())
             span[:] = (np.frombuffer(digest.digest(span.nbytes), "<u8") >> 2) | _MEDIA_BIT
-        return Prompt(tokens, json.dumps([self.epoch, adapter, request.cache_salt or ""]))
+        salt = json.dumps([self.epoch, adapter, request.cache_salt or ""])
+        return Prompt(tokens, TenantSalt(salt, tenant=request.cache_salt or None))
 
     def _adapter_digest(self, lora: "LoRARequest") -> str | None:
         """Hashes a LoRA adapter's files.

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvcodec.integrations.vllm.identity import Prompt
+from kvcodec.store.explaining import Explanation, Reason
+from kvcodec.store.series import Values
+from kvcodec.store.sources import Sources
 
 
 class Lookup(NamedTuple):
@@ -15,6 +18,7 @@ class Lookup(NamedTuple):
     ticket: int  # a serial number, which pairs the answers with this look-up
     prompt: Prompt
     end: int  # the longest hit that would be of use
+    explain: bool = False
 
 
 class Answer(NamedTuple):
@@ -23,6 +27,8 @@ class Answer(NamedTuple):
     ticket: int
     tokens: int
     branch_point: int = 0  # how many have their keys and values stored, if a state is lacking there
+    sources: Sources | None = None
+    explanation: Explanation | None = None
 
 
 class Load(NamedTuple):
@@ -33,6 +39,7 @@ class Load(NamedTuple):
     blocks: list[list[int]]  # for each group, from position 0 on; for states, just the last one's
     start: int  # vLLM has the tokens before this, in blocks that other requests may share
     end: int
+    ticket: int = 0  # a serial number, which pairs the outcomes with this load
 
 
 class Loaded(NamedTuple):
@@ -41,6 +48,14 @@ class Loaded(NamedTuple):
     request_id: str
     bad_blocks: list[int]  # vLLM must recompute from the first of these
     start_over: bool  # vLLM must recompute the whole request
+
+
+class Outcome(NamedTuple):
+    """Says what one worker's load gave. vLLM passes a `Loaded` on only as blocks that are bad."""
+
+    ticket: int
+    restored: dict[str, int]  # the tokens that vLLM can use, by tier, nearest first
+    fault: Reason | None  # why they are fewer than were asked for
 
 
 class Save(NamedTuple):
@@ -76,11 +91,21 @@ class Jobs:
 
 @dataclass
 class Report:
-    """What one or more workers have finished. Each worker adds its own item for a job."""
+    """What one or more workers have finished. Each worker adds its own item for a job.
+
+    Its length counts the results of jobs, and leaves out the last three fields, which are for the
+    metrics. Those name each worker by its number.
+    """
 
     answers: list[Answer] = field(default_factory=list)
     released: list[int] = field(default_factory=list)  # the saves that no longer read their blocks
     fingerprints: list[Fingerprint] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    snapshots: dict[int, Values] = field(default_factory=dict)  # of the workers' series
+    unsettled: list[int] = field(default_factory=list)  # the workers with a newer snapshot to come
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
 
     def __len__(self) -> int:
         return len(self.answers) + len(self.released) + len(self.fingerprints)
@@ -90,4 +115,7 @@ class Report:
             self.answers + other.answers,
             self.released + other.released,
             self.fingerprints + other.fingerprints,
+            self.outcomes + other.outcomes,
+            self.snapshots | other.snapshots,
+            self.unsettled + other.unsettled,
         )

@@ -11,7 +11,12 @@ from torch import Tensor
 from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm, reordered, rope_hint
-from kvcodec.integrations.vllm.identity import checkpoint_of, family_in_namespace, namespace_of
+from kvcodec.integrations.vllm.identity import (
+    checkpoint_of,
+    family_in_namespace,
+    name_of,
+    namespace_of,
+)
 from kvcodec.integrations.vllm.settings import ConnectorSettings
 from kvcodec.integrations.vllm.shard import Shard, require_described
 from kvcodec.profile import Profile
@@ -31,6 +36,7 @@ class Registration:
     Attributes:
         pages: views of them, with the RoPE that the engine's code for the model applies.
         namespace: the namespace of the worker's store.
+        model_name: the name under which vLLM serves the model, for the entries' labels.
         options: how the worker compresses, with any profile in the engine's order of channels.
     """
 
@@ -43,6 +49,7 @@ class Registration:
         rank: int = 0,
     ) -> None:
         model = config.model_config
+        self.model_name = name_of(model)
         text = text_settings(model.hf_text_config)
         family = family_of(text) if model.using_transformers_backend() else family_in_vllm(text)
         attention = config.compilation_config.static_forward_context

@@ -30,6 +30,7 @@ class RequestSaves:
         checkpoints: None unless the model has states.
         saved: the tokens that the store has, or that the workers have been asked to save.
         loaded: where the request's load should end, until it runs and shows where that did.
+        left_out: the computed chunks that have so far found no room among the holds.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class RequestSaves:
         self._settings, self._holds, self._request = settings, holds, request
         self._prompt, self._serial_numbers = prompt, serial_numbers
         self.checkpoints = Checkpoints(settings, request) if settings.has_states else None
-        self.saved = self.loaded = 0
+        self.saved = self.loaded = self.left_out = 0
         self._prompt_number: int | None = None  # set while the workers keep the prompt
         self._answer: BlockRange | None = None  # up to its last block boundary, which is reserved
         self._preemptions_at_answer = 0
@@ -72,9 +73,11 @@ class RequestSaves:
                 self._preemptions_at_answer = request.num_preemptions
                 self._holds.reserve(request.request_id, self._answer.existing)
         # What finds no room now is offered in a later step.
-        end = min(end, prompt_tokens, self.saved + self._tokens_with_room())
+        complete = min(end, prompt_tokens)
+        end = min(complete, self.saved + self._tokens_with_room())
         if (end := end - end % chunk) > self.saved:
             self._add(jobs, BlockRange.of(settings.groups, tables(), self.saved, end, offered=None))
+        self.left_out = max(complete - self.saved, 0) // chunk
 
     def add_answer(self, jobs: Jobs) -> None:
         """Saves the answer up to its last block boundary, so that a next turn can start there."""

@@ -22,10 +22,12 @@ from typing import TYPE_CHECKING
 from kvcodec.integrations.vllm.checkpoints import Offer
 from kvcodec.integrations.vllm.holds import Holds
 from kvcodec.integrations.vllm.identity import Prompt, Prompts
+from kvcodec.integrations.vllm.inquiries import Inquiries
 from kvcodec.integrations.vllm.messages import Answer, Jobs, Load, Lookup, Report
 from kvcodec.integrations.vllm.ranges import BlockRange, Tables
 from kvcodec.integrations.vllm.saves import RequestSaves
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.tallies import EngineTally
 from kvcodec.integrations.vllm.weights import Epoch
 from kvcodec.integrations.vllm.worker import Worker
 
@@ -50,6 +52,8 @@ class _RequestState:
     preemptions_at_lookup: int | None = None  # a request is looked up again after each preemption
     loads: int = 0  # since the last preemption
     held: int = 0  # tokens that vLLM had when it last asked for a match
+    asked: int = 0  # how many more the store could then have given, if its answer was used
+    found: int = 0  # the length of its hit
 
 
 class Scheduler:
@@ -58,11 +62,14 @@ class Scheduler:
     Attributes:
         local_worker: the engine's only worker, if it runs in this process. Look-ups and reports
             then pass directly. Through vLLM's queue of steps, an answer takes two steps or more.
+        tally: the engine's series.
+        inquiries: the requests that have asked why they miss.
     """
 
     def __init__(self, settings: ConnectorSettings, prompts: Prompts, holds: Holds) -> None:
         self._settings, self._prompts, self._holds = settings, prompts, holds
         self.local_worker: Worker | None = None
+        self.tally, self.inquiries = EngineTally(settings), Inquiries(settings, prompts)
         self._requests: dict[str, _RequestState] = {}
         self._by_ticket: dict[int, _RequestState] = {}
         self._serial_numbers = itertools.count()
@@ -87,15 +94,11 @@ class Scheduler:
     def _stored(self, state: _RequestState, held: int) -> int | None:
         """Returns the length of the hit, or None until all workers have answered."""
         request, settings = state.request, self._settings
-        end = settings.longest_hit(request.num_prompt_tokens)
-        if not settings.has_states:
-            end = min(
-                end, request.num_prompt_tokens // settings.chunk_tokens * settings.chunk_tokens
-            )
-        if not settings.loads or state.prompt is None or end <= held:
-            return 0
+        end, state.asked = settings.useful_hit(request.num_prompt_tokens), 0
         # vLLM's own hits stop a block short of a prompt's end. That block is not worth a wait.
-        if held and request.num_tokens - held <= settings.alignment:
+        is_held = end <= held or (held and request.num_tokens - held <= settings.alignment)
+        if not settings.loads or state.prompt is None or is_held:
+            self.inquiries.note_skipped(request, held)
             return 0
         is_new = state.preemptions_at_lookup != request.num_preemptions
         may_retry = state.ticket is None and not settings.is_plain and 0 < state.loads < _MAX_LOADS
@@ -105,7 +108,8 @@ class Scheduler:
             state.ticket, state.answers = next(self._serial_numbers), []
             state.loads = 0 if is_new else state.loads
             self._by_ticket[state.ticket] = state
-            self._look_up(Lookup(state.ticket, state.prompt, end))
+            explain = self.inquiries.is_open(request)
+            self._look_up(Lookup(state.ticket, state.prompt, end, explain))
         if state.ticket is None:  # the answer was used, and the load failed
             return 0
         if len(state.answers) < settings.workers:
@@ -113,10 +117,18 @@ class Scheduler:
         if len(state.answers) < settings.workers:
             return None
         found = min(answer.tokens for answer in state.answers)
-        state.held = held
+        state.held, state.asked, state.found = held, end - held, found - found % settings.alignment
+        self.inquiries.note_answers(request, held, state.answers)
         if state.saves:
             state.saves.saved = found - found % settings.chunk_tokens
-        return found - found % settings.alignment
+        return state.found
+
+    def hit_by_tier(self, request_id: str, tokens: int) -> dict[str, int]:
+        """Splits the `tokens` that a request is to load among the tiers that had them."""
+        state = self._requests.get(request_id)
+        if state and state.answers and (sources := state.answers[0].sources):
+            return sources.by_tier(state.held, state.held + tokens)
+        return {}
 
     def receive(self, report: Report) -> None:
         """Takes in what workers have finished. Answers to dropped look-ups are ignored."""
@@ -125,18 +137,27 @@ class Scheduler:
                 state.answers.append(answer)
         self._holds.release(report.released)
         self._epoch.receive(report.fingerprints)
+        for request_id, outcome in self.tally.receive(report):
+            self.inquiries.note_load(request_id, outcome)
 
     def allocated(self, request_id: str, tables: Tables, to_load: int) -> None:
         """Queues a load of `to_load` tokens into the blocks that vLLM has given the request."""
         if (state := self._requests.get(request_id)) is None:  # it was loaded before a reset
             return
+        found = state.found - state.held if state.asked else 0
+        self.inquiries.note_scheduled(request_id, found=found, to_load=to_load)
         if to_load:
             assert state.prompt is not None
+            ticket = next(self._serial_numbers)
             end, state.loads = state.held + to_load, state.loads + 1
             if state.saves:
                 state.saves.loaded = end
             ids = BlockRange.of(self._settings.groups, tables, 0, end, offered={}).ids
-            self._jobs.loads.append(Load(request_id, state.prompt, ids, state.held, end))
+            self._jobs.loads.append(Load(request_id, state.prompt, ids, state.held, end, ticket))
+            self.tally.expect_load(ticket, request_id, state.asked)
+        elif state.asked and found <= 0:
+            self.tally.count_miss(state.asked)
+        state.asked = 0
         self._drop_ticket(state)
 
     def take_jobs(
@@ -160,6 +181,7 @@ class Scheduler:
             if saves := self._saves_of(request_id):
                 own = offers.get(request_id, ()) if offers else ()
                 saves.after_step(self._jobs, count, partial(tables_of, request_id), own)
+        self.tally.note_step(is_busy=bool(counts or self._holds))
         jobs, self._jobs = self._jobs, Jobs()
         jobs.idle, self._was_idle = self._was_idle and not counts, not counts
         self._wait_left = _LOOKUP_WAIT_SECONDS if self._was_idle else 0.0
@@ -168,6 +190,7 @@ class Scheduler:
     def finished(self, request_id: str) -> None:
         if saves := self._saves_of(request_id):
             saves.add_answer(self._jobs)
+            self.tally.count_dropped(saves.left_out)
         self._forget(request_id)
 
     def reset(self) -> None:

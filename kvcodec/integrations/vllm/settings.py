@@ -32,6 +32,7 @@ _KNOWN_NAMES = (
     "state_interval",
     "weights",
     "any_weights",
+    "explain",
 )
 
 
@@ -42,6 +43,7 @@ class ConnectorSettings:
         store_arguments: the URL, budget and timeout that the user gave for the `PrefixStore`.
         weights: the user's name for the weights, which replaces a hash of their files.
         any_weights: whether a profile is used even if it was calibrated on other weights.
+        explains: whether a request may ask why it missed.
         groups: the groups of layers that a hit must fill.
         described: the names of all the layers that vLLM has in a group.
         alignment: a hit's length is a multiple of this, which every group's block size divides.
@@ -50,6 +52,7 @@ class ConnectorSettings:
         speculates: whether the engine decodes speculatively.
         workers: how many workers each hold a shard of the cache.
         in_lockstep: whether each worker has a scheduler of its own, as under `external_launcher`.
+        steps_when_idle: whether the engine may take steps of its own while it has no request.
         loads, saves: whether the engine's `kv_role` lets it load, and save.
     """
 
@@ -62,6 +65,7 @@ class ConnectorSettings:
         self.store_arguments = {name: given[name] for name in _STORE_NAMES if name in given}
         self.weights: str | None = given.get("weights")
         self.any_weights: bool = given.get("any_weights", False)
+        self.explains: bool = given.get("explain", True)
         self.groups = groups = groups_of(cache_config)
         self.described = {
             name for each in cache_config.kv_cache_groups for name in each.layer_names
@@ -88,6 +92,7 @@ class ConnectorSettings:
         self.state_interval: int = round_up(given.get("state_interval", 0), self.alignment)
         parallel = config.parallel_config
         self.workers: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        self.steps_when_idle = parallel.distributed_executor_backend != _LAUNCHER
         self.in_lockstep = parallel.distributed_executor_backend == _LAUNCHER and self.workers > 1
         self.loads: bool = transfer.is_kv_consumer
         self.saves: bool = transfer.is_kv_producer
@@ -100,6 +105,11 @@ class ConnectorSettings:
         """
         tokens = prompt_tokens if self.is_plain else prompt_tokens - 1
         return tokens - tokens % self.alignment
+
+    def useful_hit(self, prompt_tokens: int) -> int:
+        """Returns the most of a prompt that may be both stored and loaded."""
+        longest, in_chunks = self.longest_hit(prompt_tokens), prompt_tokens // self.chunk_tokens
+        return longest if self.has_states else min(longest, in_chunks * self.chunk_tokens)
 
     def coding_options(self, rank: int, adapt: Callable[[Profile], Profile]) -> CodingOptions:
         """Returns the options with which a tensor-parallel rank compresses its shard.
@@ -181,7 +191,7 @@ def _check_names_and_types(given: Mapping[str, object]) -> None:
     for name in ("weights", "profile"):
         if not isinstance(given.get(name, ""), str):
             raise KVCodecError(f'"{name}" must be a string, not {brief(given[name])}')
-    for name in ("lossless", "any_weights"):
+    for name in ("lossless", "any_weights", "explain"):
         if not isinstance(given.get(name, False), bool):  # the string "false" would count as true
             raise KVCodecError(f'"{name}" must be true or false, not {brief(given[name])}')
 

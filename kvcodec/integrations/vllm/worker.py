@@ -25,13 +25,18 @@ from kvcodec.integrations.vllm.messages import (
     Load,
     Loaded,
     Lookup,
+    Outcome,
     Report,
     Save,
 )
 from kvcodec.integrations.vllm.registration import Registration
 from kvcodec.integrations.vllm.settings import ConnectorSettings
+from kvcodec.integrations.vllm.tallies import WorkerTally, outcome_of
 from kvcodec.integrations.vllm.weights import Weights
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.store import PendingPut, PrefixStore
+from kvcodec.store.series import increase
+from kvcodec.store.sources import Sources
 
 logger = logging.getLogger("kvcodec.vllm")
 T = TypeVar("T")
@@ -47,13 +52,22 @@ class _Saving(NamedTuple):
     number: int
     put: PendingPut
     deadline: float
+    chunks: int
 
 
 class Worker:
-    """Carries out the scheduler's jobs for one shard. A store that fails never fails a request."""
+    """Carries out the scheduler's jobs for one shard. A store that fails never fails a request.
+
+    `number` tells this worker from the engine's others, which may have the same shard.
+    """
 
     def __init__(
-        self, settings: ConnectorSettings, registration: Registration, shard: str, weights: Weights
+        self,
+        settings: ConnectorSettings,
+        registration: Registration,
+        shard: str,
+        weights: Weights,
+        number: int = 0,
     ) -> None:
         self._weights = weights
         self._pages, self._settings = registration.pages, settings
@@ -62,6 +76,7 @@ class Worker:
             namespace=registration.namespace,
             chunk_tokens=settings.chunk_tokens,
             shard=shard,
+            model_name=registration.model_name,
             options=registration.options,
             gpu_bytes=bytes_per_transfer(registration.options),
             has_states=self._pages.has_states,
@@ -70,7 +85,12 @@ class Worker:
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._lookup_thread = ThreadPoolExecutor(1, thread_name_prefix="kvcodec-lookup")
         self._load_thread = ThreadPoolExecutor(1, thread_name_prefix="kvcodec-load")
+        # An explanation can take a whole timeout, for which other look-ups must not wait.
+        self._explaining_thread = ThreadPoolExecutor(1, thread_name_prefix="kvcodec-explain")
         self._lookups: deque[Future[Answer]] = deque()
+        self._explained: deque[Future[Answer]] = deque()
+        self._outcomes: deque[Outcome] = deque()
+        self._tally, self._is_idle = WorkerTally(number), False
         self._loads: deque[Future[Loaded]] = deque()
         self._saves: deque[_Saving] = deque()
         self._released: list[int] = []
@@ -106,12 +126,16 @@ class Worker:
                 self._released.append(save.number)
         for number in jobs.ended_prompts:
             self._prompts.pop(number, None)
+        self._is_idle = jobs.idle
         if jobs.idle:
             self._wait_for_a_result()
 
     def look_up(self, lookup: Lookup) -> None:
         """Starts a look-up, whose answer comes from `take_report`."""
-        self._lookups.append(self._lookup_thread.submit(self._look_up, lookup))
+        if lookup.explain:
+            self._explained.append(self._explaining_thread.submit(self._look_up, lookup))
+        else:
+            self._lookups.append(self._lookup_thread.submit(self._look_up, lookup))
 
     def wait_for_lookups(self, seconds: float) -> None:
         futures.wait(self._lookups, seconds)
@@ -128,7 +152,11 @@ class Worker:
             self._drop_waiting_saves()
         released, self._released = self._released, []
         fingerprints, self._fingerprints = self._fingerprints, []
-        return Report(self._take_finished(self._lookups), released, fingerprints)
+        answers = self._take_finished(self._lookups) + self._take_finished(self._explained)
+        outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+        report = Report(answers, released, fingerprints, outcomes)
+        self._tally.add_to(report, self.store, is_idle=self._is_idle)
+        return report
 
     def take_loaded(self) -> list[Loaded]:
         return self._take_finished(self._loads)
@@ -142,8 +170,10 @@ class Worker:
 
     def close(self) -> None:
         """Drops the look-ups and loads that have not begun, and writes all saves."""
-        self._lookup_thread.shutdown(wait=False, cancel_futures=True)
+        for thread in (self._lookup_thread, self._explaining_thread):
+            thread.shutdown(wait=False, cancel_futures=True)
         self._lookups.clear()
+        self._explained.clear()
         self._load_thread.shutdown(cancel_futures=True)
         self.store.close()
 
@@ -157,13 +187,16 @@ class Worker:
         except Exception:
             logger.exception("a save failed")
             return False
-        self._saves.append(_Saving(save.number, put, time.monotonic() + _SAVE_PATIENCE_SECONDS))
+        deadline = time.monotonic() + _SAVE_PATIENCE_SECONDS
+        chunks = ceil_div(save.end - save.start, self.store.chunk_tokens)
+        self._saves.append(_Saving(save.number, put, deadline, chunks))
         return True
 
     def _drop_waiting_saves(self) -> None:
         dropped = {saving.number for saving in self._saves if saving.put.cancel()}
         if dropped:
             logger.warning("the store is stuck or slow, so %d saves were dropped", len(dropped))
+            self._tally.dropped += sum(s.chunks for s in self._saves if s.number in dropped)
             self._saves = deque(each for each in self._saves if each.number not in dropped)
             self._released += dropped
 
@@ -178,7 +211,7 @@ class Worker:
         # The scheduler reads a step's results only after the next step, which must not hold it up.
         gave_result, self._gave_result = self._gave_result, False
         oldest: list[Future[Answer] | Future[Loaded]] = [
-            queue[0] for queue in (self._lookups, self._loads) if queue
+            queue[0] for queue in (self._lookups, self._explained, self._loads) if queue
         ]
         if oldest and not gave_result:
             futures.wait(oldest, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)  # type: ignore[misc]
@@ -191,17 +224,20 @@ class Worker:
     # The rest runs on the worker's own threads.
 
     def _look_up(self, lookup: Lookup) -> Answer:
-        (tokens, salt), hit, branch_point = lookup.prompt, 0, 0
+        (tokens, salt), hit, branch_point, explanation = lookup.prompt, Sources(), 0, None
         try:
-            hit = self.store.lookup(tokens, salt=salt, end=lookup.end)
-            if self._pages.has_states and hit < lookup.end:
+            hit = self.store.locate(tokens, salt=salt, end=lookup.end)
+            if self._pages.has_states and hit.tokens < lookup.end:
                 branch_point = self.store.branch_point(tokens, salt=salt, end=lookup.end)
+            if lookup.explain:
+                explanation = self.store.explain(tokens, salt=salt, end=lookup.end)
         except Exception:  # the request waits for an answer, whatever happens
             logger.exception("a look-up failed")
-        return Answer(lookup.ticket, hit, branch_point)
+        return Answer(lookup.ticket, hit.tokens, branch_point, hit, explanation)
 
     def _load(self, load: Load, pages_free: torch.cuda.Event | None) -> Loaded:
         (tokens, salt), reached = load.prompt, load.start
+        before = self.store.metrics().values
         try:
             with self._on_own_stream(after=pages_free):
                 pages, slots = self._pages.view(load.blocks, 0, load.end, held=load.start)
@@ -220,6 +256,9 @@ class Worker:
             reached += restored
         except Exception:
             logger.exception("a load failed")
+        # No other thread loads from this store, so the tokens that it has counted are this load's.
+        counted = increase(self.store.metrics().values, before)
+        self._outcomes.append(outcome_of(load, reached, counted, is_plain=self._settings.is_plain))
         if self._settings.is_plain:
             bad = load.blocks[0][reached // self._settings.alignment :]
             return Loaded(load.request_id, bad_blocks=bad, start_over=False)

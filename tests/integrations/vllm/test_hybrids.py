@@ -23,6 +23,7 @@ from kvcodec.integrations.vllm.identity import Prompts
 from kvcodec.integrations.vllm.scheduling import Scheduler
 from kvcodec.integrations.vllm.settings import ConnectorSettings
 from kvcodec.integrations.vllm.shard import Shard
+from kvcodec.store.entry import HEADER_BYTES
 
 BLOCKS = 200
 STATE = {"shapes": ((3, 10), (4, 64)), "dtypes": (torch.float32,) * 2, "tokens_per_state": -1}
@@ -223,7 +224,9 @@ def test_the_next_turn_starts_at_the_answers_last_block(kinds, engine, tmp_path)
 
 def lengths_with_states(directory):
     described = (
-        kvcodec.info(data) for path in files(directory) if (data := path.read_bytes()[64:])
+        kvcodec.info(data)
+        for path in files(directory)
+        if (data := path.read_bytes()[HEADER_BYTES:])
     )
     return sorted(each.start for each in described if each.states)
 

@@ -95,7 +95,7 @@ def test_a_store_that_raises_fails_no_request(start, monkeypatch, caplog):
     engine.compute(request())
     again = request("b")
     assert engine.match(again, held=16) == 80
-    for method in ("lookup", "get_into", "put_async"):
+    for method in ("locate", "get_into", "put_async"):
         monkeypatch.setattr(engine.workers[0].store, method, lambda *_, **__: 1 / 0)
     assert engine.load(again, 80) == [Loaded("b", TO[1:6], start_over=False)]
     assert engine.match(request("c")) == 0
