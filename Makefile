@@ -28,7 +28,7 @@ demo: install
 	$(BIN)/python samples/restore_pages.py demo/cache.kvc $(SAMPLE)
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 test-engines: install
 	tests/engines/run $(VENV)/engines

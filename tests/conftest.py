@@ -4,16 +4,35 @@ from functools import partial
 import pytest
 import torch
 from support import emulator
-from support.caches import CODECS, SAMPLE
+from support.caches import CODECS, ROOT, SAMPLE
 
 import kvcodec
 from kvcodec import cli
 
+# Workers take whole files in order. These take longest, so none is left to run alone at the end.
+SLOWEST = [
+    "calibration/test_calibration.py",
+    "test_docs.py",
+    "runtime/test_cuda.py",
+    "test_install.py",
+    "native/test_fuzz.py",
+    "codec/test_properties.py",
+    "attention/test_attention.py",
+]
+
 
 def pytest_collection_modifyitems(items):
+    ranks = {ROOT / "tests" / name: rank for rank, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection of garbage searches all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -71,7 +71,7 @@ def test_the_readme_runs_in_a_clone_after_its_own_install(tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_main_job_runs_from_an_installed_copy(route, tmp_path):
+def test_the_main_job_runs_from_an_installed_copy(route, tmp_path, tmp_path_factory):
     source, site = tmp_path / "source", tmp_path / "site"
     copy_checkout(source, without=("tests/", "samples/"))
     if route == "wheel":  # built from the sdist, so that is tested too
@@ -91,7 +91,9 @@ def test_the_main_job_runs_from_an_installed_copy(route, tmp_path):
         ours, installed = ROOT / (folder or "kvcodec"), site / "kvcodec" / folder
         for pattern in patterns:
             assert names_in(installed, pattern) == names_in(ours, pattern) != set()
-    environment = os.environ | {"PYTHONPATH": str(site), "KVCODEC_CACHE": str(tmp_path / "cache")}
+    # The second route finds the first one's kernel only if it installed the very same sources.
+    kernels = tmp_path_factory.getbasetemp() / "installed-kernels"
+    environment = os.environ | {"PYTHONPATH": str(site), "KVCODEC_CACHE": str(kernels)}
     call(sys.executable, "-c", JOB, site, SAMPLE, cwd=tmp_path, env=environment)
     assert "ok" in call(site / "bin/kvcodec", "verify", "a.kvc", cwd=tmp_path, env=environment)
 

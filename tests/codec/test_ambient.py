@@ -112,15 +112,22 @@ def by_bytes(text, **_):
     return transformers.BatchEncoding({"input_ids": ids})
 
 
-# The precision of matrix products is the model's too, so it changes the caches to learn from.
-@pytest.mark.parametrize("name", [name for name in AMBIENT if name != "reduced precision"])
-def test_calibration(name):
+@pytest.fixture(scope="module")
+def calibrated():
+    """A model, a text, and the profile that they give under torch's usual settings."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 80}
     config = transformers.LlamaConfig(
         vocab_size=256, num_hidden_layers=2, num_attention_heads=2, **sizes
     )
+    torch.manual_seed(0)
     model, text = transformers.LlamaForCausalLM(config).eval(), python_source("heapq.py")
-    expected = kvcodec.calibrate(model, by_bytes, text, windows=2)
+    return model, text, kvcodec.calibrate(model, by_bytes, text, windows=2)
+
+
+# The precision of matrix products is the model's too, so it changes the caches to learn from.
+@pytest.mark.parametrize("name", [name for name in AMBIENT if name != "reduced precision"])
+def test_calibration(name, calibrated):
+    model, text, expected = calibrated
     with AMBIENT[name]("cpu"):
         before = process_state()
         assert kvcodec.calibrate(model, by_bytes, text, windows=2).hash == expected.hash

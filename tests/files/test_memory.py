@@ -1,10 +1,13 @@
 """Only a small part of a large file is resident at any time."""
 
 import itertools
+import mmap
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,10 +17,18 @@ from kvcodec.runtime import mappings
 
 
 def resident_bytes(folder):
-    """Returns the most memory that any one mapped file in the folder takes."""
-    pattern = rf"{re.escape(str(folder))}/.*?\nRss: +(\d+)"
-    sizes = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL)
-    return 1024 * max(map(int, sizes), default=0)
+    """Returns the most memory that any one mapped file in the folder takes.
+
+    /proc/self/smaps has that too, but reading it counts every page of the process.
+    """
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    own, pages = [line for line in lines if f" {folder}/" in line], [0]
+    with Path("/proc/self/pagemap").open("rb") as pagemap:
+        for line in own:
+            first, end = (int(each, 16) // mmap.PAGESIZE for each in re.split("[- ]", line)[:2])
+            entries = os.pread(pagemap.fileno(), 8 * (end - first), 8 * first)
+            pages.append(np.sum(np.frombuffer(entries, np.uint64) >> 63))  # the bit "present"
+    return mmap.PAGESIZE * max(pages)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

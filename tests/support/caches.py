@@ -24,16 +24,16 @@ def vector(name):
 
 @cache
 def _real_values():
-    return torch.cat(kvcodec.load(SAMPLE).values[4:])[:, 4:].float().transpose(0, 1).flatten(1)
+    pool = torch.cat(kvcodec.load(SAMPLE).values[4:])[:, 4:].float().transpose(0, 1).flatten(1)
+    return (pool - pool.mean(0)) / pool.std(0)
 
 
 def real(*shape, skip=0):
     """f32 `[..., tokens, dim]` of a real model's values, with a spread near 1."""
     *heads, tokens, dim = shape
     pool = _real_values()
-    pool = (pool - pool.mean(0)) / pool.std(0)
     columns = (skip + torch.arange(int(np.prod(heads)) * dim)) % pool.shape[1]
-    x = pool[torch.arange(tokens) % len(pool)][:, columns]
+    x = pool[:tokens, columns][torch.arange(tokens) % len(pool)]
     return x.reshape(tokens, *heads, dim).movedim(0, -2).contiguous()
 
 

@@ -4,7 +4,6 @@ It is the reference for gpu/mixing/, and takes only rANS from TKV2's reference.
 """
 
 import struct
-from functools import cache
 from itertools import product
 
 import numpy as np
@@ -15,7 +14,6 @@ from support.caches import pieces_of
 from support.tkv2_reference import States, cells_of
 
 PRESENT = np.ones((4, 32), bool)
-cells = cache(lambda: cells_of(lossless=False))
 
 
 def parts_of(piece, tiles):
@@ -28,7 +26,7 @@ def read_row(states, classes):
     """Reads 128 integers of these classes. Column `32 * i + l` is channel `i` of lane `l`."""
     classes = classes.reshape(4, 32)
     shifts = np.maximum(classes - 17, 0) // 3
-    symbols = states.row(cells()[classes - 3 * shifts], PRESENT)
+    symbols = states.row(cells_of(lossless=False), classes - 3 * shifts, PRESENT)
     if shifts.any():
         symbols = (
             (symbols << shifts) + np.array(list(map(states.bits, shifts))) - (1 << shifts >> 1)

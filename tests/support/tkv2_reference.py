@@ -4,6 +4,7 @@ It is the reference for gpu/tkv2/, and shares only the frequency tables and the 
 """
 
 import struct
+from functools import cache
 
 import numpy as np
 import torch
@@ -36,33 +37,37 @@ class States:
 
     def bits(self, count):
         """Reads `count` raw bits in each lane, in two steps: the low 16, then the rest."""
-        value = 0
+        value = np.zeros_like(self.x)
+        if not np.any(count):
+            return value
         for at, part in ((0, np.minimum(count, 16)), (16, np.maximum(count - 16, 0))):
             value |= (self.x & (1 << part) - 1) << at
             self.x >>= part
             self.renormalise()
         return value
 
-    def symbols(self, cells, present):
-        """Takes one rANS step. `cells` is `[lane][cell]` of (symbol, frequency, offset).
+    def symbols(self, cells, tables, present):
+        """Takes one rANS step, in which each lane uses its one of the `tables`.
 
-        The offset is the cell's number less its symbol's cumulative frequency.
+        `cells` is `[table][cell]` of (symbol, frequency, offset). The offset is the cell's number
+        less its symbol's cumulative frequency.
         """
-        symbol, frequency, offset = cells[np.arange(len(self.x)), self.x & 1023].T
+        symbol, frequency, offset = cells[tables, self.x & 1023].T
         self.x = np.where(present, frequency * (self.x >> 10) + offset, self.x)
         self.renormalise()
         return symbol * present
 
-    def row(self, cells, present):
+    def row(self, cells, tables, present):
         """Reads one token's symbols, as `[4][lane]`, and resolves their escapes."""
-        found = np.array([self.symbols(*channel) for channel in zip(cells, present, strict=True)])
+        found = np.array([self.symbols(cells, *each) for each in zip(tables, present, strict=True)])
         for symbols in found:
-            escaped = symbols == ESCAPE
-            zigzag = self.bits((self.bits(5 * escaped) + 1) * escaped)
-            symbols[escaped] = (zigzag >> 1 ^ -(zigzag & 1))[escaped]
+            if (escaped := symbols == ESCAPE).any():
+                zigzag = self.bits((self.bits(5 * escaped) + 1) * escaped)
+                symbols[escaped] = (zigzag >> 1 ^ -(zigzag & 1))[escaped]
         return found
 
 
+@cache
 def cells_of(lossless):
     tables = [{ESCAPE: 1} | table for table in frequencies(lossless)]
     return np.array([[(s, f, i) for s, f in table.items() for i in range(f)] for table in tables])
@@ -143,7 +148,7 @@ def tile_rows(array, table, own, states, trailer, first):
     lattice = (classes >= 9).all(0) * int(mode == 1)
     classes[3] -= 3 * lattice
     shifts = np.where(classes < 20, 0, (classes - 17) // 3)
-    cells = cells_of(mode == 3)[classes - 3 * shifts]
+    cells, tables = cells_of(mode == 3), classes - 3 * shifts
     size, mantissa = FORMATS[array.dtype]
     share = np.float32(1 - trailer.shrink / 16)
     lane_step = np.float32(step) * np.where(lattice, 0.875, 1).astype(np.float32) * share
@@ -153,7 +158,7 @@ def tile_rows(array, table, own, states, trailer, first):
     for token in range(first, min(array.tokens, first + 256)):
         zero = trailer.zeros[:, token - first]
         here, shift = present & ~zero, shifts * ~zero
-        n = states.row(cells, here)
+        n = states.row(cells, tables, here)
         if mode >= 2:
             counts = np.where(zero, trailer.signs, mantissa - extra) * present
             low = np.array([states.bits(count) for count in counts])
