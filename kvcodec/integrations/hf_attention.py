@@ -1,19 +1,18 @@
 """A quantised cache for transformers, and the attention function that reads it.
 
 Importing this registers the attention implementation "kvcodec". With any other cache, or none, it
-is transformers' own "sdpa".
+is transformers' own "sdpa", except that it applies a soft cap.
 
 transformers hands neither its mask function nor its attention function the cache, so the cache
 marks what does reach them. In a forward pass:
 
-1. `get_mask_sizes` returns a `_KvLength`, for which `_make_mask` makes a `_PaddingMask`.
+1. `get_mask_sizes` returns a `KvLength`, for which `make_mask` makes a `PaddingMask`.
 2. Each layer's `update` stores nothing, and returns the new keys and values tagged with itself.
 3. `_attention` finds that tag, and has the layer append and attend in one call.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,6 +24,7 @@ from kvcodec.container.describe import info
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.hf import import_transformers, require_continuable
 from kvcodec.integrations.hf_layers import GROWING_LAYERS
+from kvcodec.integrations.hf_masks import KvLength, PaddingMask, make_mask
 from kvcodec.rope.layers import each_layer
 from kvcodec.runtime.arrays import Buffer
 
@@ -39,57 +39,12 @@ _UNSUPPORTED = ("s_aux", "position_bias", "head_mask", "alibi", "output_attentio
 _transformers: Any = import_transformers()
 
 
-class _KvLength(int):
-    """A mask's length, whose type tells the mask function that the cache is ours."""
-
-    cached: Tensor | None  # which of the cached tokens are real
-
-
-class _MaskReadError(KVCodecError, AttributeError):
-    """A model used the mask itself. This is an AttributeError too, so that `hasattr` works."""
-
-    def __init__(self) -> None:
-        super().__init__("this cache cannot serve a model that reads or changes its own mask")
-
-
-class _PaddingMask:
-    """Stands in for a mask tensor, and says which tokens are real rather than padding.
-
-    The layers of one forward pass share it. Any use of it as a tensor raises `_MaskReadError`.
-    """
-
-    def __init__(
-        self, real: Tensor | None, tokens: int, window: int | None, is_causal: bool
-    ) -> None:
-        self.real = real  # bool [batch, all tokens so far]
-        self._tokens, self.window, self.is_causal = tokens, window, is_causal
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise _MaskReadError
-
-    __getitem__ = __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _MaskReadError
-
-    @classmethod
-    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        raise _MaskReadError
-
-    @cached_property
-    def packing(self) -> tuple[Tensor, Tensor] | None:
-        """The order that puts the new real tokens first, and their counts, or None if all are."""
-        if self.real is None or (new := self.real[:, -self._tokens :]).all():
-            return None
-        return (~new).argsort(dim=1, stable=True)[:, None, :, None], new.sum(1, dtype=torch.int32)
-
-
 class _QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore[misc]
     """A `QuantizedCache` as a layer of a transformers cache.
 
     `seen` counts tokens as transformers does, with padding. Padding is not stored, so `seen` may
-    exceed the sequences' lengths. `real` is the mask that those tokens came with.
+    exceed the sequences' lengths. `real` is the mask that those tokens came with. While
+    `unquantized` is a list, each step adds its keys and values to it, in host memory.
     """
 
     is_sliding, is_croppable, supports_early_init = False, True, False
@@ -97,6 +52,7 @@ class _QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignor
     def __init__(self, window: int | None, capacity: int | None, settings: dict[str, Any]) -> None:
         super().__init__()
         self.window, self._capacity, self._settings = window, capacity, settings
+        self.unquantized: list[tuple[Tensor, Tensor]] | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -120,7 +76,7 @@ class _QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignor
         self.awaits_attention = True
         return k, v
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: _PaddingMask, **options: Any) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: PaddingMask, **options: Any) -> Tensor:
         """Appends the real ones of the new tokens, and attends. Padding gives zeros."""
         seen, self.awaits_attention = self.seen + k.shape[2], False
         if min(self.window or seen, seen) != min(mask.window or seen, seen):
@@ -128,24 +84,54 @@ class _QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignor
                 f"the config gives a layer the sliding window {self.window}, but the model's mask "
                 f"has {mask.window}; correct the config's sliding_window"
             )
-        if self.quantized is None:
-            self.lazy_initialization(k, v)
-        assert self.quantized is not None
-        if self._capacity is None and seen > self.quantized.capacity:
-            self.quantized.reserve(seen + max(_MIN_GROWTH, seen // 8))
+        quantized = self._with_room(k, v, seen)
+        if self.unquantized is not None:
+            self.unquantized.append((k.to("cpu", copy=True), v.to("cpu", copy=True)))
         if mask.packing is None:
-            out = self.quantized.attend(q, k, v, window=self.window, **options)
+            out = quantized.attend(q, k, v, window=self.window, **options)
         else:
             # `QuantizedCache` takes padding only after the real tokens, so it is moved there.
             order, counts = (x.to(q.device) for x in mask.packing)
             q, k, v = (x.take_along_dim(order, 2) for x in (q, k, v))
-            out = self.quantized.attend(q, k, v, window=self.window, lengths=counts, **options)
+            out = quantized.attend(q, k, v, window=self.window, lengths=counts, **options)
             out = torch.empty_like(out).scatter_(2, order.expand_as(out), out)
         self.seen, self.real, self.is_initialized = seen, mask.real, True
         return out
 
+    def fill(
+        self,
+        rows: Sequence[tuple[Tensor, Tensor] | None],
+        real: Tensor,
+        *,
+        start: int,
+        device: torch.device,
+    ) -> None:
+        """Gives an empty layer the tokens that the mask `real` covers, from position `start` on.
+
+        `rows` has each sequence's keys and values as `[heads, tokens, dim]`, without padding, or
+        None if it has no real token yet.
+        """
+        lengths = [row[0].shape[1] if row else 0 for row in rows]
+        like = next(filter(None, rows))[0]
+        k, v = like.new_zeros(2, len(rows), len(like), max(lengths), like.shape[2], device=device)
+        for sequence, row in enumerate(rows):
+            if row:
+                k[sequence, :, : lengths[sequence]], v[sequence, :, : lengths[sequence]] = row
+        quantized = self._with_room(k, v, real.shape[1])
+        quantized.append(k, v, lengths=lengths)
+        quantized.start, self.seen, self.real = start, real.shape[1], real
+
+    def _with_room(self, k: Tensor, v: Tensor, tokens: int) -> QuantizedCache:
+        """Returns the cache, made for such keys and values, and grown to `tokens` if it may."""
+        if self.quantized is None:
+            self.lazy_initialization(k, v)
+        assert self.quantized is not None
+        if self._capacity is None and tokens > self.quantized.capacity:
+            self.quantized.reserve(tokens + max(_MIN_GROWTH, tokens // 8))
+        return self.quantized
+
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        kv_length = _KvLength(self.seen + query_length)
+        kv_length = KvLength(self.seen + query_length)
         kv_length.cached = self.real
         return kv_length, 0
 
@@ -225,6 +211,15 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         """Each layer's cache, once the model has run. `attention.compress` takes this list."""
         return [layer.quantized for layer in self.layers if layer.quantized is not None]
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The `format`, `sinks`, `recent` and `smooth` that it was made with."""
+        return dict(self._settings)
+
+    def empty_copy(self) -> "QuantizedModelCache":
+        """Returns an empty cache with the same settings."""
+        return QuantizedModelCache(self._config, capacity=self._capacity, **self._settings)
+
     def restore(
         self, data: Buffer, *, device: torch.types.Device = "cpu", profile: ProfileArgument = None
     ) -> None:
@@ -267,56 +262,19 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         return super().update(*arguments, **options)
 
 
-def _make_mask(**given: Any) -> _PaddingMask | Tensor | None:
-    """Makes a forward pass's mask: a `_PaddingMask` for our cache, or else that of "sdpa"."""
-    if not isinstance(kv_length := given["kv_length"], _KvLength):
-        return _transformers.AttentionMaskInterface()["sdpa"](**given)
-    real, new = given.get("attention_mask"), given["q_length"]
-    if real is not None and tuple(real.shape) != (given["batch_size"], kv_length):
-        raise KVCodecError(f"attention_mask must cover all {kv_length} tokens, the cached ones too")
-    if not _same_padding(kv_length.cached, None if real is None else real[:, : kv_length - new]):
-        raise KVCodecError(
-            "attention_mask differs from the one that the cached tokens came with, or pads a "
-            "restored cache; padding is not stored, so it cannot change afterwards"
-        )
-    is_causal = not given.get("use_vmap") and _is_causal(given)
-    return _PaddingMask(real, tokens=new, window=given.get("local_size"), is_causal=is_causal)
-
-
-def _same_padding(old: Tensor | None, new: Tensor | None) -> bool:
-    """Returns whether two masks agree. None stands for a mask without padding."""
-    if old is not None and new is not None:
-        return torch.equal(old, new)
-    return all(mask is None or mask.all() for mask in (old, new))
-
-
-def _is_causal(given: dict[str, Any]) -> bool:
-    """Returns whether `_make_mask`'s arguments describe a causal or a sliding-window mask.
-
-    It probes two keys for each query: the next one, which a bidirectional mask over an image would
-    show, and the first in its window, which chunked attention would hide.
-    """
-    mask_function, end = given["mask_function"], given["kv_length"]
-    if mask_function is _transformers.masking_utils.causal_mask_function:
-        return True
-    sequences = torch.arange(given["batch_size"], device=given.get("device", "cpu"))[:, None]
-    queries = torch.arange(end - given["q_length"], end, device=sequences.device)[None]
-    first = (queries - (given.get("local_size") or end) + 1).clamp(min=0)
-    ahead = mask_function(sequences, 0, queries[:, :-1], queries[:, 1:])
-    return bool(mask_function(sequences, 0, queries, first).all() & ~ahead.any())
-
-
 def _attention(
     module: object, q: Tensor, k: Tensor, v: Tensor, attention_mask: object, **options: Any
 ) -> tuple[Tensor, None]:
     """Attends over the layer that tagged `k` and `v`, or runs "sdpa" if none did."""
     layer, mask = getattr(k, "kvcodec_layer", None), attention_mask
-    if layer is None and not isinstance(mask, _PaddingMask):
+    if layer is None and not isinstance(mask, PaddingMask):
         if options.get("s_aux") is not None:  # "sdpa" would silently ignore them.
             raise KVCodecError(f'"{NAME}" attention does not support learned sinks; use "eager"')
+        if options.get("softcap"):  # "sdpa" refuses it, or in older versions ignores it.
+            return _capped_attention(module, q, k, v, mask, **options), None
         return _transformers.AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
     as_cached = layer and layer.awaits_attention and getattr(v, "kvcodec_layer", None) is layer
-    if layer is None or not as_cached or not isinstance(mask, _PaddingMask):
+    if layer is None or not as_cached or not isinstance(mask, PaddingMask):
         raise KVCodecError(
             "this cache serves neither a 4D mask nor a model that alters its cached keys or "
             "values, or attends to them twice"
@@ -330,5 +288,23 @@ def _attention(
     return out.transpose(1, 2), None
 
 
+def _capped_attention(
+    module: object, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
+) -> Tensor:
+    """Attends as "sdpa" does and with its mask, but with a soft cap on the logits."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scale, cap = options.get("scaling") or q.shape[-1] ** -0.5, options["softcap"]
+    logits = cap * torch.tanh(q @ k.mT * scale / cap)
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if mask is None and is_causal and q.shape[2] > 1:
+        mask = torch.ones(logits.shape[-2:], dtype=torch.bool, device=q.device).tril()
+    if mask is not None:
+        lowest = torch.finfo(logits.dtype).min
+        logits = logits.where(mask, lowest) if mask.dtype == torch.bool else logits + mask
+    weights = logits.softmax(-1, dtype=torch.float32).to(q.dtype)
+    return (torch.dropout(weights, options.get("dropout", 0.0), train=True) @ v).transpose(1, 2)
+
+
 _transformers.AttentionInterface.register(NAME, _attention)
-_transformers.AttentionMaskInterface.register(NAME, _make_mask)
+_transformers.AttentionMaskInterface.register(NAME, make_mask)

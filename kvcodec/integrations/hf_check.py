@@ -3,18 +3,14 @@
 A short prompt is run whole, and then as a hit would run it: a first part, an unrelated call, and
 the rest from a restored cache. For faults that begin at some length, a few tokens are run whole
 and in parts after a made-up cache of the caller's length, so nothing long is ever computed.
-
-The caches and logits must agree as far as rounding lets them. How far that is differs widely
-between models, so it is measured too, by moving every embedding by one rounding error.
+For a batch, the short prompt's first part is run beside another, and its rest behind padding.
 """
 
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -24,8 +20,10 @@ from torch.nn import Module
 
 from kvcodec.cache import KVCache
 from kvcodec.integrations import hf, hf_layers
+from kvcodec.integrations.hf_batches import PlainBatch, Prefix, stacked
 from kvcodec.integrations.hf_calls import cache_in, empty_cache, prefill, restored_cache
 from kvcodec.integrations.hf_identity import attributes
+from kvcodec.integrations.hf_trials import Rows, Trial, forked_rng, rows_of
 from kvcodec.layout import ArrayLayout
 from kvcodec.rope import Rope
 from kvcodec.rope.layers import each_layer
@@ -37,26 +35,28 @@ if TYPE_CHECKING:
 # The short prompt shrinks to fit in a sliding window, but not below the minimum.
 _SHORT_TOKENS, _MIN_SHORT_TOKENS = 16, 6
 _TAIL_TOKENS = 8  # this many real tokens follow the made-up cache
+_MIN_PADDING = 3  # tokens, in the experiment for padded batches
 _MAX_REAL_TOKENS = 512  # a cache that cannot be made up is computed, with at most so many
 _RECHECK_GROWTH = 1.25  # a prompt this many times as long as any that passed is checked
 # Rounding can send a token to another expert. A real fault shows with every prompt.
 _TRIALS = 3
-# Differences up to this many times the measured effect of a rounding error count as rounding.
-_NOISE_FACTOR = 4
-_NEGLIGIBLE = 1e-4  # as a share of a row's usual norm; most f32 models differ by about 1e-6
-_MIN_EPSILON = 2**-20  # eight times f32's, since one ulp is mostly rounded away in the next sum
-_MASKED_LOGIT = 1e15  # a logit at least this large in magnitude stands for a forbidden token
 _MAX_IDENTITIES = 64  # findings are kept for this many; one that is forgotten is checked again
 _MAX_SAVED_BUFFER = 1 << 16  # elements; larger buffers are tables or quantised weights
 
-_UNREPEATABLE = "a model whose cache depends on earlier calls, or on chance"
 _NOT_CAUSAL = "a model whose prefill in two parts differs from the whole"
 _TOO_LONG = "a prompt so long that this model's prefill in two parts differs from the whole"
 _CHANGED = "a model that has changed in more than its weights, config and adapters"
+_NO_BATCHES = "a batch, in a model that computes a prompt otherwise in a batch than alone"
+_NO_PADDING = "padding, in a model that computes a prompt otherwise with padding than without"
 
-# What two runs are compared by: each layer's keys and values, the recurrent states, and the last
-# logits, each as `[tokens, channels]`.
-Rows = list[Tensor]
+
+@dataclass
+class _BatchFindings:
+    """What is known of the batches with padding, or of those without."""
+
+    widest_passed: int = 0
+    narrowest_failed: float = math.inf
+    obstacle: str | None = None
 
 
 @dataclass
@@ -69,6 +69,7 @@ class _Findings:
     longest_passed: int = 0  # this and the next are lengths of prompts
     shortest_failed: float = math.inf
     obstacle: str | None = None  # for prompts from `shortest_failed` on
+    batches: dict[bool, _BatchFindings] = field(default_factory=dict)  # by whether they are padded
 
 
 class PrefixCheck:
@@ -100,7 +101,7 @@ class PrefixCheck:
         """Returns why no prefix can serve a prompt this long, or None. It may run the model."""
         found = self._findings_of(identity)
         if found.attributes != attributes(self._model):
-            found.keeps_answers = True
+            found.keeps_answers, found.batches = True, {}
             found.obstacle = self._run(partial(self._check_short_prompt, found))
             if found.obstacle == _NOT_CAUSAL and self.has_states:
                 # Some models' decoding steps are not quite their prefill's recurrence.
@@ -118,6 +119,18 @@ class PrefixCheck:
             else:
                 found.longest_passed = tokens
         return found.obstacle if tokens >= found.shortest_failed else None
+
+    def batch_obstacle(self, identity: str, width: int, *, is_padded: bool) -> str | None:
+        """Returns why a batch's rows cannot share entries with lone prompts. Follows `obstacle`."""
+        found = self._findings_of(identity).batches.setdefault(is_padded, _BatchFindings())
+        width = width if is_padded else 1  # Only the padding's length can matter.
+        if _RECHECK_GROWTH * found.widest_passed < width < found.narrowest_failed:
+            padding = max(width - self._short_length, _MIN_PADDING) if is_padded else 0
+            if obstacle := self._run(partial(self._check_batch, padding)):
+                found.narrowest_failed, found.obstacle = width, obstacle
+            else:
+                found.widest_passed = width
+        return found.obstacle if width >= found.narrowest_failed else None
 
     def note_call(self, identity: str) -> None:
         """Records the attributes as a text prompt has left them, so they cause no new check."""
@@ -145,8 +158,8 @@ class PrefixCheck:
         trials = []
         for seed in range(_TRIALS):
             ids = _prompt(model, tokens, seed)
-            trials.append(_Trial(model, partial(prefill, model, ids, None), tokens))
-            with _forked_rng(model):
+            trials.append(Trial(model, partial(prefill, model, ids, None), tokens))
+            with forked_rng(model):
                 start = prefill(
                     model,
                     ids[:, : tokens // 2],
@@ -158,7 +171,7 @@ class PrefixCheck:
                 if stored.tokens > tokens // 2:
                     return "a model that adds tokens of its own to the cache"
                 prefill(model, ids[:, -3:], None)  # an unrelated call, as may come before a hit
-                parts = _rows(model, prefill(model, ids, restored_cache(model, stored)), tokens)
+                parts = rows_of(model, prefill(model, ids, restored_cache(model, stored)), tokens)
             if not (obstacle := trials[-1].fault(parts, _NOT_CAUSAL)):
                 findings.reference = findings.reference or trials[0].whole
                 return trials[0].fault(findings.reference, _CHANGED, over_tokens=torch.median)
@@ -184,68 +197,52 @@ class PrefixCheck:
 
         for seed in range(_TRIALS):
             ids = _prompt(model, tokens, seed)
-            trial = _Trial(model, partial(run, ids), tail)
-            with _forked_rng(model):
-                parts = _rows(model, run(ids, in_parts=True), tail)
+            trial = Trial(model, partial(run, ids), tail)
+            with forked_rng(model):
+                parts = rows_of(model, run(ids, in_parts=True), tail)
             if not (obstacle := trial.fault(parts, _TOO_LONG)):
+                break
+        return obstacle
+
+    def _check_batch(self, padding: int) -> str | None:
+        """Compares the short prompt alone with hits that come out of a batch, and go into one."""
+        model, tokens, half = self._model, self._short_length, self._short_length // 2
+        fault, lead = _NO_PADDING if padding else _NO_BATCHES, min(padding, _MIN_PADDING)
+
+        def padded(ids: Tensor, lead: int) -> Tensor:
+            return torch.nn.functional.pad(ids, (lead, 0))
+
+        for seed in range(_TRIALS):
+            ids, other = _prompt(model, tokens, seed), _prompt(model, lead + half, seed + _TRIALS)
+            trial = Trial(model, partial(prefill, model, ids, None), tokens)
+            with forked_rng(model):
+                both = torch.cat([padded(ids[:, :half], lead), other])
+                mask = torch.ones_like(both)
+                mask[0, :lead] = 0
+                batch = PlainBatch(model, None, leads=[lead, 0])
+                with batch.recorded():
+                    decode_last = self.keeps_answers
+                    batch.follow(
+                        prefill(model, both, batch.past, mask=mask, decode_last=decode_last)
+                    )
+                (row,) = batch.rows([0])
+                if padding and not all(map(hf_layers.is_recurrent, row.states)):
+                    return "padding, in a model that compresses groups of tokens"
+                runs = [prefill(model, ids, restored_cache(model, row))]
+                if padding:
+                    past = restored_cache(model, stacked([Prefix(row, padding)], padding + half))
+                    mask = padded(torch.ones_like(ids), padding)
+                    runs.append(prefill(model, padded(ids, padding), past, mask=mask))
+            faults = (trial.fault(rows_of(model, run, tokens), fault) for run in runs)
+            if not (obstacle := next(filter(None, faults), None)):
                 break
         return obstacle
 
     def _cache_of(self, tokens: int) -> KVCache[Tensor]:
         model = self._model
-        with _forked_rng(model):
+        with forked_rng(model):
             past = cache_in(prefill(model, _prompt(model, tokens, 0), None))
         return hf.from_transformers(past, model.config)
-
-
-class _Trial:
-    """Runs a prompt whole with `call`, and compares other runs with it on the `last` tokens."""
-
-    def __init__(self, model: PreTrainedModel, call: Callable[[], ModelOutput], last: int) -> None:
-        self._model, self._call, self._last = model, call, last
-        self.whole = self._run()
-
-    def fault(
-        self, other: Rows, obstacle: str, over_tokens: Callable[[Tensor], Tensor] = torch.max
-    ) -> str | None:
-        """Returns `obstacle` if `other` differs from the whole run by more than rounding."""
-        epsilon = _epsilon(self._model)
-        floor = max(_NEGLIGIBLE, 2 * epsilon)
-        differences = self._distances(other, over_tokens)
-        if max(differences) <= floor:
-            return None
-        # Without this, a drift from one call to the next would be measured as rounding.
-        if max(self._distances(self._run(), torch.median)) > 2 * floor:
-            return _UNREPEATABLE
-        with _nudged_embeddings(self._model, epsilon):
-            noises = self._distances(self._run(), torch.max)
-        pairs = zip(differences, noises, strict=True)
-        differs = any(difference > max(floor, _NOISE_FACTOR * noise) for difference, noise in pairs)
-        return obstacle if differs else None
-
-    def _run(self) -> Rows:
-        with _forked_rng(self._model):
-            return _rows(self._model, self._call(), self._last)
-
-    def _distances(self, other: Rows, over_tokens: Callable[[Tensor], Tensor]) -> list[float]:
-        """Returns each array's distance from the whole run's, relative to its rows' mean norm."""
-        if [x.shape for x in other] != [x.shape for x in self.whole]:
-            return [math.inf] * len(self.whole)
-        return [
-            float(over_tokens((x - y).norm(dim=1)) / x.norm(dim=1).mean().clamp(min=1e-30))
-            for x, y in zip(self.whole, other, strict=True)
-        ]
-
-
-def _rows(model: PreTrainedModel, output: ModelOutput, last: int) -> Rows:
-    """Returns the last tokens' rows, in f32 on the CPU. Masked logits and NaN count as zero."""
-    cache = hf.from_transformers(cache_in(output), model.config)
-    arrays = [cache.array(array)[0, :, -last:] for array in cache.layout().arrays]
-    # A state that is lost may sway the next few tokens too little to show in them.
-    states = [x.reshape(1, -1) for name, x in cache.states.items() if hf_layers.is_recurrent(name)]
-    rows = [*(x.transpose(0, 1).flatten(1) for x in arrays), *states, output.logits[-1]]
-    rows = [x.to("cpu", torch.float32) for x in rows]
-    return [x.where(x.abs() < _MASKED_LOGIT, 0) for x in rows]
 
 
 def _prompt(model: PreTrainedModel, tokens: int, seed: int) -> Tensor:
@@ -285,33 +282,6 @@ def _made_up_cache(sample: KVCache[Tensor], end: int) -> KVCache[Tensor] | None:
         noise = torch.randn(len(real), end, real.shape[-1], generator=generator, device="cpu")
         cache.exact_rows[name] = noise.to(real) * real.std()
     return cache
-
-
-def _epsilon(model: PreTrainedModel) -> float:
-    """Measures the machine epsilon of a matrix product, which autocast and TF32 change too."""
-    x = torch.linspace(1, 2, 64 * 64, dtype=torch.float32, device=model.device).view(64, 64)
-    product = x.to(model.dtype) @ torch.eye(64, dtype=model.dtype, device=model.device)
-    return max(2 * float((product - x).abs().max()), _MIN_EPSILON)
-
-
-def _nudged_embeddings(model: PreTrainedModel, epsilon: float) -> AbstractContextManager[object]:
-    """Returns a context in which this thread's embeddings are off by a relative `epsilon`."""
-    thread = threading.get_ident()
-
-    def nudge(module: Module, inputs: object, x: Tensor) -> Tensor:
-        if threading.get_ident() != thread:
-            return x
-        generator = torch.Generator().manual_seed(0)
-        signs = torch.randint(2, x.shape, generator=generator, device="cpu").to(x.device) * 2 - 1
-        return x + x * signs * epsilon
-
-    return model.get_input_embeddings().register_forward_hook(nudge)
-
-
-def _forked_rng(model: Module) -> AbstractContextManager[None]:
-    """Returns a context that puts torch's generators back, so a seeded call samples as before."""
-    gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
-    return torch.random.fork_rng(devices=gpus, device_type="cuda")
 
 
 def _snapshot(model: Module) -> Callable[[], None]:

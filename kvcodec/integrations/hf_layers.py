@@ -73,6 +73,11 @@ def is_recurrent(name: str) -> bool:
     return name.split(".")[2] in _RECURRENT
 
 
+def skips_padding(name: str) -> bool:
+    """Tells whether a padded sequence's rows begin at row 0, and not at its first real column."""
+    return name.split(".")[2] == "compressed_states"
+
+
 def window_of(layer: object) -> int | None:
     """Returns the size of a growing layer's window. A static layer does not know its own."""
     return getattr(layer, "sliding_window", None)

@@ -212,3 +212,12 @@ def test_a_real_model_keeps_its_predictions_in_a_third_of_the_memory():
     assert divergence[True] < min(0.01, divergence[False] / 1.5)
     assert sum(layer.nbytes for layer in past.quantized) < 30 * 2 * 3 * 4096 * 64 * 2 / 3
     assert kvcodec.info(attention.compress(past.quantized)).tokens == 160
+
+
+def test_a_soft_cap_applies_without_the_quantised_cache_too():
+    model, ids = tiny("gemma2"), torch.randint(1, 97, (2, 20))
+    masks = [None, (torch.arange(20) >= torch.tensor([[0], [5]])).long()]
+    expected = [model(ids, attention_mask=mask).logits[:, 5:] for mask in masks]
+    model.set_attn_implementation("kvcodec")
+    for mask, eager in zip(masks, expected, strict=True):
+        assert torch.allclose(model(ids, attention_mask=mask).logits[:, 5:], eager, atol=1e-4)

@@ -10,6 +10,7 @@ import torch
 import transformers
 from support.adapters import KNOWN, NEW, adapted, lora
 from support.models import SETTINGS, cached_model, generate, hits, prompt, tiny
+from support.padding import qwen2_vl
 
 
 def require_bypass(cached, ids, cause, **arguments):
@@ -154,14 +155,7 @@ def test_one_token_too_many_in_a_long_window_shows_in_bf16(kind, is_served):
 
 
 def test_text_after_an_image_has_its_own_positions():
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
-    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
-    config = transformers.Qwen2VLConfig(
-        text_config=SETTINGS | {"rope_parameters": rope},
-        vision_config=vision | {"temporal_patch_size": 1},
-        image_token_id=2,
-    )
-    model, ids = transformers.Qwen2VLForConditionalGeneration(config).eval(), prompt(20)
+    model, ids = qwen2_vl(), prompt(20)
     pictured = torch.cat([prompt(2), torch.full((1, 16), 2), prompt(2)], 1)
     image = {"pixel_values": torch.randn(64, 12), "image_grid_thw": torch.tensor([[1, 8, 8]])}
     image |= {"mm_token_type_ids": (pictured == 2).int(), "max_new_tokens": 1}

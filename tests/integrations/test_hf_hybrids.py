@@ -10,6 +10,7 @@ from support.calibration import PROSE, by_bytes
 from support.feeding import feed
 from support.hybrids import FAMILIES, STATES, hybrid
 from support.models import cached_model, generate, prompt
+from support.padding import joined
 from support.stores import files, flip
 
 import kvcodec
@@ -17,13 +18,10 @@ from kvcodec import KVCodecError
 from kvcodec.evaluation.model import Model
 from kvcodec.evaluation.yardstick import compressed, evaluate, fixed_width
 from kvcodec.integrations import hf
+from kvcodec.store.entry import HEADER_BYTES
 
 WITH_STATES = (*STATES, "deepseek_v4", "falcon_h1")
 model_of = functools.cache(hybrid)
-
-
-def joined(*parts):
-    return torch.cat(parts, 1)
 
 
 def questions(count, document=43):
@@ -85,9 +83,8 @@ def test_states_are_kept_only_where_they_will_be_used(tmp_path):
     with cached_model(model_of("lfm2"), tmp_path) as cached:
         for each in questions(3):
             generate(cached, each)
-    described = (
-        kvcodec.info(data[64:]) for path in files(tmp_path) if (data := path.read_bytes())[64:]
-    )
+    bodies = (path.read_bytes()[HEADER_BYTES:] for path in files(tmp_path))
+    described = (kvcodec.info(body) for body in bodies if body)
     assert sorted(each.start for each in described if each.states) == [40, 48, 48, 48, 60, 60, 60]
 
 

@@ -115,8 +115,7 @@ def test_calls_that_the_store_cannot_serve_go_to_the_model(caplog):
     generate(cached, ids)
     padded, stored = torch.cat([ids[:, :20], 0 * ids[:, :1], ids], 1), cached.store.stats()
     for given, arguments, cause in [
-        (torch.cat([ids, ids]), {}, "a batch"),
-        (ids, {"attention_mask": (torch.arange(30) > 1).long()[None]}, "padding"),
+        (ids, {"attention_mask": (torch.arange(30) != 1).long()[None]}, "padding inside"),
         (padded, {}, "padding"),
         (ids, {"position_ids": 2 * torch.arange(30)[None]}, "position_ids"),
         (ids, {"use_cache": False}, "use_cache"),
