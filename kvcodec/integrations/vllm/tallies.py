@@ -8,6 +8,7 @@ that misses, and a hit is only as long as the shortest of the workers' loads.
 import math
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -68,7 +69,7 @@ def _combine(name: str, key: str, one: float, other: float) -> float:
 
 def outcome_of(load: Load, reached: int, counted: Values, *, is_plain: bool) -> Outcome:
     """Describes a load that has `reached` some position, during which the store `counted` this."""
-    restored = counted.get("restored_tokens", {})
+    restored = {tier: int(n) for tier, n in counted.get("restored_tokens", {}).items()}
     if reached == load.end:
         return Outcome(load.ticket, restored, fault=None)
     if reached == load.start or not is_plain:  # vLLM then starts over.
@@ -184,8 +185,15 @@ def summed(*all_counts: Values) -> Values:
 
 
 def log_fields(update: Update) -> dict[str, int | float]:
-    """Returns the log line's figures for an interval. Counters that stood still are left out."""
-    values = update.counts | combined(update.gauges.values()) | ratio_of(update.counts)
+    """Returns the log line's figures for an interval. Counters that stood still are left out.
+
+    A tier is named by its scheme, as in `hits[redis]`, unless another has the same.
+    """
+    gauges = combined(update.gauges.values())
+    gauges.pop("compression_ratio", None)  # It is of all time.
+    values = update.counts | gauges | ratio_of(update.counts)
+    schemes = {key: key.partition("://")[0] for own in values.values() for key in own}
+    uses = Counter(schemes.values())
     fields: dict[str, int | float] = {}
     for name, series in SERIES.items():
         if series.kind == "histogram":
@@ -196,5 +204,6 @@ def log_fields(update: Update) -> dict[str, int | float]:
             continue
         for key, value in values.get(name, {}).items():
             if value or name in ("tier_up", "used_bytes"):
-                fields[f"{name}[{key}]" if key else name] = round(value, 2)
+                label = schemes[key] if uses[schemes[key]] == 1 else key
+                fields[f"{name}[{label}]" if key else name] = round(value, 2)
     return fields

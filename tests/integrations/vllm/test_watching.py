@@ -77,7 +77,7 @@ def test_a_shared_tier_is_not_added_up_but_each_workers_memory_is():
         return {
             "used_bytes": {"memory://": 10, "redis://host": used},
             "tier_up": {"redis://host": is_up},
-            "errors": {"redis://host": 2},
+            "errors": {"file:///a": 2, "file:///b": 1},
             "stored_bytes": {"": 10},
             "stored_raw_bytes": {"": used},
         }
@@ -88,10 +88,11 @@ def test_a_shared_tier_is_not_added_up_but_each_workers_memory_is():
         "stored_bytes": 20,
         "stored_raw_bytes": 80,
         "compression_ratio": 4,
-        "tier_up[redis://host]": 0,
-        "used_bytes[memory://]": 20,
-        "used_bytes[redis://host]": 50,
-        "errors[redis://host]": 4,
+        "tier_up[redis]": 0,
+        "used_bytes[memory]": 20,
+        "used_bytes[redis]": 50,
+        "errors[file:///a]": 4,
+        "errors[file:///b]": 2,
     }
 
 
