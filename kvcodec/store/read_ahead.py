@@ -15,7 +15,7 @@ LARGE_ENTRY_BYTES = 1 << 20
 _MIN_READERS, _MAX_READERS = 4, 8  # threads for each load; even one core waits for a server
 _READ_AHEAD_BYTES = 384 << 20  # With entries over a sixteenth of this, there are fewer threads.
 _READ_BYTES, _MAX_READ_KEYS = 4 << 20, 64  # Smaller entries are read together, up to these.
-_MIN_CHUNK_BYTES = 64 << 10  # A smaller object may be a mark or a description, and no chunk.
+_MIN_CHUNK_BYTES = 16 << 10  # A smaller object may be a mark or a description, and no chunk.
 
 
 class ReadAhead:

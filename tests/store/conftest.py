@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 from support import s3
@@ -24,3 +25,9 @@ def seaweed(tmp_path_factory):
             yield server
     else:
         pytest.skip(s3.MISSING)
+
+
+@pytest.fixture
+def bucket(seaweed):
+    with s3.gateway_to(seaweed.port) as gateway:
+        yield s3.Prefix(seaweed, uuid.uuid4().hex, gateway)

@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import quote
 
+from kvcodec.store.tiers import open_tier
 from support.servers import free_ports, listening, wait_until
 
 PROGRAM = shutil.which("weed")
@@ -41,6 +42,10 @@ def static_keys():
 
 def url_at(port, prefix="", bucket=BUCKET):
     return f"s3://{bucket}/{quote(prefix)}?endpoint=http://127.0.0.1:{port}"
+
+
+def tier_at(url, timeout=10):
+    return contextlib.closing(open_tier(url, None, timeout))
 
 
 class Endpoint:
@@ -171,12 +176,10 @@ class Gateway:
         answer: is given each request's method, path and whole head. It may wait, and may return a
             status and a body, which the client then gets in place of the server's reply.
         requests: the method and path of each request so far.
-        most_at_once: the most requests that were in `answer` together.
     """
 
     def __init__(self, port):
-        self._port, self._lock, self._waiting = port, threading.Lock(), 0
-        self.answer, self.requests, self.most_at_once = lambda *_: None, [], 0
+        self._port, self.answer, self.requests = port, lambda *_: None, []
 
     def delay(self, seconds):
         self.answer = lambda *_: time.sleep(seconds)
@@ -204,13 +207,8 @@ class Gateway:
         if not head:
             return False
         body, (method, path, _) = requests.read(size), head.decode().split(" ", 2)
-        with self._lock:
-            self.requests.append((method, path))
-            self._waiting += 1
-            self.most_at_once = max(self.most_at_once, self._waiting)
+        self.requests.append((method, path))
         answer = self.answer(method, path, head.decode())
-        with self._lock:
-            self._waiting -= 1
         if answer is None:
             far.sendall(head + b"\r\n" + body)
         else:
@@ -234,6 +232,19 @@ def gateway_to(port):
     gateway = Gateway(port)
     with listening(gateway) as gateway.port:
         yield gateway
+
+
+class Prefix:
+    """One test's part of the bucket. Requests to its `watched_url` pass its `gateway`."""
+
+    def __init__(self, endpoint, prefix, gateway):
+        self.prefix, self.gateway, self.client = prefix, gateway, endpoint.client(prefix)
+        self.url, self.watched_url = endpoint.url(prefix), url_at(gateway.port, prefix)
+
+    def objects(self):
+        """Maps each object's name to its bytes."""
+        names = [each["path"] for each in self.client.list().collect()]
+        return {name: bytes(self.client.get(name).bytes()) for name in names}
 
 
 if __name__ == "__main__":

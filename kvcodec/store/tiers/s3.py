@@ -3,8 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from http import HTTPStatus
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from urllib.parse import SplitResult
 
 from kvcodec.profile.file import HASH_PATTERN
@@ -73,32 +73,29 @@ class S3Tier(SharedTier):
         return self._bucket.read_ranges([(name, range(HEADER_BYTES)) for name in _names(keys)])
 
     def can_write(self) -> bool:
-        if time.monotonic() >= self._permission_expires:
-            try:
-                self._bucket.require_writable()
-            except RequestError as error:
-                # Other codes with this status mean that the credentials are wrong.
-                if (error.status, error.code) != (HTTPStatus.FORBIDDEN, "AccessDenied"):
-                    raise
-                self._note_permission(may_write=False)
-            else:
-                self._note_permission(may_write=True)
-        return self._may_write
-
-    def _note_permission(self, *, may_write: bool) -> None:
-        self._may_write = may_write
-        self._permission_expires = time.monotonic() + _PERMISSION_SECONDS
+        if time.monotonic() < self._permission_expires and not self._bucket.is_failing:
+            return self._may_write
+        return self._is_allowed(self._bucket.require_writable)
 
     def write(self, key: bytes, entry: Entry, use: PrefixUse) -> bool:
-        if not self.can_write():  # Behind another tier, nobody has asked yet.
+        if not self._may_write and time.monotonic() < self._permission_expires:
             return False
+        (name,) = _names([key])
+        return self._is_allowed(partial(self._bucket.create, name, entry.data.data))
+
+    def _is_allowed(self, write: Callable[[], None]) -> bool:
+        """Makes a write, and remembers whether the credentials allow writes."""
+        may_write = True
         try:
-            self._bucket.create(*_names([key]), entry.data.data)
-        except OSError:
-            self._permission_expires = -math.inf
-            raise
-        self._note_permission(may_write=True)
-        return True
+            write()
+        except OSError as error:
+            if not (isinstance(error, RequestError) and error.code == "AccessDenied"):
+                self._permission_expires = -math.inf  # The next save asks before it compresses.
+                raise
+            may_write = False
+        self._may_write = may_write
+        self._permission_expires = time.monotonic() + _PERMISSION_SECONDS
+        return may_write
 
     def touch(self, use: PrefixUse) -> None:
         """Does nothing, since only writing an object again would change its time."""

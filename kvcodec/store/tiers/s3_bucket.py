@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import numpy as np
 
 from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.tiers.protocol import Allocate, batches
 from kvcodec.store.tiers.s3_errors import RequestError, redacted
 from kvcodec.store.tiers.s3_requests import PROGRESS_BYTES, Expect, Requests
@@ -56,9 +57,9 @@ def _client(location: Location, timeout: float, *, for_uploads: bool) -> "S3Stor
         "retry_timeout": limit / 2,
         "backoff": {"init_backoff": _FIRST_PAUSE, "max_backoff": _MAX_PAUSE},
     }
-    settings = {"config": config, "client_options": options, "retry_config": retries}
+    make = partial(S3Store, config=config, client_options=options, retry_config=retries)
     try:
-        return redacted(partial(S3Store, location.bucket, prefix=location.prefix, **settings))
+        return redacted(partial(make, location.bucket, prefix=location.prefix))
     except RequestError:
         raise KVCodecError(
             "the AWS_* variables are incomplete or invalid; AWS_ACCESS_KEY_ID and "
@@ -80,6 +81,11 @@ class Bucket:
             )
         self._clients = [_client(location, timeout, for_uploads=each) for each in (False, True)]
         self._downloads, self._uploads = Requests(timeout), Requests(timeout)
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the latest look-up, read or listing failed."""
+        return self._downloads.is_failing
 
     @property
     def _reader(self) -> "S3Store":
@@ -161,7 +167,7 @@ class Bucket:
 
         return self._download(read, names)
 
-    def _receive(self, reply: "GetResult", buffer: np.ndarray, expect: Expect) -> memoryview:
+    def _receive(self, reply: "GetResult", buffer: Bytes, expect: Expect) -> memoryview:
         step = max(PROGRESS_BYTES // max(len(self._downloads), 1), _MIN_STEP_BYTES)
         receive, done = partial(next, reply.stream(step), b""), 0
         while done < len(buffer):
@@ -227,8 +233,8 @@ class Bucket:
                 raise
 
         def write(name: str, expect: Expect) -> None:
-            limits = {"chunk_size": _UPLOAD_PART_BYTES, "max_concurrency": _UPLOAD_PARTS_AT_ONCE}
-            redacted(partial(self._writer.put, name, watched(expect), **limits))
+            put = partial(self._writer.put, name, watched(expect), chunk_size=_UPLOAD_PART_BYTES)
+            redacted(partial(put, max_concurrency=_UPLOAD_PARTS_AT_ONCE))
 
         try:
             self._upload(write, [name])

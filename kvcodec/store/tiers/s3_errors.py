@@ -48,8 +48,9 @@ def redacted(request: Callable[[], Result]) -> Result:
     except (KeyboardInterrupt, SystemExit, MemoryError, KVCodecError):
         raise
     except BaseException as error:  # A panic in Rust is no `Exception`.
-        kind, text = type(error).__name__, str(error)
-    raise _described(kind, text)  # Outside the handler, the original is not even its context.
+        failures = [_described(type(error).__name__, str(error))]
+    # Outside the handler, the original is not its context. The list leaves no reference cycle.
+    raise failures.pop()
 
 
 def _described(kind: str, text: str) -> RequestError:

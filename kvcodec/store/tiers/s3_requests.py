@@ -118,12 +118,16 @@ class _Call(Generic[Item, Result]):
 
 
 class Requests:
-    """The requests of one tier that share a direction of the link."""
+    """The requests of one tier that share a direction of the link.
+
+    Attributes:
+        is_failing: whether the latest call failed.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._threads = timeout, _Threads()
         self._steps: dict[int, dict[int, _Step]] = {}  # those of each call in progress, by its id
-        self._is_failing = False
+        self.is_failing = False
 
     def __len__(self) -> int:
         return sum(map(len, list(self._steps.values())))
@@ -143,14 +147,14 @@ class Requests:
                 request's size excuses it.
         """
         # A server that throttles gets one request from each call, until it takes one.
-        alone = 1 if self._is_failing else 0
+        alone = 1 if self.is_failing else 0
         try:
             results = self._each(request, items[:alone], require_alive)
             results += self._each(request, items[alone:], require_alive)
         except OSError:
-            self._is_failing = True
+            self.is_failing = True
             raise
-        self._is_failing = False
+        self.is_failing = False
         return results
 
     def _each(
