@@ -7,7 +7,9 @@ SAMPLE := samples/smollm2-135m.safetensors
 
 .PHONY: install demo test test-engines lint clean
 
-install: $(VENV)/.built
+# A second make sees that a new installation has built the extension, where this one would not.
+install: $(VENV)/.installed
+	@$(MAKE) -s $(VENV)/.built
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -15,7 +17,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ $(VENV)/.built
 
-$(VENV)/.built: $(VENV)/.installed $(wildcard native/*.* gpu/*/*.h)
+$(VENV)/.built: $(wildcard native/*.* gpu/*/*.h)
 	$(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 
