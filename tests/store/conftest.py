@@ -3,6 +3,7 @@ import uuid
 
 import pytest
 from support import s3
+from support.shared_tiers import new_place, place  # noqa: F401
 
 
 @pytest.fixture(params=["memory", "disk"])
