@@ -18,6 +18,7 @@ from pathlib import Path
 
 from kvcodec import KVCodecError
 from kvcodec.evaluation.texts import read_text
+from kvcodec.integrations.vllm.settings import check_extra_config
 
 # The store may catch up after so many tokens. Otherwise a slow tier would lose chunks.
 BATCH_TOKENS, BATCH_DOCUMENTS = 32_768, 256
@@ -62,6 +63,11 @@ def parse_options():
         parser.error("""--options takes a JSON object, such as '{"lossless": true}'""")
     if options.salt == "":
         parser.error("--salt is empty; leave it out for requests that have none")
+    options.options |= {"url": options.store, "explain": True}
+    try:
+        check_extra_config(options.options)
+    except KVCodecError as error:
+        parser.error(str(error))
     return options, vllm_flags
 
 
@@ -81,7 +87,7 @@ def engine_arguments(options, vllm_flags):
         kv_connector_module_path="kvcodec.integrations.vllm",
         kv_role="kv_both",
         kv_load_failure_policy="recompute",
-        kv_connector_extra_config=options.options | {"url": options.store},
+        kv_connector_extra_config=options.options,
     )
     return arguments
 
@@ -199,7 +205,6 @@ def main():
 
     from vllm import LLM
 
-    options.options["explain"] = True
     arguments = engine_arguments(options, vllm_flags)
     if options.dry_run:
         documents, results = Documents(options, arguments.create_model_config()), {}
@@ -213,9 +218,10 @@ def main():
     summary = dict(documents.counts) | results
     text = ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in summary.items())
     print(json.dumps(summary) if options.json else text, file=summary_file, flush=True)
+    if not summary["documents"]:
+        sys.exit("the folder has no text file that --glob matches")
     # One tier may have failed although another has every document.
-    has_failed = any(summary.get(name) for name in ("missing", "dropped", "errors"))
-    return int(has_failed or not summary["documents"])
+    return int(any(summary.get(name) for name in ("missing", "dropped", "errors")))
 
 
 if __name__ == "__main__":

@@ -163,6 +163,7 @@ def crowded(request, tiny, tmp_path_factory):
 def test_a_slow_save_keeps_its_pages_so_that_its_hit_is_vllms_own_to_the_bit(crowded):
     assert cached(crowded["miss"] + crowded["hit"]) == [0, 3 * CHUNK]
     assert crowded["hit"] == crowded["own hit"]
+    assert crowded["restored_tokens"] >= 3 * CHUNK + 2 * CHUNK  # that hit, and the one after aborts
 
 
 def test_what_preempted_and_aborted_requests_saved_is_sound(crowded):

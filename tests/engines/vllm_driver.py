@@ -179,5 +179,7 @@ if __name__ == "__main__":
     if not job["engine"].get("disable_log_stats", True):
         counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
         results["preemptions"] = counters["vllm:num_preemptions"]
+        restored = [m for m in llm.get_metrics() if m.name == "vllm:kvcodec_restored_tokens"]
+        results["restored_tokens"] = sum(metric.value for metric in restored)
     if os.environ.get("RANK", "0") == "0":
         path.write_text(json.dumps(results))

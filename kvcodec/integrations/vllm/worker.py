@@ -126,12 +126,14 @@ class Worker:
                 self._released.append(save.number)
         for number in jobs.ended_prompts:
             self._prompts.pop(number, None)
-        self._is_idle = jobs.idle
+        # A request that waits for a look-up or a load must not wait for a snapshot too.
+        self._is_idle = jobs.idle and not (self._lookups or self._loads or self._gave_result)
         if jobs.idle:
             self._wait_for_a_result()
 
     def look_up(self, lookup: Lookup) -> None:
         """Starts a look-up, whose answer comes from `take_report`."""
+        self._is_idle = False
         if lookup.explain:
             self._explained.append(self._explaining_thread.submit(self._look_up, lookup))
         else:
