@@ -86,7 +86,8 @@ def last_entry_of(directory):
         return bool(stored.states), stored.start
 
     return max(
-        (each for each in directory.rglob("*.kvs") if each.stat().st_size > 64), key=position
+        (each for each in directory.rglob("*.kvs") if each.stat().st_size > HEADER_BYTES),
+        key=position,
     )
 
 
