@@ -63,7 +63,7 @@ class Serving:
         self._model, self._store, self._check = plan.model, plan.store, plan.check
         self.reused = [0] * len(plan.call.prompts)
         self.streamer = plan.call.arguments.get("streamer")
-        self._failure: KVCodecError | None = None
+        self._failure: str | None = None  # why the store last refused a cache
 
     def generate(self) -> object:
         """Returns what the model's own `generate` would."""
@@ -232,9 +232,9 @@ class Serving:
 
     def _note_failure(self, error: KVCodecError) -> None:
         """Reports a cache that is not stored. The answer is still good."""
-        if str(error) != str(self._failure):
+        if str(error) != self._failure:
             _log.warning("the cache is not stored: %s", error)
-        self._failure = error
+        self._failure = str(error)
 
 
 class _ResumedStreamer:

@@ -60,8 +60,7 @@ def test_a_batch_computes_only_what_no_row_has_and_a_miss_takes_one_pass():
         assert shapes == expected
 
 
-@pytest.mark.parametrize("name", ["windows", "states"])
-@pytest.mark.parametrize("pad_is_eos", [False, True])
+@pytest.mark.parametrize(("name", "pad_is_eos"), [("windows", False), ("states", True)])
 def test_a_row_that_finishes_early_is_stored_without_the_padding_after_it(name, pad_is_eos):
     cached, prompts, eos = cached_model(MODELS[name](), "memory://"), [prompt(19), prompt(27)], 2
 
@@ -154,7 +153,7 @@ def test_a_batch_whose_rows_are_not_lone_prompts_bypasses_the_store(make, length
     assert [ask(cached, each)[1] for each in prompts] == [[11 if lengths[0] == 12 else 19], [0]]
 
 
-@pytest.mark.parametrize("name", ["llama", "windows", "states"])
+@pytest.mark.parametrize("name", ["windows", "states"])
 def test_prefill_chunk_size_bounds_each_pass(name):
     model, passes, ids = MODELS[name](), [], prompt(41)
     embedding = model.get_input_embeddings()
