@@ -21,6 +21,7 @@ from kvcodec.runtime.access import Access, creation_mode, grant, try_access
 from kvcodec.runtime.paths import STREAM, StrPath, identity_of, os_errors, shown
 
 _PARTIAL = ".kvcodec-{}.partial"
+_SWEPT_FOLDER_BYTES = 32 << 10  # the size of a folder itself, with about a thousand names
 
 
 def check_output(source: StrPath, out: StrPath, overwrite: bool) -> None:
@@ -151,7 +152,12 @@ def _create_locked(partial: Path, mode: int) -> BinaryIO:
 
 
 def _sweep(folder: Path) -> None:
-    """Removes the partial files that no writer has locked."""
+    """Removes the partial files that no writer has locked.
+
+    A large folder is swept only now and then, or filling it would take quadratic time.
+    """
+    if secrets.randbelow(folder.stat().st_size + 1) > _SWEPT_FOLDER_BYTES:
+        return
     for partial in filter(Path.is_file, folder.glob(_PARTIAL.format("*"))):
         with contextlib.suppress(OSError), partial.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

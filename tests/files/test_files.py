@@ -176,3 +176,12 @@ def test_replacing_keeps_permissions_and_links_and_respects_a_faster_writer(tmp_
     os.mkfifo(tmp_path / "pipe.kvc")
     with pytest.raises(KVCodecError, match="not a regular file"):
         save(KVCache([X]), tmp_path / "pipe.kvc")
+
+
+def test_a_large_folder_is_swept_only_now_and_then(tmp_path, monkeypatch):
+    monkeypatch.setattr(atomic, "_SWEPT_FOLDER_BYTES", 0)
+    (dead := tmp_path / ".kvcodec-dead.partial").touch()
+    for draw, is_swept in ((1, False), (0, True)):
+        monkeypatch.setattr(atomic.secrets, "randbelow", lambda _, draw=draw: draw)
+        with atomic.atomic_file(tmp_path / "out"):
+            assert dead.exists() != is_swept
