@@ -16,6 +16,7 @@ from kvcodec.store.loading import Fill, NewTensors, Restored, decode_leading
 from kvcodec.store.restoring import CallersTensors, NewCache, Receiver, Restoring
 from kvcodec.store.sources import Sources
 from kvcodec.store.tiers.protocol import PrefixUse
+from kvcodec.store.waves import held_nearer, holds_until_gap
 from kvcodec.store.windows import Windows
 from kvcodec.store.writing import TierWriter
 
@@ -124,19 +125,17 @@ class PrefixReader:
         return self._load_chunks(shard, chunks, tensors.device, fill)
 
     def _find(self, shards: Sequence[bytes]) -> list[_Found]:
-        """Asks for all descriptions and plain chunks at once, which is one trip to a server."""
+        """Asks for the descriptions and plain chunks together, which is one trip to a server."""
         stack, chain, chunks = self.writer.stack, self.chain, self._chunks
-        keys = []
-        for shard in shards:
-            keys += [
-                description_key(chain, shard),
-                *chain.keys(CHUNK, shard, chunks.start, chunks.stop),
-            ]
-        held, count, found = stack.holds(keys), len(keys) // len(shards), []
-        for number, shard in enumerate(shards):
-            is_described, *own = held[number * count : (number + 1) * count]
+        runs = [chain.keys(CHUNK, shard, chunks.start, chunks.stop) for shard in shards]
+        descriptions = [description_key(chain, shard) for shard in shards]
+        # A description could only add a tail to a hit that has all the whole chunks.
+        near = held_nearer(stack, runs, descriptions) if chunks.stop <= chain.chunks else None
+        counts, described = near or holds_until_gap(stack, runs, descriptions)
+        found = []
+        for shard, count, is_described in zip(shards, counts, described, strict=True):
             groups = stored_groups(stack, chain, shard) if is_described else None
-            found.append(_Found(shard, groups, chunks.start + [*own, False].index(False)))
+            found.append(_Found(shard, groups, chunks.start + count))
         return found
 
     def _longest(self, found: _Found) -> Callable[[int], int]:

@@ -84,11 +84,11 @@ class TierStack:
         self.stored, self.offered = History(_MAX_STORED), History(_MAX_OFFERED)
         self._read_ahead = ReadAhead(tiers)
 
-    def holds(self, keys: Sequence[bytes]) -> list[bool]:
-        """Tells for each key whether a queue or a tier has it, without reading the entry."""
+    def holds(self, keys: Sequence[bytes], depth: int | None = None) -> list[bool]:
+        """Tells for each key whether a queue or one of the first `depth` tiers has it."""
         queued = self._queued(keys)
         held = [key in queued for key in keys]
-        for each in self.tiers:
+        for each in self.tiers[:depth]:
             if lacking := [index for index, there in enumerate(held) if not there]:
                 answers = each.call(partial(each.tier.holds, [keys[index] for index in lacking]))
                 for index, there in zip(lacking, answers or (), strict=False):
@@ -107,10 +107,6 @@ class TierStack:
                 answers = each.call(partial(each.tier.holds, lacking)) or ()
                 names |= dict.fromkeys(compress(lacking, answers), each.tier.name)
         return [names.get(key, self.tiers[-1].tier.name) for key in keys]
-
-    def count_leading(self, keys: Sequence[bytes]) -> int:
-        """Returns how many keys are held before the first that is not."""
-        return [*self.holds(keys), False].index(False)
 
     def fetch(self, keys: Sequence[bytes]) -> Generator[Fetched, None, None]:
         """Yields checked entries, up to the first that no tier can give.

@@ -41,6 +41,21 @@ def holds_until_gap(
         others, asked, wave = (), asked + wave, max(wave, 3 * WAVE_CHUNKS)
 
 
+def held_nearer(
+    stack: TierStack, runs: Sequence[Sequence[bytes]], others: Sequence[bytes]
+) -> tuple[list[int], list[bool]] | None:
+    """Answers as `holds_until_gap` does, if the tiers before object storage have all the runs.
+
+    `others` that only object storage has then count as absent, so that a hit does not wait for it.
+    """
+    depths = (depth for depth, each in enumerate(stack.tiers) if isinstance(each.tier, S3Tier))
+    if (depth := next(depths, 0)) and all(runs):
+        held = stack.holds([*others, *chain.from_iterable(runs)], depth)
+        if all(held[len(others) :]):
+            return [len(run) for run in runs], held[: len(others)]
+    return None
+
+
 def count_leading(stack: TierStack, keys: Sequence[bytes]) -> int:
     """Returns how many keys are held before the first that is not."""
     (count,), _ = holds_until_gap(stack, [keys])

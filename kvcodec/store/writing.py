@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.threads import in_order
 from kvcodec.store.entry import Entry
 from kvcodec.store.guard import GuardedTier
 from kvcodec.store.placing import place
@@ -25,10 +26,12 @@ from kvcodec.store.stack import Fetched, TierStack
 from kvcodec.store.statistics import log
 from kvcodec.store.tiers.memory import MemoryTier
 from kvcodec.store.tiers.protocol import PrefixUse, Tier, unpooled
+from kvcodec.store.tiers.s3 import S3Tier
 
 _KEY_BYTES = 256  # A queued key is charged this much, for its Python objects.
 _MAX_JOBS = 4096  # A tier with so many gets no more notes of keys.
 _MAX_BACKLOG_BYTES = 256 << 20
+_REFRESH_THREADS = 8  # for object storage; each holds an entry that no queue counts
 _MAX_SPARE_BYTES = 1 << 30
 _HEAD_START_SECONDS = 0.002  # Pinning would hold up the put that has asked for it, as it returns.
 
@@ -259,23 +262,32 @@ class TierWriter:
             verified: the nearest tier with a sound copy, beyond which the copies are to be checked.
         """
 
-        def refresh(target: GuardedTier, nearer: Sequence[GuardedTier]) -> None:
+        def refresh(target: GuardedTier, nearer: Sequence[GuardedTier], keys: list[bytes]) -> None:
+            def check(key: bytes) -> None:
+                self.stack.read([key], [target], repairing=True)
+
+            def copy(key: bytes) -> None:
+                if target.tier not in use.refused:
+                    if found := self.stack.read([key], nearer).get(key):
+                        self._write(target, key, found.entry, use)
+
+            threads = _REFRESH_THREADS if isinstance(target.tier, S3Tier) else 1
             if target.tier.remote:
                 target.call(partial(target.tier.touch, use), writing=True)
-            for key in held:
-                if verified.get(key) in nearer:
-                    self.stack.read([key], [target], repairing=True)
-            answers = target.call(partial(target.tier.holds, held)) if nearer else None
-            for key, there in zip(held, answers or (), strict=False):
-                if not there and target.tier not in use.refused:
-                    if copy := self.stack.read([key], nearer).get(key):
-                        self._write(target, key, copy.entry, use)
+            list(in_order(check, [key for key in keys if verified.get(key) in nearer], threads))
+            answers = target.call(partial(target.tier.holds, keys)) if nearer else None
+            lacking = [key for key, there in zip(keys, answers or (), strict=False) if not there]
+            list(in_order(copy, lacking, threads))
 
         for depth, each in enumerate(self.stack.tiers):
+            keys = held
             if not each.tier.remote:
                 each.tier.touch(use)
-            if held and (depth or each.tier.remote):
-                job = partial(refresh, each, nearer=self.stack.tiers[:depth])
+            elif isinstance(each.tier, S3Tier):  # It keeps no recency, and requests are paid for.
+                due = each.tier.due_for_refresh(held) if depth else set()
+                keys = [key for key in held if depth and (key in due or key in verified)]
+            if keys and (depth or each.tier.remote):
+                job = partial(refresh, each, self.stack.tiers[:depth], keys)
                 if not each.queue.submit(Job(job, _KEY_BYTES * len(use.keys))):
                     self._count(each.tier.name, dropped_entries=1)
 

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -186,6 +187,34 @@ def test_tails_windows_and_states_hit_beyond_the_first_wave(bucket, model):
     with opened(bucket.url, chunk_tokens=4, lossless=True) as store:
         assert store.lookup(ids + [7] * 200) == 143
         assert_continues(store.get(ids + [7] * 200), ids, 143, **model)
+
+
+@pytest.mark.parametrize("tail", [False, True])
+def test_a_long_prompt_that_misses_early_takes_few_requests(bucket, tail):
+    ids = list(range(4000))
+    with opened(bucket.url, chunk_tokens=4) as store:
+        store.put(ids[:8], grouped(ids[:8], (None,) * 3), tail=tail)
+    with opened(bucket.watched_url, chunk_tokens=4) as store:
+        assert store.lookup(ids) == 8
+    assert len(bucket.gateway.requests) <= (131 if tail else 66)  # for 1,000 chunks
+
+
+def test_hits_in_a_nearer_tier_seldom_ask_the_bucket_and_refill_it(bucket, small, monkeypatch):
+    with opened(["memory://", bucket.watched_url]) as store:
+
+        def requests_of_a_hit():
+            store.flush()
+            bucket.gateway.requests.clear()
+            assert store.get(IDS).tokens == 256
+            store.flush()
+            return len(bucket.gateway.requests)
+
+        store.put(IDS, small)
+        assert [requests_of_a_hit() for _ in range(3)] == [8, 0, 0]
+        bucket.client.delete(list(stored := bucket.objects()))
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 61)
+        monkeypatch.setattr(s3, "time", later)
+        assert requests_of_a_hit() == 16 and bucket.objects() == stored
 
 
 def test_undeclared_windows_hit_within_a_wave_of_the_prompts_end(bucket):

@@ -285,7 +285,7 @@ def test_statistics(url, small):
     [
         ({"url": "/tmp/cache"}, "file:///dir"),
         ({"url": []}, "file:///dir"),
-        ({"url": "s3://bucket"}, "'s3' is not known"),
+        ({"url": "gs://bucket"}, "'gs' is not known"),
         ({"url": "file://cache"}, "absolute path"),
         ({"url": "memory://?size=1"}, "only the option max_bytes"),
         ({"url": (ROOT / "README.md").as_uri()}, "cannot keep a store"),

@@ -30,6 +30,7 @@ _ENTRY_NAME = re.compile(r"entries/([0-9a-f]{64})\.kvs")
 _PROFILE_NAME = re.compile(rf"profiles/({HASH_PATTERN})\.profile")
 _PROFILE_PARTS_AT_ONCE = 16
 _PERMISSION_SECONDS = 60  # For this long, it is taken as known whether writes are allowed.
+_REFRESH_SECONDS = 60
 
 
 def _names(keys: Sequence[bytes]) -> list[str]:
@@ -55,6 +56,7 @@ class S3Tier(SharedTier):
         self.name, self._bucket = location.name, Bucket(location, timeout)
         self.largest_found = 0
         self._may_write, self._permission_expires = False, -math.inf  # by the monotonic clock
+        self._refreshed, self._refreshed_until = set[bytes](), -math.inf
 
     def holds(self, keys: Sequence[bytes]) -> list[bool]:
         sizes = self._bucket.sizes(_names(keys))
@@ -99,6 +101,14 @@ class S3Tier(SharedTier):
 
     def touch(self, use: PrefixUse) -> None:
         """Does nothing, since only writing an object again would change its time."""
+
+    def due_for_refresh(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Picks those of a nearer tier's hits to look for here: each key about once a minute."""
+        if (now := time.monotonic()) >= self._refreshed_until:
+            self._refreshed, self._refreshed_until = set(), now + _REFRESH_SECONDS
+        due = set(keys) - self._refreshed
+        self._refreshed |= due
+        return due
 
     def remove(self, keys: Sequence[bytes]) -> None:
         self._bucket.remove(_names(keys))
