@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.threads import in_order, thread_count
+from kvcodec.store.tiers.memory import MemoryTier
 from kvcodec.store.tiers.protocol import Tier
 from kvcodec.store.tiers.s3 import S3Tier
 
@@ -13,6 +14,7 @@ T = TypeVar("T")
 # An entry of this size takes longer to move than Python takes to ask for it, so threads help.
 LARGE_ENTRY_BYTES = 1 << 20
 _MIN_READERS, _MAX_READERS = 4, 8  # threads for each load; even one core waits for a server
+_BUCKET_READERS = 2  # A bucket has threads of its own, and a second batch keeps those busy.
 _READ_AHEAD_BYTES = 384 << 20  # With entries over a sixteenth of this, there are fewer threads.
 _READ_BYTES, _MAX_READ_KEYS = 4 << 20, 64  # Smaller entries are read together, up to these.
 _MIN_CHUNK_BYTES = 16 << 10  # A smaller object may be a mark or a description, and no chunk.
@@ -27,6 +29,8 @@ class ReadAhead:
 
     def __init__(self, tiers: Sequence[Tier]) -> None:
         self._buckets, self.chunk_bytes = [tier for tier in tiers if isinstance(tier, S3Tier)], 0
+        has_others = not all(isinstance(tier, S3Tier | MemoryTier) for tier in tiers)
+        self._readers_with_buckets = _MAX_READERS if has_others else _BUCKET_READERS
 
     def results(
         self, keys: list[bytes], read: Callable[[list[bytes]], list[T]]
@@ -69,7 +73,7 @@ class ReadAhead:
         Larger batches keep it busy without more threads, which would slow a nearer tier's hits.
         """
         in_flight = self._in_flight(size, entries)
-        count = max(count, ceil_div(in_flight, _MAX_READERS))
+        count = max(count, ceil_div(in_flight, self._readers_with_buckets))
         return count, ceil_div(in_flight, count)
 
 

@@ -159,13 +159,11 @@ class TierStack:
                 try:
                     if isinstance(data, OSError | MemoryError):
                         self._note_unreadable(key, each, data, repairing=repairing)
-                    elif isinstance(data, Entry):
-                        found[key] = Fetched(key, data, each)
                     elif data is not None:
-                        self.learn_from(entry := Entry.checked(key, data))
+                        entry = data if isinstance(data, Entry) else Entry.checked(key, data)
                         found[key] = Fetched(key, entry, each)
-                        if key not in self.trusted:  # Repeated hits would crowd out the others.
-                            self.stored.add([key])
+                        if not is_memory:
+                            self._note_read(key, entry)
                 except UnknownFormatError as error:
                     found[key] = None
                     self.counters.add(each.tier.name, unknown_entries=1)
@@ -182,6 +180,11 @@ class TierStack:
     def _allocate(self, size: int) -> Bytes:
         """A read evicts nothing. If the pool is full, it takes memory that is freed after use."""
         return unpooled(size) if (buffer := self.pool.allocate(size)) is None else buffer
+
+    def _note_read(self, key: bytes, entry: Entry) -> None:
+        self.learn_from(entry)
+        if key not in self.trusted:  # Repeated hits would crowd the others out of the history.
+            self.stored.add([key])
 
     def learn_from(self, entry: Entry) -> None:
         """Notes the size and the header of a chunk that was read or made.

@@ -146,6 +146,13 @@ def test_a_slow_link_works(seaweed, bucket):
         assert write(tier, 2 * MIB) and tier.read([KEY]) == [b"\1" * (2 * MIB)]
 
 
+def test_a_slow_link_costs_only_one_download_twice(seaweed, bucket):
+    bucket.client.put(NAME, bytes(3 * MIB))
+    with paced(bucket.gateway, bucket, replies=1 << 16) as tier:
+        for requests in (2, 3):
+            assert tier.read([KEY]) == [bytes(3 * MIB)] and len(bucket.gateway.requests) == requests
+
+
 @pytest.mark.parametrize(
     ("pace", "call"),
     [

@@ -36,7 +36,8 @@ class Place:
         """Maps each entry's key to its bytes."""
         with contextlib.closing(open_for_upkeep(self.url)) as tier:
             keys = [each.key for each in tier.listing()]
-            return dict(zip(keys, map(bytes, tier.read(keys)), strict=True))
+            read = (getattr(each, "data", each) for each in tier.read(keys))
+            return dict(zip(keys, map(bytes, read), strict=True))
 
 
 @pytest.fixture

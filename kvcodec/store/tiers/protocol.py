@@ -11,8 +11,8 @@ from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import Entry
 
 T = TypeVar("T")
-# What a tier gives for a key: an entry that it kept, bytes that are still to be checked, an error
-# that concerns this entry alone, or None if there is no such entry.
+# What a tier gives for a key: an entry that it kept or has checked, bytes that are still to be
+# checked, an error that concerns this entry alone, or None if there is no such entry.
 ReadResult: TypeAlias = Entry | memoryview | bytes | OSError | MemoryError | None
 Allocate: TypeAlias = Callable[[int], Bytes]  # gives a buffer of that size, to read an entry into
 # A profile's copy moves in parts of this size. With a server's own header, one still fits 1 MiB.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from urllib.parse import SplitResult
 
+from kvcodec.errors import KVCodecError
 from kvcodec.profile.file import HASH_PATTERN
 from kvcodec.runtime.arrays import Bytes
 from kvcodec.store.entry import HEADER_BYTES, MAX_BYTES, Entry
@@ -69,7 +70,14 @@ class S3Tier(SharedTier):
                 return allocate(size)
             return unpooled(min(size, HEADER_BYTES))  # A header tells a later version from damage.
 
-        return self._bucket.read(_names(keys), buffer_for)
+        def checked(name: str, data: memoryview) -> Entry | memoryview:
+            try:
+                return Entry.checked(key_of[name], data)
+            except KVCodecError:  # The caller finds the same fault, and deals with it.
+                return data
+
+        key_of = dict(zip(names := _names(keys), keys, strict=True))
+        return self._bucket.read(names, buffer_for, checked)
 
     def headers(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return self._bucket.read_ranges([(name, range(HEADER_BYTES)) for name in _names(keys)])

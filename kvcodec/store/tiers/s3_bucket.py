@@ -1,11 +1,13 @@
 """The objects under one prefix of a bucket, through obstore. It knows nothing of entries."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,14 +28,37 @@ _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
 _RETRIES, _FIRST_PAUSE, _MAX_PAUSE = 2, timedelta(milliseconds=10), timedelta(milliseconds=50)
 _MAX_REQUEST_TIME = timedelta(hours=1)  # It only ends a thread whose request was given up.
 _MIN_STEP_BYTES = 64 << 10  # Smaller steps of a download would keep Python busy.
+_MAX_WHOLE_BYTES = 64 << 20  # obstore holds a copy of an object that it reads whole.
+_BRIEF_TIMEOUTS = 1.25  # A brief request ends just after its caller would have given up on it.
+_STREAMING_SECONDS = 300  # A link that was too slow for a whole object is taken to stay so.
 _PAGE_OBJECTS, _PAGE_BYTES = 1000, 512 << 10  # a full page of a listing, and its XML
 _DELETED_AT_ONCE = 100  # S3 takes 1,000 in a request, but needs seconds for them.
 # 10,000 parts, which is S3's limit, hold 80 GiB.
 _UPLOAD_PART_BYTES, _UPLOAD_PARTS_AT_ONCE = 8 << 20, 4
+_CUT_SHORT = "the server's reply was cut short"  # It is no damage, since the object may be sound.
 _PROBE = "probe"  # an object that never exists
 
 
-def _client(location: Location, timeout: float, *, for_uploads: bool) -> "S3Store":
+class _Clients(NamedTuple):
+    """obstore's time limits belong to a client, so each kind of request has its own."""
+
+    brief: "S3Store"  # for requests that must end within about a timeout
+    streaming: "S3Store"  # for those that need only make progress
+    writing: "S3Store"
+
+    @staticmethod
+    def of(location: Location, timeout: float) -> "_Clients":
+        limit = timedelta(seconds=timeout)
+        longest = max(_MAX_REQUEST_TIME, limit)
+        return _Clients(
+            brief=_client(location, limit, {"timeout": limit * _BRIEF_TIMEOUTS}),
+            streaming=_client(location, limit, {"timeout": longest, "read_timeout": limit}),
+            # obstore would count all of an upload's time as one read.
+            writing=_client(location, limit, {"timeout": longest}),
+        )
+
+
+def _client(location: Location, limit: timedelta, time_limits: "ClientConfig") -> "S3Store":
     try:
         from obstore.store import S3Store
     except ImportError:
@@ -44,14 +69,11 @@ def _client(location: Location, timeout: float, *, for_uploads: bool) -> "S3Stor
     ambient = (checked_endpoint(name, os.environ[name]) for name in variables)
     if endpoint := location.endpoint or next(ambient, ""):
         config["aws_endpoint_url_s3"] = endpoint  # This one overrides all the variables.
-    limit = timedelta(seconds=timeout)
     options: ClientConfig = {
         "allow_http": endpoint.startswith("http://"),
         "connect_timeout": limit,
-        "timeout": max(_MAX_REQUEST_TIME, limit),
+        **time_limits,
     }
-    if not for_uploads:  # obstore would count all of an upload's time as one read.
-        options["read_timeout"] = limit
     retries: RetryConfig = {
         "max_retries": _RETRIES,
         "retry_timeout": limit / 2,
@@ -79,7 +101,8 @@ class Bucket:
                 "s3:// cannot be used in a process that was forked after its parent used it; "
                 "start processes with the spawn method, or fork before the first use"
             )
-        self._clients = [_client(location, timeout, for_uploads=each) for each in (False, True)]
+        self._open_clients: _Clients | None = _Clients.of(location, timeout)
+        self._timeout, self._streams_until = timeout, -math.inf  # by the monotonic clock
         self._downloads, self._uploads = Requests(timeout), Requests(timeout)
 
     @property
@@ -88,15 +111,8 @@ class Bucket:
         return self._downloads.is_failing
 
     @property
-    def _reader(self) -> "S3Store":
-        return self._opened()[0]
-
-    @property
-    def _writer(self) -> "S3Store":
-        return self._opened()[1]
-
-    def _opened(self) -> list["S3Store"]:
-        if not (clients := self._clients):
+    def _clients(self) -> _Clients:
+        if not (clients := self._open_clients):
             raise OSError("it is closed")
         Bucket._pid_with_threads = os.getpid()
         return clients
@@ -121,7 +137,7 @@ class Bucket:
 
         def size(name: str, expect: Expect) -> int:
             if name != names[0]:
-                return redacted(partial(self._reader.head, name))["size"]
+                return redacted(partial(self._clients.brief.head, name))["size"]
             # Unlike HEAD, a GET is told why it fails, and whether the bucket is there at all.
             if (reply := self._get_range(name, range(1))) is None:
                 return 0
@@ -133,7 +149,9 @@ class Bucket:
     def _get_range(self, name: str, span: range) -> "GetResult | None":
         """Returns None if the object ends before the span."""
         try:
-            get = partial(self._reader.get, name, options={"range": (span.start, span.stop)})
+            get = partial(
+                self._clients.streaming.get, name, options={"range": (span.start, span.stop)}
+            )
             return redacted(get)
         except RequestError as error:
             if error.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
@@ -153,17 +171,44 @@ class Bucket:
         return self._download(read, spans)
 
     def read(
-        self, names: Sequence[str], buffer_for: Allocate
-    ) -> list[memoryview | MemoryError | None]:
-        """Fills a buffer from the start of each object. `buffer_for` is told the object's size."""
+        self,
+        names: Sequence[str],
+        buffer_for: Allocate,
+        finish: Callable[[str, memoryview], Result],
+    ) -> list[Result | MemoryError | None]:
+        """Fills a buffer from the start of each object. `buffer_for` is told the object's size.
 
-        def read(name: str, expect: Expect) -> memoryview | MemoryError:
-            reply = redacted(partial(self._reader.get, name))
+        The thread that has filled one then calls `finish`, while other downloads go on.
+
+        obstore streams while it holds the GIL, which limits a process to about 2 GB/s. Reading an
+        object whole does not, but shows no progress, and so suits only a fast link.
+        """
+
+        def receive(name: str, expect: Expect, *, whole: bool) -> Result | MemoryError:
+            client = self._clients.brief if whole else self._clients.streaming
+            reply = redacted(partial(client.get, name))
             try:
-                buffer = buffer_for(reply.meta["size"])
+                buffer = buffer_for(size := reply.meta["size"])
             except MemoryError as error:
                 return error.with_traceback(None)
-            return self._receive(reply, buffer, expect)
+            if not whole or len(buffer) != size or size > _MAX_WHOLE_BYTES:
+                return finish(name, self._receive(reply, buffer, expect))
+            expect(size)
+            if len(data := redacted(reply.bytes)) != size:
+                raise OSError(_CUT_SHORT)
+            buffer[:] = np.frombuffer(data, np.uint8)
+            return finish(name, buffer.data)
+
+        def read(name: str, expect: Expect) -> Result | MemoryError:
+            if (started := time.monotonic()) >= self._streams_until:
+                try:
+                    return receive(name, expect, whole=True)
+                except RequestError:
+                    if time.monotonic() - started < self._timeout:
+                        raise
+                self._streams_until = time.monotonic() + _STREAMING_SECONDS
+                expect(0)
+            return receive(name, expect, whole=False)
 
         return self._download(read, names)
 
@@ -173,7 +218,7 @@ class Bucket:
         while done < len(buffer):
             expect(min(step, len(buffer) - done))
             if not (part := redacted(receive)):
-                raise OSError("the server's reply was cut short")  # The object may be sound.
+                raise OSError(_CUT_SHORT)
             count = min(len(part), len(buffer) - done)
             buffer[done : done + count] = np.frombuffer(part, np.uint8, count)
             done += count
@@ -181,7 +226,7 @@ class Bucket:
 
     def listing(self, folder: str) -> Iterator["ObjectMeta"]:
         """Yields the objects under a folder, and holds one page of them at a time."""
-        pages = self._reader.list(folder, chunk_size=_PAGE_OBJECTS)
+        pages = self._clients.streaming.list(folder, chunk_size=_PAGE_OBJECTS)
 
         def next_page(_: None, expect: Expect) -> Sequence["ObjectMeta"]:
             expect(_PAGE_BYTES)
@@ -198,7 +243,7 @@ class Bucket:
         """Asks to replace an object that does not exist, which only a writer is told."""
 
         def replace(name: str, expect: Expect) -> None:
-            redacted(partial(self._writer.put, name, b"", mode={"e_tag": '"0"'}))
+            redacted(partial(self._clients.writing.put, name, b"", mode={"e_tag": '"0"'}))
 
         try:
             self._upload(replace, [_PROBE])
@@ -212,7 +257,7 @@ class Bucket:
         def create(name: str, expect: Expect) -> None:
             expect(len(data))
             try:
-                redacted(partial(self._writer.put, name, data, mode="create"))
+                redacted(partial(self._clients.writing.put, name, data, mode="create"))
             except RequestError as error:
                 if error.status not in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT):
                     raise
@@ -233,7 +278,9 @@ class Bucket:
                 raise
 
         def write(name: str, expect: Expect) -> None:
-            put = partial(self._writer.put, name, watched(expect), chunk_size=_UPLOAD_PART_BYTES)
+            put = partial(
+                self._clients.writing.put, name, watched(expect), chunk_size=_UPLOAD_PART_BYTES
+            )
             redacted(partial(put, max_concurrency=_UPLOAD_PARTS_AT_ONCE))
 
         try:
@@ -244,11 +291,11 @@ class Bucket:
     def remove(self, names: Sequence[str]) -> None:
         def remove(batch: list[str], expect: Expect) -> None:
             expect(len(batch) * PROGRESS_BYTES // 10)  # That allows a timeout for ten objects.
-            redacted(partial(self._writer.delete, batch))
+            redacted(partial(self._clients.writing.delete, batch))
 
         self._upload(remove, list(batches(names, _DELETED_AT_ONCE)))
 
     def close(self) -> None:
-        self._clients = []
+        self._open_clients = None
         self._downloads.close()
         self._uploads.close()
