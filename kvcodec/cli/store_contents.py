@@ -33,7 +33,7 @@ def list_contents(
     setting: store_flags.Settings = None,
     profile: store_flags.Profiles = None,
     salt: store_flags.Salts = None,
-    salt_file: store_flags.SaltFile = None,
+    salt_file: store_flags.SaltFiles = None,
     unlabelled: store_flags.Unlabelled = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -92,7 +92,7 @@ def remove(
     setting: store_flags.Settings = None,
     profile: store_flags.Profiles = None,
     salt: store_flags.Salts = None,
-    salt_file: store_flags.SaltFile = None,
+    salt_file: store_flags.SaltFiles = None,
     unlabelled: store_flags.Unlabelled = False,
     dry_run: store_flags.DryRun = False,
     as_json: flags.Json = False,
@@ -107,15 +107,20 @@ def remove(
             "say what to remove, with --model, --setting, --profile, --salt or --unlabelled"
         )
     with opened(url) as tier:
-        removed, kept, undecided = catalogue.remove(tier, chosen, dry_run=dry_run)
+        removed, kept, undecided, found = catalogue.remove(tier, chosen, dry_run=dry_run)
+    unmatched = [index + 1 for index in range(len(chosen.salts)) if index not in found]
     if as_json:
         sizes = {"removed": _sizes(removed.entries, removed.size)}
         sizes["kept"] = _sizes(kept.entries, kept.size)
         left = {reason: undecided[reason] for reason in _WHY_UNDECIDED}
-        say_json({"store": tier.name, "dry_run": dry_run, **sizes, "undecided": left})
+        doubts = {"undecided": left, "unmatched_salts": unmatched}
+        say_json({"store": tier.name, "dry_run": dry_run, **sizes, **doubts})
     else:
         verb, size = "would remove" if dry_run else "removed", byte_size(removed.size)
         say(f"{verb} {entries(removed.entries)} ({size}), leaving {byte_size(kept.size)}")
+    if unmatched:  # They are named by their places, since a salt may be a secret.
+        places = ", ".join(map(str, unmatched))
+        say(f"kvcodec: no entry matched salt {places} of {len(chosen.salts)}", to_stderr=True)
     for reason, count in undecided.items():
         why = _WHY_UNDECIDED[reason]
         say(f"kvcodec: more of it may be in {entries(count)} {why}", to_stderr=True)
@@ -134,7 +139,7 @@ def copy(
     setting: store_flags.Settings = None,
     profile: store_flags.Profiles = None,
     salt: store_flags.Salts = None,
-    salt_file: store_flags.SaltFile = None,
+    salt_file: store_flags.SaltFiles = None,
     unlabelled: store_flags.Unlabelled = False,
     read_back: Annotated[bool, typer.Option(help="Read and check the entries in TO.")] = True,
     dry_run: store_flags.DryRun = False,
@@ -156,7 +161,9 @@ def copy(
         names = {"from": source.name, "to": target.name, "dry_run": dry_run}
         say_json({**names, **counts, "profiles": tally.profiles})
     else:
-        say(*_copy_in_words(tally, "would copy" if dry_run else "copied"))
+        say(*_copy_in_words(tally, target.name, "would copy" if dry_run else "copied"))
+    for digest in sorted(tally.needed_profiles - tally.profiles.keys()):
+        say(f"kvcodec: FROM has no copy of profile {digest}, so ship its file", to_stderr=True)
     if failures := list(_copy_failures(tally, target.name)):
         raise KVCodecError("; ".join(failures))
 
@@ -173,9 +180,11 @@ def _log() -> Progress:
     return progress
 
 
-def _copy_in_words(tally: Tally, verb: str) -> Iterator[str]:
+def _copy_in_words(tally: Tally, target: str, verb: str) -> Iterator[str]:
     count, size = tally.entries, byte_size(tally.size["copied"])
-    yield f"{verb} {entries(count['copied'])} ({size}); {count['present']:,} there already"
+    yield f"{verb} {entries(count['copied'])} ({size}) to {target}"
+    if count["present"]:
+        yield f"it had {entries(count['present'])} already"
     if count["gone"]:
         yield f"{entries(count['gone'])} left the source meanwhile"
     yield from (f"{verb} profile {h}" for h, how in tally.profiles.items() if how == "copied")
@@ -186,5 +195,7 @@ def _copy_failures(tally: Tally, target: str) -> Iterator[str]:
         yield f"{entries(tally.entries['failed'])} could not be copied"
     if tally.entries["lost"]:
         yield f"{target} has evicted {entries(tally.entries['lost'])} again; give it more room"
+    if "lost" in tally.profiles.values():
+        yield f"{target} has evicted a profile again; give it more room"
     if "failed" in tally.profiles.values():
         yield "a profile could not be copied"

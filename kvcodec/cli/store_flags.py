@@ -12,6 +12,7 @@ import typer
 
 from kvcodec.cli.phrases import counted
 from kvcodec.errors import KVCodecError, brief
+from kvcodec.evaluation.texts import read_text
 from kvcodec.profile import info as profile_info
 from kvcodec.profile.file import HASH_PATTERN
 from kvcodec.store.catalogue import Filter
@@ -40,9 +41,9 @@ Salts = Annotated[
     list[str] | None,
     typer.Option("--salt", metavar="SALT", help="Those of a salt: text, or JSON for any other."),
 ]
-SaltFile = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Like --salt for each line, which others then cannot see."),
+SaltFiles = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Like --salt for each line, unseen by other users."),
 ]
 Unlabelled = Annotated[
     bool, typer.Option("--unlabelled", help="Also those whose label is missing or damaged.")
@@ -69,14 +70,13 @@ def entry_filter(
     settings: Settings,
     profiles: Profiles,
     salts: Salts,
-    salt_file: SaltFile,
+    salt_files: SaltFiles,
     unlabelled: bool,
 ) -> Filter:
     models, settings, profiles, salts = models or [], settings or [], profiles or [], salts or []
-    if salt_file:
-        lines = list(filter(None, map(os.fsdecode, salt_file.read_bytes().splitlines())))
-        if not lines:
-            raise KVCodecError(f"{salt_file} has no salt")
+    for path in salt_files or ():
+        if not (lines := [line for line in read_text(path).split("\n") if line.strip()]):
+            raise KVCodecError(f"{path} has no salt")
         salts = salts + lines
     if "" in models + settings + profiles + salts:  # An unset shell variable gives that.
         raise typer.BadParameter("a model, setting, profile or salt cannot be empty")
@@ -84,7 +84,7 @@ def entry_filter(
         models=models,
         settings=settings,
         profiles=list(map(_profile_hash, profiles)),
-        salts=[salt for text in salts for salt in _salts_written(text)],
+        salts=list(map(_salts_written, salts)),
         unlabelled=unlabelled,
     )
 
@@ -104,7 +104,7 @@ def _salts_written(text: str) -> list[object]:
 
     `null` is only text, since a script may print it by mistake, and no salt at all is no tenant.
     """
-    salts: list[object] = [text, os.fsencode(text)]
+    salts: list[object] = [text, text.strip(), os.fsencode(text), os.fsencode(text.strip())]
     with contextlib.suppress(ValueError, RecursionError):
         if (value := json.loads(text)) is not None:
             salts.append(value)

@@ -134,6 +134,7 @@ def prune(
             going |= {copy.hash for copy in upkeep.unused(copies, staying)}
         if not dry_run:
             upkeep.remove(tier, removed)
+            tier.remove_leftovers()
             for digest in going:
                 tier.profiles.remove(digest)
     freed = sum(each.size for each in removed)

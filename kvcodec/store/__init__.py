@@ -1,9 +1,10 @@
-"""Stores of compressed prompt prefixes, in memory, in a directory or on a server.
+"""Stores of compressed prompt prefixes, in memory, a directory, a server or a bucket.
 
 `ChunkStore` saves, finds and loads chunks by their hashes, and `PrefixStore` names them by token
 ids instead. Beneath them, `keys` names the entries, `saving` and `loading` turn caches into entries
 and back, and `windows` does both for sliding windows. `stack` reads entries from the `tiers`, and
-`writing` hands entries to them. `background` runs `put_async`, and `upkeep` serves the
+`writing` hands entries to them. `background` runs `put_async`, `explaining` tells why a
+prompt misses, and `monitor` takes the metrics. `catalogue`, `copying` and `upkeep` serve the
 `kvcodec store` command. `profile_keeper` leaves a copy of the profile beside the entries, and
 `stored_profiles` reads such copies back.
 """

@@ -46,19 +46,20 @@ class Filter:
         models: names or ids.
         settings: each is some of the options that `Method.options` names, with commas between.
         profiles: hashes, or None for entries without a profile.
+        salts: for each, the values that it may have had in a store's calls.
         unlabelled: whether it also picks those whose label is missing or damaged.
     """
 
     models: list[str] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)
     profiles: list[str | None] = field(default_factory=list)
-    salts: list[object] = field(default_factory=list)
+    salts: list[list[object]] = field(default_factory=list)
     unlabelled: bool = False
 
     def __post_init__(self) -> None:
         self._models = set(map(stored_name, self.models))
-        self._settings = [_words(each) for each in self.settings]
-        self._tenants = set(map(tenant_hash, self.salts))
+        self._settings = [_options_in(each) for each in self.settings]
+        self._tenants = {(tenant_hash(v), n) for n, values in enumerate(self.salts) for v in values}
 
     @property
     def reads_labels(self) -> bool:
@@ -73,18 +74,33 @@ class Filter:
             return True
         if isinstance(item.label, str):
             return self.unlabelled and item.label in ("unlabelled", "damaged")
-        (model, method, tag), key = item.label, item.listed.key
+        model, method, _ = item.label
         return (
             self.reads_labels
             and (not self.models or not self._models.isdisjoint(model))
             and (not self.profiles or method.profile in self.profiles)
-            and (not self.settings or any(s <= _words(method.options) for s in self._settings))
-            and (not self.salts or any(salt_tag(key, each) == tag for each in self._tenants))
+            and (not self.settings or any(s <= _options_in(method.options) for s in self._settings))
+            and (not self.salts or bool(self.salts_of(item)))
         )
 
+    def salts_of(self, item: Item) -> list[int]:
+        """Returns where in `salts` the entry's own is."""
+        if isinstance(item.label, str):
+            return []
+        key, tag = item.listed.key, item.label.salt_tag
+        return [index for tenant, index in self._tenants if salt_tag(key, tenant) == tag]
 
-def _words(options: str) -> set[str]:
-    return {word.strip() for word in options.split(",")}
+
+def _options_in(text: str) -> set[tuple[str, str | float]]:
+    """Parses text such as "bits=4, mix". A number may be written in any way."""
+    options: set[tuple[str, str | float]] = set()
+    for word in text.split(","):
+        name, _, value = map(str.strip, word.partition("="))
+        try:
+            options.add((name, float(value)))
+        except ValueError:
+            options.add((name, value))
+    return options
 
 
 def pages(tier: SharedTier) -> Iterator[list[Item]]:
@@ -125,19 +141,22 @@ class Removal(NamedTuple):
 
     Attributes:
         undecided: counts the staying entries that may belong to the removed, but have no label.
+        salts_found: the indices of the filter's salts that some removed entry had.
     """
 
     removed: Totals
     kept: Totals
     undecided: Counter[NoLabel]
+    salts_found: set[int]
 
 
 def remove(tier: SharedTier, chosen: Filter, *, dry_run: bool) -> Removal:
-    removal = Removal(Totals(), Totals(), Counter())
+    removal = Removal(Totals(), Totals(), Counter(), set())
     for page in pages(tier):
         going = []
         for item in page:
             if chosen.picks(item):
+                removal.salts_found.update(chosen.salts_of(item))
                 going.append(item.listed)
                 removal.removed.add(item.listed)
                 continue
@@ -146,4 +165,6 @@ def remove(tier: SharedTier, chosen: Filter, *, dry_run: bool) -> Removal:
                 removal.undecided[item.label] += 1
         if not dry_run:
             upkeep.remove(tier, going)
+    if not dry_run:
+        tier.remove_leftovers()  # There may be some even if no entry is left.
     return removal

@@ -152,6 +152,7 @@ class ChunkStore(Generic[K]):
         chunker = Chunker(cache, slots, chain, self.options, self._stack)
         layout = chunker.layout
         groups = Groups.of(cache, layout.tokens, self.chunk_tokens, has_states=self._has_states)
+        self._explainer.groups = groups
         if has_undeclared_windows(cache) and slots is None and not groups.has_states:
             inventory = Windows(self._writer, self.options, chain, self._shard).inventory(chunker)
         elif groups.is_plain and not tail:

@@ -35,6 +35,7 @@ class Tally:
     entries: Counter[Outcome] = field(default_factory=Counter)
     size: Counter[Outcome] = field(default_factory=Counter)
     profiles: dict[str, Outcome] = field(default_factory=dict)
+    needed_profiles: set[str] = field(default_factory=set)  # by the entries that were copied
 
     def add(self, outcome: Outcome, listed: Listed) -> None:
         self.entries[outcome] += 1
@@ -45,6 +46,7 @@ class _Result(NamedTuple):
     listed: Listed
     outcome: Outcome
     cause: Exception | None = None
+    profile: str | None = None  # the one that a copied entry needs
 
 
 class _Spool:
@@ -92,18 +94,29 @@ class Copying:
             for digest in profiles:  # They go first, since their entries are useless without them.
                 tally.profiles[digest] = self._copy_profile(digest)
             for page in wanted.pages():
-                for listed, outcome, cause in self._copy_page(page):
+                for listed, outcome, cause, profile in self._copy_page(page):
                     tally.add(outcome, listed)
+                    if profile:
+                        tally.needed_profiles.add(profile)
                     if cause:
                         self.report(listed.key.hex(), cause)
                     if outcome in ("copied", "present") and not self.dry_run:
                         arrived.add(listed)
                     progress(tally.size.total(), wanted.size)
+            for digest in self._evicted_profiles(tally):  # To a server, they are now the oldest.
+                tally.profiles[digest] = self._copy_profile(digest)
+            for digest in self._evicted_profiles(tally):
+                tally.profiles[digest] = "lost"
             for page in arrived.pages():
                 for listed, is_held in zip(page, self._target_holds(page), strict=True):
                     if not is_held:
                         tally.add("lost", listed)
         return tally
+
+    def _evicted_profiles(self, tally: Tally) -> list[str]:
+        arrived = [digest for digest, outcome in tally.profiles.items() if outcome != "failed"]
+        with blaming(self.target):
+            return [] if self.dry_run else [h for h in arrived if not self.target.profiles.size(h)]
 
     def _list(self, wanted: _Spool) -> list[str]:
         """Spools the chosen entries, and returns the stored profiles that they may need."""
@@ -173,17 +186,17 @@ class Copying:
         unsound = self._unsound_in_target(held)
         results = [_Result(listed, "present") for listed in held if listed not in unsound]
         lacking = [listed for listed, is_held in batch if not is_held or listed in unsound]
-        written = []
+        written: dict[Listed, str | None] = {}
         for listed, entry in zip(lacking, _read(self.source, lacking), strict=True):
             if isinstance(entry, Entry):
                 self._write(listed.key, entry, replace=listed in unsound)
-                written.append(listed)
+                written[listed] = entry.profile
             else:
                 results.append(_Result(listed, "failed" if entry else "gone", entry))
-        unsound = self._unsound_in_target(written)
-        for listed in written:
+        unsound = self._unsound_in_target(list(written))
+        for listed, profile in written.items():
             cause = unsound.get(listed)
-            results.append(_Result(listed, "failed" if cause else "copied", cause))
+            results.append(_Result(listed, "failed" if cause else "copied", cause, profile))
         return results
 
     def _unsound_in_target(self, listed: list[Listed]) -> dict[Listed, Exception]:

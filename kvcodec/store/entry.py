@@ -83,6 +83,12 @@ class Entry:
         self.seal()
         return EntryHeader.parse(self.data.data)
 
+    @property
+    def profile(self) -> str | None:
+        """The hash of the profile without which it cannot be decoded."""
+        transform = self.container.header.transform if self.container else None
+        return transform.hash if transform else None
+
     @staticmethod
     def made(key: bytes, buffer: Bytes, tokens: int = 0, raw_bytes: int = 0) -> "Entry":
         """Takes over a buffer with room for the header, and then the .kvc unless it is a mark."""

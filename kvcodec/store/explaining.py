@@ -60,7 +60,11 @@ class Explanation:
 
 
 class Explainer:
-    """Explains the misses of one store object, whose own entries are made by `method`."""
+    """Explains the misses of one store object, whose own entries are made by `method`.
+
+    Attributes:
+        groups: those of the latest cache that was put, which stand in for an evicted description.
+    """
 
     def __init__(
         self, stack: TierStack, namespace: object, shard: bytes, model: Model, method: Method
@@ -70,6 +74,7 @@ class Explainer:
         # Entries without a label can only be found by trying what they most likely have.
         usual = (CodingOptions(), CodingOptions(lossless=True))
         self._methods = {Method.of(options, method.chunk_tokens) for options in usual}
+        self.groups = Groups(windows=(None,), has_states=False, rows=())
         self._has_seen_all, self._next_sample = False, -math.inf
 
     def explain(self, reader: PrefixReader) -> Explanation:
@@ -83,7 +88,7 @@ class Explainer:
         if down := self._unreachable(chain):
             return Explanation("unreachable", hit, f"{down} does not answer, and may have {rest}")
 
-        groups = stored_groups(stack, chain, self._shard) or Groups((None,), False, ())
+        groups = stored_groups(stack, chain, self._shard) or self.groups
         survey = Survey(stack, chain, self._shard, groups, range(chain.chunks))
         keys = list(self._keys_after(hit, chain, survey, groups))
         absent = [key for key, there in zip(keys, stack.holds(keys), strict=True) if not there]
@@ -124,7 +129,10 @@ class Explainer:
             for length, key in chain.keys_by_length(kind, shard, chunk).items()
             if length > hit
         ]
-        yield from self._stack.stored.among([description_key(chain, self._shard), *by_length])
+        yield from self._stack.stored.among(by_length)
+        # All of a salt's prompts share the description, so it counts only if it alone is missing.
+        if survey.reach * chain.chunk_tokens > hit:
+            yield from self._stack.stored.among([description_key(chain, self._shard)])
 
     def _under_another_method(self, reader: PrefixReader, hit: int) -> Explanation | None:
         own, hits = self._method, {}
@@ -144,7 +152,10 @@ class Explainer:
             self._has_seen_all = True
             for each in self._stack.tiers:
                 if isinstance(each.tier, SharedTier):
-                    self._has_seen_all &= bool(each.call(partial(self._sample, each.tier)))
+                    try:
+                        self._has_seen_all &= self._sample(each.tier)
+                    except OSError:  # A tier that cannot be listed is not down for loads.
+                        self._has_seen_all = False
             if not self._has_seen_all:
                 self._next_sample = time.monotonic() + _RESAMPLE_SECONDS
         return sorted(self._methods.copy() - {self._method}, key=str)

@@ -1,6 +1,7 @@
 """Reads back the copies of profiles that stores have left in their tiers, and trusts none."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,12 +20,18 @@ from kvcodec.store.tiers.protocol import MAX_PROFILE_BYTES, SharedTier, Tier
 if TYPE_CHECKING:
     from kvcodec.profile import Profile
 
+_LIKE_A_URL = re.compile(r"^\w+:/|:.*@|\?\w+=")
 _TIMEOUT = 30  # in seconds; generous, since no request is waiting
 
 
 def open_for_upkeep(url: object, *, may_be_new: bool = False) -> Tier:
     """Opens a tier by its URL or its directory's name, and neither creates nor uses it."""
-    place = Path(url) if isinstance(url, str) and "://" not in url else url
+    place = url
+    if isinstance(url, str) and "://" not in url:
+        place = Path(url)
+        if not url or (_LIKE_A_URL.search(url) and not os.path.isdir(url)):  # noqa: PTH112
+            # It is not repeated, since it may hold a password.
+            raise KVCodecError("a store is a directory, or a url such as file:///dir?max_bytes=2TB")
     tier = open_tier(place, None, _TIMEOUT, create=False)
     if isinstance(tier, SharedTier):
         tier.stop_counting_uses()

@@ -123,8 +123,7 @@ def _finding(tier: SharedTier, listed: Listed, *, decode: bool) -> Finding:
         return Finding(listed, Fault.of(entry) if entry else None)
     if decode and (damage := entry.find_damage()):
         return Finding(listed, Fault.of(damage))
-    transform = entry.container.header.transform if entry.container else None
-    return Finding(listed, profile=transform.hash if transform else None)
+    return Finding(listed, profile=entry.profile)
 
 
 def needed_profiles(found: Sequence[Finding]) -> Counter[str]:

@@ -1,5 +1,6 @@
 """The labels of entries, and `kvcodec store list` and `remove`, which go by them."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -8,9 +9,11 @@ import struct
 import threading
 import time
 from datetime import UTC, datetime
+from unittest import mock
 
 import pytest
 import xxhash
+from support import servers
 from support.caches import ROOT, assert_same
 from support.stores import IDS, files, head, opened
 
@@ -104,6 +107,7 @@ def test_flags_of_different_kinds_must_all_match(tmp_path, small, run_json):
     left = [(g["model_id"], g["setting"][:5]) for g in run_json("list", tmp_path)["groups"]]
     assert sorted(left) == [*((each, "error") for each in ids), (ids[2], "lossl")]
     assert not run_json("remove", tmp_path, "--setting", "error=0.0")["removed"]["entries"]
+    assert run_json("list", tmp_path, "--setting", "chunk_tokens=32.0, error=.070")["entries"] == 6
 
 
 def test_remove_by_profile(tmp_path, run_json):
@@ -132,12 +136,66 @@ def test_remove_by_profile(tmp_path, run_json):
     ids=ascii,
 )
 def test_a_salt_of_any_type_can_be_removed(tmp_path, small, run_json, salt, written):
-    (listed := tmp_path / "salts").write_bytes(b"other\r\n\r\n" + os.fsencode(written) + b"\r\n")
     fill(tmp_path, small, tokens=32)
-    for flags in (["--salt", written, "--salt", "null"], ["--salt-file", listed]):
+    fill(tmp_path, small, salt=salt)
+    removal = run_json("remove", tmp_path, "--salt", "null", "--salt", written)
+    assert (removal["removed"]["entries"], removal["unmatched_salts"]) == (2, [1])
+    assert (hit(tmp_path, salt=salt), hit(tmp_path)) == (0, 32)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_salts_from_files(tmp_path, small, run_store, encoding):
+    for salt in ("é", "b", "c", "stays"):
         fill(tmp_path, small, salt=salt)
-        assert run_json("remove", tmp_path, *flags)["removed"]["entries"] == 2
-        assert (hit(tmp_path, salt=salt), hit(tmp_path)) == (0, 32)
+    (first := tmp_path / "first").write_bytes("é\r\n\r\nsecret typo\r\nb \r\n".encode(encoding))
+    (second := tmp_path / "second").write_text("c")
+    printed = run_store("remove", tmp_path, "--salt-file", first, "--salt-file", second)
+    assert "removed 6 entries" in printed and hit(tmp_path, salt="stays") == 64
+    assert "no entry matched salt 2 of 4" in printed and "secret" not in printed
+
+
+def test_a_second_run_deletes_what_a_killed_one_left(tmp_path, small, run_json):
+    fill(tmp_path, small, salt="tenant")
+    for number, path in enumerate(files(tmp_path)):
+        path.rename(tmp_path / f"kvcodec.outgoing.killed.{number}")
+    run_json("remove", tmp_path, "--salt", "tenant", "--dry-run")
+    assert len(list(tmp_path.glob("kvcodec.outgoing.*"))) == 2
+    run_json("remove", tmp_path, "--salt", "tenant")
+    assert not list(tmp_path.glob("kvcodec.outgoing.*"))
+
+
+@pytest.mark.skipif(not servers.PROGRAM, reason=servers.MISSING)
+def test_a_cluster_is_listed_whole_or_not_at_all(tmp_path, small, run_json, run_store, monkeypatch):
+    with servers.cluster(tmp_path) as nodes:
+        url, (first, second, _) = nodes[0].url, nodes
+        fill(url, small, salt="tenant", tokens=256)
+        assert run_json("list", url)["entries"] == 8
+        for node in nodes:
+            node.client.execute_command("ACL SETUSER op on >pw ~kvcodec:* +@read +@write")
+        limited = url.replace("//", "//op:pw@")
+        assert "+cluster|slots" in run_store("remove", limited, "--salt", "tenant", status=1)
+        assert hit(limited, salt="tenant") == 256
+
+        first.cluster("SETSLOT", 0, "MIGRATING", second.cluster("MYID"))
+        assert "moving hash slots" in run_store("list", url, status=1)
+        first.cluster("SETSLOT", 0, "STABLE")
+
+        def resharding(items, size):
+            listed = [next(items)]
+            for node in (second, first, nodes[2]):
+                node.cluster("SETSLOT", 0, "NODE", second.cluster("MYID"))
+            yield [*listed, *items]
+
+        monkeypatch.setattr(catalogue, "batches", resharding)
+        assert "moving hash slots" in run_store("remove", url, "--salt", "tenant", status=1)
+
+
+def test_a_directory_that_cannot_be_entered_is_not_empty(tmp_path, small, run_store, monkeypatch):
+    fill(tmp_path, small)
+    file = mock.Mock(**{"is_dir.return_value": False, "stat.side_effect": PermissionError})
+    file.name = files(tmp_path)[0].name
+    monkeypatch.setattr(os, "scandir", lambda _: contextlib.nullcontext([file]))
+    assert "cannot use" in run_store("remove", tmp_path, "--model", "model", status=1)
 
 
 def test_every_kind_of_entry_goes_with_its_salt(tmp_path, small, run_json):

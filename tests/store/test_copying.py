@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import pytest
 from support.caches import ROOT, assert_same
@@ -137,6 +138,26 @@ def test_only_what_is_chosen_goes_with_its_profile(source, tmp_path, profiled, r
         assert counts(printed) == {"copied": count} and json.loads(printed)["profiles"] == profiles
     flip(source / f"profiles/{profile.hash}.profile")
     assert "a profile could not" in run_store("copy", source, tmp_path / "third", status=1)
+
+
+def test_a_profile_that_the_target_evicts_is_copied_again(
+    tmp_path, profiled, run_store, monkeypatch
+):
+    (profile, cache), source, target = profiled, tmp_path / "source", tmp_path / "new"
+    with opened(source, profile=profile, chunk_tokens=8) as store:
+        store.put(IDS[:16], cache)
+    on_the_nth_write(monkeypatch, 1, lambda _: shutil.rmtree(target / "profiles"))
+    run_store("copy", source, target)
+    assert stored_profile(target).hash == profile.hash
+    shutil.rmtree(source / "profiles")
+    assert f"no copy of profile {profile.hash}" in run_store("copy", source, tmp_path / "third")
+
+
+@pytest.mark.parametrize("slip", ["", "s3:/b/kv", ":SECRET@host:1", "new?max_bytes=2TB"])
+def test_a_mistyped_url_makes_no_directory(source, tmp_path, run_store, monkeypatch, slip):
+    monkeypatch.chdir(tmp_path)
+    assert "SECRET" not in run_store("copy", source, slip, status=1)
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_a_server_that_dies_is_named(source, new_place, run_store, monkeypatch):

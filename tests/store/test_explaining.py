@@ -44,6 +44,16 @@ def test_evicted(url, small):
         assert verdict(store, IDS[:64], salt="c") == ("hit", 64)
 
 
+def test_a_new_prompt_of_a_salt_that_is_all_gone_was_never_stored(tmp_path, small, run_store):
+    with opened(tmp_path) as store:
+        store.put(IDS[:70], head(small, 70), tail=True)
+        store.flush()
+        run_store("prune", tmp_path, "--max-bytes", 0)
+        assert verdict(store, [0] * 70) == ("never stored", 0)
+        assert verdict(store, [0] * 7) == ("too short", 0)
+        assert verdict(store) == ("evicted", 0)
+
+
 def test_removed_by_another_process(place, small, run_store):
     with opened(place.url) as writer, opened(place.url) as reader:
         writer.put(IDS, small)
@@ -145,9 +155,9 @@ def test_no_state_and_an_evicted_one(tmp_path, small):
         store.flush()
         assert verdict(store, IDS[:110]) == ("hit", 100)
         assert verdict(store, IDS[:70] + [0] * 30) == ("no state", 0)
-        for path in files(tmp_path):
+        for path in files(tmp_path):  # The description is the first.
             path.unlink()
-        assert verdict(store, IDS[:110]) == ("evicted", 0)
+            assert verdict(store, IDS[:110]) == ("evicted", 0)
 
 
 def test_by_the_callers_own_hashes(tmp_path, small):

@@ -260,8 +260,6 @@ class DiskTier(SharedTier):
         return before - record.used
 
     def remove(self, keys: Sequence[bytes]) -> None:
-        if time.monotonic() >= self._next_sweep:  # A killed writer may have left the same bytes.
-            self._sweep()
         with self._locked(self._folder_status()) as (record, outgoing):
             for path in map(self._path, keys):
                 with contextlib.suppress(FileNotFoundError):
@@ -297,15 +295,24 @@ class DiskTier(SharedTier):
         self._next_sweep = time.monotonic() + _SWEEP_SECONDS
         self._transit.sweep()
 
+    def remove_leftovers(self) -> None:
+        with contextlib.suppress(OSError):  # The directory is not ours to change.
+            self._ledger.writable_budget()
+            self._sweep()
+
     def listing(self) -> Iterator[Listed]:
         with os.scandir(self._entries) as files:
             for file in files:
                 name = _FILE_NAME.fullmatch(file.name)
                 if name and not file.is_dir(follow_symlinks=False):
-                    with contextlib.suppress(OSError):  # It is gone, or its inode is unreadable.
+                    try:
                         status = file.stat(follow_symlinks=False)
-                        key, size = bytes.fromhex(name[1]), _cost(status.st_size)
-                        yield Listed(used_ns=status.st_mtime_ns, key=key, size=size)
+                    except PermissionError:  # That goes for all files, and is no empty store.
+                        raise
+                    except OSError:  # It is gone, or its inode is unreadable.
+                        continue
+                    key, size = bytes.fromhex(name[1]), _cost(status.st_size)
+                    yield Listed(used_ns=status.st_mtime_ns, key=key, size=size)
 
     def usage(self) -> Usage:
         return self._ledger.usage()

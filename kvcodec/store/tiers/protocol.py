@@ -172,6 +172,10 @@ class SharedTier(Tier, Protocol):
         """Raises a `KVCodecError` if it can tell that no store was ever kept there."""
         return
 
+    def remove_leftovers(self) -> None:
+        """Deletes the bytes of entries that a killed process was adding or removing."""
+        return
+
     def stop_counting_uses(self) -> None:
         """Keeps this object's later reads from changing what is evicted first."""
         return

@@ -194,7 +194,7 @@ class Bucket:
             if not whole or len(buffer) != size or size > _MAX_WHOLE_BYTES:
                 return finish(name, self._receive(reply, buffer, expect))
             expect(size)
-            if len(data := redacted(reply.bytes)) != size:
+            if len(data := memoryview(redacted(reply.bytes))) != size:
                 raise OSError(_CUT_SHORT)
             buffer[:] = np.frombuffer(data, np.uint8)
             return finish(name, buffer.data)

@@ -8,6 +8,7 @@ from binascii import crc_hqx
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple, cast
 
 from kvcodec.store.tiers.protocol import Usage
@@ -31,6 +32,8 @@ _REPLICA_SEARCH_SECONDS = 10  # A cluster of one shard is asked this often for n
 _SCAN_KEYS = 1000  # One SCAN looks at this many keys, which keeps other clients' waits short.
 # If the server's table shrinks during a scan, it repeats some of the keys that it has just given.
 _REMEMBERED_SCANS = 16
+_MOVING_SLOT = re.compile(r"\[[0-9]+-[<>]-")  # how CLUSTER NODES marks one, on both its nodes
+_RESHARDING = "the cluster is moving hash slots, so keys may be missed; try again afterwards"
 _BAD_MAP = "its map of the cluster is not understood"
 _ASKING = Command(("ASKING",))
 # Between these, reads leave a key's time of last use alone. Redis before 7.2 refuses them.
@@ -44,6 +47,10 @@ class _Owners(NamedTuple):
     addresses: list[Address]
     expires: float = math.inf  # when to ask again, by the monotonic clock
     zero_copy: bool = False  # whether the node that was asked sends a GET's reply without a copy
+    in_cluster: bool = False  # whether that node says so, even if it has refused its map
+
+    def has_map_of(self, other: "_Owners") -> bool:
+        return (self.range_ends, self.addresses) == (other.range_ends, other.addresses)
 
     def of(self, key: bytes) -> Address:
         """Finds a key's primary. The key must have no hash tag, which is a part in braces."""
@@ -132,9 +139,13 @@ class Nodes:
         return sorted(set(self._current_owners().addresses))
 
     def scan(self, pattern: bytes) -> Iterator[tuple[Address, list[bytes]]]:
-        """Yields the keys that match a pattern, some at a time, with the primary that has them."""
+        """Yields the keys that match a pattern, some at a time, with the primary that has them.
+
+        It raises if it may have missed some, since hash slots have moved between the primaries.
+        """
+        owners = self._settled_owners()
         recent: deque[set[bytes]] = deque(maxlen=_REMEMBERED_SCANS)
-        for node in self.primaries():
+        for node in sorted(set(owners.addresses)):
             cursor: bytes | None = None
             while cursor != b"0":
                 words = ("SCAN", cursor or b"0", "MATCH", pattern, "COUNT", _SCAN_KEYS)
@@ -147,6 +158,19 @@ class Nodes:
                 names = names.difference(*recent)
                 recent.append(names)
                 yield node, list(names)
+        if owners.in_cluster and not self._settled_owners().has_map_of(owners):
+            raise OSError(_RESHARDING)
+
+    def _settled_owners(self) -> _Owners:
+        """Asks anew for a cluster's owners, and raises unless they have all keys between them."""
+        if not (owners := self._current_owners()).in_cluster:
+            return owners
+        owners = self._ask(owners.addresses[0])
+        if owners.range_ends == [0]:
+            raise OSError("the cluster hides its nodes; allow the user +cluster|slots")
+        if any(_MOVING_SLOT.search(self._node_table(node)) for node in set(owners.addresses)):
+            raise OSError(_RESHARDING)
+        return owners
 
     def usage(self) -> Usage:
         """Adds up the primaries' `used_memory` and `maxmemory`. One that hides them gives None."""
@@ -193,13 +217,14 @@ class Nodes:
         reply, hello = self.send(
             address, [Command(q, max_reply=LIST_REPLY_BYTES) for q in questions]
         )
-        zero_copy = _is_zero_copy(hello)
-        if not isinstance(reply, list) or not reply:  # The server is not part of a cluster.
-            self._owners = owners = _Owners([0], [address], zero_copy=zero_copy)
+        in_cluster = isinstance(hello, list) and (b"mode", b"cluster") in pairwise(hello)
+        owners = _Owners([0], [address], zero_copy=_is_zero_copy(hello), in_cluster=in_cluster)
+        if not isinstance(reply, list) or not reply:  # There is no cluster, or it is hidden.
+            self._owners = owners
             return owners
         ranges = sorted(_slot_range(each, asked=address) for each in reply)
         ends, primaries = [last for last, _ in ranges], [nodes[0] for _, nodes in ranges]
-        owners = _Owners(ends, primaries, zero_copy=zero_copy)
+        owners = owners._replace(range_ends=ends, addresses=primaries)
         known = [node for _, nodes in ranges for node in nodes]
         if len(set(owners.addresses)) == 1:
             # Once the only primary is down, only a replica that is known can name the new one.
@@ -213,9 +238,12 @@ class Nodes:
 
     def _members(self, address: Address) -> list[Address]:
         """Lists all nodes. CLUSTER SLOTS omits the replicas that have not copied anything yet."""
+        nodes = _NODE.findall(self._node_table(address))
+        return [(name or ip, int(port)) for ip, port, name in nodes]
+
+    def _node_table(self, address: Address) -> str:
         (reply,) = self.send(address, [Command(("CLUSTER", "NODES"), max_reply=LIST_REPLY_BYTES)])
-        text = reply.decode(errors="replace") if isinstance(reply, bytes) else ""
-        return [(name or ip, int(port)) for ip, port, name in _NODE.findall(text)]
+        return reply.decode(errors="replace") if isinstance(reply, bytes) else ""
 
     def close(self) -> None:
         self._pool.close()
