@@ -53,13 +53,22 @@ class Batch(Protocol):
 
 
 class PlainBatch:
-    """A `Batch` in a `DynamicCache`, which begins with a copy of what `stacked` has made."""
+    """A `Batch` in a `DynamicCache`, which begins with a copy of what `stacked` has made.
+
+    `into` is the caller's empty cache, if that is to be the one.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, cache: KVCache[Tensor] | None, leads: Sequence[int]
+        self,
+        model: PreTrainedModel,
+        cache: KVCache[Tensor] | None,
+        leads: Sequence[int],
+        into: Cache | None = None,
     ) -> None:
         self._config, self._leads = model.config, leads
         self.past = hf_calls.restored_cache(model, cache) if cache else hf_calls.empty_cache(model)
+        if into is not None:
+            into.layers, self.past = self.past.layers, into
         self._recording = hf.Recording(self.past)
 
     def recorded(self) -> AbstractContextManager[object]:

@@ -52,6 +52,8 @@ def generate_from(
     overrides: dict[str, object] = {"return_dict_in_generate": True}
     if settings_of(model, arguments).get("prefill_chunk_size"):
         overrides["prefill_chunk_size"] = None  # The caller has done the chunks.
+    if settings_of(model, arguments).get("cache_implementation") == "dynamic":
+        overrides["cache_implementation"] = None  # `generate` refuses it beside a cache.
     if config := arguments.get("generation_config"):
         # transformers warns of a setting that is passed beside a config.
         config = arguments["generation_config"] = copy.copy(config)

@@ -122,8 +122,9 @@ class Plan:
             return "a padded batch so long that the model's attention depends on the padding"
         # Phi-3 replaces the cache that it is given, once a prompt is longer than this.
         trained = getattr(self.model.config, "original_max_position_embeddings", None)
-        if call.quantized is not None and call.width > (trained or VERY_LONG):
-            return "a QuantizedModelCache, for a prompt so long that the model may replace it"
+        given = call.dynamic if call.quantized is None else call.quantized
+        if given is not None and call.width > (trained or VERY_LONG):
+            return f"a {type(given).__name__}, for a prompt so long that the model may replace it"
         return None
 
     def is_storable_at(self, columns: int) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.integrations import hf
-from kvcodec.integrations.hf_calls import CACHE_ARGUMENTS, UNSUPPORTED, settings_of
+from kvcodec.integrations.hf_calls import CACHE_ARGUMENTS, UNSUPPORTED, empty_cache, settings_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import Cache, PreTrainedModel
 
     from kvcodec.integrations.hf_attention import QuantizedModelCache
 
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 _SAFE_ARGUMENTS = {"attention_mask", "generation_config", "logits_processor", "stopping_criteria"}
 _SAFE_ARGUMENTS |= {"prefix_allowed_tokens_fn", "streamer", "tokenizer", "synced_gpus"}
 _SAFE_ARGUMENTS |= {"negative_prompt_ids", "negative_prompt_attention_mask"}
+# These do so with the value that `generate` would take without them.
+_DEFAULTS = {"logits_to_keep": 1, "trust_remote_code": False}
+# A tokenizer may add these to its output, and no model reads them.
+_BOOKKEEPING = {"length", "offset_mapping", "special_tokens_mask", "overflow_to_sample_mapping"}
+_BOOKKEEPING |= {"overflowing_tokens", "num_truncated_tokens"}
 
 
 class BypassError(Exception):
@@ -49,7 +54,7 @@ class Call:
         arguments: the others that `generate` is to get.
         settings: those, on top of the generation configs.
         chunk: the most tokens of one forward pass, if the caller has set `prefill_chunk_size`.
-        quantized: the caller's empty cache, if there is one.
+        quantized, dynamic: the caller's empty cache, if there is one of that kind.
     """
 
     ids: Tensor
@@ -59,6 +64,7 @@ class Call:
     settings: dict[str, Any]
     chunk: int | None
     quantized: QuantizedModelCache | None
+    dynamic: Cache | None
 
     @property
     def width(self) -> int:
@@ -109,11 +115,16 @@ def read_call(model: PreTrainedModel, arguments: dict[str, Any]) -> Call:
     types = arguments.get("mm_token_type_ids")
     if isinstance(types, Tensor) and not types.any():  # A processor marks plain text so.
         del arguments["mm_token_type_ids"]
-    quantized = _take_quantized(arguments)
+    quantized, dynamic = _take_quantized(arguments), _take_dynamic(model, arguments)
     settings = settings_of(model, arguments)
-    if settings.get("cache_implementation") == "hybrid":  # `generate` takes this for the default.
+    # Both names mean the default cache, but `generate` refuses "dynamic" beside a caller's.
+    has_cache = quantized is not None or dynamic is not None
+    if settings.get("cache_implementation") in (["hybrid"] if has_cache else ["hybrid", "dynamic"]):
         settings["cache_implementation"] = None
     known = _SAFE_ARGUMENTS | vars(model.generation_config).keys()
+    for name, default in _DEFAULTS.items():
+        if isinstance(value := arguments.get(name), int) and value == default:
+            known.add(name)
     unknown = [name for name in arguments.keys() - known if arguments[name] is not None]
     if refused := sorted(unknown) + [name for name in UNSUPPORTED if settings.get(name)]:
         raise BypassError(refused[0])
@@ -134,23 +145,39 @@ def read_call(model: PreTrainedModel, arguments: dict[str, Any]) -> Call:
             raise BypassError("padding inside a prompt, or a row that is all padding")
         lead = int(columns[0])
         prompts.append(Prompt(row[None, lead : lead + len(columns)], lead))
-    return Call(ids, mask, prompts, arguments, settings, chunk, quantized)
+    return Call(ids, mask, prompts, arguments, settings, chunk, quantized, dynamic)
 
 
 def read_prefill(
     model: PreTrainedModel, given: object, mask: object, arguments: dict[str, Any]
 ) -> list[Call]:
     """Returns a call for each prompt of a `prefill`, as if it had come alone and unpadded."""
-    if isinstance(given, Mapping):  # This is a tokenizer's whole output.
-        arguments = dict(given) | arguments
-        given, mask = arguments.pop("input_ids", None), arguments.pop("attention_mask", mask)
-    if given is None:
-        given = arguments.pop("inputs", None)
-    if (types := arguments.get("mm_token_type_ids")) is not None:
-        arguments["mm_token_type_ids"] = torch.cat(_rows("mm_token_type_ids", types))
+    given = arguments.get("inputs") if given is None else given
+    arguments = unpacked(model, arguments | {"inputs": given, "attention_mask": mask})
     # Nothing is generated, so the model's own way of generating is no obstacle.
     arguments = dict.fromkeys([*UNSUPPORTED, "use_cache"]) | arguments
-    rows, settings = _rows("input_ids", given), settings_of(model, arguments)
+    return [read_call(model, each) for each in one_by_one(model, arguments)]
+
+
+def unpacked(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Spreads a tokenizer's output that is given as `inputs`, and drops what no module reads."""
+    if isinstance(encoding := arguments["inputs"], Mapping):
+        arguments = arguments | {k: v for k, v in encoding.items() if arguments.get(k) is None}
+        arguments["inputs"] = arguments.pop("input_ids", None)
+    ignored = set(_BOOKKEEPING)
+    if "token_type_ids" in arguments:  # GPT-2 embeds even zeros, and PaliGemma masks by them.
+        forwards = {type(module).forward for module in model.modules()}
+        if not any("token_type_ids" in inspect.signature(each).parameters for each in forwards):
+            ignored.add("token_type_ids")
+    return {name: value for name, value in arguments.items() if name not in ignored}
+
+
+def one_by_one(model: PreTrainedModel, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns `generate`'s arguments for each prompt alone. The prompts may be lists."""
+    arguments, mask = dict(arguments), arguments.get("attention_mask")
+    if (types := arguments.get("mm_token_type_ids")) is not None:
+        arguments["mm_token_type_ids"] = torch.cat(_rows("mm_token_type_ids", types))
+    rows, settings = _rows("input_ids", arguments["inputs"]), settings_of(model, arguments)
     if mask is None:
         masks = [_without_holes(_inferred_mask(row, settings)) for row in rows]
     else:
@@ -166,8 +193,7 @@ def read_prefill(
                 f"the model's token ids go from 0 to {size - 1}; check the tokenizer"
             )
         ids = ids[None].to(model.device)
-        own = {"inputs": ids, "attention_mask": torch.ones_like(ids)}
-        calls.append(read_call(model, arguments | own))
+        calls.append(arguments | {"inputs": ids, "attention_mask": torch.ones_like(ids)})
     return calls
 
 
@@ -185,6 +211,24 @@ def _take_quantized(arguments: dict[str, Any]) -> QuantizedModelCache | None:
             from kvcodec.integrations.hf_attention import QuantizedModelCache
 
             if isinstance(cache, QuantizedModelCache) and not cache.quantized:
+                return arguments.pop(name)
+    return None
+
+
+def _take_dynamic(model: PreTrainedModel, arguments: dict[str, Any]) -> Cache | None:
+    """Removes a `DynamicCache` that is as `generate` would make it, and returns it."""
+
+    def described(layer: object) -> object:
+        return type(layer), {k: v for k, v in vars(layer).items() if not isinstance(v, Tensor)}
+
+    transformers = hf.import_transformers()
+    for name in CACHE_ARGUMENTS:
+        cache: Any = arguments.get(name)
+        if type(cache) is transformers.DynamicCache and not cache.offloading:
+            stock = empty_cache(model).layers
+            # One that was made without a config adds plain layers as the model asks for them.
+            layers = cache.layers or [transformers.DynamicLayer()] * len(stock)
+            if list(map(described, layers)) == list(map(described, stock)):
                 return arguments.pop(name)
     return None
 

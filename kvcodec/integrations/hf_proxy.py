@@ -1,20 +1,13 @@
-"""Lets a wrapper stand where its model does, and lets the model's `generate` be the wrapper's."""
+"""Lets a wrapper stand where its model does."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from kvcodec.integrations.hf_calls import base_of
+from kvcodec.integrations.hf import import_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-# The redirections that this thread is inside of, outermost first. Wrappers of one model know
-# nothing of each other, so no one of them can own this.
-_ENTERED: ContextVar[tuple["Redirection", ...]] = ContextVar("entered", default=())
 
 
 class ModelProxy:
@@ -47,8 +40,15 @@ class ModelProxy:
         return call
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-        if not is_own and hasattr(vars(self).get("model"), name):
+        """Keeps what a program sets on the wrapper, but for the config that `generate` reads."""
+        is_for_model = (
+            name == "generation_config"
+            and isinstance(value, import_transformers().GenerationConfig)
+            and "model" in vars(self)
+            and not hasattr(type(self), name)
+        )
+        if is_for_model:
+            vars(self).pop(name, None)
             setattr(self.model, name, value)
         else:
             super().__setattr__(name, value)
@@ -61,45 +61,7 @@ class ModelProxy:
 
     def __reduce_ex__(self, protocol: object) -> Any:
         """Refuses copying and pickling, which would take this for an object of `__class__`."""
-        raise TypeError(f"a {type(self).__name__} holds an open store; copy or pickle its .model")
-
-
-class Redirection:
-    """Ends the recursion that `model.generate = wrapper.generate` would start.
-
-    The wrapper calls `model.generate` inside `entered`. If that leads back to any wrapper of the
-    model, even through a `partial` or a lambda, that one finds `is_entered`, and uses `passed_on`.
-    """
-
-    def __init__(self, model: "PreTrainedModel") -> None:
-        self._base = base_of(model)
-        # PEFT's `generate` calls its base model's, and the user may replace either.
-        owners = [model] if model is self._base else [model, self._base]
-        self._originals = [(owner, owner.generate) for owner in owners]
-
-    def is_entered(self) -> bool:
-        return any(each._base is self._base for each in _ENTERED.get())
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = _ENTERED.set((*_ENTERED.get(), self))
-        try:
-            yield
-        finally:
-            _ENTERED.reset(token)
-
-    @contextmanager
-    def passed_on(self) -> Iterator[Callable[..., object]]:
-        """Yields the `generate` that was replaced: first the outer model's, then its base's."""
-        replaced = [own for owner, own in self._originals if owner.generate != own]
-        depth = _ENTERED.get()[1:].count(self)
-        with self.entered():
-            yield replaced[depth] if depth < len(replaced) else self._originals[-1][1]
-
-    def undo(self, wrapper: Callable[..., object]) -> None:
-        """Gives a model its former `generate` back, if it now has `wrapper` or a partial of it."""
-        for owner, own in self._originals:
-            if getattr(owner.generate, "func", owner.generate) == wrapper:
-                del owner.generate
-                if owner.generate != own:
-                    owner.generate = own
+        raise TypeError(
+            f"a {type(self).__name__} holds a store, so copy or pickle its .model instead. If that "
+            "model's `generate` has been replaced with the wrapper's, close the wrapper first"
+        )

@@ -95,6 +95,8 @@ class Serving:
                 self.streamer = _ResumedStreamer(self.streamer)
             if call.quantized is not None:
                 call.quantized.reset()
+            if call.dynamic is not None:
+                call.dynamic.layers = hf_calls.empty_cache(self._model).layers
             raise BypassError(str(error)) from error
         batch.follow(output)
         self._save_answers(batch, rows, sorted(unsaved), output.sequences, unsaved)
@@ -105,6 +107,8 @@ class Serving:
         plan, (prompt,) = self._plan, self._call.prompts
         if self._call.quantized is not None:
             raise BypassError("a QuantizedModelCache; what is prefilled without one serves it too")
+        if self._call.dynamic is not None:
+            raise BypassError("a DynamicCache, which only `generate` fills")
         if prompt.length == 1 and not self._check.keeps_answers:
             raise BypassError("a single token, which this model takes for a decoding step")
         row, end = self._load(prompt, prompt.length), plan.end(prompt)
@@ -171,7 +175,7 @@ class Serving:
         leads = [prefix.lead for prefix in prefixes]
         cache = stacked(prefixes, columns) if columns else None
         del prefixes  # Otherwise the batch would be in memory three times.
-        return PlainBatch(self._model, cache, leads)
+        return PlainBatch(self._model, cache, leads, into=call.dynamic)
 
     def _saving_on_finish(self, batch: Batch, rows: list[_Row], unsaved: set[int]) -> object:
         """Returns the call's stopping criteria, and one that stores each row as it finishes.

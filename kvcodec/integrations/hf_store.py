@@ -19,7 +19,8 @@ from kvcodec.integrations.hf_hooks import ALTERING_HOOK, UserHooks
 from kvcodec.integrations.hf_identity import namespace_of
 from kvcodec.integrations.hf_planning import VERY_LONG, Identity, Plan, rope_at
 from kvcodec.integrations.hf_prompts import BypassError, Call
-from kvcodec.integrations.hf_proxy import ModelProxy, Redirection
+from kvcodec.integrations.hf_proxy import ModelProxy
+from kvcodec.integrations.hf_redirection import Redirection
 from kvcodec.integrations.hf_serving import Serving
 from kvcodec.layout import MAX_TOKENS
 from kvcodec.profile import Profile
@@ -181,17 +182,25 @@ class CachedModel(ModelProxy):
     ) -> Explanation | list[Explanation]:
         """Says how far `generate` would hit with these arguments, and why no further.
 
-        It generates and stores nothing. A batch gets a list, with an item for each row.
+        It generates and stores nothing. A batch gets a list, with an item for each row. It also
+        takes prompts in the forms that `prefill` does, and explains each as if it came alone.
         """
         arguments = hf_prompts.named(input_ids, more, keywords)
+        arguments = hf_prompts.unpacked(self.model, arguments)
+        ids, calls = arguments["inputs"], [arguments]
+        if ids is not None and not (isinstance(ids, Tensor) and ids.ndim == 2):
+            calls = hf_prompts.one_by_one(self.model, arguments)
+        found = [row for each in calls for row in self._explain(each, salt)]
+        return found if len(found) > 1 else found[0]
+
+    def _explain(self, arguments: dict[str, Any], salt: object) -> list[Explanation]:
         try:
             call = hf_prompts.read_call(self.model, arguments)
             with self._redirection.entered(), self._planned(call, salt) as plan:
-                found = list(map(plan.explain, call.prompts))
+                return list(map(plan.explain, call.prompts))
         except BypassError as error:
             bypassed = Explanation("bypassed", 0, f"the store is not used with {error}")
-            found = [bypassed] * _count_rows(arguments["inputs"])
-        return found if len(found) > 1 else found[0]
+            return [bypassed] * _count_rows(arguments["inputs"])
 
     @contextmanager
     def _planned(self, call: Call, salt: object) -> Iterator[Plan]:
@@ -281,7 +290,7 @@ class CachedModel(ModelProxy):
 
     def close(self) -> None:
         """Waits for the saves, and closes the store. The model gets its own `generate` back."""
-        self._redirection.undo(self.generate)
+        self._redirection.close()
         self.store.close()
 
     def __enter__(self) -> Self:

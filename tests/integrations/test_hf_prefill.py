@@ -65,6 +65,23 @@ def test_it_takes_prompts_in_the_forms_that_tokenizers_give():
         assert (cached.prefill(*given), cached.reused_by_row) == (30, [19, 11])
     for given in (lists[0], prompts[0][0], prompts[0].int()):
         assert (cached.prefill(given), cached.reused) == (19, 19)
+        assert cached.explain(given).tokens == 18
+    for given in (lists, as_lists):
+        assert [each.tokens for each in cached.explain(given)] == [18, 10]
+    assert cached.explain(encoding) == cached.explain(**encoding)
+    assert [each.reason for each in cached.explain(lists, use_cache=False)] == ["bypassed"] * 2
+
+
+def test_a_tokenizers_bookkeeping_is_ignored_unless_the_model_reads_it():
+    cached, ids = cached_model(tiny(), "memory://"), prompt(9)[0].tolist()
+    encoding = {"input_ids": ids, "length": [9], "overflow_to_sample_mapping": [0]}
+    encoding |= {"offset_mapping": [(0, 1)] * 9, "special_tokens_mask": [0] * 9}
+    encoding |= {"token_type_ids": [0] * 9}
+    assert cached.prefill(encoding) == cached.prefill(**encoding) == 9
+    assert cached.explain(encoding).tokens == 8
+    config = transformers.GPT2Config(vocab_size=16, n_embd=16, n_layer=1, n_head=1)
+    with pytest.raises(KVCodecError, match="token_type_ids"):  # GPT-2 embeds them, even zeros.
+        cached_model(transformers.GPT2LMHeadModel(config).eval(), "memory://").prefill(encoding)
 
 
 @pytest.mark.parametrize(
