@@ -30,11 +30,7 @@ def kernel_cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("file", KERNEL_FILES)
 @pytest.mark.parametrize(("architecture", "places"), [(80, 1), (90, 0), (120, 0)])
-def test_every_kernel_compiles(file, architecture, places, kernel_cache, monkeypatch):
-    if architecture != 90:
-        # Optimising takes most of the time. Without it, the compiler still refuses instructions,
-        # parameters and shared memory that an architecture does not have.
-        monkeypatch.setattr(cuda, "_OPTIONS", (*cuda._OPTIONS, "--Ofast-compile=max"))
+def test_every_kernel_compiles(file, architecture, places, kernel_cache):
     defines = (f"PLACES={PLACE_CAPACITIES[places]}",)
     if file == "attention/tiles.cu":
         gpu = cuda.Gpu(None, architecture, 100, 100 << 10, 99 << 10)
