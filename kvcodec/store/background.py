@@ -5,6 +5,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from itertools import filterfalse
 from typing import TYPE_CHECKING, TypeVar
 
 from kvcodec.cache import KVCache
@@ -45,6 +46,11 @@ class PendingPut:
         return self._future.cancel()
 
 
+def _is_plain_list(argument: object) -> bool:
+    """Tells quickly whether this is a list of token ids or hashes, and so holds no tensor."""
+    return isinstance(argument, list | tuple) and set(map(type, argument)) <= {int, bytes}
+
+
 def snapshot(argument: T) -> T:
     """Copies an argument, so that the caller may change it. A cache's tensors are not copied."""
     if is_tensor(argument):
@@ -54,7 +60,7 @@ def snapshot(argument: T) -> T:
         vars(cache).update({name: copy.copy(value) for name, value in vars(cache).items()})
         cache.metadata = snapshot(cache.metadata)
         return cache
-    if isinstance(argument, list | tuple) and set(map(type, argument)) <= {int, bytes}:
+    if _is_plain_list(argument):
         return copy.copy(argument)  # A deep copy of a prompt would take milliseconds.
     if isinstance(argument, list) and argument and all(map(is_array, argument)):
         return map_shared(snapshot, argument)  # type: ignore[return-value]
@@ -70,7 +76,7 @@ def gpus_of(cache: object, *others: object) -> "list[torch.device]":
     if isinstance(cache, KVCache):
         named = (each for each in (cache.states, cache.exact_rows) if isinstance(each, dict))
         layers = [cache.keys, cache.values, *(list(each.values()) for each in named)]
-    layers += others  # Slots may be a list of tensors.
+    layers += filterfalse(_is_plain_list, others)  # Slots may be a list of tensors.
     arrays = [*(array for kind in layers if isinstance(kind, list) for array in kind), *others]
     devices = {
         array.device for array in arrays if is_tensor(array) or isinstance(array, PickedRows)
