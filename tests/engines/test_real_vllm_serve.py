@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import offline, servers  # noqa: F401
+from support import offline, s3, servers  # noqa: F401
 from support.caches import ROOT
 from support.real_vllm import (
     CHUNK,
@@ -162,3 +162,16 @@ def test_a_fresh_server_hits_what_the_sample_has_warmed(tmp_path, capsys):
     assert cli.main(["store", "remove", url, "--salt", "tenant"]) == 0
     left = sum(path.stat().st_size for path in files(tmp_path / "store"))
     assert 0 < left <= before_removal - warmed
+
+
+@pytest.mark.skipif(not s3.PROGRAM, reason=s3.MISSING)
+def test_a_bucket_outlives_its_engine(tmp_path):
+    text = (ROOT / "samples/prompt.txt").read_text()[:700]
+    with s3.Seaweed(tmp_path / "seaweed") as seaweed:
+        setting = {"url": ["memory://", seaweed.url("kv")], "timeout": 20}
+        bucket = seaweed.client("kv")
+        with Served(tmp_path, transfer_config(tmp_path, setting)) as vllm:
+            assert gist(vllm.explain(text)[REPLY]) == ("never stored", 0, 0)
+            wait_until(lambda: len(bucket.list("entries").collect()) == 2)
+        with Served(tmp_path, transfer_config(tmp_path, setting)) as vllm:
+            assert vllm.explain(text)[REPLY]["restored_tokens"] == 2 * CHUNK
