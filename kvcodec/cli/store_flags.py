@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,7 +103,8 @@ def _salts_written(text: str) -> list[object]:
 
     `null` is only text, since a script may print it by mistake, and no salt at all is no tenant.
     """
-    salts: list[object] = [text, text.strip(), os.fsencode(text), os.fsencode(text.strip())]
+    texts = {text, text.strip()}
+    salts: list[object] = [*texts, *(each.encode(errors="surrogateescape") for each in texts)]
     with contextlib.suppress(ValueError, RecursionError):
         if (value := json.loads(text)) is not None:
             salts.append(value)
