@@ -1,6 +1,5 @@
 """The commands for whole caches: compress and decompress."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -125,7 +124,7 @@ def compress(
     def work(job: Job) -> None:
         protect_inputs(job.out, *further_inputs)
         removal = Removal.prepare(job, quiet=quiet) if remove else None
-        with nullcontext() if quiet else progress_bar("compressing") as progress:
+        with progress_bar("compressing", quiet=quiet) as progress:
             packed = files.compress_file(job.source, job.out, progress=progress, **options)
         if as_json:
             say_json(_figures(job, packed), to_stderr=job.out == STREAM)
@@ -235,7 +234,7 @@ def decompress(
     def work(job: Job) -> None:
         protect_inputs(job.out, profile)
         removal = Removal.prepare(job, quiet=quiet) if remove else None
-        with nullcontext() if quiet else progress_bar("decompressing") as progress:
+        with progress_bar("decompressing", quiet=quiet) as progress:
             done = files.decompress_file(
                 job.source, job.out, progress=progress, overwrite=force, **options
             )

@@ -1,7 +1,6 @@
 """The commands that look at a .kvc or a profile: info and verify. Neither imports torch."""
 
 import json
-from contextlib import nullcontext
 
 import kvcodec
 from kvcodec.cli import flags, kinds, phrases
@@ -114,8 +113,7 @@ def verify(
     from kvcodec.files.unpacking import verify_whole
 
     def work(job: Job) -> None:
-        bar = nullcontext() if quiet else progress_bar("verifying")
-        with Workspace() as workspace, bar as progress:
+        with Workspace() as workspace, progress_bar("verifying", quiet=quiet) as progress:
             data, remark = workspace.input(job.source, _require_known), ""
             with naming(job.source):
                 if profile := _as_profile(data):

@@ -92,9 +92,9 @@ def byte_size(size: float) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Progress | None]:
-    """Yields a callback that moves a bar on standard error, or None if that is no terminal."""
-    if not sys.stderr.isatty():
+def progress_bar(label: str, *, quiet: bool = False) -> Iterator[Progress | None]:
+    """Yields a callback that moves a bar on standard error, or None if `quiet` or no terminal."""
+    if quiet or not sys.stderr.isatty():
         yield None
         return
     from rich.console import Console

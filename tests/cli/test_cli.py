@@ -137,7 +137,7 @@ def test_ctrl_c_or_a_full_disk_leaves_only_the_old_file(run, command, fate, monk
     before, limits = sorted(Path().iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
     if fate == "interrupted":
         interrupting = contextlib.nullcontext(lambda *_: signal.raise_signal(signal.SIGINT))
-        monkeypatch.setattr("kvcodec.cli.caches.progress_bar", lambda _: interrupting)
+        monkeypatch.setattr("kvcodec.cli.caches.progress_bar", lambda _, quiet: interrupting)
     else:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
