@@ -7,7 +7,7 @@ from typing import TypeVar
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.threads import in_order, thread_count
 from kvcodec.store.tiers.memory import MemoryTier
-from kvcodec.store.tiers.protocol import Tier
+from kvcodec.store.tiers.protocol import Tier, batches
 from kvcodec.store.tiers.s3 import S3Tier
 
 T = TypeVar("T")
@@ -43,8 +43,7 @@ class ReadAhead:
         count, threads = _plan(size)
         if self._buckets:
             count, threads = self._widened(count, size, len(keys))
-        batches = [keys[first : first + count] for first in range(0, len(keys), count)]
-        with contextlib.closing(in_order(read, batches, threads)) as results:
+        with contextlib.closing(in_order(read, list(batches(keys, count)), threads)) as results:
             for batch in results:
                 yield from batch
 
@@ -53,12 +52,14 @@ class ReadAhead:
 
         Only object storage is slow enough to answer for that to pay.
         """
-        sizes = (bucket.largest_found for bucket in self._buckets)
-        return self._in_flight(size, entries) if (size := max(sizes, default=0)) else 1
+        return self._in_flight(size, entries) if (size := self._largest_found()) else 1
+
+    def _largest_found(self) -> int:
+        return max((bucket.largest_found for bucket in self._buckets), default=0)
 
     def _expected_bytes(self) -> int:
         """Returns a chunk's size, or 0. Object storage has told it during the look-up."""
-        found = max((bucket.largest_found for bucket in self._buckets), default=0)
+        found = self._largest_found()
         return self.chunk_bytes or (found if found >= _MIN_CHUNK_BYTES else 0)
 
     def _in_flight(self, size: int, entries: int) -> int:

@@ -15,7 +15,6 @@ from kvcodec.store.entry import HEADER_BYTES, Entry, EntryHeader
 from kvcodec.store.guard import GuardedTier
 from kvcodec.store.labels import Label
 from kvcodec.store.loading import Signature, signature_of
-from kvcodec.store.read_ahead import ReadAhead
 from kvcodec.store.stack import Fetched
 from kvcodec.store.tiers.protocol import PrefixUse
 from kvcodec.store.writing import Backlog, TierWriter
@@ -145,8 +144,8 @@ class Inventory:
     def _examine(self, needed: Sequence[Needed], *, decode_after_gap: bool) -> None:
         """Reads entries in order. Decoding those after a gap finds damage that no load reaches."""
         held = [each.key for each in needed if each.key not in self.absent]
-        planner = ReadAhead([each.tier for each in self._stack.tiers])
-        reads = in_order(self._stack.examine, held, planner.requests_in_flight(len(held)))
+        threads = self._stack.read_ahead.requests_in_flight(len(held))
+        reads = in_order(self._stack.examine, held, threads)
         with contextlib.closing(reads):
             decode = False
             for each in needed:

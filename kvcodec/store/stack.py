@@ -82,7 +82,7 @@ class TierStack:
         self.trusted, self.suspects = BoundedSet(_MAX_TRUSTED), BoundedSet(_MAX_SUSPECTS)
         self.headers: dict[int, Header] = {}
         self.stored, self.offered = History(_MAX_STORED), History(_MAX_OFFERED)
-        self._read_ahead = ReadAhead(tiers)
+        self.read_ahead = ReadAhead(tiers)
 
     def holds(self, keys: Sequence[bytes], depth: int | None = None) -> list[bool]:
         """Tells for each key whether a queue or one of the first `depth` tiers has it."""
@@ -120,7 +120,7 @@ class TierStack:
         in_memory = list(takewhile(lambda each: isinstance(each.tier, MemoryTier), self.tiers))
         at_hand = self.read(keys, in_memory)
         lacking = [key for key in keys if key not in at_hand]
-        with contextlib.closing(self._read_ahead.results(lacking, read)) as others:
+        with contextlib.closing(self.read_ahead.results(lacking, read)) as others:
             for key in keys:
                 if not (fetched := at_hand.pop(key, None) or next(others)):
                     return
@@ -197,7 +197,7 @@ class TierStack:
             layout = stored.header.layout
             if layout.tokens == self._chunk_tokens and layout.is_aligned:
                 self.headers[layout.start] = stored.header
-                self._read_ahead.chunk_bytes = entry.size
+                self.read_ahead.chunk_bytes = entry.size
 
     def _note_unreadable(
         self, key: bytes, source: GuardedTier, cause: Exception, repairing: bool
