@@ -70,15 +70,15 @@ class TierWriter:
                 each.warn("takes no writes", "it is read-only, a newer kvcodec's, or has no budget")
             if can_write:
                 return True
-            use.refused.add(each.tier)
+            use.note_refusal(each.tier)
         return False
 
     def is_refused(self, use: PrefixUse) -> bool:
         """Tells whether every tier has refused a part of the prefix."""
         return not self._open_to(use)
 
-    def _open_to(self, use: PrefixUse) -> list[GuardedTier]:
-        return [each for each in self.stack.tiers if each.tier not in use.refused]
+    def _open_to(self, use: PrefixUse, key: bytes | None = None) -> list[GuardedTier]:
+        return [each for each in self.stack.tiers if not use.is_closed(each.tier, key)]
 
     def allocate(self, size: int, use: PrefixUse) -> Bytes | None:
         """Returns a buffer for a new entry, or None if no tier could take one of this size.
@@ -87,7 +87,7 @@ class TierWriter:
         hold the pool's room, the buffer is ordinary memory.
         """
         stack, others = self.stack, [each for each in self._open_to(use) if not _is_memory(each)]
-        memories = [m for m in stack.memories if m not in use.refused and size <= m.budget]
+        memories = [m for m in stack.memories if not use.is_closed(m) and size <= m.budget]
         if not memories and not others:
             return None
         buffer = place(stack.pool, memories, size, use) if memories else stack.pool.allocate(size)
@@ -116,7 +116,7 @@ class TierWriter:
         stack.suspects.discard(key)
         stack.trusted.remember(key)
         stack.learn_from(entry)
-        deadline, full = time.monotonic() + stack.timeout, self._open_to(use)
+        deadline, full = time.monotonic() + stack.timeout, self._open_to(use, key)
         for each in stack.tiers:
             if each not in full:
                 self._count(each.tier.name, dropped_entries=1)
@@ -196,16 +196,16 @@ class TierWriter:
     def _copy_later(self, target: GuardedTier, key: bytes, size: int, use: PrefixUse) -> None:
         def copy() -> None:
             others = [each for each in self.stack.tiers if each is not target]
-            found = None if target.tier in use.refused else self.stack.read([key], others).get(key)
-            if found:
+            is_open = not use.is_closed(target.tier, key)
+            if is_open and (found := self.stack.read([key], others).get(key)):
                 self._write(target, key, found.entry, use)
             else:
                 drop()
 
         def drop() -> None:
-            if target.tier not in use.refused:
+            if not use.is_closed(target.tier):
                 target.warn("has not stored all of a prefix", "it has fallen too far behind")
-            use.refused.add(target.tier)
+            use.note_refusal(target.tier, key)
             self._count(target.tier.name, dropped_entries=1)
 
         if len(target.queue) < _MAX_JOBS:
@@ -216,7 +216,7 @@ class TierWriter:
             drop()
 
     def _write(self, target: GuardedTier, key: bytes, entry: Entry, use: PrefixUse) -> bool:
-        if target.tier not in use.refused:
+        if not use.is_closed(target.tier, key):
             if not _is_memory(target):
                 entry.seal()
             written = target.call(partial(target.tier.write, key, entry, use), writing=True)
@@ -225,7 +225,7 @@ class TierWriter:
                 self.stack.stored.add([key])
                 self._count(target.tier.name, written_bytes=entry.size)
                 return True
-        use.refused.add(target.tier)
+        use.note_refusal(target.tier, key)
         self._count(target.tier.name, dropped_entries=1)
         return False
 
@@ -233,7 +233,7 @@ class TierWriter:
         """Gives a sound entry to the tiers that are nearer than the one that had it."""
         key, entry, source = fetched
         for each in self.stack.tiers[: self.stack.tiers.index(source) if source else 0]:
-            if each.tier in use.refused:
+            if use.is_closed(each.tier, key):
                 continue
             if _is_memory(each) and not self.stack.pool.owns(entry.data):
                 # The pool was full when it was read, and must not be added to for good.
@@ -267,7 +267,7 @@ class TierWriter:
                 self.stack.read([key], [target], repairing=True)
 
             def copy(key: bytes) -> None:
-                if target.tier not in use.refused:
+                if not use.is_closed(target.tier, key):
                     if found := self.stack.read([key], nearer).get(key):
                         self._write(target, key, found.entry, use)
 

@@ -107,6 +107,23 @@ def test_a_head_that_is_written_late_displaces_its_tail(tmp_path, small, monkeyp
     assert opened(tmp_path).lookup(IDS) == 3 * SPAN
 
 
+def test_a_refused_chunk_does_not_stop_an_earlier_one_that_is_on_its_way(
+    tmp_path, small, monkeypatch
+):
+    monkeypatch.setattr(writing, "LARGE_ENTRY_BYTES", 0)
+    write = writing.TierWriter._write
+
+    def head_last(writer, target, key, entry, use):
+        if not use.keys[key]:
+            wait_until(lambda: store.stats().dropped and len(target.queue) == 1, 10)
+        return write(writer, target, key, entry, use)
+
+    monkeypatch.setattr(writing.TierWriter, "_write", head_last)
+    with opened(tmp_path, max_bytes=int(3.3 * chunk_bytes(small))) as store:
+        store.put(IDS, small)
+    assert opened(tmp_path).lookup(IDS) == 3 * SPAN
+
+
 @pytest.mark.parametrize("has_started", [False, True])
 def test_a_queue_goes_on_after_ctrl_c_while_it_starts_a_thread(monkeypatch, has_started):
     queue, done, start = SaveQueue(max_bytes=1), [], threading.Thread.start

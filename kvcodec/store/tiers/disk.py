@@ -16,6 +16,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -44,9 +45,9 @@ _MAX_LISTINGS = 8  # A write gives up if others have taken all the room that so 
 _SWEEP_SECONDS = 1  # A writer looks this often for what killed ones have left.
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _RETRIES_WHEN_FULL = 4  # Each evicts, so this bounds what is lost to a disk that stays full.
-# A step under the lock. It gets what `_locked` yields, and returns None if it must evict more.
-_Attempt: TypeAlias = Callable[[Record, list[str]], bool | None]
-_Spared: TypeAlias = Callable[[bytes], bool]  # tells the keys that a write must not evict
+# A step under the lock. It gets what `_locked` yields and the keys that it may evict, in order. It
+# returns None if it must evict more.
+_Attempt: TypeAlias = Callable[[Record, list[str], Iterator[bytes]], bool | None]
 
 
 def _cost(size: int) -> int:
@@ -171,19 +172,17 @@ class DiskTier(SharedTier):
             return False
         if time.monotonic() >= self._next_sweep:
             self._sweep()
-        # A later chunk may have been written sooner, and must then give way.
-        spared, used_ns = use.needs_before(key), use.time_ns(key)
-        retries, evicted = 0, self.evicted
+        used_ns, retries, evicted = use.time_ns(key), 0, self.evicted
         while True:
             folder = self._folder_status()
             try:
                 with self._transit.incoming([entry.data.data], used_ns, folder) as incoming:
-                    stored = self._publish(incoming, path, cost, spared, folder)
+                    stored = self._publish(incoming, cost, key, use, folder)
                 break
             except OSError as error:
                 # On a full disk, old entries give way. One that a reader has open frees nothing.
                 retry = error.errno in _DISK_FULL and retries < _RETRIES_WHEN_FULL
-                if not retry or not self._free(cost, spared, folder):
+                if not retry or not self._free(cost, key, use, folder):
                     raise
                 retries += 1
         if self.evicted > evicted:
@@ -191,72 +190,84 @@ class DiskTier(SharedTier):
         return stored
 
     def _publish(
-        self, incoming: str, path: str, cost: int, spared: _Spared, folder: os.stat_result
+        self, incoming: str, cost: int, key: bytes, use: PrefixUse, folder: os.stat_result
     ) -> bool:
         """Makes room in the budget, and renames a written file. Returns False if there is none."""
+        path = self._path(key)
 
-        def attempt(record: Record, outgoing: list[str]) -> bool | None:
+        def attempt(record: Record, outgoing: list[str], victims: Iterator[bytes]) -> bool | None:
             if os.access(path, os.F_OK):  # Another writer was faster.
                 return True
             if cost > record.budget:
                 return False
-            self._evict(record, record.used + cost - record.budget, spared, outgoing)
+            self._evict(record, record.used + cost - record.budget, victims, outgoing)
             if record.is_wrong or record.used + cost > record.budget:
                 return None
             os.rename(incoming, path)
             record.account(cost)
             return True
 
-        return self._until_decided(attempt, spared, folder)
+        return self._until_decided(attempt, key, use, folder)
 
-    def _free(self, size: int, spared: _Spared, folder: os.stat_result) -> bool:
-        """Evicts `size` bytes, whatever the budget. Returns False if it cannot."""
+    def _free(self, size: int, key: bytes, use: PrefixUse, folder: os.stat_result) -> bool:
+        """Evicts `size` bytes for an entry, whatever the budget. Returns False if it cannot."""
 
-        def attempt(record: Record, outgoing: list[str]) -> bool | None:
+        def attempt(record: Record, outgoing: list[str], victims: Iterator[bytes]) -> bool | None:
             nonlocal size
             if size > record.used:
                 return False
-            size -= self._evict(record, size, spared, outgoing)
+            size -= self._evict(record, size, victims, outgoing)
             return True if size <= 0 else None
 
         self._sweep()
-        return self._until_decided(attempt, spared, folder)
+        return self._until_decided(attempt, key, use, folder)
 
-    def _until_decided(self, attempt: _Attempt, spared: _Spared, folder: os.stat_result) -> bool:
-        """Repeats an attempt under the lock, and finds it more to evict without the lock."""
+    def _until_decided(
+        self, attempt: _Attempt, key: bytes, use: PrefixUse, folder: os.stat_result
+    ) -> bool:
+        """Repeats an attempt under the lock, and finds it more to evict without the lock.
+
+        Other prefixes' entries go first, and then this prefix's later ones, which may have been
+        written sooner. Those are not taken from the listing: it lacks the newest of them, and
+        their writers pass over them in it.
+        """
+        may_evict = partial(self._may_evict, use)
         listings, turnover_when_listed = 0, None
         while True:
+            listed = islice(iter(self._candidates.pop, None), _CANDIDATES_PER_LOCK)
+            victims = (each.key for each in listed if may_evict(each))
             with self._locked(folder) as (record, outgoing):
-                if (outcome := attempt(record, outgoing)) is not None:
+                if (outcome := attempt(record, outgoing, victims)) is not None:
                     return outcome
-            if record.is_wrong or self._candidates.skip_to(partial(self._may_evict, spared)):
+            if record.is_wrong or self._candidates.skip_to(may_evict):
                 continue
             # If nothing has come or gone since a listing, another will not help.
             if record.turnover == turnover_when_listed or listings == _MAX_LISTINGS:
-                return False
+                break
             if self._candidates.refill():
                 listings = 1 if outgoing else listings + 1
                 turnover_when_listed = record.turnover
+        with self._locked(folder) as (record, outgoing):
+            return bool(attempt(record, outgoing, use.keys_after(key)))
 
-    def _may_evict(self, spared: _Spared, candidate: Candidate) -> bool:
+    def _may_evict(self, use: PrefixUse, candidate: Candidate) -> bool:
+        if candidate.key in use.keys:
+            return False
         try:
-            unused = candidate.is_unused(os.lstat(self._path(candidate.key)).st_mtime_ns)
+            return candidate.is_unused(os.lstat(self._path(candidate.key)).st_mtime_ns)
         except OSError:
             return False
-        return unused and not spared(candidate.key)
 
-    def _evict(self, record: Record, size: int, spared: _Spared, outgoing: list[str]) -> int:
-        """Evicts up to a few entries, until `size` bytes are freed. Returns how many bytes were."""
+    def _evict(
+        self, record: Record, size: int, victims: Iterator[bytes], outgoing: list[str]
+    ) -> int:
+        """Evicts `victims` until `size` bytes are freed. Returns how many bytes were."""
         before = record.used
-        for _ in range(_CANDIDATES_PER_LOCK):
-            if before - record.used >= size or not (candidate := self._candidates.pop()):
-                break
-            if not spared(candidate.key):
-                path = self._path(candidate.key)
-                with contextlib.suppress(OSError):  # One that cannot go must not shield the others.
-                    if candidate.is_unused((status := os.lstat(path)).st_mtime_ns):
-                        self._take_out(record, path, status, outgoing)
-                        self.evicted += 1
+        while before - record.used < size and (key := next(victims, None)):
+            path = self._path(key)
+            with contextlib.suppress(OSError):  # One that cannot go must not shield the others.
+                self._take_out(record, path, os.lstat(path), outgoing)
+                self.evicted += 1
         return before - record.used
 
     def remove(self, keys: Sequence[bytes]) -> None:

@@ -1,8 +1,9 @@
 """What a tier must do, and what the store tells it about the use of its entries."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
@@ -48,7 +49,6 @@ class PrefixUse:
 
     Attributes:
         keys: maps the prefix's keys, in order, to their indices.
-        refused: the tiers that did not take one of its entries, and so have no use for later ones.
     """
 
     def __init__(
@@ -56,12 +56,26 @@ class PrefixUse:
     ) -> None:
         self.keys = {key: index for index, key in enumerate(keys, first_index)}
         self._started_ns = time.time_ns() if started_ns is None else started_ns
-        self.refused: set[Tier] = set()
+        self._first_refused: dict[Tier, int] = {}  # the lowest index that each tier has refused
+        self._lock = threading.Lock()
 
-    def needs_before(self, key: bytes) -> Callable[[bytes], bool]:
-        """Returns a test for the keys without which this one's entry would be useless."""
-        index = self.keys[key]
-        return lambda other: self.keys.get(other, index + 1) <= index
+    def note_refusal(self, tier: "Tier", key: bytes | None = None) -> None:
+        """Notes that a tier did not take this key's entry, or with no key, that it takes none."""
+        index = 0 if key is None else self.keys[key]
+        with self._lock:
+            self._first_refused[tier] = min(index, self._first_refused.get(tier, index))
+
+    def is_closed(self, tier: "Tier", key: bytes | None = None) -> bool:
+        """Tells whether a tier has refused this entry or an earlier one, or with no key, any.
+
+        A later entry's refusal does not count: entries are written side by side, in no fixed order.
+        """
+        refused = self._first_refused.get(tier)
+        return refused is not None and (key is None or refused <= self.keys[key])
+
+    def keys_after(self, key: bytes) -> Iterator[bytes]:
+        """Yields the keys whose entries are useless without this one's, the last first."""
+        return takewhile(lambda other: other != key, reversed(self.keys))
 
     def time_ns(self, key: bytes) -> int:
         """Returns a time of last use in ns since 1970, which is slightly earlier for later keys."""
