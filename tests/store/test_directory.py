@@ -182,6 +182,30 @@ def test_a_large_early_entry_displaces_many_later_ones_and_no_earlier_one(tmp_pa
     assert numbers_in(tmp_path) == list(range(12))
 
 
+def test_a_long_prefixs_end_is_found_without_asking_for_each_chunk(tmp_path, monkeypatch):
+    tier, use, asked = tier_in(tmp_path, entries=3), prefix_of(500), []
+    assert write(tier, 1, 2, 3, use=use)
+    before_each(monkeypatch, disk.DiskTier, "_path", lambda _, key: asked.append(key))
+    assert write(tier, 0, use=use)
+    assert numbers_in(tmp_path) == [0, 1, 2] and len(asked) < 10
+
+
+def test_a_chunk_that_arrives_after_the_end_was_found_gives_way_first(tmp_path, monkeypatch):
+    tier, use, overtaking = tier_in(tmp_path, entries=3), prefix_of(5), [3]
+    listed_among = disk_eviction.Candidates.listed_among
+
+    def overtaken(*given):
+        later = listed_among(*given)
+        if overtaking:
+            assert write(tier, overtaking.pop(), use=use)
+        return later
+
+    assert write(tier, 1, 2, 4, use=use)
+    monkeypatch.setattr(disk_eviction.Candidates, "listed_among", overtaken)
+    assert write(tier, 0, use=use)
+    assert not overtaking and numbers_in(tmp_path) == [0, 1, 2]
+
+
 def test_files_that_are_deleted_make_room(tmp_path):
     with opened(tmp_path, max_bytes=6 * ENTRY_BYTES) as store:
         for salt in range(9):

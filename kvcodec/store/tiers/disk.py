@@ -228,11 +228,16 @@ class DiskTier(SharedTier):
         """Repeats an attempt under the lock, and finds it more to evict without the lock.
 
         Other prefixes' entries go first, and then this prefix's later ones, which may have been
-        written sooner. Those are not taken from the listing: it lacks the newest of them, and
-        their writers pass over them in it.
+        written sooner. Those are picked by key from a listing that is up to date: an older one
+        lacks some, and their own writers pass over them among the candidates.
         """
         may_evict = partial(self._may_evict, use)
         listings, turnover_when_listed = 0, None
+
+        def has_listed_enough(record: Record) -> bool:
+            """If nothing has come or gone since a listing, another will not help."""
+            return record.turnover == turnover_when_listed or listings == _MAX_LISTINGS
+
         while True:
             listed = islice(iter(self._candidates.pop, None), _CANDIDATES_PER_LOCK)
             victims = (each.key for each in listed if may_evict(each))
@@ -241,14 +246,14 @@ class DiskTier(SharedTier):
                     return outcome
             if record.is_wrong or self._candidates.skip_to(may_evict):
                 continue
-            # If nothing has come or gone since a listing, another will not help.
-            if record.turnover == turnover_when_listed or listings == _MAX_LISTINGS:
-                break
+            if has_listed_enough(record):
+                later = self._candidates.listed_among(use.keys_after(key))
+                with self._locked(folder) as (record, outgoing):
+                    if has_listed_enough(record):
+                        return bool(attempt(record, outgoing, iter(later)))
             if self._candidates.refill():
                 listings = 1 if outgoing else listings + 1
                 turnover_when_listed = record.turnover
-        with self._locked(folder) as (record, outgoing):
-            return bool(attempt(record, outgoing, use.keys_after(key)))
 
     def _may_evict(self, use: PrefixUse, candidate: Candidate) -> bool:
         if candidate.key in use.keys:

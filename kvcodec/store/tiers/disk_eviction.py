@@ -73,6 +73,11 @@ class Candidates:
                 if self._first() == candidate:
                     self._next += 1
 
+    def listed_among(self, keys: Iterable[bytes]) -> list[bytes]:
+        """Returns those keys that the last listing has, even if they were passed over since."""
+        listed = {row.tobytes() for row in self._keys}
+        return [key for key in keys if key in listed]
+
     def refill(self) -> bool:
         """Lists the files, unless another thread just has. Returns whether this thread did."""
         with self._listing_lock:

@@ -73,9 +73,9 @@ class PrefixUse:
         refused = self._first_refused.get(tier)
         return refused is not None and (key is None or refused <= self.keys[key])
 
-    def keys_after(self, key: bytes) -> Iterator[bytes]:
-        """Yields the keys whose entries are useless without this one's, the last first."""
-        return takewhile(lambda other: other != key, reversed(self.keys))
+    def keys_after(self, key: bytes) -> list[bytes]:
+        """Lists the keys whose entries are useless without this one's, the last first."""
+        return list(takewhile(lambda other: other != key, reversed(self.keys)))
 
     def time_ns(self, key: bytes) -> int:
         """Returns a time of last use in ns since 1970, which is slightly earlier for later keys."""
