@@ -98,7 +98,7 @@ def test_a_head_that_is_written_late_displaces_its_tail(tmp_path, small, monkeyp
 
     def head_last(tier, key, entry, use):
         if not use.keys[key]:
-            wait_until(lambda: len(files(tmp_path)) == 3, 10)
+            wait_until(lambda: len(list(tmp_path.glob("entries/*"))) == 3, 10)
         return write(tier, key, entry, use)
 
     monkeypatch.setattr(disk.DiskTier, "write", head_last)
