@@ -45,9 +45,9 @@ _MAX_LISTINGS = 8  # A write gives up if others have taken all the room that so 
 _SWEEP_SECONDS = 1  # A writer looks this often for what killed ones have left.
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _RETRIES_WHEN_FULL = 4  # Each evicts, so this bounds what is lost to a disk that stays full.
-# A step under the lock. It gets what `_locked` yields and the keys that it may evict, in order. It
-# returns None if it must evict more.
-_Attempt: TypeAlias = Callable[[Record, list[str], Iterator[bytes]], bool | None]
+_Victims: TypeAlias = Iterator[Candidate]  # what a write may evict, in order
+# A step under the lock, which gets what `_locked` yields. It returns None if it must evict more.
+_Attempt: TypeAlias = Callable[[Record, list[str], _Victims], bool | None]
 
 
 def _cost(size: int) -> int:
@@ -195,7 +195,7 @@ class DiskTier(SharedTier):
         """Makes room in the budget, and renames a written file. Returns False if there is none."""
         path = self._path(key)
 
-        def attempt(record: Record, outgoing: list[str], victims: Iterator[bytes]) -> bool | None:
+        def attempt(record: Record, outgoing: list[str], victims: _Victims) -> bool | None:
             if os.access(path, os.F_OK):  # Another writer was faster.
                 return True
             if cost > record.budget:
@@ -212,7 +212,7 @@ class DiskTier(SharedTier):
     def _free(self, size: int, key: bytes, use: PrefixUse, folder: os.stat_result) -> bool:
         """Evicts `size` bytes for an entry, whatever the budget. Returns False if it cannot."""
 
-        def attempt(record: Record, outgoing: list[str], victims: Iterator[bytes]) -> bool | None:
+        def attempt(record: Record, outgoing: list[str], victims: _Victims) -> bool | None:
             nonlocal size
             if size > record.used:
                 return False
@@ -231,7 +231,6 @@ class DiskTier(SharedTier):
         written sooner. Those are picked by key from a listing that is up to date: an older one
         lacks some, and their own writers pass over them among the candidates.
         """
-        may_evict = partial(self._may_evict, use)
         listings, turnover_when_listed = 0, None
 
         def has_listed_enough(record: Record) -> bool:
@@ -240,11 +239,11 @@ class DiskTier(SharedTier):
 
         while True:
             listed = islice(iter(self._candidates.pop, None), _CANDIDATES_PER_LOCK)
-            victims = (each.key for each in listed if may_evict(each))
+            victims = (each for each in listed if each.key not in use.keys)
             with self._locked(folder) as (record, outgoing):
                 if (outcome := attempt(record, outgoing, victims)) is not None:
                     return outcome
-            if record.is_wrong or self._candidates.skip_to(may_evict):
+            if record.is_wrong or self._candidates.skip_to(partial(self._may_evict, use)):
                 continue
             if has_listed_enough(record):
                 later = self._candidates.listed_among(use.keys_after(key))
@@ -263,16 +262,15 @@ class DiskTier(SharedTier):
         except OSError:
             return False
 
-    def _evict(
-        self, record: Record, size: int, victims: Iterator[bytes], outgoing: list[str]
-    ) -> int:
+    def _evict(self, record: Record, size: int, victims: _Victims, outgoing: list[str]) -> int:
         """Evicts `victims` until `size` bytes are freed. Returns how many bytes were."""
         before = record.used
-        while before - record.used < size and (key := next(victims, None)):
-            path = self._path(key)
+        while before - record.used < size and (victim := next(victims, None)):
+            path = self._path(victim.key)
             with contextlib.suppress(OSError):  # One that cannot go must not shield the others.
-                self._take_out(record, path, os.lstat(path), outgoing)
-                self.evicted += 1
+                if victim.is_unused((status := os.lstat(path)).st_mtime_ns):
+                    self._take_out(record, path, status, outgoing)
+                    self.evicted += 1
         return before - record.used
 
     def remove(self, keys: Sequence[bytes]) -> None:

@@ -33,10 +33,10 @@ class Candidate(NamedTuple):
     """An entry to evict, unless it has been used since it was listed."""
 
     key: bytes
-    used_ns: int
+    used_ns: int | None  # None if it is to go even then
 
     def is_unused(self, modified_ns: int) -> bool:
-        return _clamped(modified_ns) == self.used_ns
+        return self.used_ns in (None, _clamped(modified_ns))
 
 
 class Candidates:
@@ -73,10 +73,10 @@ class Candidates:
                 if self._first() == candidate:
                     self._next += 1
 
-    def listed_among(self, keys: Iterable[bytes]) -> list[bytes]:
-        """Returns those keys that the last listing has, even if they were passed over since."""
+    def listed_among(self, keys: Iterable[bytes]) -> list[Candidate]:
+        """Returns those that the last listing has, even if they were used or passed over since."""
         listed = {row.tobytes() for row in self._keys}
-        return [key for key in keys if key in listed]
+        return [Candidate(key, used_ns=None) for key in keys if key in listed]
 
     def refill(self) -> bool:
         """Lists the files, unless another thread just has. Returns whether this thread did."""
