@@ -50,9 +50,10 @@ def generate_from(
         arguments[hf.cache_keyword(base_of(model))] = past
         _clear_rope_deltas(model, ids)
     overrides: dict[str, object] = {"return_dict_in_generate": True}
-    if settings_of(model, arguments).get("prefill_chunk_size"):
+    asked = settings_of(model, arguments)
+    if asked.get("prefill_chunk_size"):
         overrides["prefill_chunk_size"] = None  # The caller has done the chunks.
-    if settings_of(model, arguments).get("cache_implementation") == "dynamic":
+    if asked.get("cache_implementation") == "dynamic":
         overrides["cache_implementation"] = None  # `generate` refuses it beside a cache.
     if config := arguments.get("generation_config"):
         # transformers warns of a setting that is passed beside a config.
