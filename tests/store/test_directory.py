@@ -12,21 +12,18 @@ import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
-from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.directories import ENTRY_BYTES, before_each, key_of, numbers_in, tier_in, write
 from support.stores import files, opened
 
 from kvcodec import KVCache, cli
-from kvcodec.store.entry import HEADER_BYTES, Entry
-from kvcodec.store.tiers import disk, disk_eviction
-from kvcodec.store.tiers.protocol import PrefixUse, unpooled
+from kvcodec.store.tiers import disk
 
 IDS = list(range(32))
 CACHE = KVCache([np.random.default_rng(0).standard_normal((1, 32, 16), np.float32)])
-ENTRY_BYTES = 4096 + 128  # One chunk of CACHE takes this much of a directory's budget.
 
 
 def put(url, salts, **options):
@@ -39,36 +36,6 @@ def put(url, salts, **options):
 
 def held(store, salts):
     return [salt for salt in salts if store.lookup(IDS, salt=salt)]
-
-
-def before_each(monkeypatch, owner, name, action):
-    """Calls `action` with the arguments of each call to a function, before the function runs."""
-    function = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *a, **k: (action(*a), function(*a, **k))[1])
-
-
-def tier_in(folder, entries=None):
-    return disk.DiskTier(folder, entries and entries * ENTRY_BYTES, timeout=10, create=True)
-
-
-def key_of(number):
-    return number.to_bytes(32, "big")
-
-
-def write(tier, *numbers, use=None):
-    """Writes a mark for each number. It takes `ENTRY_BYTES` of the budget."""
-    return all(
-        tier.write(key, Entry.made(key, unpooled(HEADER_BYTES)), use or PrefixUse([key]))
-        for key in map(key_of, numbers)
-    )
-
-
-def prefix_of(chunks):
-    return PrefixUse([key_of(number) for number in range(chunks)])
-
-
-def numbers_in(folder):
-    return sorted(int(path.stem, 16) for path in (folder / "entries").iterdir())
 
 
 def in_transit(folder):
@@ -149,61 +116,6 @@ def test_a_copy_is_noticed_within_one_tick_of_the_file_systems_clock(tmp_path, m
     for path in files(source):
         shutil.copy(path, target / "entries")
     assert put(target, "b").evicted == 2
-
-
-def test_a_prefix_keeps_its_beginning_in_whatever_order_it_is_written(tmp_path):
-    for trial, order in enumerate(permutations(range(5))):
-        tier, use = tier_in(folder := tmp_path / str(trial), entries=3), prefix_of(5)
-        for number in order:
-            write(tier, number, use=use)
-        assert numbers_in(folder) == [0, 1, 2], order
-
-
-def test_a_later_chunks_writer_does_not_take_an_earlier_ones_room(tmp_path, monkeypatch):
-    tier, use, overtaking = tier_in(tmp_path, entries=3), prefix_of(5), [4]
-    refill = disk_eviction.Candidates.refill
-
-    def overtaken(candidates):
-        has_listed = refill(candidates)
-        if overtaking:
-            assert not write(tier, overtaking.pop(), use=use)
-        return has_listed
-
-    assert write(tier, 1, 2, 3, use=use)
-    monkeypatch.setattr(disk_eviction.Candidates, "refill", overtaken)
-    assert write(tier, 0, use=use)
-    assert not overtaking and numbers_in(tmp_path) == [0, 1, 2]
-
-
-def test_a_large_early_entry_displaces_many_later_ones_and_no_earlier_one(tmp_path):
-    tier, use, size = tier_in(tmp_path, entries=50), prefix_of(51), 40 * 4096
-    assert write(tier, 0, *range(2, 51), use=use)
-    assert tier.write(key_of(1), types.SimpleNamespace(data=unpooled(size), size=size), use)
-    assert numbers_in(tmp_path) == list(range(12))
-
-
-def test_a_long_prefixs_end_is_found_without_asking_for_each_chunk(tmp_path, monkeypatch):
-    tier, use, asked = tier_in(tmp_path, entries=3), prefix_of(500), []
-    assert write(tier, 1, 2, 3, use=use)
-    before_each(monkeypatch, disk.DiskTier, "_path", lambda _, key: asked.append(key))
-    assert write(tier, 0, use=use)
-    assert numbers_in(tmp_path) == [0, 1, 2] and len(asked) < 10
-
-
-def test_a_chunk_that_arrives_after_the_end_was_found_gives_way_first(tmp_path, monkeypatch):
-    tier, use, overtaking = tier_in(tmp_path, entries=3), prefix_of(5), [3]
-    listed_among = disk_eviction.Candidates.listed_among
-
-    def overtaken(*given):
-        later = listed_among(*given)
-        if overtaking:
-            assert write(tier, overtaking.pop(), use=use)
-        return later
-
-    assert write(tier, 1, 2, 4, use=use)
-    monkeypatch.setattr(disk_eviction.Candidates, "listed_among", overtaken)
-    assert write(tier, 0, use=use)
-    assert not overtaking and numbers_in(tmp_path) == [0, 1, 2]
 
 
 def test_files_that_are_deleted_make_room(tmp_path):
