@@ -9,6 +9,7 @@ from kvcodec import codec
 from kvcodec.attention.cache import QuantizedCache
 from kvcodec.cache import KVCache
 from kvcodec.codec.compression import Options
+from kvcodec.codec.slices import slices
 from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, whole_number
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from kvcodec.runtime.arrays import Buffer
 
 _SLICES = 32  # A slice in f32 then takes at most a sixteenth of the cache's memory in bf16.
-_MIN_SLICE_TOKENS = 64  # Smaller slices would save little memory, and take more calls.
+_MIN_SLICE_VALUES = 1 << 18  # Smaller slices would save little memory, and take more calls.
 
 
 def restore(
@@ -29,13 +30,16 @@ def restore(
     device: torch.types.Device = "cpu",
     profile: ProfileArgument = None,
     verify: bool = True,
+    keep_last: Sequence[int | None] | None = None,
     **settings: Any,
 ) -> list[QuantizedCache]:
-    """Returns a `QuantizedCache` for each layer, filled a slice of tokens at a time.
+    """Returns a `QuantizedCache` for each layer, filled a slice at a time.
 
     Args:
         data: compressed bytes, or a list of consecutive chunks.
         capacity: the most tokens of a sequence; by default, just those that are stored.
+        keep_last: for each layer, how many of its last tokens to restore, or None for all. A layer
+            with a number has room for just those.
         settings: `format`, `sinks`, `recent` and `smooth`, as for `QuantizedCache`.
     """
     selection, profile = Selection(data), checked_transform(profile)
@@ -44,28 +48,48 @@ def restore(
             "the cache has states or exact rows, which a quantised cache cannot hold"
         )
     layout = selection.result(None)
-    layers, starts = [], each_layer(layout.attributes.start, len(layout.keys))
-    for index, keys in enumerate(layout.keys):
+    count = len(layout.keys)
+    keep_last = [None] * count if keep_last is None else keep_last
+    if not isinstance(keep_last, Sequence) or len(keep_last) != count:
+        raise KVCodecError(f"keep_last must be a list with an entry for each of {count} layers")
+    layers, starts, total_values = [], each_layer(layout.attributes.start, count), 0
+    for index, (keys, last) in enumerate(zip(layout.keys, keep_last, strict=True)):
         values = layout.values[index] if layout.values else None
         if values is None or values.shape != keys.shape:
             raise KVCodecError(
                 f"layer {index} needs keys and values of one shape to be attended to"
             )
         batch, heads, tokens, dim = (1, *keys.shape)[-4:]
-        room = tokens if capacity is None else whole_number("capacity", capacity, tokens, 1 << 31)
+        room = kept = tokens
+        if last is not None:
+            room = kept = min(whole_number("an entry of keep_last", last, 0, 1 << 31), tokens)
+        elif capacity is not None:
+            room = whole_number("capacity", capacity, tokens, 1 << 31)
         layers.append(QuantizedCache(batch, heads, dim, room, device=device, **settings))
-        layers[-1].start = starts[index]
-    # A slice's share of the tokens is rounded down to a power of two.
-    size = max(_MIN_SLICE_TOKENS, 1 << (layout.tokens // _SLICES).bit_length() >> 1)
-    for t0 in range(0, layout.tokens, size):
-        wanted = t0, min(t0 + size, layout.tokens)
+        layers[-1].start = starts[index] + tokens - kept
+        total_values += 2 * batch * heads * kept * dim
+    firsts = [layer.start for layer in layers]
+    for each in slices(selection, firsts, max(total_values // _SLICES, _MIN_SLICE_VALUES)):
         part = codec.decompress(
-            data, device=device, dtype="f32", tokens=wanted, profile=profile, verify=verify
+            each.chunks,
+            tokens=each.tokens,
+            layers=each.layers,
+            device=device,
+            dtype="f32",
+            profile=profile,
+            verify=verify,
         )
-        for layer, *pair in zip(layers, part.keys, part.values or (), strict=True):
-            layer.append(*(x if x.ndim == 4 else x[None] for x in pair if x is not None))
-        del part, pair  # This frees the slice before the next one is made.
+        _append(part, [layers[index] for index in each.layers])
+        del part  # This frees the slice before the next one is made.
     return layers
+
+
+def _append(part: KVCache[torch.Tensor], layers: list[QuantizedCache]) -> None:
+    """Adds a decoded slice to its layers, without the tokens that come before their `start`."""
+    starts = each_layer(part.start, len(layers))
+    for layer, start, *pair in zip(layers, starts, part.keys, part.values or (), strict=True):
+        batched = (x if x.ndim == 4 else x[None] for x in pair if x is not None)
+        layer.append(*(x[:, :, max(layer.start - start, 0) :] for x in batched))
 
 
 def to_cache(
