@@ -21,6 +21,8 @@ VOCABULARY = 2000  # the ids that prompts are drawn from
 RUNNING = 16  # the requests that are decoding when a miss arrives
 START_SECONDS, CALL_SECONDS = 600, 90  # an engine that takes longer has stalled
 STALLED_SHUTDOWN_SECONDS = 4  # by default, vLLM kills its engine after 5
+SETTLING_STEPS = 16  # of a batch that has begun to decode, before any is timed
+SPARE_TOKENS = 128  # the first request of a batch may get so many before the last one starts
 
 
 def prompt(seed, length):
@@ -41,11 +43,10 @@ class Engine:
 
         began = time.perf_counter()
         self.llm = vllm.LLM(
-            load_format="dummy",
             skip_tokenizer_init=True,
             disable_log_stats=False,  # as in `vllm serve`; it also counts the preemptions
             worker_extension_cls="vllm_probe.Probe",
-            **arguments,
+            **{"load_format": "dummy"} | arguments,
         )
         self._request_ids = (f"request {number}" for number in itertools.count())
         self.facts = {"seconds": time.perf_counter() - began, "vllm": vllm.__version__}
@@ -78,14 +79,59 @@ class Engine:
         [output] = self.llm.generate([request], sampling(new_tokens), use_tqdm=False)
         return list(output.outputs[0].token_ids)
 
+    def logprobs(self, prompts, new_tokens, options):
+        """Runs a batch with more `SamplingParams`.
+
+        For each request, it returns all its tokens, how many were cached, and the logprobs that
+        vLLM lists, as `{position: {token: logprob}}`.
+        """
+        requests = [{"prompt_token_ids": each} for each in prompts]
+        results = []
+        for output in self.llm.generate(requests, sampling(new_tokens, **options), use_tqdm=False):
+            [answer], given = output.outputs, list(output.prompt_token_ids)
+            steps = [*(output.prompt_logprobs or [None] * len(given)), *answer.logprobs]
+            listed = {
+                position: {token: each.logprob for token, each in step.items()}
+                for position, step in enumerate(steps)
+                if step
+            }
+            tokens = given + list(answer.token_ids)
+            results.append({"tokens": tokens, "cached": output.num_cached_tokens, "listed": listed})
+        return results
+
+    def _add(self, tokens, new_tokens):
+        name = next(self._request_ids)
+        self.llm.llm_engine.add_request(name, {"prompt_token_ids": tokens}, sampling(new_tokens))
+        return name
+
+    def decoding_steps(self, prompts, count, is_profiled=False):
+        """Returns the seconds of `count` steps in a row, each of which gave every prompt a token.
+
+        vLLM's own cache should have the prompts, so that they all start within a few steps.
+        If the steps are profiled, it returns their kernels instead.
+        """
+        engine, stamps = self.llm.llm_engine, []
+        new_tokens = SPARE_TOKENS + SETTLING_STEPS + count
+        names = {self._add(tokens, new_tokens) for tokens in prompts}
+        try:
+            while len(stamps) <= SETTLING_STEPS + count:
+                outputs = engine.step()
+                served = {output.request_id for output in outputs}
+                if served == names:
+                    stamps.append(time.perf_counter())
+                    if is_profiled and len(stamps) == SETTLING_STEPS:
+                        self.in_worker("start_kernel_profile")
+                elif (stamps and served) or any(output.finished for output in outputs):
+                    raise RuntimeError(f"only {len(served)} of {len(names)} requests were running")
+            if is_profiled:
+                return self.in_worker("end_kernel_profile")
+        finally:
+            engine.abort_request(list(names))
+        return [later - earlier for earlier, later in itertools.pairwise(stamps[SETTLING_STEPS:])]
+
     def longest_pause(self, tokens):
         """Returns the longest gap between the tokens of running requests as a prompt arrives."""
-        engine = self.llm.llm_engine
-
-        def add(tokens, new_tokens):
-            name = next(self._request_ids)
-            engine.add_request(name, {"prompt_token_ids": tokens}, sampling(new_tokens))
-            return name
+        engine, add = self.llm.llm_engine, self._add
 
         def step():
             outputs = {output.request_id: output for output in engine.step()}

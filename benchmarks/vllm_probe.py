@@ -58,6 +58,12 @@ def _store():
     return worker.store if isinstance(worker, kvcodec_worker.Worker) else None
 
 
+def _bytes_behind(tensors):
+    """Counts the memory that several tensors share only once."""
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def random_profile(pages, preset):
     """Returns a profile of a preset's size. It keeps every axis, which takes the most memory."""
     depth, share = PRESETS[preset]
@@ -155,13 +161,43 @@ class Probe:
             size -= profile.nbytes + sum(each.nbytes for each in profile.analysis(str(self.device)))
         return round(size / 1e6)
 
+    def memory_use(self):
+        """Returns the bytes of the pages, of the weights, and of all else at its peak.
+
+        The last counts what torch's allocator has handed out, and what it has reserved for that.
+        """
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        pages = _bytes_behind(tree_leaves([getattr(layer, "kv_cache", []) for layer in layers]))
+        weights = _bytes_behind(self.get_model().parameters())
+        allocated = reserved = pages + weights
+        if self.device.type == "cuda":
+            allocated = torch.cuda.max_memory_allocated()
+            reserved = torch.cuda.max_memory_reserved()
+        others = {"allocated": allocated - pages - weights, "reserved": reserved - pages - weights}
+        return {"pages": pages, "weights": weights} | others
+
+    def start_kernel_profile(self):
+        kinds = torch.profiler.ProfilerActivity
+        kind = kinds.CUDA if self.device.type == "cuda" else kinds.CPU
+        self._kernel_profile = torch.profiler.profile(activities=[kind])
+        self._kernel_profile.start()
+
+    def end_kernel_profile(self):
+        """Returns each kernel's microseconds in all, its launches and its name, longest first."""
+        self._kernel_profile.stop()
+        clock = "self_device_time_total" if self.device.type == "cuda" else "self_cpu_time_total"
+        events = self._kernel_profile.key_averages()
+        rows = [(getattr(each, clock), each.count, each.key) for each in events]
+        return sorted((row for row in rows if row[0]), reverse=True)
+
     def describe_engine(self):
         config = self.vllm_config
         layers = config.compilation_config.static_forward_context.values()
-        attention = next(layer for layer in layers if hasattr(layer, "get_attn_backend"))
+        attention = (layer for layer in layers if hasattr(layer, "get_attn_backend"))
+        backends = dict.fromkeys(layer.get_attn_backend().get_name() for layer in attention)
         return {
             "device": torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU",
-            "backend": attention.get_attn_backend().get_name(),
+            "backend": " and ".join(backends),
             "graphs": str(config.compilation_config.cudagraph_mode),
             "async_scheduling": config.scheduler_config.async_scheduling,
             "step_tokens": config.scheduler_config.max_num_batched_tokens,
