@@ -86,6 +86,8 @@ INLINE void cp_async_wait() {
 #define MINUS_INFINITY float_of(0xff800000u)
 #define QUIET_NAN float_of(0x7fc00000u)
 constexpr int FP16_MAX = 65504;
+constexpr uint16_t FP16_NAN = 0x7e00;
+constexpr float LOG2_E = 1.44269504f;
 
 INLINE float from_bfloat(uint16_t bits) { return float_of((uint32_t)bits << 16); }
 

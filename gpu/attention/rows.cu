@@ -1,33 +1,19 @@
-// The kernels before and after the attention of tiles.cu. Reference: kvcodec/attention/cpu.py.
+// A QuantizedCache's kernels before and after the attention of tiles.cu.
+// Reference: kvcodec/attention/cpu.py.
 //
 // A call launches these in order:
-//   fit_means     only with smoothing: takes each channel's mean, once a sequence is long enough
+//   fit_means     only with smoothing: takes the keys' means, once a sequence is long enough
 //   begin_step    checks the call, quantises the new tokens, and converts the queries to fp16
 //   attend_tiles  in tiles.cu: leaves a partial softmax for each row and split of the keys
 //   end_step      merges the splits by log-sum-exp, and commits the new tokens
-// `dequantise_rows` stands alone. call.h has the layouts.
-//
-// A thread block has ROW_WARPS warps, and a warp does one *job*, which is mostly one head's vector
-// of one token. kvcodec/attention/planning.py counts the jobs; warps beyond the last do nothing.
+// `dequantise_rows` stands alone. call.h has the layouts, and kvcodec/attention/planning.py counts
+// the jobs.
 //
 // Lengths are read and advanced here, on the device, so one captured graph serves every step. Until
 // `end_step` nothing within a sequence's length is written, so a refused call changes nothing.
-// Defines: DIM.
-#include "attention/vector.cuh"
-
-// Room for three thread blocks on an SM caps a thread at 80 registers. More blocks would hide more
-// latency, but leave fewer registers for the loads that `add_splits` keeps in flight.
-constexpr int MIN_RESIDENT_BLOCKS = 3;
-#define KERNEL extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, MIN_RESIDENT_BLOCKS)
-#define WARP ((int)threadIdx.x / 32)
-#define JOB ((int64_t)blockIdx.x * ROW_WARPS + WARP)
-
-// Returns the fastest-running index of a job's number, and leaves the other indices in `job`.
-INLINE int pop_index(int64_t& job, int count) {
-  const int coordinate = job % count;
-  job /= count;
-  return coordinate;
-}
+// Defines: DIM, KEY_FORMAT and VALUE_FORMAT.
+#include "attention/layer.cuh"
+#include "attention/rows.cuh"
 
 INLINE void refuse(const Layer& layer, const Step& step, uint32_t cause) {
   atomicOr(layer.refusals, cause);
@@ -55,34 +41,56 @@ INLINE TokenSpan span_of(const Layer& layer, const Step& step, int sequence) {
   return {0, 0};
 }
 
-// Takes each head's means in the call that completes the warm-up. The first token is left out,
-// since it is unlike the rest; the others count as their fp16 copies, wherever the calls were cut.
+// Takes the means of each head's keys in the call that completes the warm-up. The first token is
+// left out, since it is unlike the rest; the others count as their fp16 copies, wherever the calls
+// were cut. Values have means only in a cache that was imported with them.
 KERNEL fit_means(const __grid_constant__ Layer layer, const __grid_constant__ Step step) {
-  int64_t job = JOB;
-  const int kind = pop_index(job, 2), sequence = job / layer.heads;
+  const int64_t head = JOB;
+  const int sequence = head / layer.heads;
   if (sequence >= layer.batch) return;
   const TokenSpan span = span_of(layer, step, sequence);
   if (span.start >= WARMUP_TOKENS || span.start + span.count < WARMUP_TOKENS) return;
   Vector sum = {};
   NO_UNROLL for (int position = 1; position < WARMUP_TOKENS; position++) {
     const int token = position - span.start;
-    const Vector v = token < 0 ? load_halves(exact_row(layer, kind, job, position))
-                               : load(step.new_kv[kind], sequence, job % layer.heads, token);
+    const Vector v = token < 0 ? load_halves(exact_row(layer, KEYS, head, position))
+                               : load(step.new_kv[KEYS], sequence, head % layer.heads, token);
     EACH_BLOCK(i) sum.x[i] += from_half(to_half(v.x[i]));
   }
-  EACH_HELD(i, c) means_of(layer, kind, job)[c] = sum.x[i] / (WARMUP_TOKENS - 1);
+  EACH_HELD(i, c) {
+    means_of(layer, KEYS, head)[c] = sum.x[i] / (WARMUP_TOKENS - 1);
+    means_of(layer, VALUES, head)[c] = 0;
+  }
+}
+
+// Returns the anchor of a new key's page. The page's first quantised key sets it, and stores it.
+INLINE Vector page_anchor(const Layer& layer, const Step& step, int64_t head, int start,
+                          int position) {
+  const int first = MAX(position - position % PAGE_TOKENS, WARMUP_TOKENS);
+  if (first < start) return load_halves(anchor_row(layer, head, position));
+  Vector key = load(step.new_kv[KEYS], head / layer.heads, head % layer.heads, first - start);
+  EACH_HELD(i, c) key.x[i] -= means_of(layer, KEYS, head)[c];
+  const Vector anchor = anchor_of(key);
+  if (position == first) store_halves(anchor, anchor_row(layer, head, position));
+  return anchor;
+}
+
+// Undoes the rotation and the means for a sum of vectors whose weights add up to `weight`.
+INLINE void unsmooth(Vector& v, float weight, const float* means) {
+  hadamard(v);
+  EACH_HELD(i, c) v.x[i] += weight * means[c];
 }
 
 // Checks one new key or value, and writes its codes and its exact copy beyond the sequence's
 // length.
 INLINE void write_token(const Layer& layer, const Step& step, int64_t job) {
   const int token = pop_index(job, step.tokens), kind = pop_index(job, 2);
-  const int sequence = job / layer.heads, format = layer.formats[kind];
+  const int sequence = job / layer.heads;
   Vector v = load(step.new_kv[kind], sequence, job % layer.heads, token);
   const TokenSpan span = span_of(layer, step, sequence);
   if (token >= span.count) return;
   const int position = span.start + token;
-  const float limit = format == FORMAT_F16 ? FP16_MAX : MAX_QUANTISED;
+  const float limit = limit_of(kind);
   if (!all_within(v, limit)) return refuse(layer, step, REFUSED_BAD_VALUE);
   if (position < layer.sinks) {
     store_halves(v, exact_row(layer, kind, job, position));
@@ -91,27 +99,15 @@ INLINE void write_token(const Layer& layer, const Step& step, int64_t job) {
   }
   if (layer.means) {
     if (position < WARMUP_TOKENS) return;
-    smooth(v, means_of(layer, kind, job));
+    EACH_HELD(i, c) v.x[i] -= means_of(layer, kind, job)[c];
+    hadamard(v);
+    if (kind == KEYS) {
+      const Vector anchor = page_anchor(layer, step, job, span.start, position);
+      EACH_BLOCK(i) v.x[i] -= anchor.x[i];
+    }
     if (!all_within(v, limit)) return refuse(layer, step, REFUSED_BAD_VALUE);
   }
-  quantise(v, page_of(layer, kind, job, position), format, kind, position % PAGE_TOKENS);
-}
-
-// A query is divided by a power of two that brings its peak to between QUERY_PEAK and twice that.
-// So a query of any size keeps its precision: fp16 has room above, and 22 normal binades below.
-constexpr float QUERY_PEAK = 256;
-constexpr float MIN_QUERY_PEAK = 1e-20f;  // This keeps the divisor of an all-zero query above 0.
-constexpr uint32_t EXPONENT_BITS = 0x7f800000;
-
-// Stores a query in fp16, with the factors that turn its q·k into scale·(q·k + offset).
-INLINE void store_query(Vector v, float offset, const Step& step, int64_t at) {
-  float peak = 0;
-  EACH_BLOCK(i) peak = fmaxf(peak, fabsf(v.x[i]));
-  const float unit =
-      float_of(bits_of(fmaxf(warp_max(peak), MIN_QUERY_PEAK)) & EXPONENT_BITS) / QUERY_PEAK;
-  EACH_BLOCK(i) v.x[i] /= unit;
-  store_halves(v, step.fp16_queries + at * DIM);
-  if (LANE < 2) step.logit_factors[2 * at + LANE] = (LANE ? offset : unit) * step.scale;
+  quantise(v, slab_of(layer, kind, job, position), kind, position % SLAB_TOKENS);
 }
 
 // Smoothing folds into the query: for the rotation H, q·k = Hq·H(k - mean) + q·mean.
@@ -143,75 +139,32 @@ KERNEL begin_step(const __grid_constant__ Layer layer, const __grid_constant__ S
   if (*layer.refusals) refuse(layer, step, 0);  // A graph may have left a refusal unreported.
 }
 
-// Adds the outputs of every `stride`th split of a row, each rescaled from its own max to the row's.
-// Decoding is short enough for latency to count, so BATCHED splits are loaded before any is used.
-// The callers' values of BATCHED trade registers for loads in flight, and do not change the result.
-template <int BATCHED>
-INLINE void add_splits(Vector& sum, const float2* stats, const float* outputs, int first, int end,
-                       int stride, float row_max) {
-  NO_UNROLL for (; first < end; first += BATCHED * stride) {
-    Vector loaded[BATCHED] = {};
-    float maxima[BATCHED];
-    UNROLL for (int n = 0; n < BATCHED; n++) {
-      const int split = MIN(first + n * stride, end - 1);
-      maxima[n] = stats[split].x;
-      EACH_HELD(i, c) loaded[n].x[i] = outputs[split * DIM + c];
-    }
-    UNROLL for (int n = 0; n < BATCHED; n++) {
-      const float weight = first + n * stride < end ? fast_exp2(maxima[n] - row_max) : 0;
-      EACH_BLOCK(i) sum.x[i] = fmaf(weight, loaded[n].x[i], sum.x[i]);
-    }
-  }
-}
-
-// The log-sum-exp merge of split-KV: a row's output is the sum of its splits' rescaled outputs,
-// over the sum of their rescaled denominators. The order is fixed, so every run gives the same
-// bits. `merge_warps` warps share a row. All of a thread block's warps must come here, for the
-// barrier.
+// Merges one row's splits, and stores its output. `merge_warps` warps share a row.
 INLINE void merge_row(const Layer& layer, const Step& step, int64_t at, bool refused) {
-  __shared__ float sums[ROW_WARPS][DIM];
   int64_t head = at;
-  const int all_splits = step.splits + step.exact_splits, rank = WARP % step.merge_warps;
+  const int all_splits = step.splits + step.exact_splits;
   const int row = pop_index(head, step.rows), sequence = (int)head / layer.heads;
   const int token = step.first_token + row / step.group;
+  const int query_head = (int)head % layer.heads * step.group + row % step.group;
   const bool real = (token < step.spans[MIN(sequence, layer.batch - 1)].count) &
                     (sequence < layer.batch) & !refused;
-  const float2* stats = (const float2*)step.split_stats + at * all_splits;
-  const float* outputs = step.split_outputs + at * all_splits * DIM;
-  float row_max = MINUS_INFINITY;
-  Vector sum = {};
+  const float sink = sink_logit(step.sink_logits, query_head);
+  RowMerge merge = {(const float2*)step.split_stats + at * all_splits,
+                    step.split_outputs + at * all_splits * DIM, sink};
+  merge.add_outputs(real ? step.splits : 0, real ? all_splits : 0, step.merge_warps);
+  if (WARP % step.merge_warps || sequence >= layer.batch) return;
+  Vector& sum = merge.sum;
   if (real) {
-    NO_UNROLL for (int first = LANE; first < all_splits; first += 8 * 32) {
-      UNROLL for (int n = 0; n < 8; n++) {  // These eight loads are in flight together.
-        row_max = fmaxf(row_max, stats[MIN(first + 32 * n, all_splits - 1)].x);
-      }
-    }
-    row_max = warp_max(row_max);
-    if (step.merge_warps > 1) {
-      add_splits<32 / BLOCKS>(sum, stats, outputs, rank, step.splits, step.merge_warps, row_max);
-    } else {
-      add_splits<2>(sum, stats, outputs, 0, step.splits, 1, row_max);
-    }
-  }
-  EACH_HELD(i, c) sums[WARP][c] = sum.x[i];
-  __syncthreads();
-  if (rank || sequence >= layer.batch) return;
-  if (real) {
-    for (int other = 1; other < step.merge_warps; other++)
-      EACH_HELD(i, c) sum.x[i] += sums[WARP + other][c];
-    float quantised = 0, exact = 0;
-    NO_UNROLL for (int split = LANE; split < all_splits; split += 32) {
-      const float weight = fast_exp2(stats[split].x - row_max) * stats[split].y;
-      quantised += split < step.splits ? weight : 0, exact += split < step.splits ? 0 : weight;
-    }
-    quantised = warp_sum(quantised), exact = warp_sum(exact);
+    const float quantised = merge.weight(0, step.splits);
+    const float total =
+        quantised + merge.weight(step.splits, all_splits) + fast_exp2(sink - merge.row_max);
     // Only the quantised values are smoothed, so that is undone before the exact ones are added.
     if (layer.means && quantised > 0) unsmooth(sum, quantised, means_of(layer, VALUES, head));
-    add_splits<4>(sum, stats, outputs, step.splits, all_splits, 1, row_max);
-    EACH_BLOCK(i) sum.x[i] /= quantised + exact;
+    add_splits<4>(sum, merge.stats, merge.outputs, step.splits, all_splits, 1, merge.row_max);
+    EACH_BLOCK(i) sum.x[i] /= total;
   }
   EACH_BLOCK(i) sum.x[i] = refused ? QUIET_NAN : sum.x[i];
-  store(sum, step.out[0], sequence, (int)head % layer.heads * step.group + row % step.group, token);
+  store(sum, step.out[0], sequence, query_head, token);
 }
 
 // The first thread blocks merge the rows, and the rest commit. Their jobs are each key and value
@@ -250,8 +203,10 @@ KERNEL dequantise_rows(const __grid_constant__ Layer layer, const __grid_constan
   if (position < length && (position < layer.sinks || position >= length - layer.recent)) {
     v = load_halves(exact_row(layer, kind, job, position));
   } else if (position < length) {
-    const uint8_t* page = page_of(layer, kind, job, position);
-    v = dequantise(page, layer.formats[kind], kind, position % PAGE_TOKENS);
+    v = dequantise(slab_of(layer, kind, job, position), kind, position % SLAB_TOKENS);
+    if (layer.means && kind == KEYS) {
+      EACH_HELD(i, c) v.x[i] += from_half(anchor_row(layer, job, position)[c]);
+    }
     if (layer.means) unsmooth(v, 1, means_of(layer, kind, job));
   }
   store(v, step.out[kind], sequence, job % layer.heads, token);

@@ -3,15 +3,13 @@
 //
 // For each tile of keys the warp computes S = Q·Kᵀ, P = 2^(S - max) and O += P·V. The operands of
 // both products are fp16, and the sums are f32. S, P and O stay in registers as MMA fragments, and
-// K and V are dequantised from pages in shared memory on their way there. A *strip* is the 16 rows
+// K and V are dequantised from slabs in shared memory on their way there. A *strip* is the 16 rows
 // of one MMA. Logits are in base 2. All 32 lanes must call each function together.
 //
 // A row's result depends on where the tiles are cut, and on nothing else about the launch.
 // Defines: DIM and STRIPS.
 #pragma once
-#include "attention/pages.cuh"
-
-constexpr float LOG2_E = 1.44269504f;
+#include "attention/formats.cuh"
 
 // A warp's queries as A operands. They stay in shared memory, since the output fills the registers.
 struct QueryFragments {
@@ -41,7 +39,7 @@ struct QueryFragments {
 #define EACH_ROW(strip, half) \
   UNROLL for (int strip = 0; strip < STRIPS; strip++) UNROLL for (int half = 0; half < 2; half++)
 // A row's logits in `logits[strip][n][2·half + e]` are for the keys `8n + 2·(lane % 4) + e`.
-#define EACH_KEY(n, e) UNROLL for (int n = 0; n < 2 * PAGES; n++) UNROLL for (int e = 0; e < 2; e++)
+#define EACH_KEY(n, e) UNROLL for (int n = 0; n < 2 * SLABS; n++) UNROLL for (int e = 0; e < 2; e++)
 
 struct OnlineSoftmax {
   float output[STRIPS][2 * FRAGMENTS][4];
@@ -51,30 +49,37 @@ struct OnlineSoftmax {
     EACH_ROW(strip, half) row_max[strip][half] = MINUS_INFINITY;
   }
 
-  // Attends to PAGES pages of keys and values. If `masked`, then `row_mask(row)(n)` tells whether
-  // that row sees the tile's nth key.
-  template <int K_FORMAT, int V_FORMAT, int PAGES, class RowMask>
+  // Attends to SLABS slabs of keys and values. If ANCHOR, the keys share the `anchor`. If
+  // `masked`, then `row_mask(row)(n)` tells whether that row sees the tile's nth key.
+  template <class Keys, class Values, int SLABS, bool ANCHOR, class RowMask>
   __device__ __forceinline__ void add_tile(const QueryFragments& queries, const uint8_t* keys,
-                                           const uint8_t* values, float softcap, bool masked,
-                                           RowMask row_mask, int lane) {
+                                           const uint8_t* values, const uint8_t* anchor,
+                                           float softcap, bool masked, RowMask row_mask, int lane) {
     // S = Q·Kᵀ
-    float logits[STRIPS][2 * PAGES][4] = {};
+    float logits[STRIPS][2 * SLABS][4] = {}, anchor_logits[STRIPS][4] = {};
     UNROLL for (int frag = 0; frag < FRAGMENTS; frag++) {
       uint4 a[STRIPS];
       UNROLL for (int strip = 0; strip < STRIPS; strip++) {
         a[strip] = queries.operands[strip][frag][lane];
       }
-      UNROLL for (int page = 0; page < PAGES; page++) {
-        const uint4 b =
-            load_fragment<K_FORMAT, KEYS>(keys + page * page_bytes(K_FORMAT), frag, lane);
+      UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        const uint4 b = Keys::template fragment<KEYS>(keys + slab * Keys::SLAB_BYTES, frag, lane);
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-          mma_m16n8k16(logits[strip][2 * page], a[strip], b.x, b.y);
-          mma_m16n8k16(logits[strip][2 * page + 1], a[strip], b.z, b.w);
+          mma_m16n8k16(logits[strip][2 * slab], a[strip], b.x, b.y);
+          mma_m16n8k16(logits[strip][2 * slab + 1], a[strip], b.z, b.w);
+        }
+      }
+      if (ANCHOR) {  // It stands in all eight columns, so that each lane gets its rows' products.
+        const uint2 quad = ((const uint2*)anchor)[4 * frag + lane % 4];
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+          mma_m16n8k16(anchor_logits[strip], a[strip], __byte_perm(quad.x, quad.y, 0x5410),
+                       __byte_perm(quad.x, quad.y, 0x7632));
         }
       }
     }
     EACH_ROW(strip, half) {
-      const float2 factors = queries.factors[16 * strip + 8 * half + lane / 4];
+      float2 factors = queries.factors[16 * strip + 8 * half + lane / 4];
+      if (ANCHOR) factors.y = fmaf(anchor_logits[strip][2 * half], factors.x, factors.y);
       EACH_KEY(n, e) {
         float& logit = logits[strip][n][2 * half + e];
         logit = fmaf(logit, factors.x, factors.y);
@@ -96,18 +101,18 @@ struct OnlineSoftmax {
         }
       }
     }
-    exponentiate<PAGES>(logits);
+    exponentiate<SLABS>(logits);
     // O += P·V. The accumulators of S are laid out as A operands are, so P needs no shuffle.
-    UNROLL for (int page = 0; page < PAGES; page++) {
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
       uint4 a[STRIPS];
       UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-        const float *low = logits[strip][2 * page], *high = logits[strip][2 * page + 1];
+        const float *low = logits[strip][2 * slab], *high = logits[strip][2 * slab + 1];
         a[strip] = {to_half2(low[0], low[1]), to_half2(low[2], low[3]), to_half2(high[0], high[1]),
                     to_half2(high[2], high[3])};
       }
       UNROLL for (int frag = 0; frag < FRAGMENTS; frag++) {
         const uint4 b =
-            load_fragment<V_FORMAT, VALUES>(values + page * page_bytes(V_FORMAT), frag, lane);
+            Values::template fragment<VALUES>(values + slab * Values::SLAB_BYTES, frag, lane);
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
           mma_m16n8k16(output[strip][2 * frag], a[strip], b.x, b.y);
           mma_m16n8k16(output[strip][2 * frag + 1], a[strip], b.z, b.w);
@@ -120,8 +125,8 @@ struct OnlineSoftmax {
   // `row_max` rises only for a logit more than RESCALE_THRESHOLD above it. That soon stops
   // happening, so most tiles leave the output alone. In return, weights reach 2^RESCALE_THRESHOLD,
   // which fp16 must hold.
-  template <int PAGES>
-  __device__ __forceinline__ void exponentiate(float (&logits)[STRIPS][2 * PAGES][4]) {
+  template <int SLABS>
+  __device__ __forceinline__ void exponentiate(float (&logits)[STRIPS][2 * SLABS][4]) {
     constexpr float RESCALE_THRESHOLD = 6;
     float peaks[STRIPS][2];
     bool raised = false;

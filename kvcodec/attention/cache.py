@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from kvcodec import errors
-from kvcodec.attention import cuda, editing, ops, packed
+from kvcodec.attention import arguments, cuda, editing, ops, packed
 from kvcodec.attention.formats import format_index
-from kvcodec.attention.layer import DTYPES, MAX_TOKENS, AttentionParams, Call, Layer, LayerSpec
-from kvcodec.attention.tiling import Tiling, check_tiling
+from kvcodec.attention.layer import MAX_TOKENS, Call, Layer, LayerSpec
+from kvcodec.attention.smoothing import PAGE_TOKENS
+from kvcodec.attention.tiling import Tiling
 from kvcodec.errors import KVCodecError, brief, token_range, whole_number
 from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.native import lib
@@ -30,15 +30,16 @@ class QuantizedCache:
     Args:
         dim: the head dimension, a multiple of 16, up to 256.
         capacity: the most tokens of a sequence. `reserve` raises it.
-        format: "f16", "q8", "q4" or "q4_0"; or a pair, for keys and for values.
+        format: "f16", "q8", "q6_h", "q5_h", "q4" or "q4_0"; or a pair, for keys and for values.
         sinks: how many first tokens are read from fp16 copies.
         recent: how many latest tokens each query reads from fp16 copies, its own included.
-        smooth: subtract each channel's mean and apply a Hadamard rotation before quantising, which
-            more than halves the damage of four bits. The means come from the first 32 tokens,
-            which become sinks.
+        smooth: subtract each key channel's mean and apply a Hadamard rotation before quantising,
+            which more than halves the damage of four bits. The means come from the first 32
+            tokens, which become sinks, and are corrected every 64 tokens.
 
     Attributes:
-        start: the position of the first token. `restore` sets it, and `compress` passes it on.
+        start: the position of the first token. `restore` sets it, `keep_last` advances it, and
+            `compress` passes it on.
     """
 
     def __init__(
@@ -56,9 +57,7 @@ class QuantizedCache:
     ) -> None:
         batch = whole_number("batch", batch, 1, _MAX_HEADS)
         kv_heads = whole_number("kv_heads", kv_heads, 1, _MAX_HEADS // batch)
-        dim = whole_number("dim", dim, 16, lib.MAX_HEAD_DIM)
-        if dim % 16:
-            raise KVCodecError(f"dim must be a multiple of 16, not {dim}; pad the heads with zeros")
+        dim = arguments.head_dim(dim)
         capacity = whole_number("capacity", capacity, 0, MAX_TOKENS)
         warmup = lib.WARMUP_TOKENS if smooth else 0
         sinks = max(whole_number("sinks", sinks, 0, MAX_TOKENS), warmup)
@@ -78,6 +77,7 @@ class QuantizedCache:
         )
         self._layer = Layer.allocate(spec, resolve_device(device))
         self.start = 0
+        self._start_offsets = [0] * batch  # Sequences of different lengths drop different numbers.
 
     @property
     def batch(self) -> int:
@@ -110,12 +110,16 @@ class QuantizedCache:
         self.check()
         return self._layer.sequences[:, 0].tolist()
 
+    @property
+    def starts(self) -> list[int]:
+        """The position of each sequence's first token. `start` is the least of them."""
+        return [self.start + offset for offset in self._start_offsets]
+
     def append(self, k: Tensor, v: Tensor, *, lengths: Integers | None = None) -> None:
         """Adds tokens to each sequence. See `attend` for `lengths`."""
         if k is None:
             raise KVCodecError("append needs both k and v")
-        unused = AttentionParams(scale=0.0, softcap=0.0, window=0, window_sinks=0, tiling=Tiling())
-        ops.step(self._layer, self._checked_call(None, k, v, lengths), unused)
+        ops.step(self._layer, self._checked_call(None, k, v, lengths, None), arguments.APPENDING)
 
     def attend(
         self,
@@ -129,6 +133,9 @@ class QuantizedCache:
         softcap: float | None = None,
         lengths: Integers | None = None,
         tiling: Tiling | None = None,
+        sink_logits: Tensor | None = None,
+        keep: bool = True,
+        check: bool = True,
     ) -> Tensor:
         """Appends `k` and `v`, if given, and returns causal attention for the newest tokens.
 
@@ -142,20 +149,29 @@ class QuantizedCache:
             lengths: for each sequence, how many of these tokens are real. The rest are padding:
                 they may hold anything, are not stored, and give zeros.
             tiling: overrides how the GPU cuts up the work.
+            sink_logits: learned sinks, as gpt-oss has. Each query head's logit takes a share of
+                the softmax, and has no value.
+            keep: if False, `k` and `v` are attended to but do not stay in the cache. Layers that
+                share a cache pass the same ones, and only the last keeps them.
+            check: if False, a call on the GPU does not wait to learn whether it is refused. A
+                refusal then acts as it does in a CUDA graph; see `check`.
         """
         if q is None:
             raise KVCodecError("attend needs q; append stores keys and values without it")
-        params = AttentionParams(
-            scale=self.dim**-0.5 if scale is None else errors.finite_number("scale", scale),
-            softcap=0.0 if softcap is None else errors.positive_number("softcap", softcap),
-            window=MAX_TOKENS if window is None else _window_tokens("window", window, low=1),
-            window_sinks=_window_tokens("window_sinks", window_sinks, low=0),
-            tiling=Tiling() if tiling is None else check_tiling(tiling),
+        params = arguments.attention_params(
+            self.dim,
+            scale=scale,
+            softcap=softcap,
+            window=window,
+            window_sinks=window_sinks,
+            tiling=tiling,
+            keep=keep,
+            check=check,
         )
-        return ops.step(self._layer, self._checked_call(q, k, v, lengths), params)
+        return ops.step(self._layer, self._checked_call(q, k, v, lengths, sink_logits), params)
 
     def check(self) -> None:
-        """Raises if a step was refused in a CUDA graph, where it could not raise.
+        """Raises if a step was refused in a CUDA graph, or in a call with `check=False`.
 
         That step and all later ones changed nothing and gave NaN. After this, they work again.
         """
@@ -176,10 +192,7 @@ class QuantizedCache:
             exact: take sinks and recent tokens from their fp16 copies. If False, only smoothing's
                 first 32 tokens come from those, since they are never quantised.
         """
-        if dtype not in DTYPES:
-            raise KVCodecError(
-                f"dtype must be torch's float32, float16 or bfloat16, not {brief(dtype)}"
-            )
+        arguments.check_dtype(dtype)
         if tokens is not None and not (isinstance(tokens, tuple | list) and len(tokens) == 2):
             raise KVCodecError(f"tokens must be a pair (t0, t1), not {brief(tokens)}")
         t0, t1 = tokens or (None, None)
@@ -197,6 +210,7 @@ class QuantizedCache:
         """Replaces the contents with what `export_packed`, or another program, packed."""
         self.check()
         packed.load(self._layer, tensors)
+        self._start_offsets = [0] * self.batch
 
     def truncate(self, lengths: int | Integers) -> None:
         """Keeps the first `lengths` tokens, of all sequences or of each.
@@ -213,6 +227,25 @@ class QuantizedCache:
             whole_number("a sequence's new length", length, 0, old_length)
         editing.truncate(self._layer, wanted)
 
+    def keep_last(self, tokens: int, *, capacity: int | None = None) -> None:
+        """Drops each sequence's oldest tokens, in multiples of 64, but keeps at least `tokens`.
+
+        This lets a layer with a sliding window hold little more than that window. The sinks go too,
+        and the tokens that then come first take their place.
+
+        Args:
+            capacity: a new capacity, which is raised if the remaining tokens need more. The cache
+                moves if it changes; capture graphs again after that.
+        """
+        tokens, lengths = whole_number("tokens", tokens, 0, MAX_TOKENS), self.lengths
+        if capacity is not None:
+            capacity = whole_number("capacity", capacity, 0, MAX_TOKENS)
+        counts = [max(length - tokens, 0) // PAGE_TOKENS * PAGE_TOKENS for length in lengths]
+        editing.drop_first(self._layer, lengths, counts)
+        self._set_starts([start + count for start, count in zip(self.starts, counts, strict=True)])
+        if capacity is not None:
+            self._resize(max(capacity, *self.lengths))
+
     def select(self, indices: Integers) -> None:
         """Makes sequence `i` a copy of sequence `indices[i]`.
 
@@ -220,23 +253,37 @@ class QuantizedCache:
         """
         chosen = self._int32_tensor("indices", indices, count=None)
         whole_number("the number of indices", len(chosen), 1, _MAX_HEADS // self.kv_heads)
-        for index in chosen.tolist():
+        for index in (indices := chosen.tolist()):
             whole_number("an index", index, 0, self.batch - 1)
         self._layer = editing.select(self._layer, chosen.long())
+        starts = self.starts
+        self._set_starts([starts[index] for index in indices])
 
     def reserve(self, capacity: int) -> None:
         """Makes room for `capacity` tokens. If the cache has to move, capture graphs again."""
-        if (capacity := whole_number("capacity", capacity, 0, MAX_TOKENS)) > self.capacity:
-            larger = editing.empty_like(self._layer, capacity=capacity)
-            self._layer = editing.copy_into(larger, self._layer)
+        self._resize(max(whole_number("capacity", capacity, 0, MAX_TOKENS), self.capacity))
 
     def __repr__(self) -> str:
         formats = "/".join(dict.fromkeys(each.name for each in self._layer.spec.formats))
         shape = [self.batch, self.kv_heads, self.capacity, self.dim]
         return f"QuantizedCache({shape} {formats} on {self.device})"
 
+    def _resize(self, capacity: int) -> None:
+        if capacity != self.capacity:
+            resized = editing.empty_like(self._layer, capacity=capacity)
+            self._layer = editing.copy_into(resized, self._layer)
+
+    def _set_starts(self, starts: list[int]) -> None:
+        self.start = min(starts)
+        self._start_offsets = [start - self.start for start in starts]
+
     def _checked_call(
-        self, q: Tensor | None, k: Tensor | None, v: Tensor | None, lengths: Integers | None
+        self,
+        q: Tensor | None,
+        k: Tensor | None,
+        v: Tensor | None,
+        lengths: Integers | None,
+        sink_logits: Tensor | None,
     ) -> Call:
         """Checks types, devices and shapes. The values are checked as the call runs."""
         if (k is None) != (v is None):
@@ -246,11 +293,7 @@ class QuantizedCache:
         for name, x in (("k", k), ("v", v), ("q", q)):
             if x is None:
                 continue
-            if not isinstance(x, Tensor) or x.dtype not in DTYPES or x.layout != torch.strided:
-                found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-                raise KVCodecError(f"{name} must be a dense f32, f16 or bf16 tensor, not {found}")
-            if x.device != device:
-                raise KVCodecError(f"{name} is on {x.device}, but the cache is on {device}")
+            arguments.check_floats(name, x, device)
             shape = x.shape
             if len(shape) == 4:
                 tokens = shape[2] if tokens is None else tokens
@@ -261,7 +304,9 @@ class QuantizedCache:
             form = f"[{batch}, {wanted}, {'tokens' if tokens is None else tokens}, {dim}]"
             raise KVCodecError(f"{name} must be {form}, not {list(shape)}")
         counts = None if lengths is None else self._int32_tensor("lengths", lengths, batch)
-        return Call(q, k, v, counts)
+        if q is not None and sink_logits is not None:
+            sink_logits = arguments.checked_sink_logits(sink_logits, q.shape[1], device)
+        return Call(q, k, v, counts, sink_logits)
 
     def _int32_tensor(self, name: str, given: object, count: int | None) -> Tensor:
         """Checks a list or tensor of `count` integers, and returns it on the cache's device."""
@@ -278,8 +323,3 @@ class QuantizedCache:
         if tensor.dtype == torch.int64:  # What is out of range must stay so in int32.
             tensor = tensor.clamp(-1, MAX_TOKENS + 1)
         return tensor.to(self.device, torch.int32).contiguous()
-
-
-def _window_tokens(name: str, tokens: int, low: int) -> int:
-    """Checks a number of tokens that may exceed any length, and caps it for the kernels."""
-    return min(whole_number(name, tokens, low, (1 << 63) - 1), MAX_TOKENS)

@@ -10,12 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvcodec.attention.formats import FP16_MAX, hadamard
+from kvcodec.attention.formats import FP16_MAX
 from kvcodec.attention.layer import AttentionParams, Call, Layer
-from kvcodec.attention.pages import write_rows
+from kvcodec.attention.reference import softmax
+from kvcodec.attention.slabs import write_rows
+from kvcodec.attention.smoothing import PAGE_TOKENS, anchors_of, hadamard
 from kvcodec.runtime.native import lib
 
-_QUERY_TOKENS = 64  # This many tokens' logits are held at once, which bounds a prompt's memory.
+QUERY_TOKENS = 64  # This many tokens' logits are held at once, which bounds a prompt's memory.
 
 _arange = partial(torch.arange, device="cpu")  # torch's default device may be another.
 
@@ -36,9 +38,12 @@ def step(layer: Layer, call: Call, params: AttentionParams, out: Tensor) -> None
             out[sequence, :, count:] = 0
             if count:
                 start, q, kv = starts[sequence], call.q[sequence, :, :count], staged.get(sequence)
-                out[sequence, :, :count] = _attend(layer, sequence, start, q, kv, params)
-    for sequence, new_kv in staged.items():
-        _commit(layer, sequence, starts[sequence], new_kv)
+                out[sequence, :, :count] = _attend(
+                    layer, sequence, start, q, kv, params, call.sink_logits
+                )
+    if params.keep:
+        for sequence, new_kv in staged.items():
+            _commit(layer, sequence, starts[sequence], new_kv)
 
 
 def dequantize(layer: Layer, t0: int, outs: tuple[Tensor, Tensor]) -> None:
@@ -53,10 +58,10 @@ def dequantize(layer: Layer, t0: int, outs: tuple[Tensor, Tensor]) -> None:
             if t0 < t1:
                 x = layer.unsmooth(layer.read(sequence, kind, t0, t1), sequence, kind)
                 x[:, is_exact] = exact[:, kind].float()
-                out[sequence, :, : t1 - t0] = _saturate(x, out.dtype)
+                out[sequence, :, : t1 - t0] = saturate(x, out.dtype)
 
 
-def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Keeps the quantiser's error from carrying a value past fp16's largest."""
     return x.clamp(-FP16_MAX, FP16_MAX) if dtype == torch.float16 else x
 
@@ -78,7 +83,7 @@ def _start(layer: Layer, call: Call, sequence: int, count: int) -> int:
 
 
 def _write(layer: Layer, sequence: int, start: int, x: Tensor) -> bool:
-    """Quantises `[heads, kind, tokens, dim]` into the pages. Returns False for a bad value."""
+    """Quantises `[heads, kind, tokens, dim]` into the slabs. Returns False for a bad value."""
 
     def fits(x: Tensor) -> bool:
         peaks = x.abs().amax((0, 2, 3)).tolist()
@@ -92,16 +97,31 @@ def _write(layer: Layer, sequence: int, start: int, x: Tensor) -> bool:
     if warmup := spec.warmup:
         if start < warmup <= end:
             # The sum is in the kernel's order. It leaves out token 0, which is unlike the rest.
-            layer.means[sequence] = sum(exact[:, :, 1:warmup].float().unbind(2)) / (warmup - 1)
+            total = sum(exact[:, lib.KEYS, 1:warmup].float().unbind(1))
+            layer.means[sequence, :, lib.KEYS] = total / (warmup - 1)
+            layer.means[sequence, :, lib.VALUES] = 0
         if end <= warmup:
             return True
-        x = hadamard(x[:, :, max(warmup - start, 0) :] - layer.means[sequence, :, :, None])
+        x = _smooth(layer, sequence, max(start, warmup), x[:, :, max(warmup - start, 0) :])
         if not fits(x):
             return False
     for kind, format in enumerate(spec.formats):
         rows = format.encode(x[:, kind])
-        write_rows(layer.pages[kind][sequence], format, kind, spec.dim, end - x.shape[2], rows)
+        write_rows(layer.slabs[kind][sequence], format, kind, spec.dim, end - x.shape[2], rows)
     return True
+
+
+def _smooth(layer: Layer, sequence: int, start: int, x: Tensor) -> Tensor:
+    """Smooths `[heads, kind, tokens, dim]`, and stores the anchors of the pages that they begin."""
+    x = x - layer.means[sequence, :, :, None]
+    positions, anchors = _arange(start, start + x.shape[2]), layer.anchors[sequence]
+    pages = positions // PAGE_TOKENS
+    begins = (positions % PAGE_TOKENS == 0) | (positions == layer.spec.warmup)
+    if begins.any():
+        anchors[:, pages[begins]] = anchors_of(x[:, lib.KEYS, begins])
+    x = hadamard(x)
+    x[:, lib.KEYS] -= anchors[:, pages]
+    return x
 
 
 def _commit(layer: Layer, sequence: int, start: int, staged: Tensor) -> None:
@@ -116,7 +136,13 @@ def _commit(layer: Layer, sequence: int, start: int, staged: Tensor) -> None:
 
 
 def _attend(
-    layer: Layer, sequence: int, start: int, q: Tensor, kv: Tensor | None, params: AttentionParams
+    layer: Layer,
+    sequence: int,
+    start: int,
+    q: Tensor,
+    kv: Tensor | None,
+    params: AttentionParams,
+    sink_logits: Tensor | None,
 ) -> Tensor:
     """Returns attention for one sequence's queries from position `start` on, given the staged `kv`.
 
@@ -126,8 +152,8 @@ def _attend(
     spec, end, out = layer.spec, start + q.shape[1], torch.empty_like(q)
     first = 0 if params.window_sinks else max(start - params.window + 1, 0)
     keys, values = (layer.read(sequence, kind, first, end).double() for kind in range(2))
-    for low in range(start, end, _QUERY_TOKENS):
-        high = min(low + _QUERY_TOKENS, end)
+    for low in range(start, end, QUERY_TOKENS):
+        high = min(low + QUERY_TOKENS, end)
         # With GQA, a KV head's rows are all the queries of its group.
         rows = q[:, low - start : high - start].double().reshape(spec.heads, -1, spec.dim)
         rows = rows * params.scale
@@ -143,12 +169,13 @@ def _attend(
         seen = (j <= p) & ((j > p - params.window) | (j < params.window_sinks))
         seen &= ((j < spec.sinks) | (j > p - spec.recent)) == (_arange(len(j)) >= high - first)
         logits.unflatten(1, (-1, high - low)).masked_fill_(~seen, -torch.inf)
-        weights, exact_weights = logits.softmax(-1).split([high - first, len(exact_positions)], -1)
+        weights = softmax(logits.view(-1, high - low, len(j)), sink_logits).view_as(logits)
+        weights, exact_weights = weights.split([high - first, len(exact_positions)], -1)
 
         x = weights @ values[:, : high - first]
         if high > spec.warmup:  # There are no means before that.
             x = layer.unsmooth(x, sequence, lib.VALUES, weight=weights.sum(-1, keepdim=True))
-        x = _saturate(x + exact_weights @ exact[:, lib.VALUES], out.dtype)
+        x = saturate(x + exact_weights @ exact[:, lib.VALUES], out.dtype)
         out[:, low - start : high - start] = x.reshape(-1, high - low, spec.dim)
     return out
 

@@ -3,20 +3,15 @@
 No address is remembered between calls, so a cache may be copied, moved or dropped at any time.
 """
 
-from typing import Any
-
-import numpy as np
 from torch import Tensor
 
 from kvcodec.attention.launcher import Launcher
-from kvcodec.attention.layer import DTYPES, AttentionParams, Call, Layer
+from kvcodec.attention.layer import AttentionParams, Call, Layer
 from kvcodec.attention.planning import plan_step, row_launch
-from kvcodec.runtime.arrays import Records
-from kvcodec.runtime.native import lib, struct_dtype
+from kvcodec.attention.structs import Struct, describe, describe_sink_logits, struct_type
+from kvcodec.runtime.native import lib
 
-# Python's time bounds a short decoding step, and ctypes sets a field faster than NumPy or cffi do.
-_LayerStruct: Any = np.ctypeslib.as_ctypes_type(struct_dtype("Layer"))
-_StepStruct: Any = np.ctypeslib.as_ctypes_type(struct_dtype("Step"))
+_LayerStruct, _StepStruct = struct_type("Layer"), struct_type("Step")
 
 
 def step(
@@ -24,32 +19,38 @@ def step(
 ) -> None:
     """Appends the call's keys and values, and writes attention for its queries to `out`.
 
-    Outside a CUDA graph, this waits for the kernels that check the call, and raises if they refuse.
+    If the call is checked, and not in a CUDA graph, this waits for the kernels that check it, and
+    raises if they refuse.
     """
-    q, k, v, counts = call
-    spec, layer_struct, error_flag = layer.spec, _layer_struct(layer), launcher.error_flag()
+    q, k, v, counts, sink_logits = call
+    spec, layer_struct = layer.spec, _layer_struct(layer)
+    error_flag = launcher.error_flag() if params.check else None
     group, appends = 0 if q is None else q.shape[1] // spec.heads, k is not None
     plan = plan_step(launcher.gpu, spec, params, tokens=call.tokens, group=group, appends=appends)
     # The workspace is freed on return, but torch reuses it only in stream order, after the kernels.
-    workspace = layer.key_pages.new_empty(plan.workspace_bytes)
+    workspace = layer.key_slabs.new_empty(plan.workspace_bytes)
     base = workspace.data_ptr()
     for index, each in enumerate(plan.slices):
-        struct = _StepStruct(**each.fields)
+        struct = _StepStruct.from_buffer_copy(each.struct)
         for name, offset in plan.offsets.items():
             setattr(struct, name, base + offset)
         if q is not None:
-            _describe(struct.queries, q)
-            _describe(struct.out[0], out)
+            describe(struct.queries, q)
+            describe(struct.out[0], out)
         if k is not None and v is not None:
-            _describe(struct.new_kv[lib.KEYS], k)
-            _describe(struct.new_kv[lib.VALUES], v)
-        struct.counts = 0 if counts is None else counts.data_ptr()
+            describe(struct.new_kv[lib.KEYS], k)
+            describe(struct.new_kv[lib.VALUES], v)
+        if sink_logits is not None:
+            describe_sink_logits(struct.sink_logits, sink_logits)
+        if counts is not None:
+            struct.counts = counts.data_ptr()
         struct.error_flag = error_flag.address if error_flag else 0
-        step_struct = np.frombuffer(struct, np.uint8)
-        launcher.launch(each.prepare, layer_struct, step_struct)
         if error_flag and index == 0:
+            launcher.launch(each.prepare, layer_struct, struct)
             error_flag.record(launcher.stream)
-        launcher.launch(each.finish, layer_struct, step_struct)
+            launcher.launch(each.finish, layer_struct, struct)
+        else:
+            launcher.launch(each.prepare + each.finish, layer_struct, struct)
     if error_flag and error_flag.is_set():
         causes = take_refusals(layer)
         error_flag.clear()
@@ -59,12 +60,12 @@ def step(
 
 def dequantize(launcher: Launcher, layer: Layer, t0: int, outs: tuple[Tensor, Tensor]) -> None:
     """Fills `outs` with the keys and values from position `t0` on."""
-    batch, heads, tokens, dim = outs[0].shape
+    batch, heads, tokens, _ = outs[0].shape
     struct = _StepStruct(tokens=tokens, first_token=t0)
     for kind, out in enumerate(outs):
-        _describe(struct.out[kind], out)
-    launch = row_launch("dequantise_rows", dim, jobs=2 * batch * heads * tokens)
-    launcher.launch([launch], _layer_struct(layer), np.frombuffer(struct, np.uint8))
+        describe(struct.out[kind], out)
+    launch = row_launch(layer.spec, "dequantise_rows", jobs=2 * batch * heads * tokens)
+    launcher.launch([launch], _layer_struct(layer), struct)
 
 
 def take_refusals(layer: Layer) -> int:
@@ -75,11 +76,12 @@ def take_refusals(layer: Layer) -> int:
     return causes
 
 
-def _layer_struct(layer: Layer) -> Records:
+def _layer_struct(layer: Layer) -> Struct:
     spec = layer.spec
     struct = _LayerStruct(
         exact=layer.exact.data_ptr(),
         means=layer.means.data_ptr() if spec.warmup else 0,
+        anchors=layer.anchors.data_ptr(),
         sequences=layer.sequences.data_ptr(),
         refusals=layer.refusals.data_ptr(),
         batch=spec.batch,
@@ -89,11 +91,5 @@ def _layer_struct(layer: Layer) -> Records:
         recent=spec.recent,
         ring=spec.ring,
     )
-    struct.pages[:] = layer.key_pages.data_ptr(), layer.value_pages.data_ptr()
-    struct.formats[:] = spec.key_format, spec.value_format
-    return np.frombuffer(struct, np.uint8)
-
-
-def _describe(field: Any, x: Tensor) -> None:
-    """Fills in a `StridedTensor` field."""
-    field.data, field.strides[:], field.dtype = x.data_ptr(), x.stride(), DTYPES[x.dtype]
+    struct.slabs[:] = layer.key_slabs.data_ptr(), layer.value_slabs.data_ptr()
+    return struct

@@ -1,10 +1,14 @@
-"""Truncates, reorders and copies a layer's cache, with torch's own operations on either device."""
+"""Shortens, reorders and copies a layer's cache, with torch's own operations on either device."""
 
 import torch
 from torch import Tensor
 
+from kvcodec.attention import ops
 from kvcodec.attention.formats import FP16_MAX
 from kvcodec.attention.layer import Layer
+from kvcodec.attention.slabs import SLAB_TOKENS
+from kvcodec.attention.smoothing import PAGE_TOKENS
+from kvcodec.runtime.arithmetic import ceil_div
 
 
 def truncate(layer: Layer, lengths: list[int]) -> None:
@@ -14,6 +18,28 @@ def truncate(layer: Layer, lengths: list[int]) -> None:
         needed = max(length - layer.spec.recent, 0)
         refill_exact(layer, sequence, max(needed, layer.spec.sinks), min(ring_start, length))
         layer.sequences[sequence, 0], layer.sequences[sequence, 1] = length, min(ring_start, needed)
+
+
+def drop_first(layer: Layer, lengths: list[int], counts: list[int]) -> None:
+    """Drops each sequence's first `counts` tokens, which are whole pages, and moves the rest up.
+
+    The tokens that come first then get exact copies of what a query reads of them now.
+    """
+    sinks, ring = layer.spec.sinks, layer.spec.ring
+    for count in set(counts) - {0}:
+        chosen = [sequence for sequence, each in enumerate(counts) if each == count]
+        longest = max(lengths[sequence] for sequence in chosen)
+        index = torch.tensor(chosen, device=layer.exact.device)
+        new_sinks = ops.dequantize(layer, count, min(count + sinks, longest), torch.float16)
+        for kind, copies in enumerate(new_sinks):
+            layer.exact[index, :, kind, : copies.shape[2]] = copies[index]
+        if ring:
+            layer.exact[index, :, :, sinks:] = layer.exact[index, :, :, sinks:].roll(-count, 3)
+        sizes = SLAB_TOKENS, SLAB_TOKENS, PAGE_TOKENS
+        for tensor, size in zip((*layer.slabs, layer.anchors), sizes, strict=True):
+            kept = tensor[index, :, count // size : ceil_div(longest, size)]
+            tensor[index, :, : kept.shape[2]] = kept
+        layer.sequences[index] = (layer.sequences[index] - count).clamp(min=0)
 
 
 def refill_exact(layer: Layer, sequence: int, t0: int, t1: int) -> None:
@@ -35,9 +61,10 @@ def select(layer: Layer, indices: Tensor) -> Layer:
 
 
 def copy_into(target: Layer, source: Layer) -> Layer:
-    """Fills and returns `target`, which has the source's settings and at least its capacity."""
+    """Fills and returns `target`, which has the source's settings and room for its tokens."""
     for new, old in zip(_batched_tensors(target), _batched_tensors(source), strict=True):
-        new[tuple(map(slice, old.shape))] = old
+        common = tuple(map(slice, map(min, new.shape, old.shape)))
+        new[common] = old[common]
     target.refusals.copy_(source.refusals)
     return target
 
@@ -49,4 +76,4 @@ def empty_like(layer: Layer, **changes: int) -> Layer:
 
 def _batched_tensors(layer: Layer) -> tuple[Tensor, ...]:
     """Returns the tensors whose first axis is the batch."""
-    return (*layer.pages, layer.exact, layer.means, layer.sequences)
+    return (*layer.slabs, layer.exact, layer.means, layer.anchors, layer.sequences)

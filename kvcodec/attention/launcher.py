@@ -3,14 +3,15 @@
 The tests' emulator takes the place of `launcher_for`, so all calls into CUDA belong here.
 """
 
+import ctypes
 import threading
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from kvcodec.attention.structs import Struct
 from kvcodec.runtime import cuda
-from kvcodec.runtime.arrays import Records
 
 _thread_flags = threading.local()  # Each thread has an ErrorFlag for each device, until it ends.
 
@@ -42,8 +43,9 @@ class Launcher:
         self._device, self.stream = f"cuda:{index}", torch.cuda.current_stream(index)
         self.gpu = cuda.gpu(self._device)
 
-    def launch(self, launches: Sequence[cuda.Launch], *parameters: Records) -> None:
-        cuda.launch_all(self._device, self.stream.cuda_stream, launches, parameters)
+    def launch(self, launches: Sequence[cuda.Launch], *parameters: Struct) -> None:
+        addresses = [ctypes.addressof(each) for each in parameters]
+        cuda.launch_all(self._device, self.stream.cuda_stream, launches, addresses)
 
     def error_flag(self) -> ErrorFlag | None:
         """Returns this thread's flag, or None while a graph is captured, when nothing may wait."""

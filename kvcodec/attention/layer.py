@@ -1,7 +1,8 @@
 """The state of one layer's cache, the arguments of a call, and the errors that refuse a call.
 
-Every token is quantised into pages (pages.py). The first tokens, the *sinks*, and a *ring* of the
-latest ones also have *exact* copies in fp16. gpu/attention/call.h has the tensors' shapes.
+Every token is quantised into slabs (slabs.py). The first tokens, the *sinks*, and a *ring* of the
+latest ones also have *exact* copies in fp16. With smoothing (smoothing.py), keys lose their
+sequence's means before their page's anchor. gpu/attention/call.h has the tensors' shapes.
 """
 
 from typing import NamedTuple
@@ -9,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcodec.attention.formats import FORMATS, Format, hadamard
-from kvcodec.attention.pages import PAGE_TOKENS, read_rows
+from kvcodec.attention.formats import FORMATS, Format
+from kvcodec.attention.slabs import SLAB_TOKENS, read_rows
+from kvcodec.attention.smoothing import PAGE_TOKENS, hadamard
 from kvcodec.attention.tiling import Tiling
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import ceil_div
@@ -47,10 +49,11 @@ class LayerSpec(NamedTuple):
 class Layer(NamedTuple):
     """The tensors of one layer's cache, as `Layer` in gpu/attention/call.h describes them."""
 
-    key_pages: Tensor
-    value_pages: Tensor
+    key_slabs: Tensor
+    value_slabs: Tensor
     exact: Tensor
-    means: Tensor  # It has no channels if there is no smoothing.
+    means: Tensor  # This and `anchors` have no channels if there is no smoothing.
+    anchors: Tensor
     sequences: Tensor  # [batch, (length, ring_start)]
     refusals: Tensor
     spec: LayerSpec
@@ -67,13 +70,15 @@ class Layer(NamedTuple):
             )  # torch.compile's graphs may then write to it.
             return tensor
 
-        heads, pages = (spec.batch, spec.heads), ceil_div(spec.capacity, PAGE_TOKENS)
-        key_bytes, value_bytes = (PAGE_TOKENS * each.row_bytes(spec.dim) for each in spec.formats)
+        heads, slabs = (spec.batch, spec.heads), ceil_div(spec.capacity, SLAB_TOKENS)
+        key_bytes, value_bytes = (SLAB_TOKENS * each.row_bytes(spec.dim) for each in spec.formats)
+        pages, smoothed = ceil_div(spec.capacity, PAGE_TOKENS), spec.dim if spec.warmup else 0
         return Layer(
-            key_pages=zeros(*heads, pages, key_bytes, dtype=torch.uint8),
-            value_pages=zeros(*heads, pages, value_bytes, dtype=torch.uint8),
+            key_slabs=zeros(*heads, slabs, key_bytes, dtype=torch.uint8),
+            value_slabs=zeros(*heads, slabs, value_bytes, dtype=torch.uint8),
             exact=zeros(*heads, 2, spec.exact_tokens, spec.dim, dtype=torch.float16),
-            means=zeros(*heads, 2, spec.dim if spec.warmup else 0, dtype=torch.float32),
+            means=zeros(*heads, 2, smoothed, dtype=torch.float32),
+            anchors=zeros(*heads, pages, smoothed, dtype=torch.float16),
             sequences=zeros(spec.batch, 2, dtype=torch.int32),
             refusals=zeros(1, dtype=torch.int32),
             spec=spec,
@@ -84,8 +89,8 @@ class Layer(NamedTuple):
         return [each for each in self if isinstance(each, Tensor)]
 
     @property
-    def pages(self) -> tuple[Tensor, Tensor]:
-        return self.key_pages, self.value_pages
+    def slabs(self) -> tuple[Tensor, Tensor]:
+        return self.key_slabs, self.value_slabs
 
     def exact_index(self, positions: Tensor) -> Tensor:
         """Returns where the copies of these tokens lie along the token axis of `exact`."""
@@ -93,9 +98,12 @@ class Layer(NamedTuple):
         return positions.where(positions < sinks, sinks + positions % max(ring, 1))
 
     def read(self, sequence: int, kind: int, t0: int, t1: int) -> Tensor:
-        """Dequantises tokens from the pages to f32 `[heads, t1 - t0, dim]`, still smoothed."""
+        """Dequantises tokens to f32 `[heads, t1 - t0, dim]`, still rotated and without means."""
         format, dim = self.spec.formats[kind], self.spec.dim
-        return format.decode(read_rows(self.pages[kind][sequence], format, kind, dim, t0, t1), dim)
+        x = format.decode(read_rows(self.slabs[kind][sequence], format, kind, dim, t0, t1), dim)
+        if self.spec.warmup and kind == lib.KEYS:
+            x += self.anchors[sequence][:, torch.arange(t0, t1, device=x.device) // PAGE_TOKENS]
+        return x
 
     def unsmooth(self, x: Tensor, sequence: int, kind: int, weight: Tensor | int = 1) -> Tensor:
         """Undoes smoothing for `[heads, tokens, dim]`, or for sums whose weights total `weight`."""
@@ -126,6 +134,8 @@ class AttentionParams(NamedTuple):
     softcap: float  # 0 for none
     window: int
     window_sinks: int
+    keep: bool
+    check: bool
     tiling: Tiling
 
 
@@ -136,6 +146,7 @@ class Call(NamedTuple):
     k: Tensor | None
     v: Tensor | None
     counts: Tensor | None  # int32 [batch]: how many of the tokens are real
+    sink_logits: Tensor | None  # [query heads]
 
     @property
     def tokens(self) -> int:

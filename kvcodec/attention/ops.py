@@ -54,10 +54,12 @@ def _step_op(
     k: Tensor | None,
     v: Tensor | None,
     counts: Tensor | None,
-    key_pages: Tensor,
-    value_pages: Tensor,
+    sink_logits: Tensor | None,
+    key_slabs: Tensor,
+    value_slabs: Tensor,
     exact: Tensor,
     means: Tensor,
+    anchors: Tensor,
     sequences: Tensor,
     refusals: Tensor,
     spec: list[int],
@@ -65,11 +67,13 @@ def _step_op(
     softcap: float,
     window: int,
     window_sinks: int,
+    keep: bool,
+    check: bool,
     tiling: list[int],
 ) -> Tensor:
-    layer = Layer(key_pages, value_pages, exact, means, sequences, refusals, LayerSpec(*spec))
-    params = AttentionParams(scale, softcap, window, window_sinks, Tiling(*tiling))
-    return _step(layer, Call(q, k, v, counts), params)
+    tensors = key_slabs, value_slabs, exact, means, anchors, sequences, refusals
+    params = AttentionParams(scale, softcap, window, window_sinks, keep, check, Tiling(*tiling))
+    return _step(Layer(*tensors, LayerSpec(*spec)), Call(q, k, v, counts, sink_logits), params)
 
 
 def _empty_rows(

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from kvcodec.attention import editing
-from kvcodec.attention.formats import BLOCK_CHANNELS, FP16_MAX, Format, pack_nibbles, unpack_nibbles
+from kvcodec.attention.formats import FP16_MAX
 from kvcodec.attention.layer import KINDS, Layer
-from kvcodec.attention.pages import read_rows, write_rows
+from kvcodec.attention.slabs import read_rows, write_rows
+from kvcodec.attention.smoothing import PAGE_TOKENS
 from kvcodec.errors import KVCodecError, brief, whole_number
+from kvcodec.runtime.arithmetic import ceil_div
 
-_OPTIONAL = ("lengths", "sinks", "recent")
+_OPTIONAL = ("lengths", "sinks", "recent", "anchors")
 
 
 def export(layer: Layer, lengths: list[int]) -> dict[str, Tensor]:
@@ -21,8 +23,8 @@ def export(layer: Layer, lengths: list[int]) -> dict[str, Tensor]:
     tensors = {"lengths": ends}
     unused = (torch.arange(longest, device=device) >= ends[:, None])[:, None, :, None]
     for kind, (name, format) in enumerate(zip(KINDS, spec.formats, strict=True)):
-        rows = read_rows(layer.pages[kind], format, kind, spec.dim, 0, longest)
-        for suffix, part in _pack(format, rows.masked_fill(unused, 0), spec.dim).items():
+        rows = read_rows(layer.slabs[kind], format, kind, spec.dim, 0, longest)
+        for suffix, part in format.pack(rows.masked_fill(unused, 0), spec.dim).items():
             tensors[name + suffix] = part.contiguous()
     for name, positions in _exact_positions(layer, ends).items():
         index = layer.exact_index(positions.clamp(min=0))[:, None, None, :, None]
@@ -30,6 +32,9 @@ def export(layer: Layer, lengths: list[int]) -> dict[str, Tensor]:
         tensors[name] = copies.masked_fill((positions < 0)[:, None, None, :, None], 0)
     if spec.warmup:
         tensors["means"] = layer.means.masked_fill((ends < spec.warmup)[:, None, None, None], 0)
+        anchors = _used_anchors(layer, layer.anchors[:, :, : ceil_div(longest, PAGE_TOKENS)], ends)
+        if anchors.any():  # Without them, the export is one of version 1.
+            tensors["anchors"] = anchors
     return tensors
 
 
@@ -42,13 +47,15 @@ def load(layer: Layer, tensors: Mapping[str, Tensor]) -> None:
     new = editing.empty_like(layer, capacity=longest)
     if spec.warmup:
         new.means.copy_(_finite("means", given["means"]))
+    if "anchors" in given:
+        new.anchors.copy_(_finite("anchors", _used_anchors(layer, given["anchors"], ends)))
     for sequence, length in enumerate(lengths):
         first = min(spec.warmup, length)  # The warm-up's tokens have exact copies, but no codes.
         for kind, (name, format) in enumerate(zip(KINDS, spec.formats, strict=True)):
             parts = [given[key] for key in (name, f"{name}.scales") if key in given]
-            rows = _unpack(format, [part[sequence, :, first:length] for part in parts])
+            rows = format.unpack([part[sequence, :, first:length] for part in parts])
             _finite(name, format.decode(rows, spec.dim))
-            write_rows(new.pages[kind][sequence], format, kind, spec.dim, first, rows)
+            write_rows(new.slabs[kind][sequence], format, kind, spec.dim, first, rows)
         # Another program's tensors may have no exact copies. Those that are given overwrite these.
         editing.refill_exact(new, sequence, 0, min(spec.sinks, length))
         editing.refill_exact(new, sequence, max(length - spec.recent, spec.sinks), length)
@@ -59,6 +66,13 @@ def load(layer: Layer, tensors: Mapping[str, Tensor]) -> None:
             new.exact[sequence][:, :, index] = _finite(name, copies[:, :, held])
     new.sequences.copy_(torch.stack([ends, (ends - spec.recent).clamp(min=0)], 1))
     editing.copy_into(layer, new)
+
+
+def _used_anchors(layer: Layer, anchors: Tensor, ends: Tensor) -> Tensor:
+    """Returns the anchors, with zeros for the pages in which a sequence has no quantised key."""
+    firsts = torch.arange(anchors.shape[2], device=ends.device) * PAGE_TOKENS
+    unused = firsts.clamp(min=layer.spec.warmup) >= ends[:, None]
+    return anchors.masked_fill(unused[:, None, :, None], 0)
 
 
 def _exact_positions(layer: Layer, ends: Tensor) -> dict[str, Tensor]:
@@ -80,6 +94,8 @@ def _check_shapes(layer: Layer, tensors: Mapping[str, Tensor]) -> int:
     if not isinstance(tensors, Mapping):
         raise KVCodecError(f"expected a dict of tensors, not {type(tensors).__name__}")
     empty = export(layer, [0] * layer.spec.batch)
+    if layer.spec.warmup:
+        empty["anchors"] = layer.anchors[:, :, :0]
     needed = set(empty) - set(_OPTIONAL) | ({"sinks"} if layer.spec.warmup else set())
     if not needed <= set(tensors) <= set(empty):
         raise KVCodecError(
@@ -91,33 +107,10 @@ def _check_shapes(layer: Layer, tensors: Mapping[str, Tensor]) -> int:
         shape, dtype = list(empty[name].shape), empty[name].dtype
         if name.startswith(KINDS):
             shape[2] = longest
+        if name == "anchors":
+            shape[2] = ceil_div(longest, PAGE_TOKENS)
         if not isinstance(tensor, Tensor) or (list(tensor.shape), tensor.dtype) != (shape, dtype):
             raise KVCodecError(f"{name} must be a tensor {shape} of {dtype}")
     if longest > (capacity := layer.spec.capacity):
         raise KVCodecError(f"{longest} tokens exceed the capacity of {capacity}; call reserve")
     return longest
-
-
-def _pack(format: Format, rows: Tensor, dim: int) -> dict[str, Tensor]:
-    """Returns the rows as the tensors of an export, by the suffix of each tensor's name."""
-    if not format.scales:
-        return {"": rows.contiguous().view(torch.float16)}
-    codes, scales = format.split(rows, dim)
-    if format.name == "q8":
-        return {"": codes.view(torch.int8), ".scales": scales[..., 0]}
-    if format.name == "q4":
-        return {"": codes, ".scales": scales}
-    parts = []  # A block of ggml's is its scale, then its first half in the low nibbles.
-    for index, block in enumerate(unpack_nibbles(codes).split(BLOCK_CHANNELS, -1)):
-        low, high = block.chunk(2, -1)
-        parts += [scales[..., index, :].view(torch.uint8), low | high << 4]
-    return {"": torch.cat(parts, -1)}
-
-
-def _unpack(format: Format, parts: list[Tensor]) -> Tensor:
-    """Returns the rows for the tensors that `_pack` made."""
-    if format.name != "q4_0":
-        return torch.cat([part.flatten(2).contiguous().view(torch.uint8) for part in parts], -1)
-    blocks = parts[0].split(2 + BLOCK_CHANNELS // 2, -1)
-    codes = torch.cat([half for b in blocks for half in (b[..., 2:] & 15, b[..., 2:] >> 4)], -1)
-    return torch.cat([pack_nibbles(codes), *(b[..., :2] for b in blocks)], -1)

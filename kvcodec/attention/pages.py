@@ -1,57 +1,73 @@
-"""Moves tokens' rows (see `Format`) in and out of pages, whose bytes are in MMA fragment order.
+"""The records of a `PagedCache`: its pool of pages, and a step's ragged batch.
 
-gpu/attention/pages.cuh explains that layout, and the letters j, c and h.
+A page holds 64 tokens of one KV head: its anchor (smoothing.py) in fp16, then four slabs (slabs.py)
+of keys, then four of values.
 """
 
-from functools import cache
+from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from kvcodec.attention.formats import Format
-from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import Integers
-from kvcodec.runtime.native import lib
+from kvcodec.attention.slabs import SLAB_TOKENS
+from kvcodec.attention.smoothing import PAGE_TOKENS
+from kvcodec.runtime.arithmetic import round_up
 
-PAGE_TOKENS: int = lib.PAGE_TOKENS
+# Whoever stores pages puts this in their keys. It changes if the meaning of a page's bytes does.
+PAGE_LAYOUT_VERSION = 1
 
 
-@cache
-def _page_offsets(format: Format, kind: int, dim: int) -> Integers:
-    """Returns `[token, byte]`: where in its page each byte of each token's row lies.
+class RaggedBatch(NamedTuple):
+    """Says which sequences a step's tokens belong to. Its tensors are on the cache's device.
 
-    The table stays in host memory, so that nothing remains on a GPU once a cache is dropped.
+    The tokens come sequence after sequence, and are each sequence's newest. Tokens after the last
+    sequence, and sequences of length 0, are padding.
+
+    Attributes:
+        block_table: int32 `[sequences, pages]`: the page of each 64 positions.
+        query_starts: int32 `[sequences + 1]`: where each sequence's tokens begin, and the last end.
+        lengths: int32 `[sequences]`: each sequence's length, with this step's tokens.
+        max_query_tokens: an upper bound on any one sequence's tokens in this step.
+        slots: int64 `[tokens]`, as an engine's slot mapping. A token with a negative slot is not
+            written; the other slots are ignored.
     """
-    bits, code_bytes = format.code_bits, format.code_bytes(dim)
-    token, byte = np.ogrid[:PAGE_TOKENS, :code_bytes]
-    channel = byte * 8 // bits
-    j, c = token // 8, channel % 2
-    if kind == lib.KEYS:
-        h, lane = channel // 2 % 2, 4 * (token % 8) + channel // 4 % 4
-    else:
-        h, lane = token % 2, 4 * (channel // 2 % 8) + token // 2 % 4
-    pair = 2 * c + j if kind == lib.VALUES and bits == 16 else 2 * j + c
-    # A fragment has 16 channels and 256 codes, eight for each lane.
-    code = channel // 16 * 256 + lane * 8 + (pair + 4 * h if bits == 4 else 2 * pair + h)
-    codes = code * bits // 8 + (byte % 2 if bits == 16 else 0)
-    scale, scale_byte = np.divmod(np.arange(format.row_bytes(dim) - code_bytes), 2)
-    scales = PAGE_TOKENS * code_bytes + 2 * (scale * PAGE_TOKENS + token) + scale_byte
-    return np.concatenate([codes, scales], 1)
+
+    block_table: Tensor
+    query_starts: Tensor
+    lengths: Tensor
+    max_query_tokens: int
+    slots: Tensor | None = None
 
 
-def read_rows(pages: Tensor, format: Format, kind: int, dim: int, t0: int, t1: int) -> Tensor:
-    """Returns the rows `[..., t1 - t0, bytes]` of some positions, from `[..., pages, bytes]`."""
-    offsets = torch.as_tensor(_page_offsets(format, kind, dim), device=pages.device)
-    held, skipped = pages[..., t0 // PAGE_TOKENS : ceil_div(t1, PAGE_TOKENS), :], t0 % PAGE_TOKENS
-    rows = held.gather(-1, offsets.flatten().expand(held.shape)).unflatten(-1, offsets.shape)
-    return rows.flatten(-3, -2)[..., skipped : skipped + t1 - t0, :]
+class PageLayout(NamedTuple):
+    dim: int
+    formats: tuple[Format, Format]  # of keys and of values
+
+    def slab_bytes(self, kind: int) -> int:
+        return SLAB_TOKENS * self.formats[kind].row_bytes(self.dim)
+
+    def start_of(self, kind: int) -> int:
+        """Returns where the keys or the values begin in a page. Kind 2 stands for their end."""
+        rows = sum(each.row_bytes(self.dim) for each in self.formats[:kind])
+        return 2 * self.dim + PAGE_TOKENS * rows
+
+    @property
+    def page_bytes(self) -> int:
+        """A page's size. It is rounded up, since engines count whole bytes for each token."""
+        return round_up(self.start_of(2), PAGE_TOKENS)
 
 
-def write_rows(pages: Tensor, format: Format, kind: int, dim: int, t0: int, rows: Tensor) -> None:
-    """Writes the rows `[..., tokens, bytes]` into the pages, from position `t0` on."""
-    offsets = torch.as_tensor(_page_offsets(format, kind, dim), device=pages.device)
-    positions = torch.arange(t0, t0 + rows.shape[-2], device=pages.device)
-    at = (positions // PAGE_TOKENS * pages.shape[-1])[:, None] + offsets[positions % PAGE_TOKENS]
-    rows = rows.flatten(-2)
-    pages.flatten(-2).scatter_(-1, at.flatten().expand(rows.shape), rows)
+class PagePool(NamedTuple):
+    data: Tensor  # uint8 [pages, heads, page_bytes]
+    layout: PageLayout
+
+
+class RaggedCall(NamedTuple):
+    """A step's tensors, each `[tokens, heads, dim]`. Either q and out, or k and v, may be None."""
+
+    tokens: int
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    out: Tensor | None
+    sink_logits: Tensor | None  # [query heads]

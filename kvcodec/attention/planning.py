@@ -9,12 +9,13 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from kvcodec.attention.formats import kernel_defines
 from kvcodec.attention.layer import AttentionParams, LayerSpec
-from kvcodec.attention.pages import PAGE_TOKENS
+from kvcodec.attention.slabs import SLAB_TOKENS
 from kvcodec.attention.tiling import tiles_for
 from kvcodec.runtime.arithmetic import ceil_div, round_up
 from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid, Launch
-from kvcodec.runtime.native import lib
+from kvcodec.runtime.native import lib, new_struct
 
 _ROWS_PER_SLICE = 1 << 17  # of all heads together; this bounds the workspace of a long prompt
 # Up to this many rows, a whole thread block merges each one, which shortens a decoding step. With
@@ -24,13 +25,14 @@ _FEW_ROWS = 2048
 # would gather the copies sooner, but lengthen the merge.
 _SPLITS_PER_EXACT_SPLIT = 4
 _ALIGNMENT = 256  # of each array in the workspace, as cudaMalloc would give it
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 
 
 class Slice(NamedTuple):
     """The launches for some consecutive tokens' queries. Only a long prompt has several slices."""
 
     fields: dict[str, float]  # the numbers in `Step` of gpu/attention/call.h
+    struct: bytes  # a `Step` with just those, which is quicker to copy than to fill
     prepare: list[Launch]  # These may refuse the call.
     finish: list[Launch]  # These attend, merge the splits, and commit the new tokens.
 
@@ -55,25 +57,27 @@ def plan_step(
     slice_tokens, splits, exact_splits = tokens, 0, 0
     if group:
         slice_tokens = min(tokens, max(_ROWS_PER_SLICE // (heads * group), 1))
-        formats = spec.key_format, spec.value_format
-        tiles = tiles_for(gpu, dim, formats, slice_tokens * group, params.tiling)
+        tiles = tiles_for(
+            gpu, dim, spec.formats, slice_tokens * group, params.tiling, anchored=bool(spec.warmup)
+        )
         splits = params.tiling.splits or tiles.splits(heads, slice_tokens * group)
-        exact_pages = ceil_div(spec.sinks, PAGE_TOKENS) + ceil_div(spec.recent, PAGE_TOKENS)
-        exact_splits = min(exact_pages, ceil_div(splits, _SPLITS_PER_EXACT_SPLIT))
+        exact_slabs = ceil_div(spec.sinks, SLAB_TOKENS) + ceil_div(spec.recent, SLAB_TOKENS)
+        exact_splits = min(exact_slabs, ceil_div(splits, _SPLITS_PER_EXACT_SPLIT))
     max_rows, all_splits = heads * slice_tokens * group, splits + exact_splits
-    merge_warps = lib.ROW_WARPS if splits >= lib.ROW_WARPS and max_rows <= _FEW_ROWS else 1
+    merge_warps = warps_to_merge(max_rows, splits)
 
     slices = []
     for first in range(0, tokens, slice_tokens):
         rows = min(slice_tokens, tokens - first) * group
-        writes, commits = appends and first == 0, appends and first + slice_tokens >= tokens
+        writes = appends and first == 0
+        commits = appends and params.keep and first + slice_tokens >= tokens
         write_jobs = 2 * heads * tokens if writes else 0
         merge_jobs = round_up(heads * rows * merge_warps, lib.ROW_WARPS)
         commit_jobs = 2 * heads * min(tokens, spec.ring) + spec.batch if commits else 0
-        prepare = [row_launch("fit_means", dim, 2 * heads)] if writes and spec.warmup else []
-        prepare.append(row_launch("begin_step", dim, write_jobs + heads * rows + spec.batch))
+        prepare = [row_launch(spec, "fit_means", heads)] if writes and spec.warmup else []
+        prepare.append(row_launch(spec, "begin_step", write_jobs + heads * rows + spec.batch))
         finish = [tiles.launch(heads, all_splits, rows)] if group else []
-        finish.append(row_launch("end_step", dim, merge_jobs + commit_jobs))
+        finish.append(row_launch(spec, "end_step", merge_jobs + commit_jobs))
         fields = {
             "tokens": tokens,
             "group": group,
@@ -83,13 +87,14 @@ def plan_step(
             "commits": commits,
             "window": params.window,
             "window_sinks": params.window_sinks,
-            "scale": params.scale * _LOG2_E,
-            "softcap": params.softcap * _LOG2_E,
+            "scale": params.scale * LOG2_E,
+            "softcap": params.softcap * LOG2_E,
             "splits": splits,
             "exact_splits": exact_splits,
             "merge_warps": merge_warps,
         }
-        slices.append(Slice(fields=fields, prepare=prepare, finish=finish))
+        struct = new_struct("Step", **fields).tobytes()
+        slices.append(Slice(fields=fields, struct=struct, prepare=prepare, finish=finish))
 
     query_forms = 2 if spec.warmup else 1
     sizes = {  # Each is the bytes of an element, times the shape that call.h gives.
@@ -100,13 +105,28 @@ def plan_step(
         "split_stats": 4 * max_rows * all_splits * 2,
         "split_outputs": 4 * max_rows * all_splits * dim,
     }
-    offsets, end = {}, 0
-    for name, size in sizes.items():
-        offsets[name], end = end, end + round_up(size, _ALIGNMENT)
+    offsets, end = lay_out(sizes)
     return StepPlan(slices=slices, offsets=offsets, workspace_bytes=end)
 
 
-def row_launch(name: str, dim: int, jobs: int) -> Launch:
-    """Returns the launch of a kernel in rows.cu, with a warp for each job."""
-    grid = Grid(ceil_div(jobs, lib.ROW_WARPS), threads=WARP_THREADS * lib.ROW_WARPS)
-    return Launch("attention/rows.cu", name, (f"DIM={dim}",), grid)
+def row_launch(spec: LayerSpec, name: str, jobs: int) -> Launch:
+    """Returns the launch of a kernel in rows.cu."""
+    return Launch("attention/rows.cu", name, kernel_defines(spec.dim, spec.formats), row_grid(jobs))
+
+
+def row_grid(jobs: int) -> Grid:
+    """Returns a grid with a warp for each job."""
+    return Grid(ceil_div(jobs, lib.ROW_WARPS), threads=WARP_THREADS * lib.ROW_WARPS)
+
+
+def warps_to_merge(rows: int, splits: int) -> int:
+    """Returns how many warps share the merge of each row."""
+    return lib.ROW_WARPS if splits >= lib.ROW_WARPS and rows <= _FEW_ROWS else 1
+
+
+def lay_out(sizes: dict[str, int]) -> tuple[dict[str, int], int]:
+    """Returns the offsets of arrays of these sizes in a workspace, and the workspace's size."""
+    offsets, end = {}, 0
+    for name, size in sizes.items():
+        offsets[name], end = end, end + round_up(size, _ALIGNMENT)
+    return offsets, end

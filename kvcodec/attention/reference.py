@@ -15,6 +15,7 @@ def attention(
     window: int | None = None,
     window_sinks: int = 0,
     softcap: float | None = None,
+    sink_logits: Tensor | None = None,
 ) -> Tensor:
     """Returns causal attention for one sequence's newest tokens.
 
@@ -27,17 +28,28 @@ def attention(
     heads, length, dim = quantised[0].shape
     rows = q.double().unflatten(0, (heads, -1))
     keys, values = (x.double()[:, None] for x in quantised)
-    copies = [x.half() for x in exact] if exact else quantised
-    exact_keys, exact_values = (x.double()[:, None] for x in copies)
     j = torch.arange(length, device=q.device)
     p = j[length - q.shape[1] :, None]
     is_exact = (j < sinks) | (j > p - recent)
-    logits = torch.where(is_exact, rows @ exact_keys.mT, rows @ keys.mT)
+    logits = rows @ keys.mT
+    if exact:
+        exact_keys, exact_values = (x.half().double()[:, None] for x in exact)
+        logits = torch.where(is_exact, rows @ exact_keys.mT, logits)
     logits *= dim**-0.5 if scale is None else scale
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     seen = j <= p
     if window is not None:
         seen &= (j > p - window) | (j < window_sinks)
-    weights = logits.where(seen, -torch.inf).softmax(-1)
+    weights = softmax(logits.where(seen, -torch.inf).flatten(0, 1), sink_logits).view_as(logits)
+    if not exact:
+        return (weights @ values).flatten(0, 1)
     return ((weights * is_exact) @ exact_values + (weights * ~is_exact) @ values).flatten(0, 1)
+
+
+def softmax(logits: Tensor, sink_logits: Tensor | None) -> Tensor:
+    """Returns the weights for `[heads, queries, keys]`. A head's learned sink takes a share too."""
+    if sink_logits is None:
+        return logits.softmax(-1)
+    column = sink_logits.to(logits)[:, None, None].expand(*logits.shape[:2], 1)
+    return torch.cat([logits, column], -1).softmax(-1)[..., :-1]

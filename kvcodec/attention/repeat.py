@@ -1,9 +1,9 @@
 """Repeats the KV heads of a packed projection, for attention code that does not know GQA."""
 
+import ctypes
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,9 +58,9 @@ def _regroup(x: Tensor, heads: int, kv_heads: int, widen: bool) -> Tensor:
         name = "repeat_heads" if widen else "sum_heads"
         blocks = ceil_div(narrow.numel() // width, _THREADS)
         launch = Launch("attention/repeat_kv.cu", name, defines, Grid(blocks, _THREADS))
-        addresses = (np.array([each.data_ptr()], np.uint64) for each in (narrow, wide))
-        size_head_queries = np.array([narrow.numel(), dim, heads * dim], np.int64) // width
-        gpu.launch([launch], *addresses, size_head_queries)
+        addresses = (ctypes.c_void_p(each.data_ptr()) for each in (narrow, wide))
+        size_head_queries = (n // width for n in (narrow.numel(), dim, heads * dim))
+        gpu.launch([launch], *addresses, (ctypes.c_int64 * 3)(*size_head_queries))
         return out
     queries = heads * dim
     out[..., :queries] = x[..., :queries]

@@ -1,19 +1,19 @@
-"""Chooses how gpu/attention/tiles.cu cuts attention into thread blocks, tiles and splits.
+"""Chooses how gpu/attention/tiles.cuh cuts attention into thread blocks, tiles and splits.
 
 The defaults come from benchmarks/attention_sweep.py. Nothing here needs a GPU.
 """
 
 from typing import NamedTuple
 
-from kvcodec.attention.formats import FORMATS
-from kvcodec.attention.pages import PAGE_TOKENS
+from kvcodec.attention.formats import Format, kernel_defines
+from kvcodec.attention.slabs import SLAB_TOKENS
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid, Launch
 from kvcodec.runtime.native import lib
 
-_STRIP_ROWS = 16  # the rows of one MMA
-_MAX_SPLITS = 128  # More splits would fill a large GPU with fewer heads, but lengthen the merge.
+STRIP_ROWS = 16  # the rows of one MMA
+MAX_SPLITS = 128  # More splits would fill a large GPU with fewer heads, but lengthen the merge.
 _BUSY_WARPS = 8  # This many keep an SM busy; splitting the keys for more only lengthens the merge.
 _RESERVED_SHARED = 1024  # The driver takes these bytes of shared memory in each thread block.
 # An SM has four partitions. The warps of one share 512 registers a lane, and each may have 255.
@@ -60,7 +60,7 @@ def check_tiling(tiling: object) -> Tiling:
 
 
 class TileKernel(NamedTuple):
-    """One compiled variant of `attend_tiles`, and the shape of its thread blocks."""
+    """One compiled variant of the loop over tiles, and the shape of its thread blocks."""
 
     defines: tuple[str, ...]
     threads: int
@@ -70,46 +70,48 @@ class TileKernel(NamedTuple):
 
     def splits(self, heads: int, rows: int) -> int:
         """Returns as many splits of the keys as fill the GPU once, for `rows` to each KV head."""
-        return max(1, min(self.busy_blocks // (heads * ceil_div(rows, self.rows)), _MAX_SPLITS))
+        return max(1, min(self.busy_blocks // (heads * ceil_div(rows, self.rows)), MAX_SPLITS))
 
     def launch(self, heads: int, splits: int, rows: int) -> Launch:
         grid = Grid(heads * splits * ceil_div(rows, self.rows), self.threads, self.shared)
         return Launch("attention/tiles.cu", "attend_tiles", self.defines, grid)
 
 
-def tiles_for(gpu: Gpu, dim: int, formats: tuple[int, int], rows: int, given: Tiling) -> TileKernel:
+def tiles_for(
+    gpu: Gpu, dim: int, formats: tuple[Format, Format], rows: int, given: Tiling, *, anchored: bool
+) -> TileKernel:
     """Chooses the kernel for `rows` query rows to each KV head, where `given` leaves it open."""
-    if rows <= _STRIP_ROWS:  # A decoding step's rows fit one warp, which has nobody to share with.
+    if rows <= STRIP_ROWS:  # A decoding step's rows fit one warp, which has nobody to share with.
         default = Tiling(warps=1, strips=1, keys=32, stages=2, expand=REGISTERS)
     else:  # A second strip needs rows to fill it, and registers for its output.
-        strips = 2 if rows > 4 * _STRIP_ROWS and 2 * dim <= lib.MAX_HEAD_DIM else 1
-        expand = REGISTERS if formats == (lib.FORMAT_F16, lib.FORMAT_F16) else SHARED
+        strips = 2 if rows > 4 * STRIP_ROWS and 2 * dim <= lib.MAX_HEAD_DIM else 1
+        expand = REGISTERS if all(each.width == 16 for each in formats) else SHARED
         default = Tiling(warps=4, strips=strips, keys=64, stages=2, expand=expand)
     warps, strips, keys, stages, expand, _ = (a or b for a, b in zip(given, default, strict=True))
-    block_rows = warps * strips * _STRIP_ROWS
+    block_rows = warps * strips * STRIP_ROWS
     # These are the bytes of one token's key and value, in their formats and in fp16.
-    quantised, fp16 = sum(FORMATS[each].row_bytes(dim) for each in formats), 2 * 2 * dim
+    quantised, fp16 = sum(each.row_bytes(dim) for each in formats), 2 * 2 * dim
 
     def shared_bytes(keys: int) -> int:
-        """Mirrors the layout at the top of tiles.cu. A query is fp16, with two f32 factors."""
+        """Mirrors the layout at the top of tiles.cuh. A query is fp16, with two f32 factors."""
         tiles = keys * (stages * quantised + (fp16 if expand == SHARED else 0))
-        return block_rows * (2 * dim + 8) + max(tiles, PAGE_TOKENS * fp16)
+        tiles += stages * 2 * dim if anchored else 0
+        return block_rows * (2 * dim + 8) + max(tiles, SLAB_TOKENS * fp16)
 
     # A default tile shrinks until two thread blocks fit an SM.
-    min_keys = given.keys or PAGE_TOKENS
+    min_keys = given.keys or SLAB_TOKENS
     while keys > min_keys and 2 * shared_bytes(keys) > gpu.shared_per_processor:
         keys //= 2
     shared = shared_bytes(keys)
     if shared > gpu.shared_per_block or strips * dim > lib.MAX_HEAD_DIM:
         raise KVCodecError(f"{given} is too large for this GPU at dim {dim}; take smaller tiles")
-    accumulators = strips * _STRIP_ROWS * (dim + keys) // WARP_THREADS  # the output and the logits
+    accumulators = strips * STRIP_ROWS * (dim + keys) // WARP_THREADS  # the output and the logits
     registers = min(accumulators + _OTHER_REGISTERS, _MAX_REGISTERS)
     by_registers = _SM_PARTITIONS * (_PARTITION_REGISTERS // registers) // warps
     resident = min(by_registers, gpu.shared_per_processor // (shared + _RESERVED_SHARED))
     defines = (
-        f"DIM={dim}",
-        f"KEY_FORMAT={formats[0]}",
-        f"VALUE_FORMAT={formats[1]}",
+        *kernel_defines(dim, formats),
+        f"ANCHORED={int(anchored)}",
         f"WARPS={warps}",
         f"STRIPS={strips}",
         f"TILE_KEYS={keys}",

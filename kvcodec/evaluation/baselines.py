@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvcodec.attention.formats import FORMATS, Format
+from kvcodec.attention.formats import BLOCK_CHANNELS, Q4, Q4_0, Q8, Format
 
 _FP8_MAX = 448  # the largest finite e4m3 number
 
@@ -24,7 +24,12 @@ def _through(format: Format, x: torch.Tensor) -> torch.Tensor:
     return format.decode(format.encode(x.float().contiguous()), x.shape[-1])
 
 
+def _block_baseline(format: Format) -> Baseline:
+    bits = 8 * format.row_bytes(BLOCK_CHANNELS) / BLOCK_CHANNELS
+    return Baseline(bits, partial(_through, format))
+
+
 BASELINES = {
     "fp8": Baseline(8, _through_fp8),
-    **{f.name: Baseline(f.bits, partial(_through, f)) for f in FORMATS if f.scales},
+    **{each.name: _block_baseline(each) for each in (Q8(), Q4(), Q4_0())},
 }

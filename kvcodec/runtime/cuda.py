@@ -199,7 +199,7 @@ class Kernel:
 
     def launch(self, grid: Grid, stream: int, *parameters: Records) -> None:
         """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
-        _launch(self.device, stream, [(self, grid)], parameters)
+        _launch(self.device, stream, [(self, grid)], [each.ctypes.data for each in parameters])
 
 
 @cache
@@ -215,18 +215,18 @@ class Launch(NamedTuple):
 
 
 def launch_all(
-    device: str, stream: int, launches: Sequence[Launch], parameters: Sequence[Records]
+    device: str, stream: int, launches: Sequence[Launch], addresses: Sequence[int]
 ) -> None:
-    """Queues kernels that take the same parameters."""
+    """Queues kernels that take the same parameters, which lie at these addresses."""
     kernels = [(kernel(device, x.file, x.name, x.defines), x.grid) for x in launches]
-    _launch(device, stream, kernels, parameters)
+    _launch(device, stream, kernels, addresses)
 
 
 def _launch(
-    device: str, stream: int, kernels: Sequence[tuple[Kernel, Grid]], parameters: Sequence[Records]
+    device: str, stream: int, kernels: Sequence[tuple[Kernel, Grid]], addresses: Sequence[int]
 ) -> None:
-    addresses = array("Q", [parameter.ctypes.data for parameter in parameters])
-    table = addresses.buffer_info()[0]
+    pointers = array("Q", addresses)
+    table = pointers.buffer_info()[0]
     with Current(device) as driver:
         for each, (blocks, threads, shared) in kernels:
             shape = (blocks, 1, 1, threads, 1, 1, shared)

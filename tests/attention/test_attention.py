@@ -99,8 +99,9 @@ def test_a_kernel_that_ignores_the_recent_tokens_fails_the_comparison(
 def test_a_ragged_batch_never_reads_beyond_a_length(format, backend):
     q, k, v = tensors(4, 1, 2, 71, 64 if format == "q4" else 96, backend)
     layer = cache_for(k, format=format, sinks=2, recent=5, smooth=format == "q4")
-    for pages in layer._layer.pages:
-        pages[:, :, 2:] = 0xFF  # NaN, as fp16
+    layer._layer.anchors.fill_(torch.nan)
+    for slabs in layer._layer.slabs:
+        slabs[:, :, 2:] = 0xFF  # NaN, as fp16
     layer._layer.exact.fill_(torch.nan)
     lengths = [70, 33, 0, 5]
     padded = [x[:, :, :70].clone() for x in (q, k, v)]

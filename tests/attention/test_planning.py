@@ -9,8 +9,8 @@ import pytest
 import torch
 from support.attention import cache_for, tensors
 
-from kvcodec.attention import QuantizedCache, Tiling
-from kvcodec.attention.layer import MAX_TOKENS, AttentionParams
+from kvcodec.attention import QuantizedCache
+from kvcodec.attention.arguments import attention_params
 from kvcodec.attention.planning import plan_step
 from kvcodec.runtime.cuda import Gpu
 from kvcodec.runtime.native import struct_dtype
@@ -22,7 +22,7 @@ H100 = Gpu(
     shared_per_processor=228 << 10,
     shared_per_block=227 << 10,
 )
-PARAMS = AttentionParams(scale=1.0, softcap=0.0, window=MAX_TOKENS, window_sinks=0, tiling=Tiling())
+PARAMS = attention_params(128)
 
 
 def plan(batch, tokens, group=4, appends=True, **settings):

@@ -10,16 +10,17 @@ from support.caches import arrays, moved, same_bits
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError
+from kvcodec.attention.formats import FORMATS, kernel_defines
 from kvcodec.attention.tiling import Tiling, tiles_for
 from kvcodec.runtime import cuda
 from kvcodec.runtime.device import PLACE_CAPACITIES
 
 KERNEL_FILES = sorted(f"{p.parent.name}/{p.name}" for p in cuda.source_folder().glob("*/*.cu"))
-ATTENTION = {
-    80: (80, (1, 2), 100),
-    90: (128, (3, 3), 4),
-    120: (256, (0, 1), 20),
-}  # dim, formats, rows
+ATTENTION = {  # dim, formats, rows
+    80: (80, (FORMATS[1], FORMATS[2]), 100),
+    90: (128, (FORMATS[5], FORMATS[3]), 4),
+    120: (256, (FORMATS[0], FORMATS[4]), 20),
+}
 
 
 @pytest.fixture
@@ -32,11 +33,12 @@ def kernel_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("architecture", "places"), [(80, 1), (90, 0), (120, 0)])
 def test_every_kernel_compiles(file, architecture, places, kernel_cache):
     defines = (f"PLACES={PLACE_CAPACITIES[places]}",)
-    if file == "attention/tiles.cu":
+    if file in ("attention/tiles.cu", "attention/paged_tiles.cu"):
         gpu = cuda.Gpu(None, architecture, 100, 100 << 10, 99 << 10)
-        defines = tiles_for(gpu, *ATTENTION[architecture], Tiling()).defines
-    if file == "attention/rows.cu":
-        defines = (f"DIM={ATTENTION[architecture][0]}",)
+        tiles = tiles_for(gpu, *ATTENTION[architecture], Tiling(), anchored=True)
+        defines = (*tiles.defines, "PHASE=0")
+    if file in ("attention/rows.cu", "attention/paged_rows.cu"):
+        defines = kernel_defines(*ATTENTION[architecture][:2])
     if file == "attention/repeat_kv.cu":
         defines = ("DTYPE=2", "DTYPE_BYTES=2", "GROUP=4", "WIDTH=8")
     assert cuda.compile_kernels(file, architecture, defines).startswith(b"\x7fELF")
@@ -45,8 +47,8 @@ def test_every_kernel_compiles(file, architecture, places, kernel_cache):
 @pytest.mark.parametrize("dim", range(16, 257, 16))
 def test_default_tilings_fit_the_smallest_shared_memory(dim):
     gpu = cuda.Gpu(None, 86, 100, 100 << 10, 99 << 10)
-    for *formats, rows in product(range(4), range(4), (1, 17, 65)):
-        launch = tiles_for(gpu, dim, tuple(formats), rows, Tiling())
+    for *formats, rows in product(FORMATS, FORMATS, (1, 17, 65)):
+        launch = tiles_for(gpu, dim, tuple(formats), rows, Tiling(), anchored=True)
         assert launch.shared <= gpu.shared_per_block
         assert launch.busy_blocks >= gpu.processors
 

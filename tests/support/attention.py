@@ -1,11 +1,14 @@
 """Real tensors for the tests of attention, and the comparison with the float64 reference."""
 
+from itertools import accumulate
+from math import nan
+
 import torch
 
-from kvcodec.attention import QuantizedCache, reference
+from kvcodec.attention import PagedCache, QuantizedCache, RaggedBatch, reference
 from support.caches import real
 
-FORMATS = ["f16", "q8", "q4", "q4_0"]
+FORMATS = ["f16", "q8", "q4", "q4_0", "q5_h", "q6_h"]
 # This is relative to the values' spread. The kernels round keys, values and weights to fp16.
 TOLERANCE = 4e-3
 
@@ -55,3 +58,52 @@ def worst_error(layer, out, q, k, v, **options):
 
 def same_contents(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name].cpu(), b[name].cpu()) for name in a)
+
+
+class PagedSequences:
+    """Feeds sequences to a `PagedCache` whose pages are shuffled, spaced out, and NaN at first."""
+
+    def __init__(self, q, k, v, format=PagedCache.DEFAULT_FORMAT):
+        self.q, self.k, self.v = q, k, v
+        batch, heads, tokens, dim = k.shape
+        width, size = -(-tokens // 64), PagedCache.page_bytes(dim, format)
+        shape = heads, batch * width + 1, size + 16
+        self.memory = torch.full(shape, 0xFF, dtype=torch.uint8, device=k.device)
+        self.pages = self.memory.transpose(0, 1)[:, :, :size]
+        self.cache = PagedCache(self.pages, dim, format=format)
+        self.table = (1 + torch.randperm(batch * width)).view(batch, width).int().to(k.device)
+        self.lengths = [0] * batch
+
+    def next_step(self, counts, padding=0):
+        """Returns the arguments of `attend` for each sequence's next `counts` tokens."""
+        spans = [slice(n, n + count) for n, count in zip(self.lengths, counts, strict=True)]
+        self.lengths = [span.stop for span in spans]
+        q, k, v = (
+            torch.cat(
+                [*(x[i, :, span] for i, span in enumerate(spans)), x[0, :, :padding] * nan], 1
+            ).transpose(0, 1)
+            for x in (self.q, self.k, self.v)
+        )
+        starts, lengths = (self.integers(x) for x in ([0, *accumulate(counts)], self.lengths))
+        return q, RaggedBatch(self.table, starts, lengths, max(counts)), k, v
+
+    def integers(self, numbers):
+        return torch.tensor(numbers, dtype=torch.int32, device=self.k.device)
+
+    def held(self, sequence):
+        """Returns a sequence's dequantised keys and values, as `[heads, tokens, dim]`."""
+        length, pages = self.lengths[sequence], self.table[sequence]
+        counts = self.integers([min(length - 64 * i, 64) for i in range(len(pages))])
+        return [
+            x.flatten(0, 1)[:length].transpose(0, 1) for x in self.cache.dequantize(pages, counts)
+        ]
+
+    def worst_error(self, out, counts, **options):
+        """Compares the last step's result with the reference."""
+        errors = []
+        for i, part in enumerate(out[: sum(counts)].split(counts)):
+            if len(part):
+                q = self.q[i, :, self.lengths[i] - len(part) : self.lengths[i]]
+                wanted = reference.attention(q, self.held(i), **options)
+                errors.append(error(part.transpose(0, 1), wanted))
+        return max(errors)

@@ -77,7 +77,7 @@ class Launcher:
         run = getattr(library(cuda.source_folder(), file, defines), f"run_{name}")
         run.restype = ctypes.c_bool
         shared = torch.zeros(size + GUARD, dtype=torch.uint8)
-        addresses = np.array([each.ctypes.data for each in parameters], np.uint64)
+        addresses = np.array([ctypes.addressof(each) for each in parameters], np.uint64)
         pointers = [ctypes.c_void_p(each) for each in (shared.data_ptr(), addresses.ctypes.data)]
         assert blocks > 0
         assert run(blocks, threads, pointers[0], size, pointers[1]), "a warp's lanes diverged"
