@@ -102,8 +102,7 @@ class Probe:
         coding = setting.partition("-")[2]
         profile = random_profile(worker._pages.cache, coding) if coding in PRESETS else None
         options = CodingOptions(lossless=coding == "lossless", mix=coding == "mix", profile=profile)
-        if not worker._pages.has_attention:
-            options = worker.store.options
+        options = worker._pages.fitting(options)
         changes = {"url": url, "max_bytes": max_bytes, "options": options}
         changes["gpu_bytes"] = bytes_per_transfer(options)
         worker.store = RememberingStore(**worker.store.arguments | changes)

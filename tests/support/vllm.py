@@ -87,7 +87,7 @@ def engine_config(workers=1, role="kv_both", **options):
         ),
         weight_transfer_config=None,
         speculative_config=None,
-        cache_config=Fields(enable_prefix_caching=True),
+        cache_config=Fields(enable_prefix_caching=True, cache_dtype="auto"),
         model_config=Fields(is_prefix_caching_supported=True),
     )
 
@@ -111,7 +111,7 @@ def shard_of(layers, layer=None, module=None, rope=None):
 
 def start_worker(settings, pages, namespace="model", shard="shard", model=None, number=0):
     """Returns a worker for the views `pages`, without what `Registration` reads of a model."""
-    options = settings.coding_options(rank=0, adapt=lambda profile: profile)
+    options = pages.fitting(settings.coding_options(rank=0, adapt=lambda profile: profile))
     registration = Fields(pages=pages, namespace=namespace, options=options, model_name="org/model")
     return Worker(settings, registration, shard, Weights([model or torch.nn.Identity()]), number)
 

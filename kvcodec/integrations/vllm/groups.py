@@ -6,6 +6,7 @@ vLLM 0.32 tells a group's kind by the class of its spec, and 0.35 by the class o
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvcodec.errors import KVCodecError
+from kvcodec.integrations.vllm_attention.dtypes import CACHE_DTYPES
 from kvcodec.runtime.arithmetic import round_up
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Group(NamedTuple):
         specs: vLLM's description of each layer's cache, by the layer's name.
         window: how many tokens a query needs, with its own, in whole blocks; or None for all.
         is_recurrent: whether a block holds a state, which exists only where vLLM has kept one.
+        is_quantised: whether its pages are those of kvcodec's own cache types.
     """
 
     number: int
@@ -42,6 +44,7 @@ class Group(NamedTuple):
     specs: dict[str, "KVCacheSpec"]
     window: int | None = None
     is_recurrent: bool = False
+    is_quantised: bool = False
 
     @property
     def is_packed(self) -> bool:
@@ -52,8 +55,11 @@ class Group(NamedTuple):
         """Whether it is stored only at some lengths.
 
         A window of packed pages counts as a state too. It cannot be shrunk, and over all tokens it
-        would be many times the size of the other layers.
+        would be many times the size of the other layers. kvcodec's own pages are no larger than
+        the other layers', so they are stored for every token, and a hit may end at any chunk.
         """
+        if self.is_quantised:
+            return False
         has_latents = any(type(spec).__name__ == "MLAAttentionSpec" for spec in self.specs.values())
         return self.is_recurrent or (self.window is not None and (self.is_packed or has_latents))
 
@@ -69,17 +75,23 @@ class Group(NamedTuple):
 
 def is_packed(spec: "KVCacheSpec") -> bool:
     """Tells whether a spec alone shows that its pages are not rows of plain numbers."""
-    mode = getattr(getattr(spec, "kv_quant_mode", None), "name", "NONE")
-    is_plain = type(spec).__name__ in _PLAIN_SPECS and mode in _PLAIN_QUANTISATION
+    is_plain = type(spec).__name__ in _PLAIN_SPECS and _quantisation(spec) in _PLAIN_QUANTISATION
     return not is_plain or spec.tokens_per_state != 1
 
 
-def groups_of(cache_config: "KVCacheConfig") -> list[Group]:
-    """Returns the groups that vLLM's own prefix cache restores. It makes the others anew."""
+def _quantisation(spec: "KVCacheSpec") -> str:
+    return getattr(getattr(spec, "kv_quant_mode", None), "name", "NONE")
+
+
+def groups_of(cache_config: "KVCacheConfig", cache_dtype: str = "auto") -> list[Group]:
+    """Returns the groups that vLLM's own prefix cache restores. It makes the others anew.
+
+    `cache_dtype` is the engine's `--kv-cache-dtype`. A spec says only that a plug-in has made it.
+    """
     numbers = cache_config.prefix_cacheable_group_ids
     listed = ((number, cache_config.kv_cache_groups[number]) for number in numbers)
     # A worker lists its encoder's layers too, which have no pages.
-    groups = [_group(number, each) for number, each in listed if not _is_encoders(each)]
+    groups = [_group(n, each, cache_dtype) for n, each in listed if not _is_encoders(each)]
     if not groups:
         raise KVCodecError(
             "this model has no cache that a prefix could fill; leave the connector out"
@@ -91,7 +103,7 @@ def _is_encoders(group: Any) -> bool:
     return type(getattr(group, "kv_cache_spec", None)).__name__ == "EncoderOnlyAttentionSpec"
 
 
-def _group(number: int, group: Any) -> Group:
+def _group(number: int, group: Any, cache_dtype: str) -> Group:
     if hasattr(group, "kv_cache_specs"):  # vLLM 0.35
         specs, block_size = dict(group.kv_cache_specs), group.block_size
         name, parameters = group.manager_cls.__name__, group.manager_config.params
@@ -111,4 +123,12 @@ def _group(number: int, group: Any) -> Group:
         window = round_up(earlier, block_size) + 1
     elif kind == _CHUNKED:  # A query sees its own chunk, which a window of that size includes.
         window = round_up(parameters.attention_chunk_size - 1, block_size) + 1
-    return Group(number, int(block_size), specs, window, is_recurrent=kind == _STATE)
+    is_custom = any(_quantisation(spec) == "CUSTOM" for spec in specs.values())
+    return Group(
+        number,
+        int(block_size),
+        specs,
+        window,
+        is_recurrent=kind == _STATE,
+        is_quantised=is_custom and cache_dtype in CACHE_DTYPES,
+    )

@@ -2,7 +2,8 @@
 
 vLLM hands over one tensor for each layer, `[pages, heads, page_size, key_dim + value_dim]`. Its
 strides tell the memory order and any padding, but the attention backend decides what lies where
-within a page. Pages whose layout is not known are presented as whole blocks of bytes.
+within a page. Pages whose layout is not known are presented as whole blocks of bytes, and those of
+kvcodec's own cache types as rows of bytes that mean nothing by themselves.
 """
 
 import math
@@ -16,8 +17,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from kvcodec.attention import PAGE_LAYOUT_VERSION, PagedCache
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.vllm.groups import is_packed
+from kvcodec.integrations.vllm_attention.dtypes import CACHE_DTYPES
 from kvcodec.rope import Rope
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Integers
@@ -59,10 +62,10 @@ class Layer(NamedTuple):
     """The pools of one attention layer's pages."""
 
     keys: Tensor
-    values: Tensor
-    key_scale: float | None
-    value_scale: float | None
-    rope: Rope | None
+    values: Tensor | None = None
+    key_scale: float | None = None
+    value_scale: float | None = None
+    rope: Rope | None = None
 
 
 def slots_of(blocks: Sequence[int], block_size: int) -> Integers:
@@ -105,6 +108,31 @@ def attention_layer(
         return Layer(numbers[..., : dims[0]], numbers[..., dims[0] :], *scales, rope)
     _check_cpu_kernel(pages, module, numbers.dtype, scales)
     return Layer(*_cpu_views(numbers), *scales, rope)
+
+
+def quantised_format(module: "Attention") -> list[object]:
+    """Lists what decides the bytes of a layer with one of kvcodec's cache types, or else nothing.
+
+    Those bytes are the same on every processor, and for every block size and memory order.
+    """
+    format = CACHE_DTYPES.get(getattr(module, "kv_cache_dtype", "auto"))
+    return [format, PagedCache.FORMATS[format], PAGE_LAYOUT_VERSION] if format else []
+
+
+def quantised_layer(name: str, pages: Tensor) -> Layer:
+    """Passes a `PagedCache`'s bytes off as keys, which must then be coded without loss.
+
+    A page is cut into as many rows as it has tokens, so that slots and windows address it as they
+    do any other. No row is a token's own, so a save or a load must take whole pages. Each does, as
+    chunks, hits and windows are all whole blocks.
+    """
+    if pages.ndim != 4 or pages.shape[2] != PagedCache.PAGE_TOKENS or pages.dtype != torch.uint8:
+        raise KVCodecError(
+            f"the pages of {name} are {list(pages.shape)} {pages.dtype}, "
+            f"not [pages, heads, {PagedCache.PAGE_TOKENS}, bytes]"
+        )
+    # The coder's time goes by the number of elements, so they are as wide as a row allows.
+    return Layer(pages.view(torch.float8_e4m3fn if pages.shape[3] % 2 else torch.bfloat16))
 
 
 def _as_numbers(pages: Tensor, cache_dtype: str) -> Tensor:

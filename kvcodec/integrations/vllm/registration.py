@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.vllm.channels import expanded_rope, family_in_vllm, reordered, rope_hint
 from kvcodec.integrations.vllm.identity import (
@@ -73,9 +72,8 @@ class Registration:
         if any(settings.chunk_tokens % size for size in self.pages.row_block_sizes):
             sizes = sorted(self.pages.row_block_sizes)
             raise KVCodecError(f"chunk_tokens must be a multiple of the block sizes, {sizes}")
-        self.options = settings.coding_options(rank, partial(reordered, text, family))
-        if not self.pages.has_attention:  # No setting has anything to act on.
-            self.options = CodingOptions(lossless=True, threads=self.options.threads)
+        options = settings.coding_options(rank, partial(reordered, text, family))
+        self.options = self.pages.fitting(options)
         if isinstance(self.options.profile, Profile):
             _check_shard(self.options.profile, rank, settings.workers)
             _check_weights(self.options.profile, config, any_weights=settings.any_weights)

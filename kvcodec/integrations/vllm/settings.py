@@ -66,7 +66,7 @@ class ConnectorSettings:
         self.weights: str | None = given.get("weights")
         self.any_weights: bool = given.get("any_weights", False)
         self.explains: bool = given.get("explain", True)
-        self.groups = groups = groups_of(cache_config)
+        self.groups = groups = groups_of(cache_config, config.cache_config.cache_dtype)
         self.described = {
             name for each in cache_config.kv_cache_groups for name in each.layer_names
         }
@@ -101,9 +101,11 @@ class ConnectorSettings:
         """Returns the most of a prompt that may be loaded.
 
         After a hit on all of it, vLLM computes the last token again. That would update a state
-        twice, or reach one token before the window that was loaded.
+        twice, reach one token before the window that was loaded, or change a quantised page that
+        other requests may be reading.
         """
-        tokens = prompt_tokens if self.is_plain else prompt_tokens - 1
+        may_be_whole = self.is_plain and not self.groups[0].is_quantised
+        tokens = prompt_tokens if may_be_whole else prompt_tokens - 1
         return tokens - tokens % self.alignment
 
     def useful_hit(self, prompt_tokens: int) -> int:

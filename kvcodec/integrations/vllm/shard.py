@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvcodec.cache import KVCache
+from kvcodec.coding.options import CodingOptions
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.vllm import pages as layouts
 from kvcodec.integrations.vllm.groups import Group
@@ -42,7 +43,9 @@ class Shard:
     Attributes:
         cache: the attention layers whose pages kvcodec understands, as pools of pages.
         has_attention: whether there are any. If not, `cache` has one layer that holds nothing.
-        exact_layers: the names of the other layers, by the reason why they are stored as they are.
+        is_quantised: whether some of those have kvcodec's own pages, which must not lose a bit.
+        exact_layers: the names of those and of the layers that are not in `cache`, by the reason
+            why they are stored as they are.
         exact_facts: all that decides the bytes of those layers' pages, beside the model.
     """
 
@@ -60,9 +63,17 @@ class Shard:
         self._states: dict[str, _Exact] = {}
         self.exact_layers: dict[str, list[str]] = defaultdict(list)
         self.exact_facts: list[object] = []
+        self.is_quantised = False
         layers: list[tuple[int | None, Layer]] = []
         for name, index in _distinct_layers(pages, groups).items():
             group, given = groups[index], (pages[name], groups[index].specs[name], modules[name])
+            if format := layouts.quantised_format(modules[name]):
+                self.exact_facts.append([name, *format])
+            if format and group.is_quantised:
+                self.is_quantised = True
+                self.exact_layers["they are quantised already"].append(name)
+                layers.append((index, layouts.quantised_layer(name, pages[name])))
+                continue
             if group.is_state:
                 reason = "they hold states" if group.is_recurrent else "they are a packed window"
                 self._add_exact(name, index, reason, *given)
@@ -77,7 +88,7 @@ class Shard:
         if not layers or (self._rows and all(groups[index or 0].window for index, _ in layers)):
             # A store's entries have their positions from a layer without a window.
             nothing = torch.zeros(1, 1, 1, 1, device=next(iter(pages.values())).device)
-            layers.append((None, Layer(nothing, nothing.clone(), None, None, None)))
+            layers.append((None, Layer(nothing, nothing.clone())))
         self._layer_groups = [index for index, _ in layers]
         keys, values, key_scales, value_scales, ropes = map(
             list, zip(*(x for _, x in layers), strict=True)
@@ -94,6 +105,12 @@ class Shard:
     def row_block_sizes(self) -> set[int]:
         """The sizes of the blocks that are stored as they are, and so cannot be cut."""
         return {self._groups[each.group].block_size for each in self._rows.values()}
+
+    def fitting(self, options: CodingOptions) -> CodingOptions:
+        """Returns lossless options if these would spoil the pages, or have nothing to act on."""
+        if self.has_attention and not self.is_quantised:
+            return options
+        return CodingOptions(lossless=True, threads=options.threads)
 
     def _add_exact(
         self,
