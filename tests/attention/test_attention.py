@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from support.attention import (
+    FORMATS,
     TOLERANCE,
     cache_for,
     error,
@@ -29,6 +30,7 @@ from kvcodec.runtime import cuda as runtime_cuda
         (96, ("q8", "f16"), 2),
         (128, "q4_0", 4),
         (256, ("f16", "q4"), 2),
+        (80, ("q6_h", "q5_h"), 2),
     ],
 )
 def test_a_prompt_and_decoding_steps_match_float64(dim, format, group, backend):
@@ -40,7 +42,7 @@ def test_a_prompt_and_decoding_steps_match_float64(dim, format, group, backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 80, 96, 128, 256])
-@pytest.mark.parametrize("format", ["f16", "q8", "q4", "q4_0"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_format_and_dimension_at_length(dim, format):
     q, k, v = tensors(2, 2, 4, 1500, dim, "cuda")
     layer = cache_for(k, format=format, sinks=4, recent=40, smooth=format == "q4")
@@ -129,6 +131,28 @@ def test_attending_after_append_needs_the_ring_to_cover_the_queries(backend):
     with pytest.raises(KVCodecError, match="ring no longer covers"):
         layer.attend(q[:, :, -34:])
     assert layer.lengths == [100]
+
+
+def test_learned_sinks_take_a_share_of_the_softmax(backend):
+    q, k, v = tensors(1, 2, 2, 70, 64, backend)
+    sinks = torch.nn.Parameter(torch.tensor([3, -torch.inf, 200, 0.5], device=backend))
+    layer = cache_for(k, smooth=True, recent=5)
+    out = in_calls(layer, q, k, v, [69, 1], sink_logits=sinks, window=40)
+    assert worst_error(layer, out, q, k, v, sink_logits=sinks, window=40) < TOLERANCE
+    assert not out[0, 2].abs().max() > 1e-30
+    share = (q[0, 0, 0] @ k[0, 0, 0] / 8 - 3).sigmoid()  # The first query has one key.
+    assert error(out[0, 0, 0], share * v[0, 0, 0]) < TOLERANCE
+
+
+def test_tokens_that_are_not_kept_can_be_attended_to_again(backend):
+    q, k, v = tensors(1, 1, 2, 150, 64, backend)
+    layer = cache_for(k, smooth=True, recent=10)
+    for step in zip(*(x.split([20, 129, 1], 2) for x in (q, k, v)), strict=True):
+        before = layer.export_packed()
+        first = layer.attend(*step, keep=False)
+        assert same_contents(layer.export_packed(), before)
+        assert torch.equal(first, layer.attend(*step))
+    assert layer.lengths == [150]
 
 
 def test_long_prompts_are_attended_in_slices(backend, monkeypatch):

@@ -11,6 +11,7 @@ from support.attention import (
     FORMATS,
     TOLERANCE,
     cache_for,
+    error,
     in_calls,
     same_contents,
     tensors,
@@ -75,6 +76,28 @@ def test_codes_scales_and_values_follow_the_definition(format, dim, backend):
     assert layer.attend(k[:, :, -1:]).isfinite().all()
 
 
+@pytest.mark.parametrize("dim", [64, 80])
+def test_formats_with_one_scale_to_a_head_follow_the_definition(dim, backend):
+    k = awkward(dim, backend)
+    layer, x = filled(k, k, format=("q6_h", "q5_h")), k.cpu().numpy()
+    packed = {name: each.cpu().numpy() for name, each in layer.export_packed().items()}
+    low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
+    for name, bits, back in zip(("keys", "values"), (6, 5), layer.dequantize(), strict=True):
+        zero, sharing = 2 ** (bits - 1), 4 // (bits - 4)
+        d = (np.where(high > -low, high, low) / np.float32(-zero)).astype("f2")
+        with np.errstate(all="ignore"):
+            codes = (np.where(d == 0, 0, np.rint(x / d).clip(-zero, zero - 1)) + zero).astype("u1")
+        nibbles = np.zeros((*x.shape[:-1], dim + -(-dim // (16 * sharing)) * 16), "u1")
+        nibbles[..., :dim] = codes & 15
+        for channel in range(dim):
+            run, fragment = divmod(channel // 16, sharing)
+            high_bits = codes[..., channel] >> 4 << (bits - 4) * fragment
+            nibbles[..., dim + 16 * run + channel % 16] |= high_bits
+        assert np.array_equal(packed[name], nibbles[..., ::2] | nibbles[..., 1::2] << 4)
+        assert np.array_equal(packed[f"{name}.scales"], d)
+        assert np.array_equal(back.cpu().numpy(), (codes.astype("f4") - zero) * d)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_q4_0_is_ggmls_byte_for_byte(backend):
     k = awkward(96, backend)
@@ -88,7 +111,7 @@ def test_q4_0_is_ggmls_byte_for_byte(backend):
 
 @pytest.mark.parametrize("dim", [48, 128, 256])
 def test_smoothed_bytes_are_the_same_on_every_device(dim, backend, monkeypatch):
-    _, k, v = tensors(1, 1, 1, 50, dim, backend)
+    _, k, v = tensors(1, 1, 1, 70, dim, backend)
     layer = filled(k, v, smooth=True, recent=3)
     packed, back = layer.export_packed(), layer.dequantize()
     monkeypatch.undo()
@@ -114,10 +137,12 @@ def test_any_range_dequantises_to_any_type(dtype, backend):
     assert layer.dequantize(tokens=(7, 7))[0].shape == (2, 1, 0, 64)
 
 
-@pytest.mark.parametrize(("format", "bits"), [*zip(FORMATS, (16, 8.5, 5, 4.5), strict=True)])
+@pytest.mark.parametrize(
+    ("format", "bits"), [*zip(FORMATS, (16, 8.5, 5, 4.5, 5.125, 6.125), strict=True)]
+)
 def test_memory_is_the_formats_bits(format, bits):
-    layer = QuantizedCache(2, 3, 96, 1000, format=format)
-    assert bits <= 8 * layer.nbytes / (2 * 2 * 3 * 96 * 1000) < 1.01 * bits
+    layer = QuantizedCache(2, 3, 128, 1000, format=format)
+    assert bits <= 8 * layer.nbytes / (2 * 2 * 3 * 128 * 1000) < 1.01 * bits
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -144,6 +169,27 @@ def test_a_stored_export_still_imports():
     layer = cache_for(k, format=("q4", "q4_0"), recent=2, smooth=True)
     layer.import_packed(stored)
     assert max(map(rms, layer.dequantize(), (k, v))) < 0.08
+    assert same_contents(layer.export_packed(), stored)
+
+
+def test_a_stored_export_with_means_of_its_values_can_be_continued(backend):
+    stored = safetensors.torch.load_file(ROOT / "tests/data/golden/packed-q4-q4_0.safetensors")
+    assert stored["means"][:, :, 1].abs().max() > 0.1
+    q, k, v = tensors(1, 1, 1, 100, 80, backend)
+    layer = cache_for(k, format=("q4", "q4_0"), recent=2, smooth=True)
+    layer.import_packed(stored)
+    rest = [x[:, :, 48:] for x in (q, k, v)]
+    assert worst_error(layer, layer.attend(*rest), rest[0], k, v) < TOLERANCE
+    assert max(map(rms, layer.dequantize(), (k, v))) < 0.08
+
+
+def test_a_stored_export_of_version_2_still_imports():
+    stored = safetensors.torch.load_file(ROOT / "tests/data/golden/packed-2-q6_h-q5_h.safetensors")
+    _, k, v = tensors(1, 1, 1, 70, 80)
+    layer = cache_for(k, format=("q6_h", "q5_h"), smooth=True)
+    layer.import_packed(stored)
+    assert stored["anchors"].any()
+    assert max(map(rms, layer.dequantize(), (k, v))) < 0.04
     assert same_contents(layer.export_packed(), stored)
 
 
@@ -177,6 +223,15 @@ def test_bad_packed_bytes_change_nothing(damage, message):
     with pytest.raises(KVCodecError, match=message):
         layer.import_packed(packed)
     assert same_contents(layer.export_packed(), before)
+
+
+def test_bad_anchors_are_refused():
+    layer = filled(*tensors(1, 1, 1, 70, 64)[1:], smooth=True)
+    packed = layer.export_packed()
+    anchors = packed["anchors"]
+    for bad, message in [(anchors[:, :, :1], "anchors must be"), (anchors / 0, "NaN")]:
+        with pytest.raises(KVCodecError, match=message):
+            layer.import_packed(packed | {"anchors": bad})
 
 
 def test_a_refused_call_changes_nothing(backend):
@@ -242,6 +297,26 @@ def test_a_cut_beyond_the_ring_falls_back_on_the_blocks(device):
     layer = filled(k, v, recent=10)
     layer.truncate(60)
     assert rms(layer.dequantize()[0], layer.dequantize(exact=False)[0]) < 1e-3
+
+
+@pytest.mark.parametrize("settings", [{}, {"smooth": True, "recent": 20}], ids=str)
+def test_a_sliding_layer_needs_only_its_last_tokens(settings, backend):
+    q, k, v = tensors(2, 1, 2, 330, 64, backend)
+    whole, short = cache_for(k, **settings), cache_for(k, **settings)
+    for layer in (whole, short):
+        layer.append(k[:, :, :300], v[:, :, :300], lengths=[300, 170])
+    short.start = 5
+    short.keep_last(50, capacity=140)
+    assert (short.lengths, short.starts, short.start) == ([108, 106], [197, 69], 69)
+    assert short.nbytes < 0.7 * whole.nbytes
+    for held, kept in zip(whole.dequantize(), short.dequantize(), strict=True):
+        assert rms(held[0, :, 192:], kept[0]) < 1e-3
+        assert rms(held[1, :, 64:170], kept[1, :, :106]) < 1e-3
+    new = [x[:, :, 300:] for x in (q, k, v)]
+    assert error(short.attend(*new, window=51), whole.attend(*new, window=51)) < TOLERANCE
+    short.select([0])
+    short.keep_last(70, capacity=0)
+    assert (short.lengths, short.starts, short.capacity) == ([74], [261], 74)
 
 
 def test_selecting_and_growing_keep_each_sequence(device):

@@ -1,12 +1,13 @@
 """Attention through block tables against float64: on the CPU, emulated, and on a GPU."""
 
 import pytest
+import safetensors.torch
 import torch
 from support.attention import TOLERANCE, PagedSequences, tensors
-from support.caches import rms
+from support.caches import ROOT, rms
 
 from kvcodec import KVCodecError
-from kvcodec.attention import PagedCache, Tiling, launcher
+from kvcodec.attention import PAGE_LAYOUT_VERSION, PagedCache, Tiling, launcher
 
 KERNELS = pytest.mark.parametrize(
     "backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -93,8 +94,22 @@ def test_a_pages_bytes_depend_on_neither_the_device_nor_the_calls(
     whole.cache.write(*reordered(whole.next_step([140, 135])))
     assert torch.equal(cut.memory.cpu(), whole.memory)
     assert torch.equal(torch.stack(held).cpu(), torch.stack(whole.held(1)))
-    assert rms(held[0], given[1][1, :, :135]) < 0.03  # Six bits leave 2.5% of the spread, which is 1.
+    assert (
+        rms(held[0], given[1][1, :, :135]) < 0.03
+    )  # Six bits leave 2.5% of the spread, which is 1.
     assert rms(held[1], given[2][1, :, :135]) < 0.1
+
+
+def test_stored_pages_keep_their_meaning():
+    stored = safetensors.torch.load_file(
+        ROOT / f"tests/data/golden/pages-{PAGE_LAYOUT_VERSION}.safetensors"
+    )
+    assert stored.keys() == PagedCache.FORMATS.keys()
+    for format, pages in stored.items():
+        sequences = PagedSequences(*tensors(1, 1, 1, 40, 32), format=format)
+        sequences.pages[1], sequences.lengths = pages, [40]
+        for held, given in zip(sequences.held(0), (sequences.k, sequences.v), strict=True):
+            assert rms(held, given[0]) < 0.1
 
 
 def test_sequences_share_pages_even_while_one_of_them_fills_them(backend):
@@ -103,7 +118,9 @@ def test_sequences_share_pages_even_while_one_of_them_fills_them(backend):
     sequences = PagedSequences(q, k, v)
     sequences.table[0, :2], sequences.lengths = sequences.table[1, :2], [128, 0]
     check_steps(sequences, [[1, 140], [5, 1]])
-    assert rms(sequences.held(0)[0], k[0, :, :134]) < 0.03  # Six bits leave 2.5% of the spread, which is 1.
+    assert (
+        rms(sequences.held(0)[0], k[0, :, :134]) < 0.03
+    )  # Six bits leave 2.5% of the spread, which is 1.
 
 
 def test_pages_before_a_window_are_never_read(backend):

@@ -110,6 +110,18 @@ def test_a_refusal_in_a_graph_spoils_every_step_until_it_is_raised(backend, monk
     assert worst_error(layer, layer.attend(q, k, v), q, k, v) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    "backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_an_unchecked_call_leaves_its_refusal_for_later(backend):
+    q, k, v = tensors(1, 1, 1, 4, 64, backend)
+    layer = cache_for(k)
+    assert layer.attend(q, k * 1e6, v, check=False).isnan().all()
+    with pytest.raises(KVCodecError, match="fp16"):
+        layer.check()
+    assert worst_error(layer, layer.attend(q, k, v, check=False), q, k, v) < TOLERANCE
+
+
 @pytest.mark.gpu
 def test_calls_follow_the_current_stream():
     q, k, v = tensors(1, 2, 2, 200, 64, "cuda")
