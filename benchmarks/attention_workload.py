@@ -16,7 +16,7 @@ SAMPLE = Path(__file__).parent.parent / "samples/smollm2-135m.safetensors"
 
 
 @cache
-def _sequences():
+def sequences():
     made = grown(kvcodec.load(SAMPLE), LAYERS, TOKENS + NEW, "cuda")
     return torch.stack(made.keys), torch.stack(made.values)
 
@@ -26,7 +26,7 @@ class Workload:
 
     def __init__(self, batch, new):
         self.new, self.parts = new, []
-        for k, v in zip(*(x[:, :, : TOKENS + new].split(batch) for x in _sequences()), strict=True):
+        for k, v in zip(*(x[:, :, : TOKENS + new].split(batch) for x in sequences()), strict=True):
             q = torch.cat([k[:, :, -new:].roll(i, 3) for i in range(GROUP)], 1) / 2
             self.parts.append((q, k.contiguous(), v.contiguous()))
 
