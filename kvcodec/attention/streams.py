@@ -96,35 +96,41 @@ def to_cache(
     layers: QuantizedCache | Sequence[QuantizedCache],
     *,
     rope: Rope | Sequence[Rope | None] | None = None,
+    window: int | Sequence[int | None] | None = None,
     metadata: Mapping[str, object] | None = None,
     dtype: torch.dtype = torch.float16,
     sequence: int | None = None,
 ) -> KVCache[torch.Tensor]:
-    """Dequantises the layers: all sequences, which must be equally long, or just `sequence`."""
+    """Dequantises the layers: all sequences, which must be equally long, or just `sequence`.
+
+    `rope`, `window` and `metadata` are as for `KVCache`.
+    """
     layers = [layers] if isinstance(layers, QuantizedCache) else layers
     if not isinstance(layers, Sequence) or not all(isinstance(x, QuantizedCache) for x in layers):
         raise KVCodecError("expected a QuantizedCache, or a list with one for each layer")
-    keys, values = [], []
+    keys, values, starts = [], [], []
     for layer in layers:
-        lengths = layer.lengths
-        if sequence is None and len(set(lengths)) > 1:
+        spans = list(zip(layer.starts, layer.lengths, strict=True))
+        if sequence is None and len(set(spans)) > 1:
             raise KVCodecError("the sequences differ in length; name one with sequence=")
-        length = lengths[whole_number("sequence", sequence or 0, 0, layer.batch - 1)]
+        start, length = spans[whole_number("sequence", sequence or 0, 0, layer.batch - 1)]
         k, v = layer.dequantize(dtype=dtype, tokens=(0, length))
         keys.append(k if sequence is None else k[sequence, None].clone())
         values.append(v if sequence is None else v[sequence, None].clone())
-    starts = [layer.start for layer in layers]
-    return KVCache(keys, values, rope=rope, start=starts if any(starts) else 0, metadata=metadata)
+        starts.append(start)
+    first = starts if any(starts) else 0
+    return KVCache(keys, values, rope=rope, start=first, window=window, metadata=metadata)
 
 
 def compress(
     layers: QuantizedCache | Sequence[QuantizedCache],
     *,
     rope: Rope | Sequence[Rope | None] | None = None,
+    window: int | Sequence[int | None] | None = None,
     metadata: Mapping[str, object] | None = None,
     sequence: int | None = None,
     **options: Unpack[Options],
 ) -> bytes:
     """Runs `kvcodec.compress` on `to_cache(layers)`. Its loss adds to that of quantisation."""
-    cache = to_cache(layers, rope=rope, metadata=metadata, sequence=sequence)
+    cache = to_cache(layers, rope=rope, window=window, metadata=metadata, sequence=sequence)
     return codec.compress(cache, **options)

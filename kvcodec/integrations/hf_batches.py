@@ -21,7 +21,7 @@ from kvcodec.cache import KVCache
 from kvcodec.integrations import hf, hf_calls, hf_layers
 from kvcodec.layout import ArrayLayout
 from kvcodec.rope import Rope
-from kvcodec.rope.layers import each_layer
+from kvcodec.rope.layers import each_layer, of_layers
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -99,24 +99,23 @@ class QuantizedBatch:
     ) -> None:
         self.past, self._config, self._prefixes = past, model.config, prefixes
         self._columns = mask.shape[1]
-        self._given: list[list[tuple[Tensor, Tensor]]] = [[] for _ in past.layers]
+        self._given: list[list[tuple[Tensor, Tensor]]] = [[] for _ in past.own_layers]
         if not self._columns:
             return
         devices = hf_calls.layer_devices(model)
-        for index, layer in enumerate(past.layers):
+        for index, layer in enumerate(past.own_layers):
             rows = [_pair(prefix.cache, index) for prefix in prefixes]
             start = max(_starts(cache)[index] for cache, _ in prefixes if cache)
-            real = mask.to(model.device, torch.bool)
-            layer.fill(rows, real, start=start, device=devices.get(index, model.device))
+            layer.fill(rows, mask, start=start, device=devices.get(layer.index, model.device))
 
     @contextmanager
     def recorded(self) -> Iterator[None]:
-        for layer, given in zip(self.past.layers, self._given, strict=True):
+        for layer, given in zip(self.past.own_layers, self._given, strict=True):
             layer.unquantized = given
         try:
             yield
         finally:
-            for layer in self.past.layers:
+            for layer in self.past.own_layers:
                 layer.unquantized = None
 
     def follow(self, output: ModelOutput) -> None:
@@ -134,6 +133,7 @@ class QuantizedBatch:
                 keys.append(pair[0][None])
                 values.append(pair[1][None])
             rope = Rope.from_config(self._config, tokens=self.past.get_seq_length())
+            rope = of_layers(rope, [layer.index for layer in self.past.own_layers])
             yield KVCache(keys, values, rope=rope, start=cache.start if cache else 0)
 
 

@@ -27,14 +27,14 @@ _INDEXED_LAYER, _DEEPSEEK_V4_LAYERS = (
     "DynamicIndexedLayer",
     ("DeepseekV4HCACache", "DeepseekV4CSACache"),
 )
-_EMPTY_LAYER = "DummyLayer"  # stands in for a layer that reads another's cache, or needs none
+EMPTY_LAYER = "DummyLayer"  # stands in for a layer that reads another's cache, or needs none
 _WITHOUT_CACHE = ("moe", "mlp")  # types of layer, for which transformers 5.17 has empty states
 
 _RECURRENT = ("conv_states", "recurrent_states")
 _DEEPSEEK_V4 = ("buffer_kv", "buffer_gate", "compressed_kv", "overlap_kv", "overlap_gate")
 # For each class, its attributes that are dicts of such arrays.
 _DICTS = {
-    **dict.fromkeys((*GROWING_LAYERS, *_STATIC_LAYERS, _INDEXED_LAYER, _EMPTY_LAYER), ()),
+    **dict.fromkeys((*GROWING_LAYERS, *_STATIC_LAYERS, _INDEXED_LAYER, EMPTY_LAYER), ()),
     **dict.fromkeys((_STATE_LAYER, *_HYBRID_LAYERS), _RECURRENT),
     **dict.fromkeys(_COMPRESSED_LAYERS, ("compressed_states", "compression_tails")),
     **dict.fromkeys(_DEEPSEEK_V4_LAYERS, _DEEPSEEK_V4),
@@ -57,7 +57,7 @@ def require_known(index: int, layer: object) -> None:
 
 
 def has_keys(layer: object) -> bool:
-    return type(layer).__name__ not in (_STATE_LAYER, _EMPTY_LAYER)
+    return type(layer).__name__ not in (_STATE_LAYER, EMPTY_LAYER)
 
 
 def has_recurrent_states(layer: object) -> bool:

@@ -1,13 +1,16 @@
 """The masks of the "kvcodec" attention. `hf_attention` explains how they reach it."""
 
-from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from kvcodec.errors import KVCodecError
 from kvcodec.integrations.hf import import_transformers
+from kvcodec.integrations.hf_plain_attention import plain_mask
+
+if TYPE_CHECKING:
+    from kvcodec.integrations.hf_attention import QuantizedModelCache
 
 _transformers: Any = import_transformers()
 
@@ -15,7 +18,7 @@ _transformers: Any = import_transformers()
 class KvLength(int):
     """A mask's length, whose type tells the mask function that the cache is ours."""
 
-    cached: Tensor | None  # which of the cached tokens are real
+    cache: "QuantizedModelCache"
 
 
 class _MaskReadError(KVCodecError, AttributeError):
@@ -25,23 +28,56 @@ class _MaskReadError(KVCodecError, AttributeError):
         super().__init__("this cache cannot serve a model that reads or changes its own mask")
 
 
+class Packing(NamedTuple):
+    """Moves padding behind the real tokens, the only place where `QuantizedCache` takes it."""
+
+    order: Tensor  # [batch, 1, tokens, 1]
+    counts: Tensor  # of each sequence's real tokens
+
+    def packed(self, x: Tensor) -> Tensor:
+        return x.take_along_dim(self.order, 2)
+
+    def unpacked(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x).scatter_(2, self.order.expand_as(x), x)
+
+
 class PaddingMask:
     """Stands in for a mask tensor, and says which tokens are real rather than padding.
 
     The layers of one forward pass share it. Any use of it as a tensor raises `_MaskReadError`.
+
+    Attributes:
+        real: bool `[batch, all tokens so far]` on the CPU, or None if there is no padding.
+        seen: how many of those tokens were cached before this pass.
     """
 
     def __init__(
-        self, real: Tensor | None, tokens: int, window: int | None, is_causal: bool
+        self,
+        cache: "QuantizedModelCache",
+        real: Tensor | None,
+        *,
+        seen: int,
+        window: int | None,
+        is_causal: bool,
     ) -> None:
-        self.real = real  # bool [batch, all tokens so far]
-        self._tokens, self.window, self.is_causal = tokens, window, is_causal
+        self.cache, self.real, self.seen = cache, real, seen
+        self.window, self.is_causal = window, is_causal
+        self._packings: dict[tuple[int, int, torch.device], Packing | None] = {}
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise _MaskReadError
 
-    __getitem__ = __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
+
+    def __getitem__(self, index: object) -> Self:
+        """Allows `mask[:, :, -n:, :]`, since Gemma 4's last layers take only the last queries."""
+        match index:
+            case (batch, heads, slice(stop=None, step=None), keys) if all(
+                isinstance(each, slice) and each == slice(None) for each in (batch, heads, keys)
+            ):
+                return self
+        raise _MaskReadError
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _MaskReadError
@@ -50,28 +86,36 @@ class PaddingMask:
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
         raise _MaskReadError
 
-    @cached_property
-    def packing(self) -> tuple[Tensor, Tensor] | None:
-        """The order that puts the new real tokens first, and their counts, or None if all are."""
-        if self.real is None or (new := self.real[:, -self._tokens :]).all():
+    def packing(self, first: int, end: int, device: torch.device) -> Packing | None:
+        """Returns the packing of these columns, or None if they have no padding."""
+        if self.real is None:
             return None
-        return (~new).argsort(dim=1, stable=True)[:, None, :, None], new.sum(1, dtype=torch.int32)
+        if (key := (first, end, device)) not in self._packings:
+            self._packings[key] = None
+            if not (real := self.real[:, first:end]).all():
+                order = (~real).argsort(dim=1, stable=True)[:, None, :, None]
+                self._packings[key] = Packing(order.to(device), real.sum(1).to(device, torch.int32))
+        return self._packings[key]
 
 
 def make_mask(**given: Any) -> PaddingMask | Tensor | None:
-    """Makes a forward pass's mask: a `PaddingMask` for our cache, or else that of "sdpa"."""
+    """Makes a forward pass's mask: a `PaddingMask` for our cache, or else a plain one."""
     if not isinstance(kv_length := given["kv_length"], KvLength):
-        return _transformers.AttentionMaskInterface()["sdpa"](**given)
-    real, new = given.get("attention_mask"), given["q_length"]
+        return plain_mask(**given)
+    real, seen = given.get("attention_mask"), kv_length - given["q_length"]
     if real is not None and tuple(real.shape) != (given["batch_size"], kv_length):
         raise KVCodecError(f"attention_mask must cover all {kv_length} tokens, the cached ones too")
-    if not _same_padding(kv_length.cached, None if real is None else real[:, : kv_length - new]):
+    # This copy is the one wait for the GPU. All that follows reads the mask on the host.
+    if real is not None and (real := real.to("cpu", copy=True)).all():
+        real = None
+    cache = kv_length.cache
+    if not _same_padding(cache.own_layers[0].real, None if real is None else real[:, :seen]):
         raise KVCodecError(
             "attention_mask differs from the one that the cached tokens came with, or pads a "
             "restored cache; padding is not stored, so it cannot change afterwards"
         )
     is_causal = not given.get("use_vmap") and _is_causal(given)
-    return PaddingMask(real, tokens=new, window=given.get("local_size"), is_causal=is_causal)
+    return PaddingMask(cache, real, seen=seen, window=given.get("local_size"), is_causal=is_causal)
 
 
 def _same_padding(old: Tensor | None, new: Tensor | None) -> bool:

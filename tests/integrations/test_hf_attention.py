@@ -6,7 +6,17 @@ import pytest
 import torch
 import transformers
 from support.caches import ROOT
-from support.quantized_models import CONFIGS, quantized, tiny
+from support.families import tiny_config
+from support.hybrids import hybrid
+from support.quantized_models import (
+    CONFIGS,
+    SHAPE,
+    assert_alike,
+    generate,
+    prompts,
+    quantized,
+    tiny,
+)
 
 import kvcodec
 from kvcodec import KVCodecError, attention
@@ -14,25 +24,9 @@ from kvcodec.integrations import hf
 from kvcodec.integrations.hf_attention import QuantizedModelCache
 
 
-def prompts(lengths, device="cpu"):
-    ids = torch.randint(1, 97, (len(lengths), max(lengths)))
-    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
-    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
-
-
-def generate(model, past=None, **options):
-    given = {hf.cache_keyword(model): past} if past is not None else {}
-    options = {"max_new_tokens": 8, "do_sample": False} | options
-    return model.generate(**given, **options, return_dict_in_generate=True, output_logits=True)
-
-
-def assert_alike(ours, stock, tolerance=5e-3):
-    assert torch.equal(ours.sequences, stock.sequences)
-    assert (torch.stack(ours.logits) - torch.stack(stock.logits)).abs().max() < tolerance
-
-
-@pytest.mark.parametrize("kind", CONFIGS)
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "beams"), [("llama", 1), ("gemma2", 1), ("mistral", 1), *((x, 3) for x in CONFIGS)]
+)
 def test_padded_batches_and_beam_search_match_the_stock_cache(kind, beams, device):
     model, inputs = tiny(kind, device), prompts([45, 7, 30], device)
     stock = generate(model, **inputs, num_beams=beams)
@@ -41,8 +35,9 @@ def test_padded_batches_and_beam_search_match_the_stock_cache(kind, beams, devic
     assert past.quantized[1].lengths == [n + 7 for n in (45, 7, 30) for _ in range(beams)]
 
 
-def test_assisted_decoding_crops_without_a_trace(device):
-    model, assistant, inputs = tiny(device=device), tiny(device=device), prompts([50], device)
+@pytest.mark.parametrize("kind", ["llama", "gemma4"])
+def test_assisted_decoding_crops_without_a_trace(kind, device):
+    model, assistant, inputs = tiny(kind, device), tiny(device=device), prompts([50], device)
     assistant.generation_config.assistant_confidence_threshold = 0
     plain = generate(model, quantized(model, format="q8", recent=8), **inputs)
     past = quantized(model, format="q8", recent=8)
@@ -95,26 +90,133 @@ def test_padding_between_turns_takes_no_room_in_a_window():
     assert (torch.stack(ours.logits) - torch.stack(stock.logits)).abs().max() < 5e-3
 
 
+def spoiled(model, layer):
+    """Returns a context in which this layer's values are NaN."""
+    projection = model.model.layers[layer].self_attn.v_proj
+    return projection.register_forward_hook(lambda *call: call[2] * torch.nan)
+
+
+@pytest.mark.parametrize(("kind", "layers"), [("llama", 3), ("gemma3n", 5)])
 @torch.no_grad()
-def test_a_pass_that_stops_half_way_is_undone():
-    model, ids = tiny(), prompts([10])["input_ids"]
-    wanted = model(ids).logits[:, 9:]
-    given = {hf.cache_keyword(model): quantized(model, format="f16")}
+def test_the_first_refusal_is_raised_and_its_pass_undone(kind, layers, backend):
+    model = tiny(kind, backend, num_hidden_layers=layers)
+    ids = prompts([10], backend)["input_ids"]
+    wanted, past = model(ids).logits[:, 9:], quantized(model, format="f16")
+    given = {hf.cache_keyword(model): past}
     model(ids[:, :9], **given)
-    last = model.model.layers[-1].self_attn.v_proj
-    hook = last.register_forward_hook(lambda *call: call[2] * torch.nan)
-    with hook, pytest.raises(KVCodecError, match="NaN"):
-        model(ids[:, 9:], **given)
-    with pytest.raises(KVCodecError, match="back at 9 tokens"):
-        model(ids[:, 9:], **given)
+    for layer in range(len(past.quantized)):
+        with spoiled(model, layer), pytest.raises(KVCodecError, match=f"layer {layer}: .*NaN"):
+            model(ids[:, 9:], **given)
+        if layer:  # Otherwise nothing has changed.
+            with pytest.raises(KVCodecError, match="back at 9 tokens"):
+                model(ids[:, 9:], **given)
+        assert past.get_seq_length() == 9
+        assert all(each.lengths == [9] for each in past.quantized)
     assert (model(ids[:, 9:], **given).logits - wanted).abs().max() < 5e-3
 
 
-def test_other_caches_still_work_with_our_attention():
-    model, inputs = tiny(), prompts([9, 5])
+@torch.no_grad()
+def test_a_full_cache_is_not_reported_as_the_nan_that_follows(backend):
+    model, ids = tiny(device=backend), prompts([10], backend)["input_ids"]
+    wanted, past = model(ids).logits[:, 9:], quantized(model, format="f16", capacity=9)
+    given = {hf.cache_keyword(model): past}
+    model(ids[:, :9], **given)
+    past.quantized[1].reserve(10)
+    with pytest.raises(KVCodecError, match="layer 0: the cache is full"):
+        model(ids[:, 9:], **given)
+    past.quantized[0].reserve(10)
+    assert (model(ids[:, 9:], **given).logits - wanted).abs().max() < 5e-3
+
+
+@torch.no_grad()
+def test_a_refusal_that_an_interrupt_hid_is_undone_too(backend):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, ids = tiny(device=backend), prompts([10], backend)["input_ids"]
+    wanted = model(ids).logits[:, 9:]
+    given = {hf.cache_keyword(model): quantized(model, format="f16")}
+    model(ids[:, :9], **given)
+    with (
+        spoiled(model, 0),
+        model.model.layers[1].register_forward_pre_hook(interrupt),
+        pytest.raises((KeyboardInterrupt, KVCodecError)) as raised,  # The CPU refuses at once.
+    ):
+        model(ids[:, 9:], **given)
+    if raised.type is KeyboardInterrupt:
+        with pytest.raises(KVCodecError, match="back at 9 tokens"):
+            model(ids[:, 9:], **given)
+    assert (model(ids[:, 9:], **given).logits - wanted).abs().max() < 5e-3
+
+
+@pytest.mark.parametrize(("kind", "checks"), [("llama", [0, 1]), ("gemma4", [0, 1, 0, 0, 0])])
+@torch.no_grad()
+def test_one_call_of_a_pass_waits_for_the_device(kind, checks, monkeypatch):
+    def attend(*arguments, check, **options):
+        checked.append(check)
+        return original(*arguments, check=check, **options)
+
+    model, checked, original = tiny(kind), [], attention.QuantizedCache.attend
+    monkeypatch.setattr(attention.QuantizedCache, "attend", attend)
+    model(**prompts([3]), **{hf.cache_keyword(model): quantized(model)})
+    assert checked == checks
+
+
+@torch.no_grad()
+def test_a_layer_that_shares_a_cache_may_get_copies_but_no_other_keys():
+    """A layer on another device than the cache's owner gets copies."""
+
+    def replace_shared(module, arguments, options):
+        shared = options["shared_kv_states"]
+        for name, (keys, values) in list(shared.items()):
+            shared[name] = factor * keys, values.clone()
+
+    model, inputs = tiny("gemma3n"), prompts([9, 5])
+    stock, factor = generate(model, **inputs), 1
+    model.model.layers[3].self_attn.register_forward_pre_hook(replace_shared, with_kwargs=True)
+    assert_alike(generate(model, quantized(model, format="f16"), **inputs), stock)
+    factor = 2
+    with pytest.raises(KVCodecError, match="alters its cached keys"):
+        generate(model, quantized(model), **inputs)
+
+
+@pytest.mark.parametrize("padding", [0, 18])
+@torch.no_grad()
+def test_layers_that_share_a_cache_may_have_only_the_last_queries(padding):
+    model, inputs = tiny("gemma4"), prompts([20, 20 - padding])
+    real, wanted = inputs["attention_mask"][:, -3:].bool(), model(**inputs).logits[:, -3:]
+    for past in (quantized(model, format="f16"), transformers.DynamicCache(config=model.config)):
+        logits = model(**inputs, logits_to_keep=3, **{hf.cache_keyword(model): past}).logits
+        assert (logits - wanted)[real].abs().max() < 5e-3
+        assert past.get_seq_length() == 20
+
+
+@torch.no_grad()
+def test_a_model_may_add_layers_for_its_loops():
+    loops = {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0}
+    config = tiny_config("dory", **SHAPE, **loops, n_recurrent_loops=2)
+    model, inputs = transformers.AutoModelForCausalLM.from_config(config).eval(), prompts([9, 5])
+    stock, past = generate(model, **inputs), quantized(model, format="f16")
+    assert_alike(generate(model, past, **inputs), stock)
+    assert len(past.quantized) == 3
+
+
+@torch.no_grad()
+def test_a_shared_cache_is_not_handed_to_an_assistant():
+    model = tiny("gemma4")
+    given = {hf.cache_keyword(model): quantized(model), "return_shared_kv_states": True}
+    with pytest.raises(KVCodecError, match="return_shared_kv_states"):
+        model(**prompts([3]), **given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache"), [("llama", None), ("gpt_oss", None), ("gpt_oss", "static"), ("gemma4", None)]
+)
+def test_other_caches_still_work_with_our_attention(kind, cache):
+    model, inputs = tiny(kind), prompts([9, 5])
     stock = generate(model, **inputs)
     model.set_attn_implementation("kvcodec")
-    assert_alike(generate(model, **inputs), stock, 1e-4)
+    assert_alike(generate(model, **inputs, cache_implementation=cache), stock, 1e-4)
 
 
 def test_what_would_go_silently_wrong_is_refused():
@@ -157,7 +259,6 @@ def test_a_copy_notices_that_the_model_left_our_attention():
     [
         ("llama", {"sliding_window": 8}, "sliding_window"),  # which its masks ignore
         ("diffllama", {}, "alters its cached keys or values"),
-        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
         ("doge", {}, "reads or changes its own mask"),
     ],
 )
@@ -190,13 +291,6 @@ def test_a_mask_that_no_layer_uses_is_not_refused():
     assert_alike(generate(model, quantized(model, format="f16"), **inputs), stock)
 
 
-def test_learned_sinks_are_not_dropped_with_another_cache():
-    model = tiny("gpt_oss", num_local_experts=4)
-    model.set_attn_implementation("kvcodec")
-    with pytest.raises(KVCodecError, match="learned sinks"):
-        generate(model, **prompts([9]))
-
-
 @pytest.mark.model
 @torch.no_grad()
 def test_a_real_model_keeps_its_predictions_in_a_third_of_the_memory():
@@ -214,8 +308,9 @@ def test_a_real_model_keeps_its_predictions_in_a_third_of_the_memory():
     assert kvcodec.info(attention.compress(past.quantized)).tokens == 160
 
 
-def test_a_soft_cap_applies_without_the_quantised_cache_too():
-    model, ids = tiny("gemma2"), torch.randint(1, 97, (2, 20))
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "deepseek_v4"])
+def test_soft_caps_and_learned_sinks_apply_without_a_cache_too(kind):
+    model, ids = tiny(kind) if kind in CONFIGS else hybrid(kind), torch.randint(1, 97, (2, 20))
     masks = [None, (torch.arange(20) >= torch.tensor([[0], [5]])).long()]
     expected = [model(ids, attention_mask=mask).logits[:, 5:] for mask in masks]
     model.set_attn_implementation("kvcodec")
