@@ -1,7 +1,16 @@
-"""Measures the speed and peak memory of `generate` on a random model of Llama-3-8B's shape."""
+"""Measures the speed and peak memory of `generate` on a random model of Llama-3-8B's shape.
+
+The caches take turns, so that a busy host slows them alike. For the short case alone:
+
+    python benchmarks/attention_generate.py 1x2048 --formats q4
+"""
 
 import argparse
 import time
+from collections import defaultdict
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -11,10 +20,14 @@ from kvcodec.integrations import hf
 from kvcodec.integrations.hf_attention import QuantizedModelCache
 
 PREFILL, NEW = 2048, 24  # tokens that are prefilled at once, and that are generated
+# A random model magnifies any error, but logits that are unrelated have a cosine near 0.
+MIN_COSINES = {"q4": 0.3, "q8": 0.9}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shapes", nargs="*", default=["1x2048", "8x32768"], metavar="BATCHxPROMPT")
-shapes = [tuple(map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
+parser.add_argument("--formats", nargs="+", default=list(MIN_COSINES), choices=MIN_COSINES)
+parser.add_argument("--repeats", type=int, help="by default 5, or 1 if the prefill takes long")
+arguments = parser.parse_args()
 
 config = transformers.LlamaConfig(
     vocab_size=128256,
@@ -46,10 +59,20 @@ class Clock(transformers.LogitsProcessor):
         return scores
 
 
+class Run(NamedTuple):
+    logits: torch.Tensor  # of the first new token
+    first_token: float  # seconds
+    step: float  # the median, in seconds
+    peak: int  # bytes beside the weights
+
+
 @torch.no_grad()
-def measure(name, implementation, ids, past):
-    """Returns the first new token's logits, and a line of figures."""
-    model.set_attn_implementation(implementation)
+def generate(name, ids):
+    model.set_attn_implementation("sdpa" if name == "stock" else "kvcodec")
+    if name == "stock":
+        past = transformers.DynamicCache(config=model.config)
+    else:
+        past = QuantizedModelCache(model.config, format=name)
     torch.cuda.reset_peak_memory_stats()
     clock, started = Clock(), time.perf_counter()
     for part in ids[:, :-1].split(PREFILL, 1):
@@ -63,25 +86,39 @@ def measure(name, implementation, ids, past):
         return_dict_in_generate=True,
         output_logits=True,
     )
-    step = torch.tensor(clock.times, dtype=torch.float64).diff().median()
-    peak = torch.cuda.max_memory_allocated() - weights
-    line = (
-        f"{name:12} {len(ids) / step:6.1f} tokens/s; first token after "
-        f"{clock.times[0] - started:.2f} s; {peak / 1e9:.2f} GB "
-        f"beside {weights / 1e9:.1f} GB of weights"
+    return Run(
+        logits=out.logits[0].cpu(),
+        first_token=clock.times[0] - started,
+        step=median(later - earlier for earlier, later in pairwise(clock.times)),
+        peak=torch.cuda.max_memory_allocated() - weights,
     )
-    return out.logits[0], line
+
+
+def report(name, runs, stock):
+    cosine = torch.cosine_similarity(runs[0].logits, stock[0].logits).min()
+    if name != "stock":
+        require(cosine > MIN_COSINES[name], f"the logits' cosine with stock's is {cosine:.3f}")
+    steps = [1e3 * run.step for run in runs]
+    speedup = median(theirs.step / ours.step for ours, theirs in zip(runs, stock, strict=True))
+    print(
+        f"{name:6} {1e3 * len(runs[0].logits) / median(steps):6.1f} tokens/s, "
+        f"{speedup:.3f} times stock's; a step takes {min(steps):.1f} to {max(steps):.1f} ms; "
+        f"first token after {median(run.first_token for run in runs):.3f} s; "
+        f"{max(run.peak for run in runs) / 1e9:.2f} GB beside {weights / 1e9:.1f} GB of weights; "
+        f"logits' cosine {cosine:.3f}",
+        flush=True,
+    )
 
 
 # cuDNN plans anew for every length, which would make the stock cache look slower than it need be.
 torch.backends.cuda.enable_cudnn_sdp(False)
-for shape in shapes:
-    ids = torch.randint(1, config.vocab_size, shape, device="cuda")
-    stock, line = measure("stock", "sdpa", ids, transformers.DynamicCache(config=config))
-    print(f"batch {shape[0]}, {shape[1]} tokens\n{line}", flush=True)
-    # A random model magnifies any error, but logits that are unrelated have a cosine near 0.
-    for format, min_cosine in (("q4", 0.3), ("q8", 0.9)):
-        logits, line = measure(format, "kvcodec", ids, QuantizedModelCache(config, format=format))
-        cosine = torch.cosine_similarity(logits, stock).min()
-        require(cosine > min_cosine, f"the logits' cosine with the stock cache's is {cosine:.3f}")
-        print(f"{line}; logits' cosine {cosine:.3f}", flush=True)
+for shape in arguments.shapes:
+    batch, tokens = map(int, shape.split("x"))
+    ids = torch.randint(1, config.vocab_size, (batch, tokens), device=model.device)
+    runs = defaultdict(list)
+    for _ in range(arguments.repeats or (5 if ids.numel() <= 4 * PREFILL else 1)):
+        for name in ("stock", *arguments.formats):
+            runs[name].append(generate(name, ids))
+    print(f"batch {batch}, {tokens} tokens")
+    for name, own in runs.items():
+        report(name, own, runs["stock"])
