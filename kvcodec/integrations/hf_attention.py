@@ -24,9 +24,10 @@ from torch import Tensor
 
 from kvcodec import attention
 from kvcodec.attention import QuantizedCache
+from kvcodec.attention.layer import MAX_TOKENS
 from kvcodec.coding.profile_argument import ProfileArgument
 from kvcodec.container.describe import info
-from kvcodec.errors import KVCodecError
+from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.integrations.hf import import_transformers, require_continuable
 from kvcodec.integrations.hf_layers import EMPTY_LAYER, GROWING_LAYERS, window_of
 from kvcodec.integrations.hf_masks import KvLength, PaddingMask, make_mask
@@ -40,18 +41,9 @@ if TYPE_CHECKING:
 
 
 NAME = "kvcodec"
-# Models pass these options to an attention function. The last has Gemma 4 hand its cache to an
-# assistant, which would get only the new tokens.
-_UNSUPPORTED = frozenset(
-    (
-        "position_bias",
-        "head_mask",
-        "alibi",
-        "output_attentions",
-        "dropout",
-        "return_shared_kv_states",
-    )
-)
+# Models pass these options to an attention function.
+_UNSUPPORTED = {"position_bias", "head_mask", "alibi", "output_attentions", "dropout"}
+_UNSUPPORTED.add("return_shared_kv_states")  # Gemma 4's assistant would get only the new tokens.
 _transformers: Any = import_transformers()
 
 
@@ -76,6 +68,8 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         recent: int = 64,
         smooth: bool = True,
     ) -> None:
+        if capacity is not None:
+            capacity = whole_number("capacity", capacity, 0, MAX_TOKENS)
         self._config, self._capacity = config.get_text_config(decoder=True), capacity
         self._settings: dict[str, Any]
         self._settings = {"format": format, "sinks": sinks, "recent": recent, "smooth": smooth}

@@ -1,6 +1,5 @@
 """What the "kvcodec" attention does with any cache but a quantised one, or with none."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,18 +13,14 @@ _transformers: Any = import_transformers()
 def plain_mask(**given: Any) -> Tensor | None:
     """Makes the mask of "sdpa", which is boolean or None, or that of "eager" where it must be."""
     config = given.get("config")
+    model_class = _transformers.MODEL_MAPPING.get(type(config), None)
     # DeepSeek V4, which does not support "sdpa", joins an additive mask of its own to this one.
-    is_additive = not _supports_sdpa(type(config))
+    is_additive = not getattr(model_class, "_supports_sdpa", True)
     # Gemma 4's sharing layers may have only the last queries. Without a mask, "sdpa" would take
     # those for the first, and the model guards against that only under that very name.
     has_sharers = given["q_length"] > 1 and getattr(config, "num_kv_shared_layers", 0)
     name = "eager" if is_additive or has_sharers else "sdpa"
     return _transformers.AttentionMaskInterface()[name](**given)
-
-
-@cache
-def _supports_sdpa(config_class: type) -> bool:
-    return getattr(_transformers.MODEL_MAPPING.get(config_class, None), "_supports_sdpa", True)
 
 
 def plain_attention(

@@ -230,6 +230,8 @@ def test_what_would_go_silently_wrong_is_refused():
         generate(model, quantized(model, capacity=12), **inputs)
     with pytest.raises(KVCodecError, match="format"):
         quantized(model, format="q5")
+    with pytest.raises(KVCodecError, match="capacity"):
+        quantized(model, capacity=-1)
     model.config.is_causal = False
     with pytest.raises(KVCodecError, match="causal"):
         model(ids, **{keyword: quantized(model)})
