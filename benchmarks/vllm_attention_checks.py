@@ -44,7 +44,7 @@ TINY_MODELS = {
         ("window", "sink_logits"),
     ),
 }
-STEP_TOKENS = 200  # so that a prompt's chunks end within pages
+STEP_TOKENS = 400  # A prompt's chunks end within pages, and some take the path for long prompts.
 POOL_BLOCKS, BLOCK_TOKENS = 24, 64  # for a model with one group of layers
 LISTED = {"logprobs": 5}
 MARGIN = 1.25  # An engine's error may be so many times what rounding and quantising add up to.
@@ -105,7 +105,7 @@ def engine_arguments(setting, folder, options):
         "kv_transfer_config": connector if setting.has_connector else None,
         "block_size": BLOCK_TOKENS,
         # Sliding layers draw on the same pool, and keep a few blocks for each request.
-        "num_gpu_blocks_override": POOL_BLOCKS + (0 if setting.model == "real" else 8),
+        "num_gpu_blocks_override": POOL_BLOCKS + (0 if setting.model == "real" else 16),
         "kv_cache_memory_bytes": 256 << 20,
         "gpu_memory_utilization": 0.02,  # only has to be free, since the pages' size is given
         "max_model_len": 1024,
@@ -127,7 +127,7 @@ def run_scenarios(call, text):
     def take(count):
         return list(itertools.islice(tokens, count))
 
-    first = [take(length) for length in (3, 64, 129, 450)]
+    first = [take(length) for length in (3, 64, 129, 700)]
     results = call("logprobs", first, 70, LISTED | {"prompt_logprobs": LISTED["logprobs"]})
     for name, is_answer in (("prompts in chunks", False), ("decoding beside them", True)):
         parts = []
@@ -147,7 +147,7 @@ def run_scenarios(call, text):
 
     # Five prompts of four blocks fit in the pool, but their answers do not.
     before = call("preemptions")
-    results = call("logprobs", [take(230 + 5 * n) for n in range(5)], 100, LISTED)
+    results = call("logprobs", [take(230 + 5 * n) for n in range(5)], 120, LISTED)
     if call("preemptions") == before:
         raise RuntimeError("no request was preempted")
     yield "preemption", results

@@ -89,10 +89,13 @@ class Engine:
         results = []
         for output in self.llm.generate(requests, sampling(new_tokens, **options), use_tqdm=False):
             [answer], given = output.outputs, list(output.prompt_token_ids)
-            steps = [*(output.prompt_logprobs or [None] * len(given)), *answer.logprobs]
+            steps = [
+                *enumerate(output.prompt_logprobs or ()),
+                *enumerate(answer.logprobs, len(given)),
+            ]
             listed = {
                 position: {token: each.logprob for token, each in step.items()}
-                for position, step in enumerate(steps)
+                for position, step in steps
                 if step
             }
             tokens = given + list(answer.token_ids)
