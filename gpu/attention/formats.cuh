@@ -223,18 +223,14 @@ using Q6_H = HeadScaled<6>;
 using KeyFormat = KEY_FORMAT;
 using ValueFormat = VALUE_FORMAT;
 
-// Returns `body(format)` for an empty object of the kind's format.
-template <class Body>
-INLINE auto with_format(int kind, Body body) {
-  return kind == KEYS ? body(KeyFormat()) : body(ValueFormat());
-}
 INLINE int slab_bytes(int kind) {
   return kind == KEYS ? KeyFormat::SLAB_BYTES : ValueFormat::SLAB_BYTES;
 }
 INLINE float limit_of(int kind) { return kind == KEYS ? KeyFormat::LIMIT : ValueFormat::LIMIT; }
 INLINE void quantise(const Vector& v, uint8_t* slab, int kind, int token) {
-  with_format(kind, [&](auto format) { format.write(v, slab, kind, token); });
+  if (kind == KEYS) return KeyFormat::write(v, slab, KEYS, token);
+  ValueFormat::write(v, slab, VALUES, token);
 }
 INLINE Vector dequantise(uint8_t* slab, int kind, int token) {
-  return with_format(kind, [&](auto format) { return format.read(slab, kind, token); });
+  return kind == KEYS ? KeyFormat::read(slab, KEYS, token) : ValueFormat::read(slab, VALUES, token);
 }

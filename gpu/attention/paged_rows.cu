@@ -95,6 +95,11 @@ INLINE bool is_written(const RaggedStep& step, int token) {
   return !step.slots || step.slots[token] >= 0;
 }
 
+template <class Format>
+INLINE void write_nan(uint8_t* slab, int kind, int token) {
+  for (int i = LANE; i < Format::FACTORS; i += 32) Format::factor(slab, kind, token, i) = FP16_NAN;
+}
+
 // Smooths one new key or value, and quantises it into its page. One that is NaN or too large is
 // stored as NaN.
 INLINE void write_token(const PagePool& pool, const RaggedStep& step, int64_t job) {
@@ -122,11 +127,8 @@ INLINE void write_token(const PagePool& pool, const RaggedStep& step, int64_t jo
   }
   uint8_t* const slab = slab_in(page, kind, position);
   if (all_within(v, limit_of(kind))) return quantise(v, slab, kind, position % SLAB_TOKENS);
-  with_format(kind, [&](auto format) {
-    for (int index = LANE; index < format.FACTORS; index += 32) {
-      format.factor(slab, kind, position % SLAB_TOKENS, index) = FP16_NAN;
-    }
-  });
+  if (kind == KEYS) return write_nan<KeyFormat>(slab, KEYS, position % SLAB_TOKENS);
+  write_nan<ValueFormat>(slab, VALUES, position % SLAB_TOKENS);
 }
 
 // The rotation H is orthonormal, so q·k = Hq·Hk.
