@@ -7,9 +7,11 @@ windows, a soft cap and learned sinks. Each engine answers prompts in chunks bes
 requests, with prefix hits, and with preemption. Then transformers scores the same tokens on the
 CPU, as they are and over a `PagedCache`. Each figure is a mean error in the listed logprobs.
 
-Any rounding before the cache changes some of its codes, so an engine cannot equal the reference.
-The floor is the error of the same engine with vLLM's own cache. The exit status is 1 if a check
-failed.
+Any rounding before the cache changes some of its codes, and those change more in later layers. So
+even in float32 an engine cannot equal the reference. Instead, its error against the unquantised
+model must be no larger than the reference's and the floor's together, and must correlate with the
+reference's. The floor is the same engine with vLLM's own cache, which must show no such
+correlation. The exit status is 1 if a check failed.
 """
 
 import argparse
@@ -17,6 +19,7 @@ import fcntl
 import itertools
 import json
 import math
+import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +52,7 @@ POOL_BLOCKS, BLOCK_TOKENS = 24, 64  # for a model with one group of layers
 LISTED = {"logprobs": 5}
 MARGIN = 1.25  # An engine's error may be so many times what rounding and quantising add up to.
 NEARER = 2  # It must be so much nearer to the reference than to a control.
+MIN_CORRELATION = 0.25  # of an engine's errors with the reference's
 
 
 class Setting(NamedTuple):
@@ -211,22 +215,28 @@ class Checker:
         """Holds an engine's logprobs against the CPU's. Only the floor's engine fills `floors`."""
         from vllm_attention_reference import PAGED, PLAIN
 
+        ways = [PLAIN, PAGED, *(reference.controls if setting.is_quantised else ())]
+        own_errors, reference_errors = [], []
         for scenario, results in self.results[setting].items():
-            ways = [PLAIN, PAGED, *reference.controls] if setting.is_quantised else [PLAIN]
             errors = {way: reference.errors(way, results) for way in ways}
             off = {way: each.abs().mean().item() for way, each in errors.items()}
+            by_quantising = errors[PLAIN] - errors[PAGED]
+            own_errors += errors[PLAIN].tolist()
+            reference_errors += by_quantising.tolist()
             if not setting.is_quantised:
                 floors[scenario] = off[PLAIN]
                 continue
             floor = 0 if setting.dtype == "float32" else floors.get(scenario, math.nan)
-            quantising = (errors[PLAIN] - errors[PAGED]).abs().mean().item()
+            quantising = by_quantising.abs().mean().item()
             passed = off[PLAIN] <= MARGIN * math.hypot(floor, quantising)
             passed &= all(NEARER * off[PAGED] < off[way] for way in reference.controls)
-            if setting.dtype == "float32":  # bf16's own rounding may hide the difference
-                passed &= off[PAGED] < off[PLAIN]
             seen = ", ".join(f"{way} {value:.4f}" for way, value in off.items())
             seen += f"; floor {floor:.4f}, quantising alone {quantising:.4f}"
             self.say(setting, passed, f"{scenario}: {seen}")
+        if own_errors:
+            correlation = statistics.correlation(own_errors, reference_errors)
+            passed = (correlation > MIN_CORRELATION) == setting.is_quantised
+            self.say(setting, passed, f"correlation with the reference's errors {correlation:.2f}")
 
     def compare_all(self):
         import torch
