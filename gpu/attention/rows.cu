@@ -2,7 +2,8 @@
 // Reference: kvcodec/attention/cpu.py.
 //
 // A call launches these in order:
-//   fit_means     only with smoothing: takes the keys' means, once a sequence is long enough
+//   fit_means     only with smoothing: takes the keys' means, once a sequence is long enough.
+//                 A single token needs them only in later calls, so `end_step` does that for it.
 //   begin_step    checks the call, quantises the new tokens, and converts the queries to fp16
 //   attend_tiles  in tiles.cu: leaves a partial softmax for each row and split of the keys
 //   end_step      merges the splits by log-sum-exp, and commits the new tokens
@@ -44,11 +45,8 @@ INLINE TokenSpan span_of(const Layer& layer, const Step& step, int sequence) {
 // Takes the means of each head's keys in the call that completes the warm-up. The first token is
 // left out, since it is unlike the rest; the others count as their fp16 copies, wherever the calls
 // were cut. Values have means only in a cache that was imported with them.
-KERNEL fit_means(const __grid_constant__ Layer layer, const __grid_constant__ Step step) {
-  const int64_t head = JOB;
+INLINE void fit_head(const Layer& layer, const Step& step, int64_t head, TokenSpan span) {
   const int sequence = head / layer.heads;
-  if (sequence >= layer.batch) return;
-  const TokenSpan span = span_of(layer, step, sequence);
   if (span.start >= WARMUP_TOKENS || span.start + span.count < WARMUP_TOKENS) return;
   Vector sum = {};
   NO_UNROLL for (int position = 1; position < WARMUP_TOKENS; position++) {
@@ -61,6 +59,11 @@ KERNEL fit_means(const __grid_constant__ Layer layer, const __grid_constant__ St
     means_of(layer, KEYS, head)[c] = sum.x[i] / (WARMUP_TOKENS - 1);
     means_of(layer, VALUES, head)[c] = 0;
   }
+}
+
+KERNEL fit_means(const __grid_constant__ Layer layer, const __grid_constant__ Step step) {
+  const int sequence = JOB / layer.heads;
+  if (sequence < layer.batch) fit_head(layer, step, JOB, span_of(layer, step, sequence));
 }
 
 // Returns the anchor of a new key's page. The page's first quantised key sets it, and stores it.
@@ -168,7 +171,7 @@ INLINE void merge_row(const Layer& layer, const Step& step, int64_t at, bool ref
 }
 
 // The first thread blocks merge the rows, and the rest commit. Their jobs are each key and value
-// that enters the ring, and then each sequence's length.
+// that enters the ring, then each sequence's length, and then each head's means.
 KERNEL end_step(const __grid_constant__ Layer layer, const __grid_constant__ Step step) {
   const bool refused = *layer.refusals;
   const int64_t heads = (int64_t)layer.batch * layer.heads;
@@ -184,10 +187,13 @@ KERNEL end_step(const __grid_constant__ Layer layer, const __grid_constant__ Ste
     if (token < 0 || position < layer.sinks) return;
     const Vector v = load_halves(staged_row(layer, step, kind, job, token));
     store_halves(v, exact_row(layer, kind, job, position));
-  } else if ((job -= 2 * heads * entering) < layer.batch && !LANE) {
+  } else if ((job -= 2 * heads * entering) < layer.batch) {
+    if (LANE) return;
     SequenceState& state = layer.sequences[job];
     state.length += step.spans[job].count;
     state.ring_start = MAX(state.ring_start, state.length - layer.ring);
+  } else if ((job -= layer.batch) < heads && layer.means && step.tokens == 1) {
+    fit_head(layer, step, job, step.spans[job / layer.heads]);
   }
 }
 

@@ -1,6 +1,7 @@
 """`QuantizedCache`, the public face of one layer. It checks arguments and owns the memory."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from kvcodec.attention import arguments, cuda, editing, ops, packed
 from kvcodec.attention.formats import format_index
 from kvcodec.attention.layer import MAX_TOKENS, Call, Layer, LayerSpec
+from kvcodec.attention.recent_calls import RecentCalls
 from kvcodec.attention.smoothing import PAGE_TOKENS
 from kvcodec.attention.tiling import Tiling
 from kvcodec.errors import KVCodecError, brief, token_range, whole_number
@@ -75,7 +77,7 @@ class QuantizedCache:
             exact_tokens=sinks + (recent + _RING_SLACK if recent else 0),
             warmup=warmup,
         )
-        self._layer = Layer.allocate(spec, resolve_device(device))
+        self._move_to(Layer.allocate(spec, resolve_device(device)))
         self.start = 0
         self._start_offsets = [0] * batch  # Sequences of different lengths drop different numbers.
 
@@ -158,6 +160,11 @@ class QuantizedCache:
         """
         if q is None:
             raise KVCodecError("attend needs q; append stores keys and values without it")
+        call, key = Call(q, k, v, None, sink_logits), None
+        if lengths is None:
+            key = RecentCalls.key(call, scale, softcap, window, window_sinks, tiling, keep, check)
+        if key and (out := self._recent_calls.run(key, call)) is not None:
+            return out
         params = arguments.attention_params(
             self.dim,
             scale=scale,
@@ -168,7 +175,10 @@ class QuantizedCache:
             keep=keep,
             check=check,
         )
-        return ops.step(self._layer, self._checked_call(q, k, v, lengths, sink_logits), params)
+        call = self._checked_call(q, k, v, lengths, sink_logits)
+        return ops.step(
+            self._layer, call, params, partial(self._recent_calls.add, key) if key else None
+        )
 
     def check(self) -> None:
         """Raises if a step was refused in a CUDA graph, or in a call with `check=False`.
@@ -255,7 +265,7 @@ class QuantizedCache:
         whole_number("the number of indices", len(chosen), 1, _MAX_HEADS // self.kv_heads)
         for index in (indices := chosen.tolist()):
             whole_number("an index", index, 0, self.batch - 1)
-        self._layer = editing.select(self._layer, chosen.long())
+        self._move_to(editing.select(self._layer, chosen.long()))
         starts = self.starts
         self._set_starts([starts[index] for index in indices])
 
@@ -268,10 +278,13 @@ class QuantizedCache:
         shape = [self.batch, self.kv_heads, self.capacity, self.dim]
         return f"QuantizedCache({shape} {formats} on {self.device})"
 
+    def _move_to(self, layer: Layer) -> None:
+        self._layer, self._recent_calls = layer, RecentCalls()
+
     def _resize(self, capacity: int) -> None:
         if capacity != self.capacity:
             resized = editing.empty_like(self._layer, capacity=capacity)
-            self._layer = editing.copy_into(resized, self._layer)
+            self._move_to(editing.copy_into(resized, self._layer))
 
     def _set_starts(self, starts: list[int]) -> None:
         self.start = min(starts)

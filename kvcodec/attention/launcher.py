@@ -19,13 +19,14 @@ _thread_flags = threading.local()  # Each thread has an ErrorFlag for each devic
 class ErrorFlag:
     """A word of pinned host memory that a kernel sets when it refuses a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int) -> None:
+        self._index = index
         word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
         self.address, self._word, self._event = word.data_ptr(), word.numpy(), torch.cuda.Event()
 
-    def record(self, stream: torch.cuda.Stream) -> None:
+    def record(self) -> None:
         """Marks the point in the stream after which no kernel of this call sets the flag."""
-        self._event.record(stream)
+        self._event.record(torch.cuda.current_stream(self._index))
 
     def is_set(self) -> bool:
         """Waits only for the recorded point, so the kernels queued after it keep the GPU busy."""
@@ -40,19 +41,25 @@ class Launcher:
     """One GPU, and the stream that is current on it for one call."""
 
     def __init__(self, index: int) -> None:
-        self._device, self.stream = f"cuda:{index}", torch.cuda.current_stream(index)
-        self.gpu = cuda.gpu(self._device)
+        self._index, self._device = index, f"cuda:{index}"
+        # torch's own compiled code gets its stream this way. A `Stream` object costs a launch's
+        # time.
+        self._stream: int = torch._C._cuda_getCurrentRawStream(index)
+
+    @property
+    def gpu(self) -> cuda.Gpu:
+        return cuda.gpu(self._device)
 
     def launch(self, launches: Sequence[cuda.Launch], *parameters: Struct) -> None:
         addresses = [ctypes.addressof(each) for each in parameters]
-        cuda.launch_all(self._device, self.stream.cuda_stream, launches, addresses)
+        cuda.launch_all(self._device, self._stream, launches, addresses)
 
     def error_flag(self) -> ErrorFlag | None:
         """Returns this thread's flag, or None while a graph is captured, when nothing may wait."""
         if torch.cuda.is_current_stream_capturing():
             return None
         if self._device not in _thread_flags.__dict__:
-            _thread_flags.__dict__[self._device] = ErrorFlag()
+            _thread_flags.__dict__[self._device] = ErrorFlag(self._index)
         return _thread_flags.__dict__[self._device]
 
 

@@ -4,6 +4,8 @@ Plain eager calls bypass torch's dispatcher, which costs more than a short decod
 takes only tensors and numbers, so the records of layer.py are taken apart and rebuilt around it.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,16 +13,22 @@ from kvcodec.attention import cpu, cuda, launcher
 from kvcodec.attention.layer import AttentionParams, Call, Layer, LayerSpec
 from kvcodec.attention.tiling import Tiling
 
+_Remember = Callable[[cuda.PreparedStep], None]
 _LAYER_TENSORS = [name for name in Layer._fields if name != "spec"]
 
 
-def step(layer: Layer, call: Call, params: AttentionParams) -> Tensor:
-    """Runs a call, and returns attention's result, or an empty tensor if there are no queries."""
+def step(
+    layer: Layer, call: Call, params: AttentionParams, remember: _Remember | None = None
+) -> Tensor:
+    """Runs a call, and returns attention's result, or an empty tensor if there are no queries.
+
+    `remember` is given the prepared step, if the call goes straight to the GPU.
+    """
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call)
     if tracked or torch.compiler.is_compiling():  # The op refuses a backward pass.
         *options, tiling = params
         return _step_op(*call, *layer.tensors, tuple(layer.spec), *options, tuple(tiling))
-    return _step(layer, call, params)
+    return _step(layer, call, params, remember)
 
 
 def dequantize(layer: Layer, t0: int, t1: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -28,7 +36,7 @@ def dequantize(layer: Layer, t0: int, t1: int, dtype: torch.dtype) -> tuple[Tens
     return _dequantize_op(layer.tensors, tuple(layer.spec), t0, t1, dtype)
 
 
-def _empty_result(q: Tensor | None, k: Tensor | None, *others: object) -> Tensor:
+def empty_result(q: Tensor | None, k: Tensor | None, *others: object) -> Tensor:
     """Allocates a step's result. It is token-major in memory, as the output projection wants."""
     if q is None:
         assert k is not None
@@ -37,12 +45,17 @@ def _empty_result(q: Tensor | None, k: Tensor | None, *others: object) -> Tensor
     return q.new_empty_strided(shape, (tokens * heads * dim, dim, heads * dim, 1))
 
 
-def _step(layer: Layer, call: Call, params: AttentionParams) -> Tensor:
-    out = _empty_result(call.q, call.k)
+def _step(
+    layer: Layer, call: Call, params: AttentionParams, remember: _Remember | None = None
+) -> Tensor:
+    out = empty_result(call.q, call.k)
     if not call.tokens:
         return out
     if gpu := launcher.launcher_for(layer.exact):
-        cuda.step(gpu, layer, call, params, out)
+        prepared = cuda.PreparedStep(gpu, layer, call, params, out)
+        prepared.run(gpu, call, out)
+        if remember:
+            remember(prepared)
     else:
         cpu.step(layer, call, params, out)
     return out
@@ -99,5 +112,5 @@ def _dequantize_op(
     return outs
 
 
-_step_op.register_fake(_empty_result)
+_step_op.register_fake(empty_result)
 _dequantize_op.register_fake(_empty_rows)

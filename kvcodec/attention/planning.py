@@ -73,8 +73,10 @@ def plan_step(
         commits = appends and params.keep and first + slice_tokens >= tokens
         write_jobs = 2 * heads * tokens if writes else 0
         merge_jobs = round_up(heads * rows * merge_warps, lib.ROW_WARPS)
-        commit_jobs = 2 * heads * min(tokens, spec.ring) + spec.batch if commits else 0
-        prepare = [row_launch(spec, "fit_means", heads)] if writes and spec.warmup else []
+        commit_jobs = 2 * heads * min(tokens, spec.ring) + spec.batch + heads if commits else 0
+        prepare = (
+            [row_launch(spec, "fit_means", heads)] if writes and spec.warmup and tokens > 1 else []
+        )
         prepare.append(row_launch(spec, "begin_step", write_jobs + heads * rows + spec.batch))
         finish = [tiles.launch(heads, all_splits, rows)] if group else []
         finish.append(row_launch(spec, "end_step", merge_jobs + commit_jobs))

@@ -68,7 +68,7 @@ def test_every_format_and_dimension_at_length(dim, format):
 def test_sinks_rings_and_windows_however_the_calls_are_cut(settings, options, backend):
     q, k, v = tensors(1, 2, 2, 200, 64, backend)
     contents = []
-    for sizes in ([200], [1, 2, 40, 150, 1, 1, 5]):  # One call outruns the ring.
+    for sizes in ([200], [1, 2, 28, 1, 11, 150, 1, 1, 5]):  # One call outruns the ring.
         layer = cache_for(k, **settings)
         out = in_calls(layer, q, k, v, sizes, **options)
         assert worst_error(layer, out, q, k, v, **options) < TOLERANCE

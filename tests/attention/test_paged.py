@@ -61,8 +61,8 @@ def test_one_long_sequence_among_hundreds_of_short_ones():
     sequences = PagedSequences(*tensors(300, 1, 4, 200, 128, "cuda"))
     check_steps(sequences, [[190] + [1 + i % 70 for i in range(299)], [1] * 300], 2 * TOLERANCE)
     sequences = PagedSequences(*tensors(3, 1, 4, 140_000, 64, "cuda"))
-    sequences.v /= 30  # The sample grows along the sequence.
-    sequences.k /= 30
+    for x in (sequences.q, sequences.k, sequences.v):
+        x /= 30  # They grow along the sequence, to 35 times their spread.
     sequences.cache.write(*reordered(sequences.next_step([139_000, 5, 70_000])))
     check_steps(sequences, [[1, 1, 1], [40, 1, 2]], 2 * TOLERANCE)
 

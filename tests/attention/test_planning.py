@@ -7,8 +7,9 @@ from itertools import pairwise
 
 import pytest
 import torch
-from support.attention import cache_for, tensors
+from support.attention import TOLERANCE, cache_for, tensors, worst_error
 
+from kvcodec import KVCodecError
 from kvcodec.attention import QuantizedCache
 from kvcodec.attention.arguments import attention_params
 from kvcodec.attention.planning import plan_step
@@ -79,6 +80,20 @@ def test_a_copied_cache_writes_to_its_own_memory(backend):
     other = copy.deepcopy(layer)
     other.attend(q, k, v)
     assert (layer.lengths, other.lengths) == ([20], [40])
+
+
+def test_a_repeated_call_follows_its_tensors_and_a_moved_cache(backend):
+    q, k, v = tensors(1, 1, 2, 8, 64, backend)
+    layer, outs = cache_for(k, 4, recent=2), []
+    for position, step in enumerate(zip(*(x.split(1, 2) for x in (q, k, v)), strict=True)):
+        if position == 3:
+            layer.reserve(8)
+        if position == 5:  # The same shapes, with other strides.
+            step = [x.repeat_interleave(2, 3)[..., ::2] for x in step]
+        outs.append(layer.attend(*step))
+    assert worst_error(layer, torch.cat(outs, 2), q, k, v) < TOLERANCE
+    with pytest.raises(KVCodecError, match="full"):
+        layer.attend(*step)
 
 
 def test_no_tensor_outlives_a_dropped_cache(backend):

@@ -56,7 +56,7 @@ class ErrorFlag:
         self._word, self._recorded = torch.zeros(1, dtype=torch.int32), None
         self.address, self.clear = self._word.data_ptr(), self._word.zero_
 
-    def record(self, stream):
+    def record(self):
         self._recorded = bool(self._word)
 
     def is_set(self):
@@ -67,7 +67,7 @@ class ErrorFlag:
 class Launcher:
     """Stands in for `attention.launcher.Launcher`, as a GPU with two SMs."""
 
-    gpu, stream, capturing = cuda.Gpu(None, 90, 2, 228 << 10, 227 << 10), None, False
+    gpu, capturing = cuda.Gpu(None, 90, 2, 228 << 10, 227 << 10), False
 
     def launch(self, launches, *parameters):
         for file, name, defines, grid in launches:
