@@ -52,10 +52,11 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
 
     Args:
         config: the model's own `config`, not a copy.
-        capacity: the most tokens of a sequence; by default, the cache grows as needed. A sliding
-            layer takes only what its window needs, if that is less, and then is never full.
+        capacity: the most tokens of a sequence; by default, the cache grows as needed.
         format, sinks, recent, smooth: as for `QuantizedCache`. Without smoothing and recent
             tokens, four bits do ten times the damage, so here they are on by default.
+        windows_only: sliding layers drop the tokens that have left their window, and are never
+            full. They then cannot be cropped far back, or compressed with `mix` or a profile.
     """
 
     def __init__(
@@ -67,10 +68,12 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         sinks: int = 0,
         recent: int = 64,
         smooth: bool = True,
+        windows_only: bool = False,
     ) -> None:
         if capacity is not None:
             capacity = whole_number("capacity", capacity, 0, MAX_TOKENS)
         self._config, self._capacity = config.get_text_config(decoder=True), capacity
+        self._windows_only = windows_only
         self._settings: dict[str, Any]
         self._settings = {"format": format, "sinks": sinks, "recent": recent, "smooth": smooth}
         # An empty cache refuses bad settings now, rather than in `generate`.
@@ -88,6 +91,7 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
             stock[index] = QuantizedLayer(
                 index,
                 window=window_of(stock[index]),
+                windows_only=windows_only,
                 readers=1 + sharers[index],
                 capacity=capacity,
                 settings=self._settings,
@@ -122,7 +126,9 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
 
     def empty_copy(self) -> "QuantizedModelCache":
         """Returns an empty cache with the same settings."""
-        return QuantizedModelCache(self._config, capacity=self._capacity, **self._settings)
+        return QuantizedModelCache(
+            self._config, capacity=self._capacity, windows_only=self._windows_only, **self._settings
+        )
 
     def restore(
         self, data: Buffer, *, device: torch.types.Device = "cpu", profile: ProfileArgument = None

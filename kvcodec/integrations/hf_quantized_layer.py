@@ -1,6 +1,6 @@
 """One layer of a `QuantizedModelCache`. `hf_attention` explains how a forward pass reaches it.
 
-A sliding layer drops its oldest tokens. That waits for the GPU, so it is done only when the layer
+With `windows_only`, a sliding layer drops its oldest tokens. That waits for the GPU, so it is done only when the layer
 is full, which is every `_MIN_GROWTH` tokens or a few more:
 
     dropped | under a page | _CROP_MARGIN | window - 1 | room for _MIN_GROWTH new tokens
@@ -48,6 +48,7 @@ class QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore
         index: int,
         *,
         window: int | None,
+        windows_only: bool,
         readers: int,
         capacity: int | None,
         settings: dict[str, Any],
@@ -58,7 +59,8 @@ class QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore
         self._tokens_to_keep = (window or 0) - 1 + _CROP_MARGIN
         self._sliding_capacity = self._tokens_to_keep + PAGE_TOKENS + _MIN_GROWTH
         # A capacity that is smaller than that is the better bound.
-        self._slides = bool(window) and (capacity is None or capacity > self._sliding_capacity)
+        is_larger = capacity is None or capacity > self._sliding_capacity
+        self._slides = windows_only and bool(window) and is_larger
         self.record_past = False
         self.unquantized: list[tuple[Tensor, Tensor]] | None = None
         self.reset()

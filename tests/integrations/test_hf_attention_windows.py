@@ -21,6 +21,10 @@ def no_grad():
         yield
 
 
+def windowed(model, **settings):
+    return quantized(model, windows_only=True, **settings)
+
+
 def feed(model, past, inputs, *ends):
     """Runs a pass up to each of these columns, and returns the last one's logits."""
     for end in ends:
@@ -49,7 +53,7 @@ def ends_of(layer):
 def test_a_sliding_layer_holds_only_its_window(kind, capacity, ends, device):
     model, inputs = tiny(kind, device), prompts([520, 420, 20], device)
     wanted = model(**inputs).logits
-    past = quantized(model, format="f16", capacity=capacity)
+    past = windowed(model, format="f16", capacity=capacity)
     for end in ends:
         logits = feed(model, past, inputs, end)
         assert past.quantized[0].capacity <= BOUND
@@ -64,7 +68,7 @@ def test_a_sliding_layer_holds_only_its_window(kind, capacity, ends, device):
 
 def test_dropping_tokens_adds_no_loss_and_cropping_all_starts_again():
     model, inputs = tiny("mistral"), prompts([420, 330])
-    dropping, keeping = quantized(model, recent=2), quantized(model, recent=2)
+    dropping, keeping = windowed(model, recent=2), windowed(model, recent=2)
     keeping.activate_past_recording()
     assert torch.equal(*(feed(model, past, inputs, 400, 420) for past in (dropping, keeping)))
     assert (dropping.quantized[0].starts, keeping.quantized[0].starts) == ([320, 192], [0, 0])
@@ -75,7 +79,7 @@ def test_dropping_tokens_adds_no_loss_and_cropping_all_starts_again():
 
 def test_equally_long_windows_at_different_positions_are_not_joined():
     model = tiny("mistral")
-    feed(model, past := quantized(model), prompts([400, 336]), 400)
+    feed(model, past := windowed(model), prompts([400, 336]), 400)
     assert len(set(past.quantized[0].lengths)) == 1
     with pytest.raises(KVCodecError, match="sequence="):
         attention.to_cache(past.quantized)
@@ -84,7 +88,7 @@ def test_equally_long_windows_at_different_positions_are_not_joined():
 def test_a_crop_is_refused_in_all_layers_once_a_window_is_gone():
     model = tiny("gemma2", layer_types=["full_attention", "sliding_attention"])
     inputs = prompts([459])  # Dropping whole pages leaves the least here.
-    wanted, past = model(**inputs).logits, quantized(model, format="f16")
+    wanted, past = model(**inputs).logits, windowed(model, format="f16")
     feed(model, past, inputs, 459)
     with pytest.raises(KVCodecError, match="activate_past_recording"):
         past.crop(-65)
@@ -102,7 +106,7 @@ def test_a_crop_is_refused_in_all_layers_once_a_window_is_gone():
 def test_assisted_decoding_may_drop_many_drafts_after_a_long_prompt():
     model, inputs = tiny("gpt_oss"), prompts([500])
     inputs["input_ids"][0, -2:] = inputs["input_ids"][0, 5:7]  # What follows there is the draft.
-    stock, past = generate(model, **inputs, max_new_tokens=2), quantized(model, format="f16")
+    stock, past = generate(model, **inputs, max_new_tokens=2), windowed(model, format="f16")
     stop = [lambda ids, *_, **__: torch.tensor([ids.shape[1] in (501, 502)])]
     given = {"prompt_lookup_num_tokens": 200, "max_new_tokens": 250, "stopping_criteria": stop}
     ours = generate(model, past, **inputs, **given)
@@ -114,7 +118,7 @@ def test_assisted_decoding_may_drop_many_drafts_after_a_long_prompt():
 @pytest.mark.parametrize("cached", [0, 40])
 def test_a_long_pass_that_fails_is_undone(cached):
     model, inputs = tiny("gemma2"), prompts([500])
-    wanted, past = model(**inputs).logits[:, :50], quantized(model, format="f16")
+    wanted, past = model(**inputs).logits[:, :50], windowed(model, format="f16")
     if cached:
         feed(model, past, inputs, cached)
     last = model.model.layers[1].self_attn.v_proj
@@ -132,13 +136,13 @@ def test_windows_are_stored_and_restored_at_their_positions():
     with hf.Recording(plain) as recording:
         feed(model, plain, inputs, 449)
     every_token = hf.from_transformers(plain, model.config, recording=recording)
-    feed(model, ours := quantized(model, format="f16"), inputs, 449)
+    feed(model, ours := windowed(model, format="f16"), inputs, 449)
     for data, capacity in (
         (kvcodec.compress(every_token, lossless=True), 600),
         (attention.compress(ours.quantized, window=ours.windows, lossless=True), None),
     ):
         assert kvcodec.info(data).window == [12, None]
-        past = quantized(model, format="f16", capacity=capacity)
+        past = windowed(model, format="f16", capacity=capacity)
         past.restore(data)
         with pytest.raises(KVCodecError, match="cannot go back"):
             past.crop(-65)
@@ -151,8 +155,16 @@ def test_a_stores_hit_fills_only_the_windows(kind):
     model, inputs = tiny(kind), prompts([420, 30])
     stock, cached = generate(model, **inputs, max_new_tokens=2), cached_model(model, "memory://")
     for expected in ([0, 0], [419, 29]):
-        past = quantized(model, format="f16")
+        past = windowed(model, format="f16")
         assert_alike(generate(cached, past, **inputs, max_new_tokens=2), stock)
         assert cached.reused_by_row == expected
         assert past.quantized[0].capacity <= BOUND
         assert list(map(ends_of, past.quantized)) == [[421, 31]] * 2
+
+
+def test_by_default_a_sliding_layer_keeps_all_tokens_and_can_be_cropped_anywhere():
+    model, inputs = tiny("mistral"), prompts([459])
+    wanted, past = model(**inputs).logits, quantized(model, format="f16")
+    feed(model, past, inputs, 459)
+    past.crop(-400)
+    assert_continues(feed(model, past, inputs, 459), wanted)
