@@ -274,4 +274,5 @@ class EngineProcess:
             for process in [*children, self._process]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+            psutil.wait_procs(children, timeout=30)  # Their GPU memory is free only then.
         self._process.join()
