@@ -13,7 +13,7 @@ from support import offline  # noqa: F401
 from support.caches import ROOT
 from support.families import tiny_config
 from support.hybrids import hybrid
-from support.paged_reference import reference_logprobs
+from support.paged_reference import EngineRows, reference_logprobs
 from support.real_vllm import SMOLLM, VARIABLES, prompt
 
 from kvcodec.attention import PagedCache
@@ -38,22 +38,19 @@ SHAPE = {"hidden_size": 128, "head_dim": 64, "vocab_size": VOCABULARY}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def start(directory, batches, expand=False, **engine):
-    """Runs the driver in a process of its own, and returns that process."""
-    (directory / "job.json").write_text(json.dumps({"engine": ENGINE | engine, "batches": batches}))
+def run(directory, batches, expand=False, record=False, **engine):
+    """Runs the driver in a process of its own, and returns its results."""
+    job = directory / "job.json"
+    job.write_text(json.dumps({"engine": ENGINE | engine, "batches": batches, "record": record}))
     variables = VARIABLES | os.environ | {"TEST_EXPAND_PAGES": "1" * expand}
+    variables["VLLM_CPU_CI_ENV"] = "1"  # A compiled model is only traced, which saves minutes.
     variables["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
     if "tensor_parallel_size" not in engine:
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    driver = ROOT / "tests/engines/vllm_attention_driver.py"
-    command = [sys.executable, driver, directory / "job.json"]
-    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
-
-
-def run(directory, batches, **engine):
-    done = start(directory, batches, **engine)
+    command = [sys.executable, ROOT / "tests/engines/vllm_attention_driver.py", job]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout[-10_000:] + done.stderr[-10_000:]
-    return json.loads((directory / "job.json").read_text())
+    return json.loads(job.read_text())
 
 
 def errors(model, answers, **reference):
@@ -68,16 +65,11 @@ def errors(model, answers, **reference):
     return torch.stack(found)
 
 
-def assert_follows_the_reference(model, answers, share=0.1, **reference):
-    """The logprobs must be closer to the reference than a `share` of quantisation's own effect.
-
-    They are not equal, since the least difference in a key can round it to another code. That
-    changes more keys in the next layer, so a deep model needs a larger share.
-    """
-    own = errors(model, answers, **reference)
-    plain = errors(model, answers, unquantised=range(model.config.num_hidden_layers))
+def assert_follows_the_reference(model, answers, **reference):
+    """The error must be small beside quantisation's own effect. `EngineRows` says why it is not 0."""
+    own, plain = errors(model, answers, **reference), errors(model, answers, format=None)
     print("ERRORS", own, plain)
-    assert own.mean() < share * plain.mean(), (own, plain)
+    assert own.mean() < 0.1 * plain.mean(), (own, plain)
 
 
 def everything(results):
@@ -86,7 +78,7 @@ def everything(results):
 
 @pytest.fixture(scope="module")
 def smollm(tmp_path_factory):
-    """Returns the real model, and the results of an engine with 10 usable pages."""
+    """Returns the results of an engine with 10 usable pages, and a check of a batch's logprobs."""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     text = tokenizer.encode((ROOT / "samples/prompt.txt").read_text())
@@ -96,34 +88,46 @@ def smollm(tmp_path_factory):
 
     batches = {
         "chunked": [part((0, 350))],
-        "hits": [part((0, 150), (200, 230)), part((0, 350)), part((0, 20))],
+        "hits": [part((0, 128), (200, 250)), part((0, 320), (9, 12)), part((7, 27))],
         "crowded": [part((n, n + 190)) for n in (5, 60, 130)] + [part((300, 340))],
     }
-    engine = {"model": SMOLLM, "num_gpu_blocks_override": 11}
-    return model, run(tmp_path_factory.mktemp("smollm"), batches, expand=True, **engine)
+    directory, engine = tmp_path_factory.mktemp("smollm"), {"num_gpu_blocks_override": 11}
+    results = run(directory, batches, expand=True, record=True, model=SMOLLM, **engine)
+
+    def check(batch):
+        rows = EngineRows(torch.load(directory / "rows.pt"))
+        own = errors(model, results["answers"][batch], engine_rows=rows)
+        print("ERRORS", own, rows.largest_change)
+        assert own.max() < 1e-3 and rows.largest_change < 1e-2
+
+    return results, check
 
 
 def test_the_flag_alone_gives_every_layer_our_pages(smollm):
     shape = [11, 3, 64, PagedCache.page_bytes(64) // 64]
-    assert smollm[1]["layers"] == [{"backend": "KVCODEC", "shape": shape}] * 30
+    assert smollm[0]["layers"] == [{"backend": "KVCODEC", "shape": shape}] * 30
+
+
+def test_a_graph_would_record_nothing_of_one_batch(smollm):
+    assert smollm[0]["capturable"] and smollm[0]["expanded in capture"] == 0
 
 
 def test_a_chunked_prefill_gives_the_references_logprobs(smollm):
-    model, results = smollm
-    assert_follows_the_reference(model, results["answers"]["chunked"], share=1)
+    results, check = smollm
+    check("chunked")
     assert results["expanded at start"] > 0 and results["expanded"] >= 320 * 30
 
 
 def test_prefixes_hit(smollm):
-    model, results = smollm
+    results, check = smollm
     assert [answer["cached"] for answer in results["answers"]["hits"]] == [128, 320, 0]
-    assert_follows_the_reference(model, results["answers"]["hits"], share=1)
+    check("hits")
 
 
 def test_preempted_requests_go_on(smollm):
-    model, results = smollm
+    results, check = smollm
     assert results["counters"]["vllm:num_preemptions"] > 0
-    assert_follows_the_reference(model, results["answers"]["crowded"], share=1)
+    check("crowded")
 
 
 def text(seed, length, tokens=6):
@@ -177,16 +181,20 @@ def test_soft_caps_with_another_format_and_larger_blocks(tmp_path):
 
 def test_layers_that_share_a_cache(tmp_path):
     settings = {"sliding_window": 80, "global_head_dim": 128, "num_kv_shared_layers": 2}
-    settings |= {"num_experts": None}
+    settings |= {"num_experts": None, "vocab_size_per_layer_input": VOCABULARY}
     model = hybrid("gemma4_text", **SHAPE, **settings)
-    results = run_tiny(tmp_path, model, expand=True)
+    results = run_tiny(tmp_path, model, expand=True, kv_sharing_fast_prefill=True)
     assert_follows_the_reference(model, everything(results))
 
 
 def test_a_model_with_states(tmp_path):
     sizes = {"conv_dim": 256, "block_dim": 256, "block_ff_dim": 64, "hidden_size": 256}
     model = hybrid("lfm2", **SHAPE | sizes, block_auto_adjust_ff_dim=False)
-    assert_follows_the_reference(model, everything(run_tiny(tmp_path, model)))
+    # The CPU's own kernel for RoPE gives LFM2 wrong answers, with any cache.
+    results = run_tiny(
+        tmp_path, model, compilation_config={"custom_ops": ["all", "-rotary_embedding"]}
+    )
+    assert_follows_the_reference(model, everything(results))
 
 
 def test_rejected_drafts_leave_nothing_in_a_page(tmp_path):
@@ -200,3 +208,27 @@ def test_rejected_drafts_leave_nothing_in_a_page(tmp_path):
     drafted = counters["vllm:spec_decode_num_draft_tokens"]
     assert drafted - counters["vllm:spec_decode_num_accepted_tokens"] > 20
     assert_follows_the_reference(model, everything(results))
+
+
+def test_a_draft_model_with_compilation_and_vllms_own_warm_up(tmp_path):
+    """The model drafts for itself, so a draft is rejected only if the two caches differ."""
+    model = random_model("llama", num_hidden_layers=2)
+    speculation = {"model": str(tmp_path / "model"), "num_speculative_tokens": 3}
+    engine = {"speculative_config": speculation | {"method": "draft_model"}, "enforce_eager": False}
+    batches = {"only": [text(1, 60, tokens=13), text(2, 300, tokens=13)]}
+    results = run_tiny(tmp_path, model, batches, expand=True, **engine)
+    counters = results["counters"]
+    drafted = counters["vllm:spec_decode_num_draft_tokens"]
+    assert counters["vllm:spec_decode_num_accepted_tokens"] > 0.8 * drafted
+    assert_follows_the_reference(model, everything(results))
+
+
+def test_chunked_local_attention(tmp_path):
+    """vLLM reorders Llama 4's key channels, which then round otherwise. 8 bits keep that small."""
+    settings = {"attention_chunk_size": 256, "interleave_moe_layer_step": 9, "moe_layers": []}
+    model = hybrid("llama4_text", **SHAPE, **settings)
+    answers = everything(run_tiny(tmp_path, model, expand=True, kv_cache_dtype="kvcodec_k8v8"))
+    own = errors(model, answers, format=None)
+    model.config.attention_chunk_size += 64
+    print("ERRORS", own, errors(model, answers, format=None))
+    assert own.mean() < 0.1 * errors(model, answers, format=None).mean()

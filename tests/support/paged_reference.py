@@ -10,30 +10,60 @@ from kvcodec.attention import PagedCache, RaggedBatch
 from kvcodec.runtime.arithmetic import ceil_div
 
 
-def attend_over_pages(format, unquantised, module, q, k, v, mask, *, scaling, **given):
-    """An attention function for transformers, over one whole sequence in a new `PagedCache`."""
-    _, kv_heads, tokens, dim = k.shape
-    q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
-    window, softcap, sinks = (given.get(name) for name in ("sliding_window", "softcap", "s_aux"))
-    if module.layer_idx in unquantised:
-        return dense_attention(q, k, v, scaling, window, softcap, sinks)[None], None
+def paged_attention(format, q, k, v, scale, window, softcap, sinks):
+    """Attends over one whole sequence in a new `PagedCache`."""
+    tokens, kv_heads, dim = k.shape
     count = ceil_div(tokens, PagedCache.PAGE_TOKENS)
     pages = torch.empty(count, kv_heads, PagedCache.page_bytes(dim, format), dtype=torch.uint8)
     integers = partial(torch.tensor, dtype=torch.int32)
     batch = RaggedBatch(integers([range(count)]), integers([0, tokens]), integers([tokens]), tokens)
-    out = PagedCache(pages, dim, format=format).attend(
-        q, batch, k, v, scale=scaling, window=window, softcap=softcap, sink_logits=sinks
+    return PagedCache(pages, dim, format=format).attend(
+        q, batch, k, v, scale=scale, window=window, softcap=softcap, sink_logits=sinks
     )
-    return out[None], None
+
+
+class EngineRows:
+    """The keys and values that an engine has computed, which the reference takes for its own.
+
+    Otherwise the two would differ by about as much as quantisation changes the result. The least
+    difference in a key can round it to another code, which changes more keys in the next layer.
+    """
+
+    def __init__(self, rows):
+        """`rows` has `[tokens, 2, kv_heads, dim]` for each layer, with tokens in any order."""
+        self._rows = rows
+        self.largest_change = 0.0  # in any token's keys and values, relative to their norm
+
+    def nearest(self, layer, k, v):
+        own, rows = torch.stack([k, v], 1).flatten(1), self._rows[layer]
+        found = rows[torch.cdist(own.double(), rows.flatten(1).double()).argmin(1)]
+        change = (found.flatten(1) - own).norm(dim=1) / own.norm(dim=1)
+        self.largest_change = max(self.largest_change, change.max().item())
+        return found.unbind(1)
+
+
+def layer_attention(attend, engine_rows, module, q, k, v, mask, *, scaling, **given):
+    """Makes an attention function for transformers of `attend`."""
+    config, tokens = module.config, q.shape[2]
+    kinds = getattr(config, "layer_types", None)
+    is_chunked = kinds and kinds[module.layer_idx] == "chunked_attention"
+    size = config.attention_chunk_size if is_chunked else tokens
+    q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
+    if engine_rows:
+        k, v = engine_rows.nearest(module.layer_idx, k, v)
+    chunks = zip(q.split(size), k.split(size), v.split(size), strict=True)
+    options = [given.get(name) for name in ("sliding_window", "softcap", "s_aux")]
+    return torch.cat([attend(*chunk, scaling, *options) for chunk in chunks])[None], None
 
 
 @torch.inference_mode()
-def reference_logprobs(model, ids, last, format=PagedCache.DEFAULT_FORMAT, unquantised=()):
+def reference_logprobs(model, ids, last, format=PagedCache.DEFAULT_FORMAT, engine_rows=None):
     """Returns `[last, vocabulary]`: the logprobs that follow each of the last tokens of `ids`.
 
-    Every token attends over quantised pages, but in the layers whose indices are `unquantised`.
+    Every token attends over pages of that format. With None, nothing is quantised.
     """
-    function = partial(attend_over_pages, format, unquantised)
+    attend = partial(paged_attention, format) if format else dense_attention
+    function = partial(layer_attention, attend, engine_rows)
     transformers.AttentionInterface.register("over_pages", function)
     model.config._attn_implementation = "over_pages"
     logits = model(torch.tensor([ids]), use_cache=False, logits_to_keep=last).logits

@@ -93,7 +93,11 @@ register_backend(_NAME, f"{__name__}.KVCodecBackend")  # Each layer looks its ba
 
 
 def select_backend(layer: "AttentionSelectorConfig") -> str:
-    """Returns the path of the class that serves a layer, or raises `KVCodecError`."""
+    """Returns the path of the class that serves a layer, or raises `KVCodecError`.
+
+    vLLM remembers the answer for the process's later engines, so each layer checks the engine's
+    settings again. They are checked here since their messages say more than vLLM's reasons.
+    """
     if vllm.__version_tuple__[:2] < _OLDEST_VLLM:
         refuse([f"it needs vLLM 0.35 or later, not {vllm.__version__}"])
     if not (current_platform.is_cuda() or current_platform.is_cpu()):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl
 
@@ -12,10 +13,12 @@ from kvcodec.attention import PagedCache, RaggedBatch
 from kvcodec.integrations.vllm_attention import prefill
 from kvcodec.integrations.vllm_attention.dtypes import CACHE_DTYPES
 from kvcodec.integrations.vllm_attention.prefill import PagedLayer, Scoring, VarlenAttention
-from kvcodec.integrations.vllm_attention.refusals import layer_reasons, refuse
+from kvcodec.integrations.vllm_attention.refusals import engine_reasons, layer_reasons, refuse
 from kvcodec.runtime.arithmetic import ceil_div
 
 if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import Attention
+
     from kvcodec.integrations.vllm_attention.builder import StepMetadata
 
 # `PagedCache.attend` takes this much for each element of its queries. The split-KV partial results
@@ -59,20 +62,19 @@ class KVCodecAttentionImpl(AttentionImpl):  # type: ignore[misc]
         sinks: Tensor | None = None,
         **options: object,
     ) -> None:
-        refuse(layer_reasons(alibi_slopes, options))
+        refuse(engine_reasons(get_current_vllm_config()) + layer_reasons(alibi_slopes, options))
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.scoring = Scoring(self.scale, sliding_window, logits_soft_cap or None, sinks)
         self.flash = find_flash_attention(head_size, sinks)
         self._format = CACHE_DTYPES[kv_cache_dtype]
-        self._writes = kv_sharing_target_layer_name is None
         # The tensor that vLLM last bound, and our view of it. vLLM knows this attribute by its
         # name, and clears it when it frees a cache.
         self._kv_view_cache: tuple[Tensor, PagedLayer] | None = None
 
     def forward(
         self,
-        layer: torch.nn.Module,
+        layer: "Attention",
         query: Tensor,
         key: Tensor | None,
         value: Tensor | None,
@@ -85,7 +87,8 @@ class KVCodecAttentionImpl(AttentionImpl):  # type: ignore[misc]
         """`kv_cache` is uint8 `[pages, kv_heads, 64, page_bytes / 64]`."""
         if output_scale is not None or output_block_scale is not None:
             refuse(["fused quantisation of attention's output is not supported"])
-        if not self._writes:
+        # The layer is asked each time, since a drafter may make it share a cache after it is built.
+        if layer.kv_sharing_target_layer_name is not None:
             key = value = None
         elif key is None or value is None:
             refuse(["the model writes to the cache by itself"])
