@@ -113,7 +113,8 @@ class PieceUploads:
         if len(self.uploads) > UPLOAD_BUFFERS:
             self._fill_ring()  # The bus stays busy while the destinations are checked.
         if self._options.verify and self._is_whole and self._run_offsets[-1]:
-            require_checksums(selection, self._needed, self._checksums())
+            checksums = checksums_on_gpu(self._gpu, self._ring[0], self._offsets)
+            require_checksums(selection, self._needed, checksums)
         elif self._options.reusable:
             self._gpu.wait()
 
@@ -147,11 +148,13 @@ class PieceUploads:
         for index in range(max(len(self._arrived), 1), len(self._ring)):
             self._send(index)
 
-    def _checksums(self) -> Records:
-        """The kernel takes each piece's offset and size, and puts its checksum over the size."""
-        device, sizes = self._gpu.device, np.diff(self._offsets)
-        pieces = on_device(device, np.stack([self._offsets[:-1], sizes], 1))
-        addresses = np.array([[self._ring[0]], [pieces.data_ptr()]], np.uint64)
-        kernel = cuda.kernel(device, "common/checksums.cu", "checksums")
-        kernel.launch(cuda.Grid(len(sizes), CHECKSUM_THREADS), self._gpu.enter_stream(), *addresses)
-        return pieces.cpu().numpy().view(np.uint64)[1::2]
+
+def checksums_on_gpu(gpu: DeviceWork, address: int, offsets: Integers) -> Records:
+    """Returns the checksums of the pieces between these offsets, once the work so far is done."""
+    # The kernel takes each piece's offset and size, and puts its checksum over the size.
+    sizes = np.diff(offsets)
+    pieces = on_device(gpu.device, np.stack([offsets[:-1], sizes], 1))
+    addresses = np.array([[address], [pieces.data_ptr()]], np.uint64)
+    kernel = cuda.kernel(gpu.device, "common/checksums.cu", "checksums")
+    kernel.launch(cuda.Grid(len(sizes), CHECKSUM_THREADS), gpu.enter_stream(), *addresses)
+    return pieces.cpu().numpy().view(np.uint64)[1::2]

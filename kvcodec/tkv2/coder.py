@@ -20,6 +20,7 @@ from kvcodec.tkv2.cpu import CpuEncoding, CpuTileDecoder
 from kvcodec.tkv2.cuda_chunks import CudaChunkEncoding
 from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
+from kvcodec.tkv2.cuda_stored import Incompressible, stored_batches
 from kvcodec.tkv2.encoding import EmptyArrays, Encoding, Mode, likely_room
 from kvcodec.tkv2.jobs import BLOCK, LANES, QUAD, max_table_bytes
 
@@ -75,6 +76,8 @@ def chunk_batches(
     if len(devices) > 1 or (device := str(devices.pop())) == "cpu" or setting.name == "bits":
         return None
     device, arrays = resolve_device(device), header.layout.arrays
+    if isinstance(options, Incompressible) and sources[0].slots is not None:
+        return stored_batches(header, sources, starts, device, gpu_bytes)
     strips = sum(ceil_div(array.heads * ceil_div(array.dim, QUAD), LANES) for array in arrays)
     tiles, room = strips * ceil_div(header.layout.tokens, BLOCK), likely_room(setting, arrays)
     if not (chunks := chunks_in_a_batch(len(starts), tiles, room, gpu_bytes, cuda.gpu(device))):

@@ -21,6 +21,7 @@ from kvcodec.rope.config import Ropes
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers, SlotMap
 from kvcodec.runtime.picked import PickedRows
+from kvcodec.tkv2.cuda_stored import Incompressible
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
@@ -108,9 +109,11 @@ class Shard:
 
     def fitting(self, options: CodingOptions) -> CodingOptions:
         """Returns lossless options if these would spoil the pages, or have nothing to act on."""
-        if self.has_attention and not self.is_quantised:
-            return options
-        return CodingOptions(lossless=True, threads=options.threads)
+        if self.is_quantised:
+            return Incompressible(threads=options.threads)
+        if not self.has_attention:
+            return CodingOptions(lossless=True, threads=options.threads)
+        return options
 
     def _add_exact(
         self,
