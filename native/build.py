@@ -13,6 +13,7 @@ INTERFACE = [
     "gpu/mixing/work.h",
     "gpu/attention/call.h",
     "native/api.h",
+    "native/launch.h",
     "native/lease.h",
 ]
 
@@ -21,7 +22,7 @@ for header in INTERFACE:
     builder.cdef(re.sub(r"(?m)^#.*$", "", Path(header).read_text()))
 builder.set_source(
     "kvcodec._c",
-    '#include "api.h"\n#include "lease.h"',
+    '#include "api.h"\n#include "launch.h"\n#include "lease.h"',
     sources=sorted(map(str, Path("native").glob("*.c"))),
     depends=sorted(str(path) for folder in ("gpu", "native") for path in Path(folder).rglob("*.h")),
     include_dirs=["native", "gpu"],

@@ -160,11 +160,12 @@ class QuantizedCache:
         """
         if q is None:
             raise KVCodecError("attend needs q; append stores keys and values without it")
-        call, key = Call(q, k, v, None, sink_logits), None
-        if lengths is None:
-            key = RecentCalls.key(call, scale, softcap, window, window_sinks, tiling, keep, check)
-        if key and (out := self._recent_calls.run(key, call)) is not None:
-            return out
+        key = None
+        if lengths is None and not torch.compiler.is_compiling():
+            options = scale, softcap, window, window_sinks, tiling, keep, check
+            key, out = self._recent_calls.run(Call(q, k, v, None, sink_logits), options)
+            if out is not None:
+                return out
         params = arguments.attention_params(
             self.dim,
             scale=scale,

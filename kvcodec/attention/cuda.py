@@ -1,5 +1,7 @@
 """Runs a call on the GPU: fills in the structs of gpu/attention/call.h, and queues the kernels."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from kvcodec.attention.launcher import Launcher
@@ -11,10 +13,10 @@ _LayerStruct, _StepStruct = struct_type("Layer"), struct_type("Step")
 
 
 class PreparedStep:
-    """The kernels' parameters for a call. They serve any call that differs in its addresses alone.
+    """The kernels and their parameters for a call, and for any that differs in addresses alone.
 
-    They have the layer's addresses too, so they must not outlive it or be copied with it. Only one
-    thread at a time may run them.
+    It has the layer's addresses too, so it must not outlive the layer or be copied with it. Only
+    one thread at a time may run it.
     """
 
     def __init__(
@@ -22,54 +24,66 @@ class PreparedStep:
     ) -> None:
         spec, appends = layer.spec, call.k is not None
         group = 0 if call.q is None else call.q.shape[1] // spec.heads
-        self._layer, self._layer_struct, self._check = layer, _layer_struct(layer), params.check
-        self._plan = plan_step(
+        plan = plan_step(
             launcher.gpu, spec, params, tokens=call.tokens, group=group, appends=appends
         )
-        self._structs = [_StepStruct.from_buffer_copy(each.struct) for each in self._plan.slices]
-        self._workspace_address = 0
-        # These are the fields that take the addresses of q, k, v, sink_logits and out.
-        self._fields = [
-            (each.queries, *each.new_kv, each.sink_logits, each.out[0]) for each in self._structs
-        ]
-        for fields in self._fields:
-            for field, x in zip(fields, _addressed(call, out), strict=True):
-                if x is not None:
+        self._launcher, self._layer, self._plan = launcher, layer, plan
+        self._check, self._workspace_address = params.check, 0
+        self._layer_struct = _layer_struct(layer)
+        self._structs = [_StepStruct.from_buffer_copy(each.struct) for each in plan.slices]
+        # Each pairs a field with its tensor's place in `(*call, out)`.
+        self._fields: list[tuple[Struct, int]] = []
+        self._queues: list[Callable[[], None]] = []
+        tensors = *call, out if group else None
+        for each, struct in zip(plan.slices, self._structs, strict=True):
+            fields = struct.queries, *struct.new_kv, None, struct.sink_logits, struct.out[0]
+            for place, (field, x) in enumerate(zip(fields, tensors, strict=True)):
+                if field is not None and x is not None:
                     (describe if x.ndim == 4 else describe_sink_logits)(field, x)
+                    self._fields.append((field, place))
+            # A checked call waits only for the kernels that may refuse it.
+            lists = [each.prepare, each.finish] if params.check else [each.prepare + each.finish]
+            self._queues += [launcher.bind(x, self._layer_struct, struct) for x in lists]
 
-    def run(self, launcher: Launcher, call: Call, out: Tensor) -> None:
+    def run(self, call: Call, out: Tensor) -> None:
         """Appends the call's keys and values, and writes attention for its queries to `out`.
 
         If the call is checked, and not in a CUDA graph, this waits for the kernels that check it,
         and raises if they refuse.
         """
-        layer, plan, tensors = self._layer, self._plan, _addressed(call, out)
-        error_flag = launcher.error_flag() if self._check else None
-        for fields in self._fields:
-            for field, x in zip(fields, tensors, strict=True):
-                if x is not None:
-                    field.data = x.data_ptr()
+        tensors = *call, out
+        for field, place in self._fields:
+            field.data = tensors[place].data_ptr()  # type: ignore[union-attr]
         # It is freed on return, but torch reuses it only in stream order, after the kernels.
-        workspace = layer.key_slabs.new_empty(plan.workspace_bytes)
+        workspace = self._layer.key_slabs.new_empty(self._plan.workspace_bytes)
         if (base := workspace.data_ptr()) != self._workspace_address:
+            for name, offset in self._plan.offsets.items():
+                self._set(name, base + offset)
             self._workspace_address = base
-            for struct in self._structs:
-                for name, offset in plan.offsets.items():
-                    setattr(struct, name, base + offset)
-        for each, struct in zip(plan.slices, self._structs, strict=True):
-            struct.counts = 0 if call.counts is None else call.counts.data_ptr()
-            struct.error_flag = error_flag.address if error_flag else 0
-            if error_flag and struct is self._structs[0]:
-                launcher.launch(each.prepare, self._layer_struct, struct)
+        if call.counts is not None:
+            self._set("counts", call.counts.data_ptr())
+        if self._check:
+            self._run_checked(call)
+        else:
+            for queue in self._queues:
+                queue()
+
+    def _run_checked(self, call: Call) -> None:
+        error_flag = self._launcher.error_flag()
+        self._set("error_flag", error_flag.address if error_flag else 0)
+        for index, queue in enumerate(self._queues):
+            queue()
+            if error_flag and index == 0:
                 error_flag.record()
-                launcher.launch(each.finish, self._layer_struct, struct)
-            else:
-                launcher.launch(each.prepare + each.finish, self._layer_struct, struct)
         if error_flag and error_flag.is_set():
-            causes = take_refusals(layer)
+            causes = take_refusals(self._layer)
             error_flag.clear()
             if causes:  # Otherwise an earlier call set the flag, and Ctrl-C cut that call short.
-                raise call.refusal(layer, causes)
+                raise call.refusal(self._layer, causes)
+
+    def _set(self, name: str, address: int) -> None:
+        for struct in self._structs:
+            setattr(struct, name, address)
 
 
 def dequantize(launcher: Launcher, layer: Layer, t0: int, outs: tuple[Tensor, Tensor]) -> None:
@@ -88,10 +102,6 @@ def take_refusals(layer: Layer) -> int:
     if causes:
         layer.refusals.zero_()
     return causes
-
-
-def _addressed(call: Call, out: Tensor) -> tuple[Tensor | None, ...]:
-    return call.q, call.k, call.v, call.sink_logits, None if call.q is None else out
 
 
 def _layer_struct(layer: Layer) -> Struct:

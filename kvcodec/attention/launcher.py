@@ -5,7 +5,7 @@ The tests' emulator takes the place of `launcher_for`, so all calls into CUDA be
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,21 +38,22 @@ class ErrorFlag:
 
 
 class Launcher:
-    """One GPU, and the stream that is current on it for one call."""
+    """One GPU."""
 
     def __init__(self, index: int) -> None:
         self._index, self._device = index, f"cuda:{index}"
-        # torch's own compiled code gets its stream this way. A `Stream` object costs a launch's
-        # time.
-        self._stream: int = torch._C._cuda_getCurrentRawStream(index)
+        self.gpu = cuda.gpu(self._device)
 
-    @property
-    def gpu(self) -> cuda.Gpu:
-        return cuda.gpu(self._device)
+    def bind(self, launches: Sequence[cuda.Launch], *parameters: Struct) -> Callable[[], None]:
+        """Returns a function that queues the kernels. The caller keeps the parameters alive."""
+        bound = cuda.BoundLaunches(self._device, launches, list(map(ctypes.addressof, parameters)))
+        index = self._index
+        # torch's own compiled code gets its stream this way, since a `Stream` object is slow to
+        # make.
+        return lambda: bound(torch._C._cuda_getCurrentRawStream(index))
 
     def launch(self, launches: Sequence[cuda.Launch], *parameters: Struct) -> None:
-        addresses = [ctypes.addressof(each) for each in parameters]
-        cuda.launch_all(self._device, self._stream, launches, addresses)
+        self.bind(launches, *parameters)()
 
     def error_flag(self) -> ErrorFlag | None:
         """Returns this thread's flag, or None while a graph is captured, when nothing may wait."""

@@ -53,7 +53,7 @@ def _step(
         return out
     if gpu := launcher.launcher_for(layer.exact):
         prepared = cuda.PreparedStep(gpu, layer, call, params, out)
-        prepared.run(gpu, call, out)
+        prepared.run(call, out)
         if remember:
             remember(prepared)
     else:

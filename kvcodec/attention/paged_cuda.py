@@ -4,7 +4,7 @@ The host knows only how many tokens and sequences a step has. gpu/attention/page
 the work, so grids and the workspace are sized here for the most that it can ask for.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -158,8 +158,15 @@ def plan_step(
 
 def phase_kernel(gpu: Gpu, layout: PageLayout, phase: int, decoding: Tiling) -> TileKernel:
     """Returns the kernel for DECODE, as `decoding` overrides it, or for PREFILL."""
-    rows, tiling = (STRIP_ROWS, decoding) if phase == lib.DECODE else (_MANY_ROWS, Tiling())
-    tiles = tiles_for(gpu, layout.dim, layout.formats, rows, tiling, anchored=True)
+    choose = partial(tiles_for, gpu, layout.dim, layout.formats, anchored=True)
+    if phase == lib.PREFILL:
+        tiles = choose(_MANY_ROWS, Tiling())
+    else:
+        tiles = choose(STRIP_ROWS, decoding)
+        # An uneven batch ends when its slowest warp does, and a warp is faster with whole pages.
+        # They are taken unless their shared memory leaves room for fewer warps.
+        whole_pages = choose(STRIP_ROWS, decoding._replace(keys=decoding.keys or PAGE_TOKENS))
+        tiles = whole_pages if whole_pages.busy_blocks == tiles.busy_blocks else tiles
     return tiles._replace(defines=(*tiles.defines, f"PHASE={phase}"))
 
 

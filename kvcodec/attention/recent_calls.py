@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from kvcodec.attention import cuda, launcher
+from kvcodec.attention import cuda
 from kvcodec.attention.layer import Call
 from kvcodec.attention.ops import empty_result
 
@@ -26,34 +26,27 @@ class RecentCalls:
         """A copy of a cache has other addresses, so it starts with none."""
         return RecentCalls, ()
 
-    @staticmethod
-    def key(call: Call, *options: object) -> Hashable | None:
-        """Returns all that the checks and the kernels' parameters depend on, but for the layer."""
-        if torch.compiler.is_compiling():
-            return None
-        try:
-            key = (
-                options,
-                *[
-                    None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
-                    for x in call
-                ],
-                torch.is_grad_enabled(),
-            )
-            hash(key)
-        except (AttributeError, TypeError, RuntimeError):  # The checks will name what is wrong.
-            return None
-        return key
+    def run(self, call: Call, options: tuple[object, ...]) -> tuple[Hashable | None, Tensor | None]:
+        """Returns the call's key if it can have one, and its result if that key is known.
 
-    def run(self, key: Hashable, call: Call) -> Tensor | None:
-        """Returns the call's result, or None if no call with that key is known."""
-        step = self._steps.pop(key, None)  # No other thread can then use it meanwhile.
-        if step is None or call.q is None or not (gpu := launcher.launcher_for(call.q)):
-            return None
+        The key has all that the checks and the kernels' parameters depend on, but for the layer.
+        """
+        key: tuple[object, ...] = options, torch.is_grad_enabled()
+        try:
+            for x in call:
+                if x is None:
+                    key += (None,)
+                else:
+                    key += x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+            step = self._steps.pop(key, None)  # No other thread can then use it meanwhile.
+        except (AttributeError, TypeError, RuntimeError):  # The checks will name what is wrong.
+            return None, None
+        if step is None:
+            return key, None
         out = empty_result(call.q, call.k)
-        step.run(gpu, call, out)
+        step.run(call, out)
         self._steps[key] = step
-        return out
+        return key, out
 
     def add(self, key: Hashable, step: cuda.PreparedStep) -> None:
         if len(self._steps) >= _MAX_KINDS:

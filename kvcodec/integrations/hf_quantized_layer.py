@@ -1,7 +1,7 @@
 """One layer of a `QuantizedModelCache`. `hf_attention` explains how a forward pass reaches it.
 
-With `windows_only`, a sliding layer drops its oldest tokens. That waits for the GPU, so it is done only when the layer
-is full, which is every `_MIN_GROWTH` tokens or a few more:
+With `windows_only`, a sliding layer drops its oldest tokens. That waits for the GPU, so it is done
+only when the layer is full, which is every `_MIN_GROWTH` tokens or a few more:
 
     dropped | under a page | _CROP_MARGIN | window - 1 | room for _MIN_GROWTH new tokens
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Records
 from kvcodec.runtime.atomic import atomic_file
+from kvcodec.runtime.native import ffi, lib
 
 OLDEST_ARCHITECTURE = 80
 WARP_THREADS = 32
@@ -23,6 +24,13 @@ _DIGEST_BYTES = 32  # a cached cubin follows its SHA-256
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
 _INSTALL = "install kvcodec with its `cuda` extra, or use device cpu"
 _DRIVER = "cuda.bindings.driver"
+_LAUNCH_FUNCTIONS = {
+    "push_context": b"cuCtxPushCurrent",
+    "pop_context": b"cuCtxPopCurrent",
+    "launch": b"cuLaunchKernel",
+}
+_DRIVER_API_VERSION = 12000  # that of the signatures in native/launch.h
+_LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: stream 0 is the one that torch means by it
 _loading = threading.Lock()
 
 
@@ -99,7 +107,7 @@ def _compile(
 
 
 class Gpu(NamedTuple):
-    context: object  # the primary one, which torch uses too
+    context: Any  # the primary one, which torch uses too
     architecture: int
     processors: int
     shared_per_processor: int
@@ -190,6 +198,7 @@ class Kernel:
         with _loading, Current(device) as driver:
             module = _module(device, file, defines)
             self.function = _call(driver.cuModuleGetFunction, module, name.encode())
+            self.handle = ffi.cast("void*", int(self.function))
             names = driver.CUfunction_attribute
             static_size = names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
             max_dynamic_size = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -199,7 +208,13 @@ class Kernel:
 
     def launch(self, grid: Grid, stream: int, *parameters: Records) -> None:
         """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
-        _launch(self.device, stream, [(self, grid)], [each.ctypes.data for each in parameters])
+        addresses = array("Q", [parameter.ctypes.data for parameter in parameters])
+        shape, table = (
+            (grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared),
+            addresses.buffer_info()[0],
+        )
+        with Current(self.device) as driver:
+            _call(driver.cuLaunchKernel, self.function, *shape, stream, table, 0)
 
 
 @cache
@@ -214,20 +229,34 @@ class Launch(NamedTuple):
     grid: Grid
 
 
-def launch_all(
-    device: str, stream: int, launches: Sequence[Launch], addresses: Sequence[int]
-) -> None:
-    """Queues kernels that take the same parameters, which lie at these addresses."""
-    kernels = [(kernel(device, x.file, x.name, x.defines), x.grid) for x in launches]
-    _launch(device, stream, kernels, addresses)
+class BoundLaunches:
+    """Kernels that take the same parameters, ready to be queued again and again.
+
+    The parameters are read from their addresses each time, so the caller keeps them alive.
+    """
+
+    def __init__(self, device: str, launches: Sequence[Launch], addresses: Sequence[int]) -> None:
+        kernels = [(kernel(device, x.file, x.name, x.defines).handle, *x.grid) for x in launches]
+        self._kernels = ffi.new("KernelLaunch[]", kernels)
+        self._parameters = ffi.new("uintptr_t[]", addresses)
+        own = {
+            "parameters": ffi.cast("void**", self._parameters),
+            "kernels": self._kernels,
+            "count": len(kernels),
+        }
+        self._list = ffi.new("LaunchList*", _driver_fields(device) | own)
+
+    def __call__(self, stream: int) -> None:
+        if status := lib.launch_kernels(self._list, stream):
+            raise KVCodecError(f"cuLaunchKernel failed with {_bindings()[0].CUresult(status).name}")
 
 
-def _launch(
-    device: str, stream: int, kernels: Sequence[tuple[Kernel, Grid]], addresses: Sequence[int]
-) -> None:
-    pointers = array("Q", addresses)
-    table = pointers.buffer_info()[0]
-    with Current(device) as driver:
-        for each, (blocks, threads, shared) in kernels:
-            shape = (blocks, 1, 1, threads, 1, 1, shared)
-            _call(driver.cuLaunchKernel, each.function, *shape, stream, table, 0)
+@cache
+def _driver_fields(device: str) -> dict[str, object]:
+    """Returns the fields of a `LaunchList` that are the same for all of a device's."""
+    driver, _ = _bindings()
+    fields = {"context": ffi.cast("void*", int(gpu(device).context))}
+    for field, name in _LAUNCH_FUNCTIONS.items():
+        address, _ = _call(driver.cuGetProcAddress, name, _DRIVER_API_VERSION, _LEGACY_STREAM)
+        fields[field] = ffi.cast("void*", int(address))
+    return fields

@@ -215,7 +215,7 @@ def test_bad_arguments_are_named():
 def test_a_decoding_tiling_changes_the_result_by_rounding_alone(backend):
     sequences = PagedSequences(*tensors(2, 1, 2, 300, 64, backend))
     sequences.cache.write(*reordered(sequences.next_step([290, 60])))
-    out = sequences.cache.attend(*sequences.next_step([1, 1]), tiling=Tiling(splits=1))
+    out = sequences.cache.attend(*sequences.next_step([1, 1]), tiling=Tiling(keys=32, splits=1))
     assert sequences.worst_error(out, [1, 1]) < TOLERANCE
 
 

@@ -3,6 +3,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from kvcodec.attention.formats import FORMATS, kernel_defines
 from kvcodec.attention.tiling import Tiling, tiles_for
 from kvcodec.runtime import cuda
 from kvcodec.runtime.device import PLACE_CAPACITIES
+from kvcodec.runtime.native import ffi
 
 KERNEL_FILES = sorted(f"{p.parent.name}/{p.name}" for p in cuda.source_folder().glob("*/*.cu"))
 ATTENTION = {  # dim, formats, rows
@@ -66,6 +68,42 @@ def test_the_disk_cache_follows_headers_and_survives_damage(kernel_cache, tmp_pa
     (tmp_path / "a.h").write_text("#define N missing_name")
     with pytest.raises(KVCodecError, match="missing_name"):
         cuda.compile_kernels("a.cu", 90)
+
+
+def test_bound_launches_run_in_their_context_and_stop_at_an_error(monkeypatch):
+    log, parameter, statuses = [], ffi.new("int*", 7), iter([0, 0, 1])
+
+    def address(pointer):
+        return int(ffi.cast("uintptr_t", pointer))
+
+    @ffi.callback(f"int(void*, {'unsigned, ' * 7}void*, void**, void**)")
+    def launch(function, *rest):
+        *shape, stream, parameters, _ = rest
+        log.append((address(function), shape, address(stream), ffi.cast("int*", parameters[0])[0]))
+        return next(statuses)
+
+    functions = {
+        b"cuLaunchKernel": launch,
+        b"cuCtxPushCurrent": ffi.callback("int(void*)", lambda x: log.append(address(x)) or 0),
+        b"cuCtxPopCurrent": ffi.callback("int(void**)", lambda _: log.append("pop") or 0),
+    }
+    driver, _ = cuda._bindings()
+    monkeypatch.setattr(
+        driver, "cuGetProcAddress", lambda name, *_: (0, address(functions[name]), 0)
+    )
+    monkeypatch.setattr(cuda, "_driver_fields", cuda._driver_fields.__wrapped__)
+    monkeypatch.setattr(cuda, "gpu", lambda _: cuda.Gpu(99, 90, 1, 1, 1))
+    monkeypatch.setattr(
+        cuda, "kernel", lambda *x: SimpleNamespace(handle=ffi.cast("void*", len(x[2])))
+    )
+    launches = [cuda.Launch("", "a" * n, (), cuda.Grid(10 * n, 32, 5)) for n in (1, 2)]
+    bound = cuda.BoundLaunches("cuda:0", launches, [address(parameter)])
+    bound(3)
+    parameter[0] = 8
+    with pytest.raises(KVCodecError, match="INVALID_VALUE"):
+        bound(4)
+    first, second = ([blocks, 1, 1, 32, 1, 1, 5] for blocks in (10, 20))
+    assert log == [99, (1, first, 3, 7), (2, second, 3, 7), "pop", 99, (1, first, 4, 8), "pop"]
 
 
 def test_missing_bindings_name_the_extra(monkeypatch):

@@ -4,7 +4,7 @@ import ctypes
 import re
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +68,9 @@ class Launcher:
     """Stands in for `attention.launcher.Launcher`, as a GPU with two SMs."""
 
     gpu, capturing = cuda.Gpu(None, 90, 2, 228 << 10, 227 << 10), False
+
+    def bind(self, launches, *parameters):
+        return partial(self.launch, launches, *parameters)
 
     def launch(self, launches, *parameters):
         for file, name, defines, grid in launches:
