@@ -66,9 +66,8 @@ def errors(model, answers, **reference):
 
 
 def assert_follows_the_reference(model, answers, **reference):
-    """The error must be small beside quantisation's own effect. `EngineRows` says why it is not 0."""
+    """The error must be small beside quantisation's effect. `EngineRows` says why it is not 0."""
     own, plain = errors(model, answers, **reference), errors(model, answers, format=None)
-    print("ERRORS", own, plain)
     assert own.mean() < 0.1 * plain.mean(), (own, plain)
 
 
@@ -97,7 +96,6 @@ def smollm(tmp_path_factory):
     def check(batch):
         rows = EngineRows(torch.load(directory / "rows.pt"))
         own = errors(model, results["answers"][batch], engine_rows=rows)
-        print("ERRORS", own, rows.largest_change)
         assert own.max() < 1e-3 and rows.largest_change < 1e-2
 
     return results, check
@@ -169,6 +167,7 @@ def test_windows_and_sinks_with_tensor_parallelism(tmp_path):
         layer.self_attn.sinks.data = torch.tensor([4.0, 8.0, 6.0, 10.0])
     results = run_tiny(tmp_path, model, expand=True, tensor_parallel_size=2)
     assert {layer["shape"][1] for layer in results["layers"]} == {1} and results["expanded"]
+    assert results["block sizes"] == {"FullAttentionManager": 64, "SlidingWindowManager": 64}
     assert_follows_the_reference(model, everything(results))
 
 
@@ -189,11 +188,12 @@ def test_layers_that_share_a_cache(tmp_path):
 
 def test_a_model_with_states(tmp_path):
     sizes = {"conv_dim": 256, "block_dim": 256, "block_ff_dim": 64, "hidden_size": 256}
-    model = hybrid("lfm2", **SHAPE | sizes, block_auto_adjust_ff_dim=False)
+    model = hybrid("lfm2", **SHAPE | sizes, block_auto_adjust_ff_dim=False, conv_L_cache=16)
     # The CPU's own kernel for RoPE gives LFM2 wrong answers, with any cache.
     results = run_tiny(
         tmp_path, model, compilation_config={"custom_ops": ["all", "-rotary_embedding"]}
     )
+    assert results["block sizes"]["FullAttentionManager"] == 128  # A state exceeds one page.
     assert_follows_the_reference(model, everything(results))
 
 
@@ -230,5 +230,4 @@ def test_chunked_local_attention(tmp_path):
     answers = everything(run_tiny(tmp_path, model, expand=True, kv_cache_dtype="kvcodec_k8v8"))
     own = errors(model, answers, format=None)
     model.config.attention_chunk_size += 64
-    print("ERRORS", own, errors(model, answers, format=None))
     assert own.mean() < 0.1 * errors(model, answers, format=None).mean()

@@ -28,6 +28,7 @@ def with_any_mask(access, position):
 InterpreterBuilder.create_masked_load = with_any_mask(InterpreterBuilder.create_masked_load, 2)
 InterpreterBuilder.create_masked_store = with_any_mask(InterpreterBuilder.create_masked_store, 3)
 JitWarmupRegistry.warmup = lambda _: None  # The interpreter has nothing to compile ahead.
+SamplingParams.for_sampler_warmup = lambda: SamplingParams(temperature=0)  # Nor can it run top-k.
 expanded_tokens = []
 
 
@@ -61,6 +62,10 @@ class Probe:
             {"backend": each.attn_backend.get_name(), "shape": list(each.kv_cache.shape)}
             for each in self.attention_layers()
         ]
+
+    def describe_groups(self):
+        groups = self.model_runner.kv_cache_config.kv_cache_groups
+        return {each.manager_config.manager_cls.__name__: each.block_size for each in groups}
 
     @torch.inference_mode()
     def rehearse_capture(self, tokens):
@@ -120,6 +125,7 @@ if __name__ == "__main__":
     job = json.loads(path.read_text())
     llm = LLM(**job["engine"], worker_extension_cls="vllm_attention_driver.Probe")
     results = {"layers": llm.collective_rpc("describe_layers")[0], "answers": {}}
+    results["block sizes"] = llm.collective_rpc("describe_groups")[0]
     results["expanded at start"] = llm.collective_rpc("take_expanded_tokens")[0]
     if job["record"]:
         results["capturable"] = llm.collective_rpc("rehearse_capture", args=(260,))[0]

@@ -127,8 +127,7 @@ def _expand(part: DirectPart, window: int | None, width: int, heads_at_once: int
         first_page = (lengths - starts.diff() - (window - 1)).clamp(min=0) // _PAGE
         columns = columns + first_page[:, None]
     counts = (lengths[:, None] - _PAGE * columns).clamp(0, _PAGE).int()
-    # Beyond a request's length the table holds stale numbers, which must not be followed.
-    pages = table.gather(1, columns.clamp(max=table.shape[1] - 1)) * (counts > 0)
+    pages = table.gather(1, columns.clamp(max=table.shape[1] - 1))  # unread where the count is 0
     key_starts = torch.arange(len(lengths), device=table.device) * (width * _PAGE)
     return ExpandedPart(
         tokens=part.tokens,
