@@ -6,6 +6,7 @@
   `hf_planning` decides what to load and store, and `hf_serving` does it. `hf_check`, `hf_hooks` and
   `hf_identity` keep hits right.
 - `hf_attention` lets a transformers model generate from a quantised cache.
-- `vllm` is a KV connector, and `lmcache` is a serde.
+- `vllm` is a KV connector, `vllm_attention` a cache dtype with its attention backend, and `lmcache`
+  a serde.
 - `prometheus` has a collector of a store's metrics.
 """
