@@ -4,25 +4,28 @@ Usage: python benchmarks/vllm_attention_checks.py FOLDER --text FILE [--help]
 
 FOLDER has a small real model, such as SmolLM2-135M. Two tiny models with random weights add sliding
 windows, a soft cap and learned sinks. Each engine answers prompts in chunks beside decoding
-requests, with prefix hits, and with preemption. Then transformers scores the same tokens on the
-CPU, as they are and over a `PagedCache`. Each figure is a mean error in the listed logprobs.
+requests, with prefix hits, and with preemption.
 
 Any rounding before the cache changes some of its codes, and those change more in later layers. So
-even in float32 an engine cannot equal the reference. Instead, its error against the unquantised
-model must be no larger than the reference's and the floor's together, and must correlate with the
-reference's. The floor is the same engine with vLLM's own cache, which must show no such
-correlation. The exit status is 1 if a check failed.
+a reference with pages of its own would be almost as far from an engine as the unquantised model is.
+Instead, transformers scores the same tokens on the CPU over the engine's pages. Then:
+
+- The listed logprobs may differ by rounding alone. In bfloat16 that is judged by the floor, which
+  is the error of the same engine with vLLM's own cache.
+- Each page of each layer must be about as near to the CPU's keys and values as the CPU's own page.
+- The controls must fail: the unquantised model, one wrong page, and each feature left out.
+
+The exit status is 1 if a check failed.
 """
 
 import argparse
 import fcntl
 import itertools
 import json
-import math
-import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,10 +52,11 @@ TINY_MODELS = {
 }
 STEP_TOKENS = 400  # A prompt's chunks end within pages, and some take the path for long prompts.
 POOL_BLOCKS, BLOCK_TOKENS = 24, 64  # for a model with one group of layers
-LISTED = {"logprobs": 5}
-MARGIN = 1.25  # An engine's error may be so many times what rounding and quantising add up to.
-NEARER = 2  # It must be so much nearer to the reference than to a control.
-MIN_CORRELATION = 0.25  # of an engine's errors with the reference's
+LISTED = 5  # logprobs at each position
+MARGIN = 1.4  # In bfloat16, the logprobs' mean error may be so many times the floor.
+FLOAT32_ERROR = 0.005  # The GPU attends in fp16, which has 3 bits more than the floor of 0.04.
+MAX_EXCESS = {"float32": 0.01, "bfloat16": 0.05}  # See `Comparison`. A wrong page has about 1.
+MIN_EQUAL_BYTES = {"float32": 0.8, "bfloat16": 0.5}
 
 
 class Setting(NamedTuple):
@@ -124,7 +128,7 @@ def engine_arguments(setting, folder, options):
     } | options.engine
 
 
-def run_scenarios(call, text):
+def run_scenarios(call, score, text):
     """Yields each scenario's name and results. It raises if one did not happen as it is named."""
     tokens = iter(text)
 
@@ -132,26 +136,18 @@ def run_scenarios(call, text):
         return list(itertools.islice(tokens, count))
 
     first = [take(length) for length in (3, 64, 129, 700)]
-    results = call("logprobs", first, 70, LISTED | {"prompt_logprobs": LISTED["logprobs"]})
-    for name, is_answer in (("prompts in chunks", False), ("decoding beside them", True)):
-        parts = []
-        for given, result in zip(first, results, strict=True):
-            listed = {
-                at: x for at, x in result["listed"].items() if (at >= len(given)) == is_answer
-            }
-            parts.append({"tokens": result["tokens"][: max(listed) + 1], "listed": listed})
-        yield name, parts
+    yield "chunks beside decoding", score(first, 70, prompt_logprobs=LISTED)
 
     shared = take(300)
     call("generate", [shared])
-    results = call("logprobs", [shared + take(length) for length in (1, 20, 90)], 40, LISTED)
+    results = score([shared + take(length) for length in (1, 20, 90)], 40)
     if min(result["cached"] for result in results) < len(shared) - BLOCK_TOKENS:
         raise RuntimeError("the shared prefix was not cached")
     yield "prefix hits", results
 
     # Five prompts of four blocks fit in the pool, but their answers do not.
     before = call("preemptions")
-    results = call("logprobs", [take(230 + 5 * n) for n in range(5)], 120, LISTED)
+    results = score([take(230 + 5 * n) for n in range(5)], 120)
     if call("preemptions") == before:
         raise RuntimeError("no request was preempted")
     yield "preemption", results
@@ -159,7 +155,7 @@ def run_scenarios(call, text):
 
 class Checker:
     def __init__(self, options, scratch):
-        self.options, self.is_sound = options, True
+        self.options, self.scratch, self.is_sound = options, scratch, True
         self.folders = {m: options.folder if m == "real" else scratch / m for m in options.models}
         settings = [Setting(model, "bfloat16", q) for model in self.folders for q in (False, True)]
         settings += [Setting("real", "float32")] if "real" in self.folders else []
@@ -208,35 +204,63 @@ class Checker:
             engine.kill()
 
     def collect(self, setting, text):
-        for scenario, results in run_scenarios(self.engines[setting].call, text):
+        call, score = self.engines[setting].call, partial(self.score, setting)
+        for scenario, results in run_scenarios(call, score, text):
             self.results[setting][scenario] = results
 
-    def compare(self, setting, reference, floors):
-        """Holds an engine's logprobs against the CPU's. Only the floor's engine fills `floors`."""
-        from vllm_attention_reference import PAGED, PLAIN
+    def score(self, setting, prompts, new_tokens, **options):
+        """Returns a batch's logprobs, and each request's runs if their pages are quantised."""
+        import torch
 
-        ways = [PLAIN, PAGED, *(reference.controls if setting.is_quantised else ())]
-        own_errors, reference_errors = [], []
+        call, path, runs = self.engines[setting].call, str(self.scratch / f"{setting}.pt"), {}
+        if setting.is_quantised:
+            call("in_worker", "record_pages")
+        results = call("logprobs", prompts, new_tokens, options | {"logprobs": LISTED})
+        if setting.is_quantised:
+            call("in_worker", "save_recorded_pages", path)
+            runs = torch.load(path)
+        return [
+            result | {"prompt_tokens": len(given), "runs": runs.get(tuple(given))}
+            for given, result in zip(prompts, results, strict=True)
+        ]
+
+    def compare(self, setting, reference, floors):
+        """Holds an engine against the CPU. Only the floor's engine fills `floors`."""
+        from vllm_attention_reference import with_wrong_page
+
+        features = TINY_MODELS[setting.model][1] if setting.model in TINY_MODELS else ()
         for scenario, results in self.results[setting].items():
-            errors = {way: reference.errors(way, results) for way in ways}
-            off = {way: each.abs().mean().item() for way, each in errors.items()}
-            by_quantising = errors[PLAIN] - errors[PAGED]
-            own_errors += errors[PLAIN].tolist()
-            reference_errors += by_quantising.tolist()
+            plain = reference.unquantised(results)
             if not setting.is_quantised:
-                floors[scenario] = off[PLAIN]
+                floors[scenario] = plain
                 continue
-            floor = 0 if setting.dtype == "float32" else floors.get(scenario, math.nan)
-            quantising = by_quantising.abs().mean().item()
-            passed = off[PLAIN] <= MARGIN * math.hypot(floor, quantising)
-            passed &= all(NEARER * off[PAGED] < off[way] for way in reference.controls)
-            seen = ", ".join(f"{way} {value:.4f}" for way, value in off.items())
-            seen += f"; floor {floor:.4f}, quantising alone {quantising:.4f}"
-            self.say(setting, passed, f"{scenario}: {seen}")
-        if own_errors:
-            correlation = statistics.correlation(own_errors, reference_errors)
-            passed = (correlation > MIN_CORRELATION) == setting.is_quantised
-            self.say(setting, passed, f"correlation with the reference's errors {correlation:.2f}")
+            limits = dict.fromkeys(plain, FLOAT32_ERROR)
+            if setting.dtype == "bfloat16":
+                limits = {part: MARGIN * floor for part, floor in floors[scenario].items()}
+            found, max_excess = reference.over_pages(results), MAX_EXCESS[setting.dtype]
+            for part, limit in limits.items():
+                passed = found.errors[part] <= limit
+                if not self.options.format:  # A finer format may err less than rounding does.
+                    passed &= plain[part] > limit
+                seen = (
+                    f"{found.errors[part]:.5f} (limit {limit:.4f}, unquantised {plain[part]:.4f})"
+                )
+                self.say(setting, passed, f"{scenario}, logprobs of {part}: {seen}")
+            passed = found.excess <= max_excess
+            passed &= found.equal_bytes >= MIN_EQUAL_BYTES[setting.dtype]
+            seen = f"excess error {found.excess:.5f}, {found.equal_bytes:.1%} of bytes equal"
+            self.say(setting, passed, f"{scenario}, pages: {seen}")
+
+            wrong = reference.over_pages([with_wrong_page(results[-1], results[-2])])
+            controls = {f"no {each}": reference.over_pages(results[-1:], each) for each in features}
+            errors = {
+                way: x.errors["answers"] for way, x in (controls | {"wrong page": wrong}).items()
+            }
+            passed = wrong.excess > max_excess and all(
+                x > limits["answers"] for x in errors.values()
+            )
+            seen = ", ".join(f"{way} {error:.3f}" for way, error in errors.items())
+            self.say(setting, passed, f"{scenario}, controls: {seen} (excess {wrong.excess:.2f})")
 
     def compare_all(self):
         import torch
@@ -246,10 +270,8 @@ class Checker:
 
         torch.set_num_threads(self.options.threads)
         for model, folder in self.folders.items():
-            features, floors = TINY_MODELS[model][1] if model in TINY_MODELS else (), {}
-            reference = Reference(
-                folder, self.options.format or PagedCache.DEFAULT_FORMAT, features
-            )
+            reference = Reference(folder, self.options.format or PagedCache.DEFAULT_FORMAT)
+            floors = {}
             for setting in self.results:
                 if setting.model == model:
                     self.attempt(setting, self.compare, reference, floors)

@@ -1,21 +1,26 @@
 """The part of the vLLM benchmarks that runs inside vLLM's worker."""
 
 import faulthandler
+import itertools
 import signal
 import sys
+from collections import defaultdict
 
 import torch
 from torch.utils._pytree import tree_leaves
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.models.utils import extract_layer_index
 
 from kvcodec import KVCache, Profile
+from kvcodec.attention import PagedCache
 from kvcodec.calibration.calibrating import PRESETS
 from kvcodec.coding.options import CodingOptions
 from kvcodec.integrations.vllm import worker as kvcodec_worker
 from kvcodec.integrations.vllm.gpu_memory import bytes_per_transfer
 from kvcodec.mixing.encoding import sampled_layers
+from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.store import PrefixStore
 
 # A stalled worker prints its threads' stacks on this signal, which is otherwise ignored.
@@ -89,6 +94,53 @@ def random_profile(pages, preset):
     return Profile(description | {"curve": [[0.5, 0.004]]}, tensors)
 
 
+class PageRecorder:
+    """Wraps a runner's `execute_model`, and copies each request's pages as its steps write them.
+
+    They cannot be read afterwards, since sliding layers and preempted requests give theirs up. A
+    preempted request comes back as a new one, and so has several runs. A block must be one page.
+    """
+
+    def __init__(self, runner):
+        self.execute_model = runner.execute_model
+        layers = runner.vllm_config.compilation_config.static_forward_context
+        self._groups = [
+            {extract_layer_index(name): layers[name].kv_cache for name in group.layer_names}
+            for group in runner.kv_cache_config.kv_cache_groups
+        ]
+        self._runs, self._prompts, self._tables = defaultdict(list), {}, {}
+
+    def __call__(self, step, *arguments, **keywords):
+        cached = step.scheduled_cached_reqs
+        starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            for table, more in zip(self._tables[name], blocks or (), strict=False):
+                table.extend(more)
+        for new in step.scheduled_new_reqs:
+            name, starts[new.req_id] = new.req_id, new.num_computed_tokens
+            self._prompts[name] = tuple(new.prompt_token_ids)
+            self._tables[name] = [list(blocks) for blocks in new.block_ids]
+            for run in self._runs[name]:  # vLLM may have dropped a token that was under way.
+                run["end"] = min(run["end"], len(new.prefill_token_ids) - 1)
+            self._runs[name].append({"start": starts[name], "pages": defaultdict(dict)})
+        output = self.execute_model(step, *arguments, **keywords)
+        for name, count in step.num_scheduled_tokens.items():
+            run = self._runs[name][-1]
+            first = starts[name] // PagedCache.PAGE_TOKENS if run["pages"] else 0
+            run["end"] = starts[name] + count
+            for layers, table in zip(self._groups, self._tables[name], strict=True):
+                for index in range(first, ceil_div(run["end"], PagedCache.PAGE_TOKENS)):
+                    for layer, pages in layers.items():  # These copies do not wait for the GPU.
+                        run["pages"][layer][index] = pages[table[index]].flatten(1).clone()
+        return output
+
+    def runs_by_prompt(self):
+        """A run computed the positions from `start` to `end`, and has `pages` for each layer."""
+        for run in itertools.chain(*self._runs.values()):
+            run["pages"] = {at: torch.stack([*x.values()]).cpu() for at, x in run["pages"].items()}
+        return {self._prompts[name]: runs for name, runs in self._runs.items()}
+
+
 class Probe:
     """vLLM adds these methods to its worker, and `collective_rpc` calls them."""
 
@@ -127,6 +179,15 @@ class Probe:
                 pages.zero_()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
+
+    def record_pages(self):
+        self.model_runner.execute_model = PageRecorder(self.model_runner)
+
+    def save_recorded_pages(self, path):
+        """Ends the recording. It goes to a file, since `collective_rpc` returns no tensors."""
+        recorder = self.model_runner.execute_model
+        self.model_runner.execute_model = recorder.execute_model
+        torch.save(recorder.runs_by_prompt(), path)
 
     def latest_state(self):
         """Returns the size of the last state that is in the memory tier, raw and as stored."""
