@@ -172,6 +172,7 @@ def test_a_wrong_batch_raises_on_the_cpu_and_gives_nan_on_the_gpu(
 ):
     sequences = PagedSequences(*tensors(2, 1, 2, 100, 64, backend))
     sequences.cache.write(*reordered(sequences.next_step([70, 3])))
+    sequences.pages[0] = 0  # The kernels read this unused page in place of one that is missing.
     q, batch, k, v = sequences.next_step([2, 1])
     if index is None:
         batch = batch._replace(**{field: value})
@@ -182,7 +183,7 @@ def test_a_wrong_batch_raises_on_the_cpu_and_gives_nan_on_the_gpu(
     else:
         with pytest.raises(KVCodecError, match=message):
             sequences.cache.attend(q, batch, k, v)
-    assert (sequences.memory[:, 0] == 0xFF).all() and (sequences.memory[:, :, -16:] == 0xFF).all()
+    assert not sequences.pages[0].any() and (sequences.memory[:, :, -16:] == 0xFF).all()
 
 
 def test_bad_arguments_are_named():
