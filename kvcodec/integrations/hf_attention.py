@@ -163,7 +163,7 @@ class QuantizedModelCache(_transformers.Cache):  # type: ignore[misc]
         self._updated, self._unattended, layers = [], None, self.own_layers
         seen = layers[0].seen
         if any(layer.awaited or layer.seen != seen for layer in layers):
-            seen = min(layer.seen for layer in layers)
+            seen = min(layer.settled for layer in layers)
             has_attended = any(x.seen > seen or 0 < x.awaited < x.readers for x in layers)
             for layer in layers:
                 layer.undo(seen)

@@ -70,6 +70,7 @@ class QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore
         self.real: Tensor | None = None
         self.new: tuple[Tensor, Tensor] | None = None
         self.seen, self.awaited, self.is_initialized = 0, 0, False
+        self._seen_before = 0  # `seen` at the start of this pass
         self._longest = 0  # No sequence holds more. Asking the device would wait for it.
         self._backup: QuantizedCache | None = None  # the window from before a long pass
 
@@ -77,6 +78,11 @@ class QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore
     def tokens_to_keep(self) -> int | None:
         """How many of a sequence's last tokens the layer must hold, or None for all."""
         return self._tokens_to_keep if self._slides and not self.record_past else None
+
+    @property
+    def settled(self) -> int:
+        """`seen`, without the tokens of a pass that some reader has yet to attend in."""
+        return min(self._seen_before, self.seen) if self.awaited else self.seen
 
     def activate_past_recording(self, **_: object) -> None:
         self.record_past = True
@@ -92,7 +98,7 @@ class QuantizedLayer(_transformers.cache_utils.CacheLayerMixin):  # type: ignore
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """Stores nothing yet. The tag keeps these keys from being taken for the whole cache."""
         keys.kvcodec_is_cached = True  # type: ignore[attr-defined]
-        self.new, self.awaited = (keys, values), self.readers
+        self.new, self.awaited, self._seen_before = (keys, values), self.readers, self.seen
         return keys, values
 
     def attend(self, q: Tensor, mask: PaddingMask, **options: Any) -> Tensor:

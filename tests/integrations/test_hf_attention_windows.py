@@ -168,3 +168,15 @@ def test_by_default_a_sliding_layer_keeps_all_tokens_and_can_be_cropped_anywhere
     feed(model, past, inputs, 459)
     past.crop(-400)
     assert_continues(feed(model, past, inputs, 459), wanted)
+
+
+def test_a_long_pass_that_stops_among_the_sharing_layers_is_undone():
+    model, inputs = tiny("gemma4"), prompts([600])
+    wanted, past = model(**inputs).logits, windowed(model, format="f16")
+    feed(model, past, inputs, 40)
+    hook = model.model.layers[4].register_forward_pre_hook(lambda *_: 1 / 0)
+    with hook, pytest.raises(ZeroDivisionError):
+        model(inputs["input_ids"][:, 40:], **{hf.cache_keyword(model): past}, logits_to_keep=1)
+    with pytest.raises(KVCodecError, match="back at 40 tokens"):
+        feed(model, past, inputs, 600)
+    assert_continues(feed(model, past, inputs, 600), wanted)
