@@ -13,7 +13,8 @@ enum {
   BLOCK_CHANNELS = 32,    // This many channels share a scale, one to each lane of a warp.
   SLAB_TOKENS = 16,       // A slab is as long as the inner axis of one MMA; see slabs.cuh.
   PAGE_TOKENS = 64,       // A page's keys share an anchor; see smoothing.cuh.
-  ANCHOR_THRESHOLD = 3,   // in geometric means; it left the least of SmolLM2's keys to quantise
+  LARGE_CHANNEL = 3,      // in geometric means; it left the least of SmolLM2's keys to quantise
+  UNIT_GAIN = 128,        // A key's gain is a byte, in which this stands for the whole anchor.
   WARMUP_TOKENS = 32,     // Smoothing takes its means from these first tokens, which stay exact.
   MAX_HEAD_DIM = 256,     // A warp's 16 output rows then take 128 of each lane's 255 registers.
   MAX_QUANTISED = 65000,  // This leaves room for a scale's rounding below fp16's 65504.
@@ -49,7 +50,7 @@ typedef struct {
   uint8_t* slabs[2];         // [kind][batch, heads, slabs, bytes]
   uint16_t* exact;           // fp16 [batch, heads, kind, sinks + ring, dim]
   float* means;              // [batch, heads, kind, dim] if there is smoothing, else null
-  uint16_t* anchors;         // fp16 [batch, heads, pages, dim] if there is smoothing
+  uint8_t* headers;          // [batch, heads, pages, bytes] if there is smoothing; see slabs.cuh
   SequenceState* sequences;  // [batch]
   uint32_t* refusals;        // While any REFUSED_ bit is set, calls change nothing and give NaN.
   int32_t batch, heads, capacity, sinks, recent, ring;
@@ -89,7 +90,7 @@ typedef struct {
 
 // PagedCache's kernels, paged_rows.cu and paged_tiles.cu, take a PagePool and a RaggedStep.
 
-// One layer's pages. Each holds one KV head's anchor, then its slabs of keys, then those of values.
+// One layer's pages. Each holds one KV head's header, then its slabs of keys, then those of values.
 typedef struct {
   uint8_t* data;
   int64_t page_stride, head_stride;  // in bytes

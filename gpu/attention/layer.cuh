@@ -13,9 +13,9 @@ INLINE float* means_of(const Layer& layer, int kind, int64_t head) {
   return layer.means + (2 * head + kind) * DIM;
 }
 
-INLINE uint16_t* anchor_row(const Layer& layer, int64_t head, int position) {
+INLINE uint8_t* header_of(const Layer& layer, int64_t head, int position) {
   const int64_t page = head * ceil_div(layer.capacity, PAGE_TOKENS) + position / PAGE_TOKENS;
-  return layer.anchors + page * DIM;
+  return layer.headers + page * HEADER_BYTES;
 }
 
 // Returns the exact copy of a sink, or of a token in the ring.

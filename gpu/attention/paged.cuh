@@ -3,14 +3,14 @@
 #pragma once
 #include "attention/formats.cuh"
 
-// Returns one KV head's page, which begins with its anchor.
+// Returns one KV head's page, which begins with its header.
 INLINE uint8_t* page_at(const PagePool& pool, int page, int head) {
   return pool.data + page * pool.page_stride + head * pool.head_stride;
 }
 
 // Returns the slab that holds a position, in that position's page.
 INLINE uint8_t* slab_in(uint8_t* page, int kind, int position) {
-  constexpr int KEYS_AT = 2 * DIM;
+  constexpr int KEYS_AT = HEADER_BYTES;
   constexpr int VALUES_AT = KEYS_AT + PAGE_TOKENS / SLAB_TOKENS * KeyFormat::SLAB_BYTES;
   const int slab = (uint32_t)position % PAGE_TOKENS / SLAB_TOKENS;
   return page + (kind == KEYS ? KEYS_AT : VALUES_AT) + slab * slab_bytes(kind);

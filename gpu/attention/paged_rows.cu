@@ -9,7 +9,8 @@
 // counts the jobs.
 //
 // The batch is read only here, on the device, so one captured graph serves any mix of sequences.
-// Nothing in it is trusted: what it describes wrongly is not written, and gives NaN.
+// Nothing in it is trusted: a sequence that it describes wrongly gets NaN, and no access leaves the
+// pool.
 // Defines: DIM, KEY_FORMAT and VALUE_FORMAT.
 #include "attention/paged.cuh"
 #include "attention/rows.cuh"
@@ -123,7 +124,7 @@ INLINE void write_token(const PagePool& pool, const RaggedStep& step, int64_t jo
                               ? anchor_of(load(step.new_kv[KEYS], 0, head, token - offset))
                               : load_halves((const uint16_t*)page);
     if (offset == 0) store_halves(anchor, (uint16_t*)page);
-    EACH_BLOCK(i) v.x[i] -= anchor.x[i];
+    subtract_anchor(v, anchor, page, position);
   }
   uint8_t* const slab = slab_in(page, kind, position);
   if (all_within(v, limit_of(kind))) return quantise(v, slab, kind, position % SLAB_TOKENS);
@@ -190,8 +191,7 @@ KERNEL dequantise_pages(const __grid_constant__ PagePool pool,
   if (token < step.lengths[job] && in_pool(pool, number)) {
     uint8_t* const page = page_at(pool, number, head);
     v = dequantise(slab_in(page, kind, token), kind, token % SLAB_TOKENS);
-    if (kind == KEYS)
-      EACH_HELD(i, c) v.x[i] += from_half(((const uint16_t*)page)[c]);
+    if (kind == KEYS) add_anchor(v, page, token);
     hadamard(v);
   } else if (token < step.lengths[job]) {
     EACH_BLOCK(i) v.x[i] = QUIET_NAN;

@@ -70,11 +70,13 @@ KERNEL fit_means(const __grid_constant__ Layer layer, const __grid_constant__ St
 INLINE Vector page_anchor(const Layer& layer, const Step& step, int64_t head, int start,
                           int position) {
   const int first = MAX(position - position % PAGE_TOKENS, WARMUP_TOKENS);
-  if (first < start) return load_halves(anchor_row(layer, head, position));
+  uint16_t* const stored = (uint16_t*)header_of(layer, head, position);
+  if (first < start) return load_halves(stored);
   Vector key = load(step.new_kv[KEYS], head / layer.heads, head % layer.heads, first - start);
   EACH_HELD(i, c) key.x[i] -= means_of(layer, KEYS, head)[c];
+  keep_large_channels(key);
   const Vector anchor = anchor_of(key);
-  if (position == first) store_halves(anchor, anchor_row(layer, head, position));
+  if (position == first) store_halves(anchor, stored);
   return anchor;
 }
 
@@ -106,7 +108,7 @@ INLINE void write_token(const Layer& layer, const Step& step, int64_t job) {
     hadamard(v);
     if (kind == KEYS) {
       const Vector anchor = page_anchor(layer, step, job, span.start, position);
-      EACH_BLOCK(i) v.x[i] -= anchor.x[i];
+      subtract_anchor(v, anchor, header_of(layer, job, position), position);
     }
     if (!all_within(v, limit)) return refuse(layer, step, REFUSED_BAD_VALUE);
   }
@@ -210,9 +212,7 @@ KERNEL dequantise_rows(const __grid_constant__ Layer layer, const __grid_constan
     v = load_halves(exact_row(layer, kind, job, position));
   } else if (position < length) {
     v = dequantise(slab_of(layer, kind, job, position), kind, position % SLAB_TOKENS);
-    if (layer.means && kind == KEYS) {
-      EACH_HELD(i, c) v.x[i] += from_half(anchor_row(layer, job, position)[c]);
-    }
+    if (layer.means && kind == KEYS) add_anchor(v, header_of(layer, job, position), position);
     if (layer.means) unsmooth(v, 1, means_of(layer, kind, job));
   }
   store(v, step.out[kind], sequence, job % layer.heads, token);

@@ -24,6 +24,9 @@ CONSTANT int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // These count a head's fragments and quantisation blocks. The last block may have 16 channels.
 constexpr int FRAGMENTS = DIM / 16, BLOCKS = ceil_div(DIM, BLOCK_CHANNELS);
 
+// With smoothing, each page has a *header*: its keys' anchor in fp16, and then each key's gain.
+constexpr int GAINS_AT = 2 * DIM, HEADER_BYTES = GAINS_AT + PAGE_TOKENS;
+
 // Returns where the code of a token's channel lies in its slab, counted in codes of 4, 8 or 16
 // bits.
 INLINE int code_index(int bits, int kind, int token, int channel) {

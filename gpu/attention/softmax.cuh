@@ -41,6 +41,11 @@ struct QueryFragments {
 // A row's logits in `logits[strip][n][2·half + e]` are for the keys `8n + 2·(lane % 4) + e`.
 #define EACH_KEY(n, e) UNROLL for (int n = 0; n < 2 * SLABS; n++) UNROLL for (int e = 0; e < 2; e++)
 
+// The anchor that a tile's keys share, and the gains from its first key on.
+struct TileAnchor {
+  const uint8_t *vector, *gains;
+};
+
 struct OnlineSoftmax {
   float output[STRIPS][2 * FRAGMENTS][4];
   float row_max[STRIPS][2], row_sum[STRIPS][2];  // Each lane sums only its own keys until `store`.
@@ -53,8 +58,8 @@ struct OnlineSoftmax {
   // `masked`, then `row_mask(row)(n)` tells whether that row sees the tile's nth key.
   template <class Keys, class Values, int SLABS, bool ANCHOR, class RowMask>
   __device__ __forceinline__ void add_tile(const QueryFragments& queries, const uint8_t* keys,
-                                           const uint8_t* values, const uint8_t* anchor,
-                                           float softcap, bool masked, RowMask row_mask, int lane) {
+                                           const uint8_t* values, TileAnchor anchor, float softcap,
+                                           bool masked, RowMask row_mask, int lane) {
     // S = Q·Kᵀ
     float logits[STRIPS][2 * SLABS][4] = {}, anchor_logits[STRIPS][4] = {};
     UNROLL for (int frag = 0; frag < FRAGMENTS; frag++) {
@@ -70,27 +75,37 @@ struct OnlineSoftmax {
         }
       }
       if (ANCHOR) {  // It stands in all eight columns, so that each lane gets its rows' products.
-        const uint2 quad = ((const uint2*)anchor)[4 * frag + lane % 4];
+        const uint2 quad = ((const uint2*)anchor.vector)[4 * frag + lane % 4];
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
           mma_m16n8k16(anchor_logits[strip], a[strip], __byte_perm(quad.x, quad.y, 0x5410),
                        __byte_perm(quad.x, quad.y, 0x7632));
         }
       }
     }
+    float2 factors[STRIPS][2];
     EACH_ROW(strip, half) {
-      float2 factors = queries.factors[16 * strip + 8 * half + lane / 4];
-      if (ANCHOR) factors.y = fmaf(anchor_logits[strip][2 * half], factors.x, factors.y);
-      EACH_KEY(n, e) {
-        float& logit = logits[strip][n][2 * half + e];
-        logit = fmaf(logit, factors.x, factors.y);
+      factors[strip][half] = queries.factors[16 * strip + 8 * half + lane / 4];
+      anchor_logits[strip][2 * half] *= factors[strip][half].x / UNIT_GAIN;
+    }
+    EACH_KEY(n, e) {
+      const float gain =
+          ANCHOR ? ((const uint16_t*)anchor.gains)[4 * n + lane % 4] >> 8 * e & 255 : 0;
+      EACH_ROW(strip, half) {
+        float &logit = logits[strip][n][2 * half + e], offset = factors[strip][half].y;
+        if (ANCHOR) offset = fmaf(gain, anchor_logits[strip][2 * half], offset);
+        logit = fmaf(logit, factors[strip][half].x, offset);
       }
     }
     if (softcap > 0) {
-      const float rate = 2 * LOG2_E / softcap;  // tanh(x) = 1 - 2 / (e^2x + 1)
+      // tanh(x) = 1 - 2 / (e^2x + 1). That loses the digits of a small x, which takes the series.
+      const float inverse = 1 / softcap;
       EACH_ROW(strip, half)
         EACH_KEY(n, e) {
           float& logit = logits[strip][n][2 * half + e];
-          logit = softcap - __fdividef(2 * softcap, fast_exp2(logit * rate) + 1);
+          const float x = logit * inverse;
+          logit = fabsf(x) < 1.0f / 32
+                      ? logit * fmaf(x * x, -1.0f / 3, 1)
+                      : softcap - __fdividef(2 * softcap, fast_exp2(2 * LOG2_E * x) + 1);
         }
     }
     if (masked) {

@@ -48,7 +48,7 @@ struct ContiguousTiles {
     const int64_t slab = position / SLAB_TOKENS;
     return {first.keys + slab * KeyFormat::SLAB_BYTES,
             first.values + slab * ValueFormat::SLAB_BYTES,
-            first.anchor + slab / (PAGE_TOKENS / SLAB_TOKENS) * 2 * DIM};
+            first.header + slab / (PAGE_TOKENS / SLAB_TOKENS) * HEADER_BYTES};
   }
 };
 
@@ -76,8 +76,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
                  mask.exact ? step.exact_splits : step.splits);
 
   uint8_t* const stages = shared + WARPS * sizeof(QueryFragments);
-  ContiguousTiles source = {{slab_of(layer, KEYS, head, 0), slab_of(layer, VALUES, head, 0),
-                             (const uint8_t*)anchor_row(layer, head, 0)}};
+  ContiguousTiles source = {
+      {slab_of(layer, KEYS, head, 0), slab_of(layer, VALUES, head, 0), header_of(layer, head, 0)}};
   TilePipeline<ContiguousTiles> pipeline = {source, stages, range, end};
   if (!mask.exact) pipeline.start();
 
@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       __syncthreads();
       gather_exact(stages, layer, step, head, key, span);
       __syncthreads();
-      softmax.add_tile<F16, F16, 1, false>(queries, stages, stages + F16::SLAB_BYTES, nullptr,
+      softmax.add_tile<F16, F16, 1, false>(queries, stages, stages + F16::SLAB_BYTES, {},
                                            step.softcap, true, rows.row_mask(mask, key), LANE);
     }
   } else {

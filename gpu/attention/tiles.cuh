@@ -11,7 +11,7 @@
 // each warp dequantises it in registers. Shared memory holds the following, each aligned to 16
 // bytes, and kvcodec/attention/tiling.py computes its size:
 //   QueryFragments[WARPS]
-//   STAGES stages, each a tile's key slabs, its value slabs, and its anchor if ANCHORED
+//   STAGES stages, each a tile's key slabs, its value slabs, and its page's header if ANCHORED
 //   with EXPAND_IN_SHARED, one tile of keys and one of values as f16 slabs
 //
 // What lies beyond a sequence's length may be NaN, and never reaches a result.
@@ -24,8 +24,8 @@
 constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS, BLOCK_ROWS = WARPS * WARP_ROWS;
 constexpr int TILE_SLABS = TILE_KEYS / SLAB_TOKENS;
 constexpr int STAGE_VALUES = TILE_SLABS * KeyFormat::SLAB_BYTES;
-constexpr int STAGE_ANCHOR = STAGE_VALUES + TILE_SLABS * ValueFormat::SLAB_BYTES;
-constexpr int STAGE_BYTES = STAGE_ANCHOR + (ANCHORED ? 2 * DIM : 0);
+constexpr int STAGE_HEADER = STAGE_VALUES + TILE_SLABS * ValueFormat::SLAB_BYTES;
+constexpr int STAGE_BYTES = STAGE_HEADER + (ANCHORED ? HEADER_BYTES : 0);
 
 // The tiles [first, gap) and [resume, end). A gap opens between the sinks and a sliding window.
 struct TileRange {
@@ -132,7 +132,7 @@ INLINE void expand_tile(uint8_t* expanded, const uint8_t* slabs) {
 
 // Where a tile lies in global memory.
 struct TileAddress {
-  const uint8_t *keys, *values, *anchor;
+  const uint8_t *keys, *values, *header;
 };
 
 // Brings a range of tiles through the stages. `source.page(position)` finds the number of a page,
@@ -157,9 +157,9 @@ struct TilePipeline {
       const TileAddress tile = source.tile(next_page, key);
       uint8_t* stage = stages + index % STAGES * STAGE_BYTES;
       copy_async<STAGE_VALUES>(stage, tile.keys, slabs * KeyFormat::SLAB_BYTES);
-      copy_async<STAGE_ANCHOR - STAGE_VALUES>(stage + STAGE_VALUES, tile.values,
+      copy_async<STAGE_HEADER - STAGE_VALUES>(stage + STAGE_VALUES, tile.values,
                                               slabs * ValueFormat::SLAB_BYTES);
-      if (ANCHORED) copy_async<2 * DIM>(stage + STAGE_ANCHOR, tile.anchor, 2 * DIM);
+      if (ANCHORED) copy_async<HEADER_BYTES>(stage + STAGE_HEADER, tile.header, HEADER_BYTES);
       look_ahead(index + 1);
     }
     cp_async_commit();  // An empty group counts too, so that every wait is for the right tile.
@@ -185,19 +185,20 @@ struct TilePipeline {
         __syncthreads();
       }
       const bool masked = !mask.is_unmasked(rows.low, rows.high, key, key + TILE_KEYS);
+      const uint8_t* const header = stage + STAGE_HEADER;
+      const TileAnchor anchor = {header, header + GAINS_AT + key % PAGE_TOKENS};
       if constexpr (EXPAND_IN_SHARED) {
         uint8_t *keys = stages + STAGES * STAGE_BYTES,
                 *values = keys + TILE_SLABS * F16::SLAB_BYTES;
         expand_tile<KeyFormat, KEYS>(keys, stage);
         expand_tile<ValueFormat, VALUES>(values, stage + STAGE_VALUES);
         __syncthreads();
-        softmax.add_tile<F16, F16, TILE_SLABS, ANCHORED>(queries, keys, values,
-                                                         stage + STAGE_ANCHOR, softcap, masked,
-                                                         rows.row_mask(mask, key), LANE);
+        softmax.add_tile<F16, F16, TILE_SLABS, ANCHORED>(queries, keys, values, anchor, softcap,
+                                                         masked, rows.row_mask(mask, key), LANE);
       } else {
         softmax.add_tile<KeyFormat, ValueFormat, TILE_SLABS, ANCHORED>(
-            queries, stage, stage + STAGE_VALUES, stage + STAGE_ANCHOR, softcap, masked,
-            rows.row_mask(mask, key), LANE);
+            queries, stage, stage + STAGE_VALUES, anchor, softcap, masked, rows.row_mask(mask, key),
+            LANE);
       }
     }
   }

@@ -215,13 +215,21 @@ class QuantizedCache:
 
     def export_packed(self) -> dict[str, Tensor]:
         """Returns the contents in each format's usual packing, which safetensors can save."""
-        return packed.export(self._layer, self.lengths)
+        tensors = packed.export(self._layer, self.lengths)
+        if any(self._start_offsets):
+            tensors["start_offsets"] = torch.tensor(self._start_offsets, device=self.device)
+        return tensors
 
     def import_packed(self, tensors: Mapping[str, Tensor]) -> None:
         """Replaces the contents with what `export_packed`, or another program, packed."""
         self.check()
+        offsets = [0] * self.batch
+        if isinstance(tensors, Mapping) and "start_offsets" in tensors:
+            tensors = dict(tensors)
+            given = self._int32_tensor("start_offsets", tensors.pop("start_offsets"), self.batch)
+            offsets = [whole_number("a start's offset", n, 0, MAX_TOKENS) for n in given.tolist()]
         packed.load(self._layer, tensors)
-        self._start_offsets = [0] * self.batch
+        self._start_offsets = offsets
 
     def truncate(self, lengths: int | Integers) -> None:
         """Keeps the first `lengths` tokens, of all sequences or of each.

@@ -14,7 +14,15 @@ from kvcodec.attention.formats import FP16_MAX
 from kvcodec.attention.layer import AttentionParams, Call, Layer
 from kvcodec.attention.reference import softmax
 from kvcodec.attention.slabs import write_rows
-from kvcodec.attention.smoothing import PAGE_TOKENS, anchors_of, hadamard
+from kvcodec.attention.smoothing import (
+    PAGE_TOKENS,
+    anchors_of,
+    gains_of,
+    hadamard,
+    large_channels,
+    offsets_of,
+    split_headers,
+)
 from kvcodec.runtime.native import lib
 
 QUERY_TOKENS = 64  # This many tokens' logits are held at once, which bounds a prompt's memory.
@@ -112,15 +120,17 @@ def _write(layer: Layer, sequence: int, start: int, x: Tensor) -> bool:
 
 
 def _smooth(layer: Layer, sequence: int, start: int, x: Tensor) -> Tensor:
-    """Smooths `[heads, kind, tokens, dim]`, and stores the anchors of the pages that they begin."""
+    """Smooths `[heads, kind, tokens, dim]`, and fills in their pages' headers."""
     x = x - layer.means[sequence, :, :, None]
-    positions, anchors = _arange(start, start + x.shape[2]), layer.anchors[sequence]
+    anchors, gains = split_headers(layer.headers[sequence])
+    positions = _arange(start, start + x.shape[2])
     pages = positions // PAGE_TOKENS
     begins = (positions % PAGE_TOKENS == 0) | (positions == layer.spec.warmup)
     if begins.any():
-        anchors[:, pages[begins]] = anchors_of(x[:, lib.KEYS, begins])
+        anchors[:, pages[begins]] = anchors_of(large_channels(x[:, lib.KEYS, begins]))
     x = hadamard(x)
-    x[:, lib.KEYS] -= anchors[:, pages]
+    gains[:, pages, positions % PAGE_TOKENS] = own = gains_of(x[:, lib.KEYS], anchors[:, pages])
+    x[:, lib.KEYS] -= offsets_of(anchors[:, pages], own)
     return x
 
 

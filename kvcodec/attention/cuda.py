@@ -109,7 +109,7 @@ def _layer_struct(layer: Layer) -> Struct:
     struct = _LayerStruct(
         exact=layer.exact.data_ptr(),
         means=layer.means.data_ptr() if spec.warmup else 0,
-        anchors=layer.anchors.data_ptr(),
+        headers=layer.headers.data_ptr(),
         sequences=layer.sequences.data_ptr(),
         refusals=layer.refusals.data_ptr(),
         batch=spec.batch,

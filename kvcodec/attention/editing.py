@@ -36,7 +36,7 @@ def drop_first(layer: Layer, lengths: list[int], counts: list[int]) -> None:
         if ring:
             layer.exact[index, :, :, sinks:] = layer.exact[index, :, :, sinks:].roll(-count, 3)
         sizes = SLAB_TOKENS, SLAB_TOKENS, PAGE_TOKENS
-        for tensor, size in zip((*layer.slabs, layer.anchors), sizes, strict=True):
+        for tensor, size in zip((*layer.slabs, layer.headers), sizes, strict=True):
             kept = tensor[index, :, count // size : ceil_div(longest, size)]
             tensor[index, :, : kept.shape[2]] = kept
         layer.sequences[index] = (layer.sequences[index] - count).clamp(min=0)
@@ -76,4 +76,4 @@ def empty_like(layer: Layer, **changes: int) -> Layer:
 
 def _batched_tensors(layer: Layer) -> tuple[Tensor, ...]:
     """Returns the tensors whose first axis is the batch."""
-    return (*layer.slabs, layer.exact, layer.means, layer.anchors, layer.sequences)
+    return (*layer.slabs, layer.exact, layer.means, layer.headers, layer.sequences)

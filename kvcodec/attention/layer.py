@@ -12,7 +12,13 @@ from torch import Tensor
 
 from kvcodec.attention.formats import FORMATS, Format
 from kvcodec.attention.slabs import SLAB_TOKENS, read_rows
-from kvcodec.attention.smoothing import PAGE_TOKENS, hadamard
+from kvcodec.attention.smoothing import (
+    PAGE_TOKENS,
+    hadamard,
+    header_bytes,
+    offsets_of,
+    split_headers,
+)
 from kvcodec.attention.tiling import Tiling
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import ceil_div
@@ -52,8 +58,8 @@ class Layer(NamedTuple):
     key_slabs: Tensor
     value_slabs: Tensor
     exact: Tensor
-    means: Tensor  # This and `anchors` have no channels if there is no smoothing.
-    anchors: Tensor
+    means: Tensor  # This and `headers` have an empty last axis if there is no smoothing.
+    headers: Tensor
     sequences: Tensor  # [batch, (length, ring_start)]
     refusals: Tensor
     spec: LayerSpec
@@ -78,7 +84,7 @@ class Layer(NamedTuple):
             value_slabs=zeros(*heads, slabs, value_bytes, dtype=torch.uint8),
             exact=zeros(*heads, 2, spec.exact_tokens, spec.dim, dtype=torch.float16),
             means=zeros(*heads, 2, smoothed, dtype=torch.float32),
-            anchors=zeros(*heads, pages, smoothed, dtype=torch.float16),
+            headers=zeros(*heads, pages, smoothed and header_bytes(spec.dim), dtype=torch.uint8),
             sequences=zeros(spec.batch, 2, dtype=torch.int32),
             refusals=zeros(1, dtype=torch.int32),
             spec=spec,
@@ -102,7 +108,9 @@ class Layer(NamedTuple):
         format, dim = self.spec.formats[kind], self.spec.dim
         x = format.decode(read_rows(self.slabs[kind][sequence], format, kind, dim, t0, t1), dim)
         if self.spec.warmup and kind == lib.KEYS:
-            x += self.anchors[sequence][:, torch.arange(t0, t1, device=x.device) // PAGE_TOKENS]
+            anchors, gains = split_headers(self.headers[sequence])
+            pages = torch.arange(t0, t1, device=x.device) // PAGE_TOKENS
+            x += offsets_of(anchors[:, pages], gains.flatten(1)[:, t0:t1])
         return x
 
     def unsmooth(self, x: Tensor, sequence: int, kind: int, weight: Tensor | int = 1) -> Tensor:

@@ -72,7 +72,7 @@ def _step_op(
     value_slabs: Tensor,
     exact: Tensor,
     means: Tensor,
-    anchors: Tensor,
+    headers: Tensor,
     sequences: Tensor,
     refusals: Tensor,
     spec: list[int],
@@ -84,7 +84,7 @@ def _step_op(
     check: bool,
     tiling: list[int],
 ) -> Tensor:
-    tensors = key_slabs, value_slabs, exact, means, anchors, sequences, refusals
+    tensors = key_slabs, value_slabs, exact, means, headers, sequences, refusals
     params = AttentionParams(scale, softcap, window, window_sinks, keep, check, Tiling(*tiling))
     return _step(Layer(*tensors, LayerSpec(*spec)), Call(q, k, v, counts, sink_logits), params)
 

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kvcodec.attention import editing
 from kvcodec.attention.formats import FP16_MAX
 from kvcodec.attention.layer import KINDS, Layer
 from kvcodec.attention.slabs import read_rows, write_rows
-from kvcodec.attention.smoothing import PAGE_TOKENS
+from kvcodec.attention.smoothing import PAGE_TOKENS, split_headers
 from kvcodec.errors import KVCodecError, brief, whole_number
 from kvcodec.runtime.arithmetic import ceil_div
 
-_OPTIONAL = ("lengths", "sinks", "recent", "anchors")
+_OPTIONAL = ("lengths", "sinks", "recent", "anchors", "gains")
 
 
 def export(layer: Layer, lengths: list[int]) -> dict[str, Tensor]:
@@ -32,9 +33,12 @@ def export(layer: Layer, lengths: list[int]) -> dict[str, Tensor]:
         tensors[name] = copies.masked_fill((positions < 0)[:, None, None, :, None], 0)
     if spec.warmup:
         tensors["means"] = layer.means.masked_fill((ends < spec.warmup)[:, None, None, None], 0)
-        anchors = _used_anchors(layer, layer.anchors[:, :, : ceil_div(longest, PAGE_TOKENS)], ends)
+        anchors, gains = split_headers(layer.headers[:, :, : ceil_div(longest, PAGE_TOKENS)])
+        anchors = _used_anchors(layer, anchors, ends)
         if anchors.any():  # Without them, the export is one of version 1.
-            tensors["anchors"] = anchors
+            gains = gains.flatten(2)[:, :, :longest].masked_fill(unused[..., 0], 0)
+            gains[:, :, : spec.warmup] = 0
+            tensors |= {"anchors": anchors, "gains": gains}
     return tensors
 
 
@@ -48,7 +52,9 @@ def load(layer: Layer, tensors: Mapping[str, Tensor]) -> None:
     if spec.warmup:
         new.means.copy_(_finite("means", given["means"]))
     if "anchors" in given:
-        new.anchors.copy_(_finite("anchors", _used_anchors(layer, given["anchors"], ends)))
+        anchors, gains = split_headers(new.headers)
+        anchors.copy_(_finite("anchors", _used_anchors(layer, given["anchors"], ends)))
+        gains.copy_(pad(given["gains"], (0, -longest % PAGE_TOKENS)).reshape(gains.shape))
     for sequence, length in enumerate(lengths):
         first = min(spec.warmup, length)  # The warm-up's tokens have exact copies, but no codes.
         for kind, (name, format) in enumerate(zip(KINDS, spec.formats, strict=True)):
@@ -95,8 +101,11 @@ def _check_shapes(layer: Layer, tensors: Mapping[str, Tensor]) -> int:
         raise KVCodecError(f"expected a dict of tensors, not {type(tensors).__name__}")
     empty = export(layer, [0] * layer.spec.batch)
     if layer.spec.warmup:
-        empty["anchors"] = layer.anchors[:, :, :0]
+        anchors, gains = split_headers(layer.headers[:, :, :0])
+        empty |= {"anchors": anchors, "gains": gains.flatten(2)}
     needed = set(empty) - set(_OPTIONAL) | ({"sinks"} if layer.spec.warmup else set())
+    if layer.spec.warmup and ("anchors" in tensors or "gains" in tensors):
+        needed |= {"anchors", "gains"}
     if not needed <= set(tensors) <= set(empty):
         raise KVCodecError(
             f"this cache needs tensors {sorted(needed)} and takes {sorted(set(empty) - needed)} "
@@ -105,7 +114,7 @@ def _check_shapes(layer: Layer, tensors: Mapping[str, Tensor]) -> int:
     longest = tensors["keys"].shape[2] if getattr(tensors["keys"], "ndim", 0) > 2 else 0
     for name, tensor in tensors.items():
         shape, dtype = list(empty[name].shape), empty[name].dtype
-        if name.startswith(KINDS):
+        if name.startswith((*KINDS, "gains")):
             shape[2] = longest
         if name == "anchors":
             shape[2] = ceil_div(longest, PAGE_TOKENS)

@@ -14,6 +14,10 @@ from kvcodec.attention.smoothing import PAGE_TOKENS
 from kvcodec.attention.tiling import Tiling
 from kvcodec.errors import KVCodecError, brief, whole_number
 
+# torch.compile breaks its graph around these calls. Unlike `torch.compiler.disable`, this does not
+# import the compiler along with this module.
+_untraced = torch._compile._disable_dynamo
+
 _DEFAULT_FORMAT = "k6v4"
 _ALIGNMENT = 16  # of a page, since the kernels copy 16 bytes at a time
 _MAX_ROWS = 1 << 26  # tokens times query heads in a step; the kernels count them in int32
@@ -63,6 +67,8 @@ class PagedCache:
         offsets = pages.data_ptr(), *pages.stride()[:2]
         if pages.stride(2) != 1 or any(each % _ALIGNMENT for each in offsets):
             raise KVCodecError(f"each page must be dense, and aligned to {_ALIGNMENT} bytes")
+        if _overlaps(pages):
+            raise KVCodecError("the pages overlap in memory")
         self._pool = PagePool(pages, layout)
 
     @staticmethod
@@ -70,11 +76,13 @@ class PagedCache:
         """Returns the size of one KV head's page, which is a multiple of 64."""
         return _layout(dim, format).page_bytes
 
+    @_untraced
     def write(self, k: Tensor, v: Tensor, batch: RaggedBatch) -> None:
         """Quantises a step's keys and values into their sequences' pages."""
         tokens = self._check_tensors({"k": k, "v": v})
         self._step(batch, RaggedCall(tokens, None, k, v, None, None), arguments.APPENDING)
 
+    @_untraced
     def attend(
         self,
         q: Tensor,
@@ -107,6 +115,8 @@ class PagedCache:
         arguments.check_floats("out", out, pages.device)
         if out.shape != q.shape:
             raise KVCodecError(f"out must be {list(q.shape)} as q is, not {list(out.shape)}")
+        if not out.is_contiguous() and _overlaps(out):
+            raise KVCodecError("out overlaps itself in memory")
         if sink_logits is not None:
             sink_logits = arguments.checked_sink_logits(sink_logits, q.shape[1], pages.device)
         params = arguments.attention_params(
@@ -115,6 +125,7 @@ class PagedCache:
         self._step(batch, RaggedCall(tokens, q, k, v, out, sink_logits), params)
         return out
 
+    @_untraced
     def dequantize(
         self, pages: Tensor, counts: Tensor, *, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor]:
@@ -210,6 +221,16 @@ def _layout(dim: int, format: str) -> PageLayout:
         raise KVCodecError(f"format {brief(format)} is not known; use {known}")
     keys, values = (FORMATS[format_index(name)] for name in PagedCache.FORMATS[format])
     return PageLayout(arguments.head_dim(dim), (keys, values))
+
+
+def _overlaps(x: Tensor) -> bool:
+    """Returns whether an axis's stride is too small to step over the axes within it."""
+    extent = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
 
 
 def _described(x: object) -> str:

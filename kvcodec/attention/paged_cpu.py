@@ -12,7 +12,14 @@ from kvcodec.attention.cpu import QUERY_TOKENS, saturate
 from kvcodec.attention.layer import AttentionParams
 from kvcodec.attention.pages import PagePool, RaggedBatch, RaggedCall
 from kvcodec.attention.slabs import SLAB_TOKENS, read_rows, slab_offsets
-from kvcodec.attention.smoothing import PAGE_TOKENS, anchors_of, hadamard
+from kvcodec.attention.smoothing import (
+    PAGE_TOKENS,
+    anchors_of,
+    gains_of,
+    hadamard,
+    offsets_of,
+    split_headers,
+)
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.native import lib
@@ -29,6 +36,7 @@ class _Sequence(NamedTuple):
     table: Tensor  # its row of the block table
 
 
+@torch.inference_mode()  # Pages that were made in this mode can be written only in it.
 def step(pool: PagePool, batch: RaggedBatch, call: RaggedCall, params: AttentionParams) -> None:
     """Writes the call's keys and values, and then attends for its queries."""
     sequences = _sequences(pool, batch, call, params.window)
@@ -95,10 +103,12 @@ def _check_pages(pool: PagePool, pages: Tensor) -> None:
 def _write(pool: PagePool, pages: Tensor, offsets: Tensor, k: Tensor, v: Tensor) -> None:
     """Smooths and quantises tokens `[tokens, heads, dim]`, each to an offset in a page."""
     data, layout = pool
-    anchors, heads = data[:, :, : 2 * layout.dim].view(torch.float16), _arange(data.shape[1])
+    anchors, gains = split_headers(data[:, :, : layout.start_of(lib.KEYS)])
     if (begins := offsets == 0).any():
         anchors[pages[begins]] = anchors_of(k[begins])
-    for kind, x in enumerate((hadamard(k) - anchors[pages], hadamard(v))):
+    k, heads = hadamard(k), _arange(data.shape[1])
+    gains[pages, :, offsets] = own = gains_of(k, anchors[pages])
+    for kind, x in enumerate((k - offsets_of(anchors[pages], own), hadamard(v))):
         format = layout.formats[kind]
         fits = (x.abs() <= format.limit).all(-1, keepdim=True)
         rows = format.encode(x.where(fits, 0)).where(fits, format.nan_row(layout.dim))
@@ -115,7 +125,8 @@ def _read(pool: PagePool, pages: Tensor) -> list[Tensor]:
         slabs = slabs.unflatten(2, (-1, layout.slab_bytes(kind)))
         x = format.decode(read_rows(slabs, format, kind, layout.dim, 0, PAGE_TOKENS), layout.dim)
         if kind == lib.KEYS:
-            x += data[:, :, None, : 2 * layout.dim].view(torch.float16)
+            anchors, gains = split_headers(data[:, :, : layout.start_of(kind)])
+            x += offsets_of(anchors[:, :, None], gains)
         both.append(hadamard(x))
     return both
 

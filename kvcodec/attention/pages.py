@@ -1,6 +1,6 @@
 """The records of a `PagedCache`: its pool of pages, and a step's ragged batch.
 
-A page holds 64 tokens of one KV head: its anchor (smoothing.py) in fp16, then four slabs (slabs.py)
+A page holds 64 tokens of one KV head: its header (smoothing.py), then four slabs (slabs.py)
 of keys, then four of values.
 """
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvcodec.attention.formats import Format
 from kvcodec.attention.slabs import SLAB_TOKENS
-from kvcodec.attention.smoothing import PAGE_TOKENS
+from kvcodec.attention.smoothing import PAGE_TOKENS, header_bytes
 from kvcodec.runtime.arithmetic import round_up
 
 # Whoever stores pages puts this in their keys. It changes if the meaning of a page's bytes does.
@@ -49,7 +49,7 @@ class PageLayout(NamedTuple):
     def start_of(self, kind: int) -> int:
         """Returns where the keys or the values begin in a page. Kind 2 stands for their end."""
         rows = sum(each.row_bytes(self.dim) for each in self.formats[:kind])
-        return 2 * self.dim + PAGE_TOKENS * rows
+        return header_bytes(self.dim) + PAGE_TOKENS * rows
 
     @property
     def page_bytes(self) -> int:

@@ -19,7 +19,7 @@ from kvcodec.rope.layers import each_layer
 if TYPE_CHECKING:
     from kvcodec.runtime.arrays import Buffer
 
-_SLICES = 32  # A slice in f32 then takes at most a sixteenth of the cache's memory in bf16.
+_SLICES = 32  # A slice in f32 then takes a sixteenth of the cache in bf16, or else one piece.
 _MIN_SLICE_VALUES = 1 << 18  # Smaller slices would save little memory, and take more calls.
 
 

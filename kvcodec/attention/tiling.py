@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvcodec.attention.formats import Format, kernel_defines
 from kvcodec.attention.slabs import SLAB_TOKENS
+from kvcodec.attention.smoothing import header_bytes
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid, Launch
@@ -95,7 +96,7 @@ def tiles_for(
     def shared_bytes(keys: int) -> int:
         """Mirrors the layout at the top of tiles.cuh. A query is fp16, with two f32 factors."""
         tiles = keys * (stages * quantised + (fp16 if expand == SHARED else 0))
-        tiles += stages * 2 * dim if anchored else 0
+        tiles += stages * header_bytes(dim) if anchored else 0
         return block_rows * (2 * dim + 8) + max(tiles, SLAB_TOKENS * fp16)
 
     # A default tile shrinks until two thread blocks fit an SM.

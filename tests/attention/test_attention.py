@@ -60,6 +60,7 @@ def test_every_format_and_dimension_at_length(dim, format):
         ({"smooth": True}, {"softcap": 5.0}),
         ({"smooth": True, "sinks": 37, "recent": 9}, {"window": 50, "window_sinks": 2}),
         ({}, {"window": 1}),
+        ({}, {"softcap": 1e9}),
         ({}, {"window": 17, "window_sinks": 5}),
         ({"sinks": 20, "recent": 70}, {"window": 30, "window_sinks": 4}),
     ],
@@ -101,7 +102,7 @@ def test_a_kernel_that_ignores_the_recent_tokens_fails_the_comparison(
 def test_a_ragged_batch_never_reads_beyond_a_length(format, backend):
     q, k, v = tensors(4, 1, 2, 71, 64 if format == "q4" else 96, backend)
     layer = cache_for(k, format=format, sinks=2, recent=5, smooth=format == "q4")
-    layer._layer.anchors.fill_(torch.nan)
+    layer._layer.headers.fill_(0xFF)
     for slabs in layer._layer.slabs:
         slabs[:, :, 2:] = 0xFF  # NaN, as fp16
     layer._layer.exact.fill_(torch.nan)

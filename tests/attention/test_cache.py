@@ -232,6 +232,9 @@ def test_bad_anchors_are_refused():
     for bad, message in [(anchors[:, :, :1], "anchors must be"), (anchors / 0, "NaN")]:
         with pytest.raises(KVCodecError, match=message):
             layer.import_packed(packed | {"anchors": bad})
+    del packed["gains"]
+    with pytest.raises(KVCodecError, match="needs tensors.*gains"):
+        layer.import_packed(packed)
 
 
 def test_a_refused_call_changes_nothing(backend):
@@ -308,6 +311,8 @@ def test_a_sliding_layer_needs_only_its_last_tokens(settings, backend):
     short.start = 5
     short.keep_last(50, capacity=140)
     assert (short.lengths, short.starts, short.start) == ([108, 106], [197, 69], 69)
+    short.import_packed(short.export_packed())
+    assert short.starts == [197, 69]
     assert short.nbytes < 0.7 * whole.nbytes
     for held, kept in zip(whole.dequantize(), short.dequantize(), strict=True):
         assert rms(held[0, :, 192:], kept[0]) < 1e-3

@@ -190,9 +190,11 @@ def test_bad_arguments_are_named():
     sequences = PagedSequences(*tensors(2, 2, 2, 9, 64))
     (q, batch, k, v), pages, cache = sequences.next_step([4, 5]), sequences.pages, sequences.cache
     for call, message in [
-        (lambda: PagedCache(pages, 128), r"\[pages, kv_heads, 11136\]"),
+        (lambda: PagedCache(pages, 128), r"\[pages, kv_heads, 11200\]"),
         (lambda: PagedCache(pages[:0], 64), "at least one page"),
         (lambda: PagedCache(sequences.memory[:, :, 8:-8], 64), "aligned"),
+        (lambda: PagedCache(pages[:1].expand_as(pages), 64), "overlap"),
+        (lambda: cache.attend(q, batch, out=q[:1].expand_as(q)), "overlaps"),
         (lambda: PagedCache(pages, 64, format="q4"), "use k4v4"),
         (lambda: PagedCache.page_bytes(72), "multiple of 16"),
         (lambda: cache.attend(q[:, :3], batch), "multiple of 2"),
@@ -210,6 +212,13 @@ def test_bad_arguments_are_named():
         with pytest.raises(KVCodecError, match=message):
             call()
     assert (sequences.memory == 0xFF).all()
+
+
+def test_compiled_code_may_call_it_with_pages_from_inference_mode():
+    with torch.inference_mode():
+        sequences = PagedSequences(*tensors(1, 1, 2, 9, 64))
+    attend = torch.compile(lambda *given: sequences.cache.attend(*given) + 1, backend="eager")
+    assert sequences.worst_error(attend(*sequences.next_step([9])) - 1, [9]) < TOLERANCE
 
 
 @KERNELS

@@ -5,7 +5,7 @@ import torch
 from support.attention import PagedSequences, cache_for
 
 from kvcodec.attention import reference
-from kvcodec.attention.smoothing import anchors_of, hadamard
+from kvcodec.attention.smoothing import large_channels
 
 DIM = 128
 SLOW = [48, 52, 56, 60]  # RoPE turns these channels by 0.08 to 1 radian in 32,768 tokens.
@@ -19,17 +19,17 @@ def rotated(x):
 
 
 def through_contiguous(q, k, v):
-    """Returns the last token's attention, and the values that the cache holds."""
+    """Returns the last token's attention, and the keys and values that the cache holds."""
     layer = cache_for(k, format="q4", smooth=True)
     layer.append(k, v)
-    return layer.attend(q[:, :, -1:])[0], layer.dequantize()[1][0]
+    return layer.attend(q[:, :, -1:])[0], [x[0] for x in layer.dequantize()]
 
 
 def through_pages(q, k, v):
     sequences = PagedSequences(q, k, v)
     _, batch, *kv = sequences.next_step([k.shape[2] - 1])
     sequences.cache.write(*kv, batch)
-    return sequences.cache.attend(*sequences.next_step([1])).transpose(0, 1), sequences.held(0)[1]
+    return sequences.cache.attend(*sequences.next_step([1])).transpose(0, 1), sequences.held(0)
 
 
 BOTH = pytest.mark.parametrize("through", [through_contiguous, through_pages])
@@ -58,13 +58,34 @@ def test_the_tiny_values_of_sinks_keep_their_precision(through, device):
     v += 3 * torch.randn(DIM, device=device)
     sinks = [40, 64, 150]
     v[:, :, sinks] /= 100
-    held = through(q, k, v)[1]
+    held = through(q, k, v)[1][1]
     assert (held[:, sinks] - v[0, :, sinks]).norm() < 0.15 * v[0, :, sinks].norm()
 
 
-def test_an_anchor_takes_the_large_channels_and_ignores_padding():
+def key_error(through, q, k, v, tokens):
+    return (through(q, k, v)[1][0] - k[0])[:, tokens].square().mean().sqrt()
+
+
+@BOTH
+def test_a_constant_in_every_channel_is_hidden_too(through, device):
+    q, k, v = torch.randn(3, 1, 1, 200, DIM, device=device)
+    shifted = k + 50 * torch.randn(DIM, device=device).sign()
+    before, after = (key_error(through, q, x, v, slice(32, None)) for x in (k, shifted))
+    assert after < 1.5 * before  # The noise of a page's first key may add to that of the others.
+
+
+@BOTH
+def test_an_unusual_first_key_does_not_spoil_its_page(through, device):
+    q, k, v = torch.randn(3, 1, 1, 200, DIM, device=device)
+    unusual = k.clone()
+    unusual[:, :, 64, [3, 77]] = 300
+    before, after = (key_error(through, q, x, v, slice(65, 128)) for x in (k, unusual))
+    assert after < 1.05 * before
+
+
+def test_large_channels_stand_out_whatever_the_padding():
     key = torch.tensor([1.0, -1.0] * 48 + [0.0] * 32)
     key[5] = 100
-    anchor = hadamard(anchors_of(key).float())
-    assert anchor[5] == pytest.approx(100, abs=0.2)
-    assert (anchor.abs() > 0.01).sum() == 1
+    kept = large_channels(key)
+    assert kept[5] == pytest.approx(100, abs=0.2)
+    assert kept.count_nonzero() == 1
