@@ -15,10 +15,10 @@ KERNELS = pytest.mark.parametrize(
 MIXED_STEPS = [[200, 3, 0, 63], [1, 70, 0, 1], [1, 1, 2, 1], [9, 0, 30, 1]]
 
 
-def check_steps(sequences, steps, tolerance=TOLERANCE, **options):
+def check_steps(sequences, steps, tolerance=TOLERANCE, fp16_queries=False, **options):
     for counts in steps:
         out = sequences.cache.attend(*sequences.next_step(counts, padding=2), **options)
-        assert sequences.worst_error(out, counts, **options) < tolerance
+        assert sequences.worst_error(out, counts, fp16_queries=fp16_queries, **options) < tolerance
         assert not out[-2:].any()
 
 
@@ -53,7 +53,9 @@ def reordered(arguments):
 def test_every_format_and_dimension_at_length(dim, format):
     sequences = PagedSequences(*tensors(3, 2, 4, 3000, dim, "cuda"), format=format)
     steps = [[2500, 1, 700], [1, 1500, 12], [13, 1, 1], [1, 1, 1]]
-    check_steps(sequences, steps, 2 * TOLERANCE)  # as in test_attention.py
+    # Over this many rows, rounding the queries alone moves the reference by up to 5.6e-3, which
+    # would hide an error of the kernels. Rounding the keys moves it by up to 3.5e-3.
+    check_steps(sequences, steps, 1.5 * TOLERANCE, fp16_queries=True)
 
 
 @pytest.mark.gpu

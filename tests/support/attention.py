@@ -6,6 +6,7 @@ from math import nan
 import torch
 
 from kvcodec.attention import PagedCache, QuantizedCache, RaggedBatch, reference
+from kvcodec.attention.smoothing import hadamard
 from support.caches import real
 
 FORMATS = ["f16", "q8", "q4", "q4_0", "q5_h", "q6_h"]
@@ -98,12 +99,16 @@ class PagedSequences:
             x.flatten(0, 1)[:length].transpose(0, 1) for x in self.cache.dequantize(pages, counts)
         ]
 
-    def worst_error(self, out, counts, **options):
-        """Compares the last step's result with the reference."""
+    def worst_error(self, out, counts, *, fp16_queries=False, **options):
+        """Compares the last step's result with the reference.
+
+        With `fp16_queries`, the reference rounds its queries as the kernels do, once rotated.
+        """
         errors = []
         for i, part in enumerate(out[: sum(counts)].split(counts)):
             if len(part):
                 q = self.q[i, :, self.lengths[i] - len(part) : self.lengths[i]]
+                q = hadamard(hadamard(q).half().float()) if fp16_queries else q
                 wanted = reference.attention(q, self.held(i), **options)
                 errors.append(error(part.transpose(0, 1), wanted))
         return max(errors)
