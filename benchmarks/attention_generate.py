@@ -1,6 +1,7 @@
 """Measures the speed and peak memory of `generate` on a random model of Llama-3-8B's shape.
 
-The caches take turns, so that a busy host slows them alike. For the short case alone:
+Python's time bounds a short step, and a busy host can double it from one second to the next. So the
+caches take many turns, and the spread of their ratio is printed. For the short case alone:
 
     python benchmarks/attention_generate.py 1x2048 --formats q4
 """
@@ -12,6 +13,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
 
@@ -26,7 +28,7 @@ MIN_COSINES = {"q4": 0.3, "q8": 0.9}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shapes", nargs="*", default=["1x2048", "8x32768"], metavar="BATCHxPROMPT")
 parser.add_argument("--formats", nargs="+", default=list(MIN_COSINES), choices=MIN_COSINES)
-parser.add_argument("--repeats", type=int, help="by default 5, or 1 if the prefill takes long")
+parser.add_argument("--repeats", type=int, help="by default 21, or 1 if the prefill takes long")
 arguments = parser.parse_args()
 
 config = transformers.LlamaConfig(
@@ -99,10 +101,12 @@ def report(name, runs, stock):
     if name != "stock":
         require(cosine > MIN_COSINES[name], f"the logits' cosine with stock's is {cosine:.3f}")
     steps = [1e3 * run.step for run in runs]
-    speedup = median(theirs.step / ours.step for ours, theirs in zip(runs, stock, strict=True))
+    speedups = [theirs.step / ours.step for ours, theirs in zip(runs, stock, strict=True)]
+    low, speedup, high = np.quantile(speedups, [0.25, 0.5, 0.75])
     print(
         f"{name:6} {1e3 * len(runs[0].logits) / median(steps):6.1f} tokens/s, "
-        f"{speedup:.3f} times stock's; a step takes {min(steps):.1f} to {max(steps):.1f} ms; "
+        f"{speedup:.3f} times stock's (quartiles {low:.3f} and {high:.3f}); "
+        f"a step takes {min(steps):.1f} to {max(steps):.1f} ms; "
         f"first token after {median(run.first_token for run in runs):.3f} s; "
         f"{max(run.peak for run in runs) / 1e9:.2f} GB beside {weights / 1e9:.1f} GB of weights; "
         f"logits' cosine {cosine:.3f}",
@@ -116,7 +120,7 @@ for shape in arguments.shapes:
     batch, tokens = map(int, shape.split("x"))
     ids = torch.randint(1, config.vocab_size, (batch, tokens), device=model.device)
     runs = defaultdict(list)
-    for _ in range(arguments.repeats or (5 if ids.numel() <= 4 * PREFILL else 1)):
+    for _ in range(arguments.repeats or (21 if ids.numel() <= 4 * PREFILL else 1)):
         for name in ("stock", *arguments.formats):
             runs[name].append(generate(name, ids))
     print(f"batch {batch}, {tokens} tokens")

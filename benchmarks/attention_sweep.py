@@ -16,21 +16,23 @@ PREFILL = [
     Tiling(warps=warps, strips=strips, keys=keys, stages=2, expand=expand)
     for warps, strips, keys, expand in product((4, 8), (1, 2), (32, 64), (REGISTERS, SHARED))
 ]
-SWEEPS = [  # batch, new tokens, format, tilings, splits
-    (8, 1, "q8", DECODE, (6, 8, 12, 16, 24, 32)),
-    (8, 1, "q4", DECODE, (8, 12, 16, 24, 32, 48)),
-    (1, 1, "q4", DECODE, (33, 64, 99, 128, 198, 256)),
-    (1, NEW, "q4_0", PREFILL, (1, 2, 3, 4)),
+SMOOTHED = {"format": "q4", "smooth": True, "sinks": 32, "recent": 64}  # as in transformers
+SWEEPS = [  # batch, new tokens, the cache's settings, tilings, splits
+    (8, 1, {"format": "q8"}, DECODE, (6, 8, 12, 16, 24, 32)),
+    (8, 1, {"format": "q4"}, DECODE, (8, 12, 16, 24, 32, 48)),
+    (8, 1, SMOOTHED, DECODE, (8, 12, 16, 20, 24, 32)),
+    (1, 1, {"format": "q4"}, DECODE, (33, 64, 99, 128, 198, 256)),
+    (1, NEW, {"format": "q4_0"}, PREFILL, (1, 2, 3, 4)),
 ]
 
 if __name__ == "__main__":
-    for batch, new, format, tilings, splits in SWEEPS:
+    for batch, new, settings, tilings, splits in SWEEPS:
         work = Workload(batch, new)
-        caches = work.caches(format=format)
-        print(f"\n{format}, batch {batch}, {new} new tokens")
+        caches = work.caches(**settings)
+        print(f"\n{settings}, batch {batch}, {new} new tokens")
         print("warps strips keys stages expand    | splits", *(f"{n:7}" for n in splits))
         for tiling in tilings:
-            work.check(caches, tiling=tiling)
+            work.check(caches, settings.get("sinks", 0), settings.get("recent", 0), tiling=tiling)
             tried = [tiling._replace(splits=n) for n in splits]
             times = [work.time_ours(caches, repeats=3, tiling=each) for each in tried]
             where = "shared" if tiling.expand == SHARED else "registers"
