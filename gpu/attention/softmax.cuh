@@ -98,14 +98,15 @@ struct OnlineSoftmax {
     }
     if (softcap > 0) {
       // tanh(x) = 1 - 2 / (e^2x + 1). That loses the digits of a small x, which takes the series.
+      // Both forms are computed, or the choice would compile to a branch for each logit.
       const float inverse = 1 / softcap;
       EACH_ROW(strip, half)
         EACH_KEY(n, e) {
           float& logit = logits[strip][n][2 * half + e];
           const float x = logit * inverse;
-          logit = fabsf(x) < 1.0f / 32
-                      ? logit * fmaf(x * x, -1.0f / 3, 1)
-                      : softcap - __fdividef(2 * softcap, fast_exp2(2 * LOG2_E * x) + 1);
+          const float series = logit * fmaf(x * x, -1.0f / 3, 1);
+          const float closed = softcap - __fdividef(2 * softcap, fast_exp2(2 * LOG2_E * x) + 1);
+          logit = fabsf(x) < 1.0f / 32 ? series : closed;
         }
     }
     if (masked) {
