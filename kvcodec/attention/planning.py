@@ -60,8 +60,10 @@ def plan_step(
         tiles = tiles_for(
             gpu, dim, spec.formats, slice_tokens * group, params.tiling, anchored=bool(spec.warmup)
         )
-        splits = params.tiling.splits or tiles.splits(heads, slice_tokens * group)
         exact_slabs = ceil_div(spec.sinks, SLAB_TOKENS) + ceil_div(spec.recent, SLAB_TOKENS)
+        splits = params.tiling.splits or tiles.splits(
+            heads, slice_tokens * group, exact_copies=exact_slabs > 0
+        )
         exact_splits = min(exact_slabs, ceil_div(splits, _SPLITS_PER_EXACT_SPLIT))
     max_rows, all_splits = heads * slice_tokens * group, splits + exact_splits
     merge_warps = warps_to_merge(max_rows, splits)

@@ -16,6 +16,7 @@ from kvcodec.runtime.native import lib
 STRIP_ROWS = 16  # the rows of one MMA
 MAX_SPLITS = 128  # More splits would fill a large GPU with fewer heads, but lengthen the merge.
 _BUSY_WARPS = 8  # This many keep an SM busy; splitting the keys for more only lengthens the merge.
+_MANY_SPLITS = 64  # From here on, filling the GPU lengthens the merge by more than it saves.
 _RESERVED_SHARED = 1024  # The driver takes these bytes of shared memory in each thread block.
 # An SM has four partitions. The warps of one share 512 registers a lane, and each may have 255.
 _SM_PARTITIONS, _PARTITION_REGISTERS, _MAX_REGISTERS = 4, 512, 255
@@ -68,10 +69,20 @@ class TileKernel(NamedTuple):
     shared: int  # bytes
     rows: int  # query rows
     busy_blocks: int  # This many thread blocks keep the whole GPU busy.
+    full_blocks: int  # This many fit the GPU at once, in multiples of an SM's partitions.
 
-    def splits(self, heads: int, rows: int) -> int:
-        """Returns as many splits of the keys as fill the GPU once, for `rows` to each KV head."""
-        return max(1, min(self.busy_blocks // (heads * ceil_div(rows, self.rows)), MAX_SPLITS))
+    def splits(self, heads: int, rows: int, *, exact_copies: bool) -> int:
+        """Returns as many splits of the keys as keep the GPU busy, for `rows` to each KV head.
+
+        In a decoding step, the thread blocks of the exact copies end early. On a GPU with room to
+        spare, that leaves some partitions with more long blocks than others, and the step waits
+        for those. So such a step fills the GPU instead.
+        """
+        blocks_per_split = heads * ceil_div(rows, self.rows)
+        splits = self.busy_blocks // blocks_per_split
+        if exact_copies and rows <= STRIP_ROWS and splits < _MANY_SPLITS:
+            splits = max(splits, self.full_blocks // blocks_per_split)
+        return max(1, min(splits, MAX_SPLITS))
 
     def launch(self, heads: int, splits: int, rows: int) -> Launch:
         grid = Grid(heads * splits * ceil_div(rows, self.rows), self.threads, self.shared)
@@ -120,5 +131,11 @@ def tiles_for(
         f"EXPAND_IN_SHARED={int(expand == SHARED)}",
         f"RESIDENT_BLOCKS={resident}",
     )
-    busy, threads = min(resident, _BUSY_WARPS // warps) * gpu.processors, WARP_THREADS * warps
-    return TileKernel(defines, threads=threads, shared=shared, rows=block_rows, busy_blocks=busy)
+    return TileKernel(
+        defines,
+        threads=WARP_THREADS * warps,
+        shared=shared,
+        rows=block_rows,
+        busy_blocks=min(resident, _BUSY_WARPS // warps) * gpu.processors,
+        full_blocks=resident // _SM_PARTITIONS * _SM_PARTITIONS * gpu.processors,
+    )

@@ -42,6 +42,14 @@ def test_the_default_splits_are_those_that_the_sweep_chose(batch, tokens, splits
     assert (only.fields["splits"], only.fields["exact_splits"]) == (splits, 0)
 
 
+@pytest.mark.parametrize(
+    ("batch", "tokens", "splits"), [(8, 1, 24), (32, 1, 6), (2, 1, 66), (1, 512, 2)]
+)
+def test_beside_exact_copies_a_decoding_step_with_few_splits_fills_the_gpu(batch, tokens, splits):
+    (only,) = plan(batch, tokens, smooth=True, recent=64).slices
+    assert only.fields["splits"] == splits
+
+
 def test_a_long_prompt_is_written_by_its_first_slice_and_committed_by_its_last():
     slices = plan(1, 10_000, smooth=True).slices
     wanted = {
