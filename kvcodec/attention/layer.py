@@ -125,7 +125,7 @@ class Layer(NamedTuple):
         reasons = {
             lib.REFUSED_BAD_COUNT: "each of `lengths` must be from 0 to the number of tokens given",
             lib.REFUSED_FULL: f"the cache is full: the new tokens do not fit beside {longest} "
-            f"in a capacity of {self.spec.capacity}; call reserve",
+            f"in a capacity of {self.spec.capacity}; give it more, or call QuantizedCache.reserve",
             lib.REFUSED_BAD_VALUE: f"a key or value is NaN, or beyond the ±{limit:g} that fp16 "
             f"scales can hold{rotated}; keep this layer in bf16",
             lib.REFUSED_TOO_FEW_KEYS: "there are more queries than cached tokens; pass k and v too",

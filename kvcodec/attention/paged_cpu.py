@@ -78,7 +78,7 @@ def _sequences(
         zip(bounds, batch.lengths.tolist(), strict=True)
     ):
         if first > end or (length and not (first >= 0 and end <= call.tokens)):
-            raise KVCodecError(f"query_starts must rise from 0 to at most the {call.tokens} tokens")
+            raise KVCodecError(f"query_starts must rise, and stay within the {call.tokens} tokens")
         if not length or first == end:
             continue
         if end - first > min(length, batch.max_query_tokens):

@@ -138,7 +138,7 @@ def flat_bytes(data: Buffer, *, writable: bool = False) -> "Bytes | torch.Tensor
     except (TypeError, ValueError, BufferError):
         raise KVCodecError(
             f"expected bytes or another contiguous buffer, not {type(data).__name__}; "
-            "kvcodec.load reads a file"
+            "Path.read_bytes gives a file's bytes, and kvcodec.load reads a file as a cache"
         ) from None
     if writable and not view.flags.writeable:
         raise KVCodecError("the output buffer is read-only; use a bytearray or a uint8 tensor")
