@@ -33,8 +33,8 @@ class PagedCache:
     Tensors are `[tokens, heads, dim]` in f32, f16 or bf16, with any strides. No call waits for the
     GPU, and all can be captured in a CUDA graph. So values are not checked: a key or value that is
     NaN, or beyond about ±65,000 once it is rotated, is stored as NaN and spoils the results of its
-    own sequence. A sequence that the batch describes wrongly raises on the CPU, and gets NaN on the
-    GPU.
+    own sequence. A page number or a length that is out of range raises on the CPU, and gives its
+    sequence NaN on the GPU. The caller must see to it that no two tokens are written to one place.
 
     Args:
         pages: uint8 `[pages, kv_heads, page_bytes(dim, format)]`. Its last axis must be dense, and
@@ -99,8 +99,8 @@ class PagedCache:
     ) -> Tensor:
         """Writes `k` and `v`, if given, and returns causal attention for the step's tokens.
 
-        Every token is read from the pages, this step's too. Padding gets zeros. The options are
-        those of `QuantizedCache.attend`, and pages before a `window` are never read.
+        Every token is read from the pages, this step's too. Padding gets zeros. Options mean what
+        they do in `QuantizedCache.attend`, and pages before a `window` are never read.
 
         Args:
             out: where the result goes; by default, a new tensor like `q`.

@@ -20,7 +20,7 @@ PAGE_LAYOUT_VERSION = 1
 class RaggedBatch(NamedTuple):
     """Says which sequences a step's tokens belong to. Its tensors are on the cache's device.
 
-    The tokens come sequence after sequence, and are each sequence's newest. Tokens after the last
+    The tokens come sequence after sequence, and are each sequence's newest. Tokens outside every
     sequence, and sequences of length 0, are padding.
 
     Attributes:
