@@ -42,6 +42,8 @@ def test_mapped_files_are_released_as_the_work_goes_on(threads, tmp_path, monkey
         samples.append(resident_bytes(tmp_path))
         return next(seconds)
 
+    # Two threads may finish five jobs between releases. At full size, those are half of this file.
+    monkeypatch.setattr("kvcodec.runtime.threads._MAX_JOB_VALUES", 1 << 20)
     # Memory is at its peak just before a release, and by this clock one is always due.
     monkeypatch.setattr(mappings, "time", SimpleNamespace(monotonic=sample))
     compress_file(source, packed, rope=None, lossless=True, threads=threads, progress=sample)
