@@ -77,7 +77,7 @@ def nvcomp(symbols):
     encode()
     decode()
     assert torch.equal(back, symbols)
-    return encode, decode, sizes.sum().item()
+    return encode, decode, sizes.sum().item(), (packed, back)
 
 
 def tkv2(cache):

@@ -16,7 +16,7 @@
 
 STAGE run_gather(const Task* task) {
   char* addresses[GROUP];
-  gather_features(task, addresses, 0);
+  gather_features(task, addresses);
 }
 
 STAGE run_find_basis(const Task* task, void* room) { find_basis(task, room); }
@@ -28,7 +28,7 @@ STAGE run_quantise(const Task* task) {
 
 STAGE run_encode_tile(const Task* task, void* room) {
   uint8_t row_classes[MIX_BLOCK];
-  encode_mixed_tile(task, task->launch->work.family, room, row_classes);
+  encode_mixed_tile(task, task->launch->work.family, room, row_classes, 0);
 }
 
 STAGE run_write_notes(const Task* task) { write_notes(task); }

@@ -43,6 +43,10 @@ INLINE int any_lane(Mask mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE Uints round_even(Floats x) { return (Uints)_mm256_cvtps_epi32(x); }
 INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+INLINE Floats unsigned_to_floats(Uints x) {
+  return fmadd(to_floats(x >> 16), splat_float(0x1p16f), to_floats(x & 0xffff));
+}
+
 INLINE Floats clamp(Floats x, float limit) {
   return _mm256_min_ps(_mm256_max_ps(x, splat_float(-limit)), splat_float(limit));
 }

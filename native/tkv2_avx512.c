@@ -22,6 +22,7 @@ INLINE Uints where(Mask mask, Uints a, Uints b) {
 }
 INLINE int any_lane(Mask mask) { return mask; }
 INLINE Uints round_even(Floats x) { return (Uints)_mm512_cvtps_epi32(x); }
+INLINE Floats unsigned_to_floats(Uints x) { return _mm512_cvtepu32_ps(RAW(x)); }
 INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats from_f16(Uints elements) {
   return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(RAW(elements)));
@@ -46,13 +47,20 @@ INLINE Uints expand_words(const uint16_t** at, Uints state) {
   const Mask low = less_than(state, splat(RANS_L));
   const __m512i words = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)*at));
   *at += _mm_popcnt_u32(low);
-  return where(low, state << 16 | (Uints)_mm512_maskz_expand_epi32(low, words), state);
+  const __m512i shifted = _mm512_mask_slli_epi32(RAW(state), low, RAW(state), 16);
+  return (Uints)shifted | (Uints)_mm512_maskz_expand_epi32(low, words);
 }
+
+// The 32 numbers from entry n on pick the low words of the first n lanes, to finish at word 16.
+static const uint16_t last_words[48] = {[16] = 0, 2,  4,  6,  8,  10, 12, 14,
+                                        16,       18, 20, 22, 24, 26, 28, 30};
 
 INLINE size_t compress_words(uint16_t* end, Uints state, Mask full) {
   const int count = _mm_popcnt_u32(full);
-  const __m256i words = _mm512_cvtepi32_epi16(_mm512_maskz_compress_epi32(full, RAW(state)));
-  _mm256_mask_storeu_epi16(end - count, (1u << count) - 1, words);
+  // With a zeroing mask, some processors would wait for the register's old contents.
+  const __m512i lanes = _mm512_mask_compress_epi32(RAW(state), full, RAW(state));
+  const __m512i words = _mm512_permutexvar_epi16(_mm512_loadu_si512(last_words + count), lanes);
+  _mm256_storeu_si256((__m256i*)(end - 16), _mm512_castsi512_si256(words));
   return count;
 }
 

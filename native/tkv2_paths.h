@@ -7,8 +7,8 @@
 #include "words.h"
 
 #include "profile/rows.h"
-#include "tkv2/decode.h"
-#include "tkv2/encode.h"
+#include "tkv2/decode_tile.h"
+#include "tkv2/encode_tile.h"
 #include "tkv2/measure.h"
 
 // A value takes at most a symbol of 10 bits, an escape's 37, 23 raw bits, a sink's 4 and a small

@@ -6,6 +6,7 @@
 //   where(mask, a, b), any_lane(mask)   `a` in the lanes of the mask, else `b`; whether it has any
 //   min, max, min_signed
 //   round_even(x)                       the nearest integer, ties to even
+//   unsigned_to_floats(x)               the nearest f32
 //   fmadd(a, b, c)                      a * b + c, rounded once
 //   clamp(x, limit)                     x within +-limit
 //   from_f16(x), to_f16s(low, high)     `to_f16s` clamps, and puts `low` in the low half
@@ -45,6 +46,10 @@ INLINE Uints as_uints(Floats x) { return (Uints)x; }
 INLINE Floats splat_float(float x) { return as_floats(splat(bits_of(x))); }
 INLINE Floats to_floats(Uints x) { return __builtin_convertvector((Ints)x, Floats); }  // as signed
 
+// These two are hints that only the GPU's compiler needs.
+INLINE Uints keep_in_register(Uints x) { return x; }
+INLINE uint32_t same_in_all_lanes(uint32_t x) { return x; }
+
 // These three reduce over the lanes of one vector, which on the GPU are the whole warp's.
 #define REDUCTION(name, combined)                 \
   INLINE uint32_t name(Uints x) {                 \
@@ -64,48 +69,44 @@ INLINE Uints bit_length(Uints x) {
 }
 
 typedef const uint32_t* Family;  // the frequency tables, one after another
-#define OFFSETS_PER_ENTRY 1      // in the offset by which `look_up` is given a table
-
-// Divides a rANS state by a frequency. As x < divisor * 2^22, an f32 division is off by at most
-// one.
-INLINE Uints quotient(Family family, Uints x, Uints divisor) {
-  const Floats estimate = (to_floats(x >> 1) * 2 + to_floats(x & 1)) / to_floats(divisor);
-  const Ints guess = __builtin_convertvector(estimate, Ints),
-             rest = (Ints)(x - (Uints)guess * divisor);
-  return (Uints)(guess + (rest >> 31) - (rest >= (Ints)divisor));
-}
+// A table is given by its offset in the family, which counts cells or entries.
+#define OFFSETS_PER_CELL 1
+#define OFFSETS_PER_ENTRY 1
 
 // Where each lane's two 32-bit words lie in a row of 16-bit elements (BY_WORDS in gpu/tkv2/rows.h).
 typedef struct {
   int64_t at[2][32];  // offsets from the row's address
   uint32_t lanes;
-  uint32_t runs;  // a bit for each vector whose lanes' words lie side by side
+  uint32_t runs;      // a bit for each vector whose lanes' words lie side by side
+  uint32_t all_runs;  // likewise, whatever `use_all_lanes` was told
 } WordPair;
 
 INLINE void open_word_pair(WordPair* word_pair, const int64_t* first, const int64_t* second,
-                           uint32_t lanes, void* queue) {
+                           uint32_t lanes) {
   memcpy(word_pair->at[0], first, sizeof word_pair->at[0]);
   memcpy(word_pair->at[1], second, sizeof word_pair->at[1]);
   word_pair->lanes = lanes, word_pair->runs = (1u << lanes / WIDTH) - 1;
   for (uint32_t l = 1; l < lanes; l++)
     if (l % WIDTH && (first[l] != first[l - 1] + 4 || second[l] != second[l - 1] + 4))
       word_pair->runs &= ~(1u << l / WIDTH);
+  word_pair->all_runs = word_pair->runs;
 }
 
-// Each row of a source is prefetched ROWS_AHEAD rows before it is loaded. Only the GPU needs a
-// queue for that. Here it is a hint for each cache line, which holds the words of 16 lanes.
-#define ROWS_AHEAD 8
-#define QUEUE_BYTES 8
-
-INLINE void prefetch_word_pair(const WordPair* word_pair, char* const* addresses, uint32_t row,
-                               int wanted) {
-  for (uint32_t l = 0; wanted && l < word_pair->lanes; l += 16)
-    for (int w = 0; w < 2; w++) __builtin_prefetch(addresses[row] + word_pair->at[w][l]);
+// For a full tile, makes the loads and stores that follow serve all lanes, or none.
+INLINE void use_all_lanes(WordPair* word_pair, int wanted) {
+  word_pair->lanes = wanted ? 32 : 0, word_pair->runs = wanted ? word_pair->all_runs : 0;
 }
 
-INLINE void load_word_pair(const WordPair* word_pair, char* const* addresses, uint32_t index,
-                           Uints words[2][VECS]) {
-  const char* row = addresses[index];
+// Only the GPU gains by loading several rows at once. Here each row of a source is prefetched well
+// before it is loaded, with a hint for each cache line, which holds the words of 16 lanes.
+#define ROWS_IN_FLIGHT 1
+
+INLINE void prefetch_word_pair(const WordPair* word_pair, const char* row) {
+  UNROLL for (uint32_t l = 0; l < 32; l += 16) UNROLL for (int w = 0; w < 2; w++)
+      __builtin_prefetch((const void*)((uintptr_t)row + word_pair->at[w][l]));
+}
+
+INLINE void load_word_pair(const WordPair* word_pair, const char* row, Uints words[2][VECS]) {
   UNROLL for (int k = 0; k < VECS; k++) UNROLL for (int w = 0; w < 2; w++) {
     const int64_t* at = word_pair->at[w] + k * WIDTH;
     if (UNLIKELY(!(word_pair->runs >> k & 1))) {

@@ -19,6 +19,7 @@ INLINE Uints min(Uints a, Uints b) { return where(less_than(a, b), a, b); }
 INLINE Uints max(Uints a, Uints b) { return where(less_than(a, b), b, a); }
 INLINE Uints min_signed(Uints a, Uints b) { return where((Uints)((Ints)a < (Ints)b), a, b); }
 INLINE Uints round_even(Floats x) { LANEWISE(Uints, (uint32_t)lrintf(x[i])); }
+INLINE Floats unsigned_to_floats(Uints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats fmadd(Floats a, Floats b, Floats c) { LANEWISE(Floats, fmaf(a[i], b[i], c[i])); }
 INLINE Floats clamp(Floats x, float limit) { LANEWISE(Floats, MIN(MAX(x[i], -limit), limit)); }
 INLINE Floats from_f16(Uints elements) { LANEWISE(Floats, element_to_value(elements[i], FLOAT16)); }

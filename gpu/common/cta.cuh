@@ -8,17 +8,23 @@
 // Shares a loop out among the threads.
 #define EACH_OF(i, count) for (uint32_t i = threadIdx.x; i < (count); i += blockDim.x)
 
+// Combines the numbers of a warp. 0 must be neutral, as it is for sums and unsigned maxima.
+template <typename Number, typename Combine>
+INLINE Number warp_reduce(Number x, Combine combine) {
+  UNROLL for (int distance = 16; distance; distance /= 2) x =
+      combine(x, __shfl_xor_sync(0xffffffff, x, distance));
+  return x;
+}
+
 template <typename Number, typename Combine>
 INLINE Number cta_reduce(Number x, Combine combine) {
   __shared__ Number of_warp[32];
-  for (int distance = 16; distance; distance /= 2)
-    x = combine(x, __shfl_xor_sync(0xffffffff, x, distance));
+  const uint32_t lane = threadIdx.x % 32;
+  x = warp_reduce(x, combine);
   __syncthreads();
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+  if (lane == 0) of_warp[threadIdx.x / 32] = x;
   __syncthreads();
-  x = of_warp[0];
-  for (uint32_t warp = 1; warp < blockDim.x / 32; warp++) x = combine(x, of_warp[warp]);
-  return x;
+  return warp_reduce(lane < blockDim.x / 32 ? of_warp[lane] : 0, combine);
 }
 
 INLINE double cta_sum(double x) {

@@ -21,6 +21,7 @@ typedef unsigned long uint64_t;
 #define UNROLL _Pragma("unroll")
 #define UNROLL_ON_GPU UNROLL  // keeps an array in registers in rare code, which C leaves rolled
 #define PARTLY_UNROLL _Pragma("unroll 4")
+#define WIDELY_UNROLL _Pragma("unroll 16")  // for a loop that mostly waits for its loads
 #define NO_UNROLL _Pragma("unroll 1")
 INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }
 INLINE float float_of(uint32_t bits) { return __uint_as_float(bits); }
@@ -40,6 +41,7 @@ INLINE uint32_t count_ones(uint32_t bits) { return __popc(bits); }
 #define UNROLL
 #define UNROLL_ON_GPU
 #define PARTLY_UNROLL
+#define WIDELY_UNROLL
 #define NO_UNROLL
 INLINE uint32_t bits_of(float value) {
   uint32_t bits;

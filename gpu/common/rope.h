@@ -9,10 +9,13 @@ typedef struct {
 
 #define RADIANS_PER_PHASE 1.4629180792671596e-9f  // 2 pi / 2^32
 
-// Gives the rotation of a pair at `position`. As an f32, the angle would be off by 0.03 at position
-// 1,000,000. Counted in 2^-64 revolutions it is exact, and the product wraps once a revolution.
-INLINE Rotation rotation_at(uint64_t frequency, uint64_t position) {
-  const uint32_t phase = (uint32_t)(frequency * position >> 32);
+// Gives the angle of a pair at `position`, in 2^-32 revolutions. As an f32, it would be off by 0.03
+// at position 1,000,000. In 2^-64 revolutions it is exact, and the product wraps once a revolution.
+INLINE uint32_t phase_at(uint64_t frequency, uint64_t position) {
+  return (uint32_t)(frequency * position >> 32);
+}
+
+INLINE Rotation rotation_by(uint32_t phase) {
   // The angle is the nearest multiple of pi / 2, plus x.
   const uint32_t quadrant = (phase + (1u << 29)) >> 30;
   const float x = (float)(int32_t)(phase - (quadrant << 30)) * RADIANS_PER_PHASE;
@@ -26,6 +29,10 @@ INLINE Rotation rotation_at(uint64_t frequency, uint64_t position) {
   const Rotation rotation = {float_of(bits_of(c) ^ swap ^ (quadrant + 1) >> 1 << 31),
                              float_of(bits_of(s) ^ swap ^ quadrant >> 1 << 31)};
   return rotation;
+}
+
+INLINE Rotation rotation_at(uint64_t frequency, uint64_t position) {
+  return rotation_by(phase_at(frequency, position));
 }
 
 INLINE void rotate(float* a, float* b, float cos, float sin) {

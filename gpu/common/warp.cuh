@@ -1,8 +1,11 @@
 // The vector layer of tkv2/tile.h for the GPU, where each thread of a warp is one lane.
 //
 // All 32 threads must make every call together. native/vectors.h and native/words.h are the CPU
-// twin, and say what each operation does. `min` and `max` are CUDA's own. Unlike the CPU, the GPU
-// hides the latency of its loads by copying rows and rANS words to shared memory with cp.async.
+// twin, and say what each operation does. `min` and `max` are CUDA's own.
+//
+// The coders are bound by how many instructions they issue. An SM's integer unit takes two cycles
+// for a warp's shift, mask or comparison, so where a multiplication or a dot product gives the same
+// result, this layer asks for that: it runs on another unit.
 #pragma once
 #include "common/portable.h"
 #include "common/rans.h"
@@ -36,6 +39,7 @@ INLINE Uints where(Mask mask, Uints a, Uints b) { return mask ? a : b; }
 INLINE Uints min_signed(Uints a, Uints b) { return min((int32_t)a, (int32_t)b); }
 INLINE Uints bit_length(Uints x) { return 32 - __clz(x); }
 INLINE int any_lane(Mask mask) { return __any_sync(ALL_LANES, mask); }
+INLINE Mask at_least(Floats a, Floats b) { return a >= b; }
 INLINE uint32_t reduce_max(Uints x) { return __reduce_max_sync(ALL_LANES, x); }
 INLINE uint32_t reduce_add(Uints x) { return __reduce_add_sync(ALL_LANES, x); }
 INLINE uint32_t reduce_or(Uints x) { return __reduce_or_sync(ALL_LANES, x); }
@@ -43,6 +47,28 @@ INLINE uint32_t reduce_or(Uints x) { return __reduce_or_sync(ALL_LANES, x); }
 // The compiler takes a shuffle's result for a new value, and so keeps it in a register for the loop
 // that follows. It would otherwise compute `x` anew there, or load it from where it was spilled.
 INLINE Uints keep_in_register(Uints x) { return __shfl_sync(ALL_LANES, x, FIRST_OWN_LANE); }
+
+// This does the same for a number that all lanes share, and tells the compiler that they do.
+INLINE uint32_t same_in_all_lanes(uint32_t x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// In C++, the compiler would join the masks as integers.
+INLINE int any_lane_of(Mask a, Mask b, Mask c) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; setp.ne.or.u32 p, %2, 0, p;"
+      "  setp.ne.or.u32 p, %3, 0, p; vote.sync.any.pred p, p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"((uint32_t)a), "r"((uint32_t)b), "r"((uint32_t)c));
+  return any;
+}
+
+// Adds to `chosen` in the lanes of the mask, and to `other` in the rest. Predicates save the two
+// selections.
+INLINE void add_to_either(Mask mask, Uints* chosen, Uints* other, Uints x) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p add.u32 %0, %0, %2; @!p add.u32 %1, %1, %2; }"
+      : "+r"(*chosen), "+r"(*other)
+      : "r"(x), "r"((uint32_t)mask));
+}
 
 INLINE Floats magnitude(Floats x) { return fabsf(x); }
 
@@ -63,6 +89,8 @@ INLINE Uints to_bf16s(Floats low, Floats high) {
   return word;
 }
 
+INLINE Uints pack_bf16s(Floats low, Floats high) { return to_bf16s(low, high); }
+
 INLINE Uints to_f16s(Floats low, Floats high) {
   uint32_t word;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -73,166 +101,51 @@ INLINE uint32_t shared_address(const void* pointer) {
   return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-INLINE uint32_t lanes_before() {
-  uint32_t mask;
-  asm("mov.u32 %0, %%lanemask_lt;" : "=r"(mask));
-  return mask;
-}
-
-// The frequency tables, in shared memory. An encoder also has ceil(2^42 / f) for each frequency f.
-typedef struct {
-  const uint32_t* entries;
-  const uint2* reciprocals;
-} Family;
-
-// A table is given by its offset in bytes, which saves an instruction for each symbol.
-#define OFFSETS_PER_ENTRY 4
-
-INLINE Uints look_up(Family family, Uints table, Uints index) {
-  return *(const uint32_t*)((const char*)family.entries + (table + 4 * index));
-}
-
-// Divides by multiplying with the reciprocal: (x * reciprocal) >> 42, in 32-bit halves. That is
-// exact, since the reciprocal is under 1 too large, which adds under x / 2^42 <= 1 / divisor.
-INLINE Uints quotient(Family family, Uints x, Uints divisor) {
-  const uint2 reciprocal = family.reciprocals[divisor];
-  return (x * reciprocal.y + __umulhi(x, reciprocal.x)) >> 10;
-}
-
-// A source's rows wait in a queue in shared memory, so that several loads are under way without
-// taking registers. The queue has room for the row being read and for those ahead of it.
-#define ROWS_AHEAD 3
-#define QUEUE_ROWS (ROWS_AHEAD + 1)
-#define QUEUE_ROW_BYTES (32 * 8)
-#define QUEUE_BYTES (QUEUE_ROWS * QUEUE_ROW_BYTES)
+// A warp requests so many rows before it uses the first, to keep the memory busy.
+#define ROWS_IN_FLIGHT 4
 
 typedef struct {
-  int64_t first, second;  // the words' offsets from a row's address
-  uint32_t queue;         // the address of this lane's two words in the queue's first row
+  int32_t first, second;  // the words' offsets from a row's address, in words
   bool present;           // whether the tile has this lane
 } WordPair;
 
 INLINE void open_word_pair(WordPair* word_pair, const int64_t* first, const int64_t* second,
-                           uint32_t lanes, void* queue) {
-  *word_pair = {*first, *second, queue ? shared_address(queue) + 8 * FIRST_OWN_LANE : 0,
+                           uint32_t lanes) {
+  *word_pair = {(int32_t)keep_in_register(*first >> 2), (int32_t)keep_in_register(*second >> 2),
                 FIRST_OWN_LANE < lanes};
-  if (!queue) return;
-  uint64_t* own = (uint64_t*)queue + FIRST_OWN_LANE;
-  UNROLL for (int row = 0; row < QUEUE_ROWS; row++) own[32 * row] = 0;
 }
 
-INLINE void prefetch_word_pair(const WordPair* word_pair, char* const* addresses, uint32_t row,
-                               int wanted) {
-  if (wanted && word_pair->present)
-    asm volatile(
-        "cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + 4], [%2], 4;" ::
-            "r"(word_pair->queue + row % QUEUE_ROWS * QUEUE_ROW_BYTES),
-        "l"(addresses[row] + word_pair->first), "l"(addresses[row] + word_pair->second));
-  asm volatile("cp.async.commit_group;");
+// The compiler would turn a multiplication by a known power of two into shifts, or into several
+// instructions if the result has 64 bits. It cannot know what constant memory will hold.
+__constant__ int32_t BYTES_PER_WORD = 4;
+
+INLINE const char* word_address(const char* row, int32_t words) {
+  return row + (int64_t)words * BYTES_PER_WORD;
 }
 
-INLINE void load_word_pair(const WordPair* word_pair, char* const*, uint32_t row,
-                           Uints words[2][VECS]) {
-  asm volatile("cp.async.wait_group %3; ld.shared.v2.u32 {%0, %1}, [%2];"
-               : "=r"(words[0][0]), "=r"(words[1][0])
-               : "r"(word_pair->queue + row % QUEUE_ROWS * QUEUE_ROW_BYTES), "n"(ROWS_AHEAD));
-}
+INLINE void use_all_lanes(WordPair* word_pair, int wanted) { word_pair->present = wanted; }
 
-INLINE void store_word_pair(const WordPair* word_pair, char* row, Uints words[2][VECS]) {
+// Prefetching into L2 costs a GPU more in instructions than it saves in waiting.
+INLINE void prefetch_word_pair(const WordPair*, const char*) {}
+
+INLINE void load_word_pair(const WordPair* word_pair, const char* row, Uints words[2][VECS]) {
+  words[0][0] = words[1][0] = 0;
   if (!word_pair->present) return;
-  asm volatile("st.global.u32 [%0], %1;" ::"l"(row + word_pair->first), "r"(words[0][0]));
-  asm volatile("st.global.u32 [%0], %1;" ::"l"(row + word_pair->second), "r"(words[1][0]));
+  asm volatile("ld.global.u32 %0, [%2]; ld.global.u32 %1, [%3];"
+               : "=&r"(words[0][0]), "=r"(words[1][0])
+               : "l"(word_address(row, word_pair->first)),
+                 "l"(word_address(row, word_pair->second)));
 }
 
-// rANS words reach a ring of four segments in shared memory, well before they are needed. Beyond
-// the tile's end the ring fills with zeros, and nothing is read from global memory.
-#define SEGMENT_BYTES (2 * RANS_BURST_WORDS)
-#define READER_BYTES (4 * SEGMENT_BYTES)
-
-typedef struct {
-  const char* source;     // the word stream, from a multiple of 8 bytes before it
-  uint32_t ring;          // the ring's address in shared memory
-  uint32_t at, end;       // in bytes from `source`
-  uint32_t next_segment;  // when `at` gets here, the segment behind it can be replaced
-} WordReader;
-
-// Starts the copy of the segment at `offset`, 8 bytes a lane. A copy of 0 bytes writes zeros, but
-// still needs an address within the tile; if the tile has no words, that is in its states.
-INLINE void fetch_segment(const WordReader* reader, uint32_t offset) {
-  offset += 8 * FIRST_OWN_LANE;
-  const bool inside = offset < reader->end;
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2; cp.async.commit_group;" ::"r"(
-                   reader->ring + offset % READER_BYTES),
-               "l"(reader->source + (inside ? offset : 0) - 8 * (reader->end == 0)),
-               "r"(inside ? 8 : 0)
-               : "memory");
-}
-
-INLINE void await_segments() {  // all but the two newest
-  asm volatile("cp.async.wait_group 2;" ::: "memory");
-  __syncwarp();
-}
-
-// `end` must be aligned to 8 bytes.
-INLINE void open_reader(WordReader* reader, const uint16_t* words, const uint16_t* end,
-                        uint8_t* buffer) {
-  const char* source = (const char*)((uint64_t)words & ~(uint64_t)7);
-  *reader = {source, shared_address(buffer), (uint32_t)((const char*)words - source),
-             (uint32_t)((const char*)end - source), SEGMENT_BYTES};
-  UNROLL for (int segment = 0; segment < 4; segment++)
-      fetch_segment(reader, segment * SEGMENT_BYTES);
-  await_segments();
-}
-
-INLINE void ensure_words(WordReader* reader) {
-  if (UNLIKELY(reader->at >= reader->next_segment)) {
-    __syncwarp();
-    fetch_segment(reader, reader->next_segment + READER_BYTES - SEGMENT_BYTES);
-    reader->next_segment += SEGMENT_BYTES;
-    await_segments();
-  }
-}
-
-// As in DietGPU, a ballot finds the lanes that need a word, and each counts those before it.
-INLINE Uints renormalise(WordReader* reader, Uints state) {
-  const bool low = state < RANS_L;
-  const uint32_t readers = __ballot_sync(ALL_LANES, low);
-  const uint32_t mine = (reader->at + 2 * __popc(readers & lanes_before())) % READER_BYTES;
-  reader->at += 2 * __popc(readers);
-  uint32_t word;  // every lane loads one, which is cheaper than a branch
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(reader->ring + mine));
-  return low ? state * (1 << 16) + word : state;
-}
-
-INLINE int close_reader(WordReader* reader) {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncwarp();
-  return reader->at == reader->end;
-}
-
-typedef struct {
-  uint8_t* out;
-  uint32_t at, overflowed;  // `at` in bytes
-} WordWriter;
-
-INLINE void open_writer(WordWriter* writer, uint8_t* out, uint32_t room) {
-  // The shuffle keeps the compiler from working the address out anew for every word.
-  *writer = {(uint8_t*)__shfl_sync(ALL_LANES, (uint64_t)out, 0), room, 0};
-}
-
-INLINE void ensure_room(WordWriter* writer) {
-  if (UNLIKELY(writer->at < SEGMENT_BYTES)) writer->at = SEGMENT_BYTES, writer->overflowed = 1;
-}
-
-// The store and the shift are predicated, so that the warp does not branch.
-INLINE Uints renormalise_out(WordWriter* writer, Uints state, Mask full) {
-  const uint32_t writers = __ballot_sync(ALL_LANES, full);
-  writer->at -= 2 * __popc(writers);
-  uint8_t* mine = writer->out + (writer->at + 2 * __popc(writers & lanes_before()));
+// With a predicate in place of a branch, the work around the stores can overlap.
+INLINE void store_word_pair(const WordPair* word_pair, char* row, Uints words[2][VECS]) {
   asm volatile(
-      "{ .reg .pred full; setp.ne.u32 full, %2, 0; @full st.global.u16 [%1], %0; @full shr.u32 %0, "
-      "%0, 16; }"
-      : "+r"(state)
-      : "l"(mine), "r"((uint32_t)full));
-  return state;
+      "{ .reg .pred present; setp.ne.u32 present, %4, 0;"
+      "  @present st.global.u32 [%0], %2; @present st.global.u32 [%1], %3; }" ::"l"(
+          word_address(row, word_pair->first)),
+      "l"(word_address(row, word_pair->second)), "r"(words[0][0]), "r"(words[1][0]),
+      "r"((uint32_t)word_pair->present));
 }
+
+#include "common/family.cuh"
+#include "common/words.cuh"

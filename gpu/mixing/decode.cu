@@ -20,12 +20,12 @@ KERNEL(mix_decode_tiles, 1024, 1) {
   extern __shared__ __align__(16) uint32_t shared[];
   const uint32_t family_words = (TKV2_TABLES + 1) * TKV2_CELLS, warp = warp_in_block();
   copy_to_shared(shared, launch.work.family, family_words);
-  uint8_t* rings = (uint8_t*)(shared + family_words);
-  uint8_t* row_classes = rings + blockDim.x / 32 * READER_BYTES + warp * MIX_BLOCK;
+  uint8_t* windows = (uint8_t*)(shared + family_words);
+  uint8_t* row_classes = windows + blockDim.x / 32 * READER_BYTES + warp * MIX_BLOCK;
   EACH_TASK(number, launch) {
     const Task task = tile_task_of(launch, number);
     const uint32_t faults =
-        decode_mixed_tile(&task, {shared, nullptr}, row_classes, rings + warp * READER_BYTES);
+        decode_mixed_tile(&task, family_at(shared), row_classes, windows + warp * READER_BYTES);
     if (faults) atomicOr(launch.status, faults);
   }
 }

@@ -11,7 +11,7 @@
 INLINE void read_classes(WordReader* reader, Uints* states, Family family, ClassCode code,
                          Uints classes[4][VECS]) {
   Model model;
-  use_one_table(&model, MIN(code.table, TKV2_TABLES - 1), TKV2_CELLS);
+  use_one_table(&model, MIN(code.table, TKV2_TABLES - 1), DECODING_TABLE);
   read_symbols(reader, states, &model, family, classes);
   EACH_CHANNEL_VEC(i, k) classes[i][k] = (classes[i][k] + code.base) & 255;
 }
@@ -26,7 +26,7 @@ INLINE void read_strip(WordReader* reader, Uints* states, Family family, ClassCo
     Model model;
     Uints n[4][VECS], shifts[4][VECS], bits[VECS];
     const int is_wide =
-        choose_tables(&model, columns, widest, row_classes[row], TKV2_CELLS, shifts);
+        choose_tables(&model, columns, widest, row_classes[row], DECODING_TABLE, shifts);
     read_symbols(reader, states, &model, family, n);
     if (UNLIKELY(is_wide)) {
       ensure_words(reader);

@@ -12,10 +12,9 @@
 
 KERNEL(mix_gather, 32 * WARPS, 3) {
   __shared__ char* addresses[WARPS][GROUP];
-  __shared__ uint64_t queues[WARPS][QUEUE_BYTES / 8];
   EACH_TASK(number, launch) {
     const Task task = task_of(&launch, number);
-    gather_features(&task, addresses[warp_in_block()], queues[warp_in_block()]);
+    gather_features(&task, addresses[warp_in_block()]);
   }
 }
 
@@ -35,16 +34,15 @@ KERNEL(mix_quantise, 32 * WARPS, 2) {
 }
 
 KERNEL(mix_encode_tiles, 32 * WARPS, 4) {
-  // The family is laid out as in tkv2/encode.cu.
-  constexpr uint32_t ENTRIES = (TKV2_TABLES + 1) * SYMBOLS, WORDS = ENTRIES + 2 * (TKV2_CELLS + 2);
-  __shared__ __align__(16) uint32_t family[WORDS];
+  constexpr uint32_t FAMILY_WORDS = (TKV2_TABLES + 1) * TKV2_ENTRIES * sizeof(Entry) / 4;
+  __shared__ __align__(16) uint32_t family[FAMILY_WORDS];
   __shared__ uint8_t row_classes[WARPS][MIX_BLOCK];
-  copy_to_shared(family, launch.work.family, WORDS);
+  __shared__ __align__(8) uint8_t buffers[WARPS][WRITER_BYTES];
+  copy_to_shared(family, launch.work.family, FAMILY_WORDS);
   EACH_TASK(number, launch) {
     const Task task = task_of(&launch, number);
-    encode_mixed_tile(&task, {family, (const uint2*)(family + ENTRIES)},
-                      launch.scratch + (uint64_t)number * launch.room,
-                      row_classes[warp_in_block()]);
+    encode_mixed_tile(&task, family_at(family), launch.scratch + (uint64_t)number * launch.room,
+                      row_classes[warp_in_block()], buffers[warp_in_block()]);
   }
 }
 

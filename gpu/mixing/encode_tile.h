@@ -24,7 +24,7 @@ INLINE ClassCode write_classes(WordWriter* writer, Uints* states, Family family,
   uint32_t table = 0;
   while (table < TKV2_TABLES - 1 && variance > class_bounds[table]) table++;
   Model model;
-  use_one_table(&model, table, SYMBOLS);
+  use_one_table(&model, table, ENCODING_TABLE);
   write_symbols(writer, states, &model, family, symbols);
   const ClassCode code = {(uint8_t)base, (uint8_t)table};
   return code;
@@ -42,7 +42,7 @@ INLINE void write_strip(WordWriter* writer, Uints* states, Family family, const 
     prefetch_strip(in + (MAX(row, PREFETCHED_ROWS) - PREFETCHED_ROWS) * stride);
     EACH_CHANNEL_VEC(i, k)
       n[i][k] = round_even(load_reals(in + row * stride + 32 * i, k) * (float)MIX_UNIT);
-    if (choose_tables(&model, columns, widest, row_classes[row], SYMBOLS, shifts)) {
+    if (choose_tables(&model, columns, widest, row_classes[row], ENCODING_TABLE, shifts)) {
       ensure_room(writer);
       UNROLL_ON_GPU for (int i = 3; i >= 0; i--) {
         EACH_VEC(k) n[i][k] += half_of(shifts[i][k]);
@@ -54,9 +54,9 @@ INLINE void write_strip(WordWriter* writer, Uints* states, Family family, const 
   }
 }
 
-// `room` has the launch's `room` bytes, and `row_classes` has MIX_BLOCK.
-INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room,
-                              uint8_t* row_classes) {
+// `room` has the launch's `room` bytes, `row_classes` has MIX_BLOCK, and `buffer` has WRITER_BYTES.
+INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room, uint8_t* row_classes,
+                              uint8_t* buffer) {
   const TileExtent tile = extent_of(task);
   if (!tile.strips) return;
   const MixLaunch* launch = task->launch;
@@ -73,7 +73,7 @@ INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room,
   sync_lanes();
   WordWriter writer;
   Uints states[VECS];
-  open_writer(&writer, room, launch->room);
+  open_writer(&writer, room, launch->room, buffer);
   EACH_VEC(k) states[k] = splat(RANS_L);
   const float* bounds = launch->work.class_bounds;
   NO_UNROLL for (uint32_t s = tile.strips; s--;) {
@@ -92,13 +92,13 @@ INLINE void encode_mixed_tile(const Task* task, Family family, uint8_t* room,
       header.rows[group] = write_classes(&writer, states, family, bounds, row_classes + first,
                                          MIN(rows - first, MIX_STRIP));
   }
-  ensure_room(&writer);
-  if (writer.overflowed) {
+  const uint32_t first_word = close_writer(&writer);
+  if (!first_word) {
     mark_unfit(task);
     claim_part(launch, part_number(task), 0);
     return;
   }
-  const uint32_t begin = writer.at - 4 * LANES - sizeof header;
+  const uint32_t begin = first_word - 4 * LANES - sizeof header;
   uint16_t* words = (uint16_t*)(room + begin + sizeof header);
   EACH_LANE(l) {
     words[2 * l] = LANE(states, l), words[2 * l + 1] = LANE(states, l) >> 16;

@@ -85,31 +85,37 @@ INLINE void gather_tokens(int access, const Task* task, const Share* share, Rows
   const uint32_t end = MIN(share->first_token + task->launch->task_tokens, task->block->tokens);
   uint32_t faults = 0;  // the slots were checked when the rows were measured
   Floats peak = splat_float(0);
-  Angles angles;
+  Angles angles = {};
   if (rotated) set_angles(angles.step_cos, angles.step_sin, work, &share->tile, -(uint64_t)1);
   for (uint32_t group = share->first_token; group < end; group += GROUP) {
-    find_source_rows(rows, work, &share->tile, group, 0, 1, access, &faults);
+    find_source_rows(rows, work, &share->tile, group, &faults);
     if (rotated)
       set_angles(angles.cos, angles.sin, work, &share->tile, -(task->block->start + group));
-    PARTLY_UNROLL for (uint32_t index = 0; index < rows->count; index++) {
-      const uint32_t token = group + index;
-      const float weight = task->block->start + token ? weight_of(task, token) : 0;
-      Floats values[4][VECS];
-      load_values(rows, index, 1, access, values);
-      if (rotated) rotate_row(&angles, values);
-      EACH_CHANNEL_VEC(i, k) {
-        values[i][k] = fmadd(values[i][k], gain[i][k], offset[i][k]) * weight;
-        if (launch->normalise) values[i][k] = clamp(values[i][k], MAX_DEVIATIONS);
-        peak = max_magnitude(peak, values[i][k]);
+    NO_UNROLL for (uint32_t first = 0; first < rows->count; first += ROWS_IN_FLIGHT) {
+      PendingRow pending[ROWS_IN_FLIGHT];
+      EACH_IN_FLIGHT(r) request_row(rows, first + r, 1, access, pending + r);
+      EACH_IN_FLIGHT(r) {
+        if (first + r >= rows->count) break;
+        const uint32_t token = group + first + r;
+        const float weight = task->block->start + token ? weight_of(task, token) : 0;
+        Floats values[4][VECS];
+        load_values(rows, first + r, access, pending + r, values);
+        if (rotated) rotate_row(&angles, values);
+        EACH_CHANNEL_VEC(i, k) {
+          values[i][k] = fmadd(values[i][k], gain[i][k], offset[i][k]) * weight;
+          if (launch->normalise) values[i][k] = clamp(values[i][k], MAX_DEVIATIONS);
+          peak = max_magnitude(peak, values[i][k]);
+        }
+        store_columns(access == BY_BF16_WORDS, columns, out + token * launch->target.stride,
+                      values);
       }
-      store_columns(access == BY_BF16_WORDS, columns, out + token * launch->target.stride, values);
     }
   }
   if (!(float_of(reduce_max(as_uints(peak))) < MAX_FEATURE)) mark_unfit(task);
 }
 
-// `addresses` and `queue` are as for `open_rows`. Rows beyond the block's tokens become zeros.
-INLINE void gather_features(const Task* task, char** addresses, void* queue) {
+// `addresses` is as for `open_rows`. Rows beyond the block's tokens become zeros.
+INLINE void gather_features(const Task* task, char** addresses) {
   Share share;
   Tkv2Job job;
   find_share(&share, &job, task);
@@ -138,7 +144,7 @@ INLINE void gather_features(const Task* task, char** addresses, void* queue) {
     LANE(gain[i], l) = scale * factor, LANE(offset[i], l) = -mean * factor, LANE(zeros[i], l) = 0;
   }
   Rows rows;
-  open_rows(&rows, &launch->work, &share.tile, launch->places + array->place, addresses, queue);
+  open_rows(&rows, &launch->work, &share.tile, launch->places + array->place, addresses);
   DISPATCH_ACCESS(rows, rows.access != BY_ELEMENTS, !columns.paired, gather_tokens, task, &share,
                   &rows, &columns, out, gain, offset);
   const uint32_t end = MIN(share.first_token + task->launch->task_tokens, launch->height);
@@ -241,8 +247,8 @@ INLINE void store_tokens(int access, int is_near, const Task* task, const Share*
   const int decode_only = !usual && work->decode_only;
   // The other layouts need more registers for each row.
   const int count = MAX(ROWS_AT_ONCE / (usual ? 1 : access == BY_WORDS ? 2 : 8), 1);
-  Angles angles;
-  Uints replaced[VECS];
+  Angles angles = {};
+  Uints replaced[VECS] = {};
   if (rotated) set_angles(angles.step_cos, angles.step_sin, work, &share->tile, 1);
   NO_UNROLL for (uint32_t group = first; group < end; group += GROUP) {
     const uint32_t next = MIN(group + GROUP, end);
@@ -291,7 +297,7 @@ INLINE void open_storer(Storer* storer, const Task* task, const Share* share, co
   storer->first = MAX(share->first_token, share->tile.job->t0 / GROUP * GROUP);
   storer->end = notes.step ? MIN(share->first_token + launch->task_tokens, share->tile.job->t1) : 0;
   open_share_columns(&storer->columns, task, share, in, stride);
-  open_rows(&storer->rows, &launch->work, &share->tile, place, addresses, 0);
+  open_rows(&storer->rows, &launch->work, &share->tile, place, addresses);
   const float gain = launch->work.decode_only ? 1 : place->gain / array->scale;
   EACH_CHANNEL_LANE(i, l) {
     const int32_t column = storer->columns.at[i][OWNED(l)];

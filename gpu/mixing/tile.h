@@ -87,12 +87,12 @@ INLINE int choose_tables(Model* model, Uints columns[4][VECS], uint32_t widest, 
       shifts[i][k] = (max(cls, splat(narrow)) - narrow) * 43 >> 7;  // divides up to 50 by 3
       model->table[i][k] = cls - CLASSES_PER_OCTAVE * shifts[i][k];
     }
-  EACH_CHANNEL_VEC(i, k) model->table[i][k] *= table_size * OFFSETS_PER_ENTRY;
+  EACH_CHANNEL_VEC(i, k) model->table[i][k] *= table_size;
   return is_wide;
 }
 
 INLINE void use_one_table(Model* model, uint32_t table, uint32_t table_size) {
-  EACH_CHANNEL_VEC(i, k) model->table[i][k] = splat(table * table_size * OFFSETS_PER_ENTRY);
+  EACH_CHANNEL_VEC(i, k) model->table[i][k] = splat(table * table_size);
 }
 
 INLINE void clear_rows(Real* out, int64_t stride, uint32_t first, uint32_t end) {

@@ -26,7 +26,7 @@ INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const
   if (t >= tile.tokens || tile.first + t >= job->t1 || tile.first + t + GROUP <= job->t0)
     return outcome;
   Rows rows;
-  open_rows(&rows, work, &tile, place, addresses, 0);
+  open_rows(&rows, work, &tile, place, addresses);
   find_rows(&rows, work, &tile, t, &outcome.faults);
 
   const char* source[OWN_LANES];  // the lane's head in the first token's row
@@ -44,7 +44,7 @@ INLINE Outcome rebuild_rows(const Tkv2Work* work, const ProfileRows* from, const
       LANE(mean[i], l) = from->mean[column + LANE(channels[i], l)];
     }
   }
-  Angles angles;
+  Angles angles = {};
   set_angles(angles.step_cos, angles.step_sin, work, &tile, 1);
   set_angles(angles.cos, angles.sin, work, &tile, job->start + tile.first + t);
 

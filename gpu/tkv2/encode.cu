@@ -2,7 +2,7 @@
 //
 //   tkv2_measure    a warp to a tile             rows -> moments and row sizes (tkv2/measure.h)
 //   tkv2_tabulate   a thread block to an array   moments -> the table piece (tkv2/tabulate.h)
-//   tkv2_encode     a warp to a tile             rows -> rANS words in `scratch` (tkv2/encode.h)
+//   tkv2_encode     a warp to a tile             rows -> words in `scratch` (tkv2/encode_tile.h)
 //   tkv2_pack       a thread block to a piece    tiles -> pieces and their checksums
 //
 // tkv2/jobs.h describes the buffers. The launch bounds allow 64 registers a thread. The CPU twins,
@@ -11,17 +11,18 @@
 #include "tkv2/launch.cuh"
 #include "common/xxh3.cuh"
 
-#include "tkv2/encode.h"
+#include "tkv2/encode_tile.h"
 #include "tkv2/measure.h"
 #include "tkv2/tabulate.h"
 
-#define WARPS 8  // in a thread block of tkv2_measure or tkv2_encode
 #define KERNEL(name, ...)                                   \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
       name(const __grid_constant__ Tkv2Launch launch, const __grid_constant__ Places places)
 
-KERNEL(tkv2_measure, 32 * WARPS, 4) {
-  __shared__ MeasureScratch scratches[WARPS];
+// The launcher gives a MeasureScratch of dynamic shared memory for each warp.
+KERNEL(tkv2_measure, 1024, 1) {
+  static_assert(sizeof(MeasureScratch) == TKV2_MEASURE_BYTES);
+  extern __shared__ MeasureScratch scratches[];
   EACH_TILE(tile, launch) {
     const Tkv2Job* job = job_of(launch, tile);
     const uint32_t place = job->place - launch.first_place;
@@ -40,22 +41,22 @@ KERNEL(tkv2_tabulate, 1024) {
 }
 
 // A warp writes its tile at the end of the tile's room in `scratch`.
-KERNEL(tkv2_encode, 32 * WARPS, 4) {
-  // The symbols' entries are followed by a 64-bit reciprocal for each frequency from 0 to
-  // TKV2_CELLS, and one more, which makes the size a multiple of 16 bytes.
-  constexpr uint32_t ENTRIES = (TKV2_TABLES + 1) * SYMBOLS, WORDS = ENTRIES + 2 * (TKV2_CELLS + 2);
-  __shared__ __align__(16) uint32_t family[WORDS];
-  __shared__ char* addresses[WARPS][GROUP];
-  __shared__ uint64_t queues[WARPS][QUEUE_BYTES / 8];
-  copy_to_shared(family, launch.work.family, WORDS);
+// The launcher gives dynamic shared memory for the family's entries, then WRITER_BYTES for each
+// warp, then GROUP row addresses for each warp.
+KERNEL(tkv2_encode, 1024, 1) {
+  extern __shared__ __align__(16) uint32_t shared[];
+  const uint32_t family_words = (TKV2_TABLES + 1) * TKV2_ENTRIES * sizeof(Entry) / 4;
+  const uint32_t warp = warp_in_block();
+  copy_to_shared(shared, launch.work.family, family_words);
+  uint8_t* buffers = (uint8_t*)(shared + family_words);
+  char** addresses = (char**)(buffers + blockDim.x / 32 * WRITER_BYTES) + warp * GROUP;
   EACH_TILE(tile, launch) {
     Tkv2Job job = *job_of(launch, tile);
     const uint32_t place = job.place - launch.first_place, index = tile - launch.first_tile;
     if (place >= PLACES) continue;
     job.table_bytes = launch.work.summaries[job.summary].table_bytes;
-    const uint32_t size = encode_tile(&launch.work, {family, (const uint2*)(family + ENTRIES)},
-                                      &job, tile - job.first_tile, places.at + place,
-                                      addresses[warp_in_block()], queues[warp_in_block()],
+    const uint32_t size = encode_tile(&launch.work, family_at(shared), &job, tile - job.first_tile,
+                                      places.at + place, addresses, buffers + warp * WRITER_BYTES,
                                       launch.scratch + (uint64_t)index * launch.room, launch.room);
     ONE_LANE launch.tile_bytes[index] = size;
   }
@@ -64,6 +65,19 @@ KERNEL(tkv2_encode, 32 * WARPS, 4) {
 // Gives the size of what precedes a piece's tiles: their directory, or all of a table piece.
 INLINE uint32_t front_bytes(const Tkv2Work& work, const Tkv2Job* job) {
   return job->tokens ? padded(4 * tiles_of(job)) : work.summaries[job->summary].table_bytes;
+}
+
+// A warp copies. It has many loads under way at a time, as one thread block must fill an SM's path.
+INLINE void copy_words(uint64_t* target, const uint64_t* source, uint32_t words) {
+  constexpr int32_t AT_ONCE = 16;
+  target += FIRST_OWN_LANE, source += FIRST_OWN_LANE;
+  for (int32_t left = words - FIRST_OWN_LANE; left > 0; left -= 32 * AT_ONCE) {
+    uint64_t loaded[AT_ONCE];
+    UNROLL for (int32_t i = 0; i < AT_ONCE; i++) loaded[i] =
+        32 * i < left ? __ldcs(source + 32 * i) : 0;
+    UNROLL for (int32_t i = 0; i < AT_ONCE; i++) if (32 * i < left) target[32 * i] = loaded[i];
+    target += 32 * AT_ONCE, source += 32 * AT_ONCE;
+  }
 }
 
 // A thread block puts one job's piece together in `packed`, and fills in its entry of `index`.
@@ -99,13 +113,7 @@ extern "C" __global__ void __launch_bounds__(XXH3_THREADS)
     uint64_t* target = (uint64_t*)(piece + at);
     // A tile's size is HAS_TRAILER too small if it has a trailer, which sets that bit here.
     ONE_LANE directory[tile] = at + 8 * words - sizes[tile];
-    for (uint32_t word = lane; word < words; word += 32 * 8) {
-      uint64_t loaded[8];  // all at once, so that the loads overlap
-      UNROLL for (uint32_t i = 0; i < 8; i++) loaded[i] = source[MIN(word + 32 * i, words - 1)];
-      UNROLL for (uint32_t i = 0; i < 8; i++) {
-        if (word + 32 * i < words) target[word + 32 * i] = loaded[i];
-      }
-    }
+    copy_words(target, source, words);
   }
   __syncthreads();
   const uint64_t checksum = overflowed ? 0 : xxh3((const uint64_t*)piece, size / 8);

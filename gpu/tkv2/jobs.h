@@ -12,6 +12,10 @@ enum {
   // A family is a fixed set of frequency tables. There is a lossy one and a lossless one. One more
   // table follows these, for channels that do not exist: it codes symbol 0 in no bits.
   TKV2_TABLES = 20,
+  // No table has cells for a symbol beyond +-TKV2_MAX_SYMBOL. An encoding table has an entry for
+  // each symbol up to there, and a last one for all that are further out.
+  TKV2_MAX_SYMBOL = 55,
+  TKV2_ENTRIES = 112,
   // A class is how wide a channel's residuals are. Those beyond the tables add 1 to 16 raw bits.
   TKV2_CLASSES = 68,
   // A row is small if its size is under this share of the spread. An ordinary row's size is about
@@ -19,6 +23,7 @@ enum {
   TKV2_SMALL_PERCENT = 42,
   TKV2_COARSE_STEP = 2,  // in spreads; at steps beyond it, fewer and fewer rows count as small
   TKV2_STORED_HEAD = 8,  // the zero bytes that begin a stored piece, whose elements are not coded
+  TKV2_MEASURE_BYTES = 4224,  // the shared memory that a warp needs for measuring
   // The modes of a table. The first two are "quantised", and the last two "exact".
   TKV2_PLAIN = 0,     // values are rounded to multiples of the step
   TKV2_LATTICE = 1,   // likewise, but wide lanes are rounded to the D4 lattice
@@ -102,7 +107,7 @@ typedef struct {
   uint8_t* bytes;  // holds the table pieces and, for a decoder, the token pieces
   const Tkv2Job* jobs;
   const Pair* pairs;
-  const uint32_t* family;  // by cell for a decoder (tkv2/decode.h), by symbol for an encoder
+  const uint32_t* family;  // by cell for a decoder, and by symbol for an encoder
   SlotMap slots;
   uint32_t decode_only;  // whether to add the values to the digest instead of storing them
   Tkv2Setting setting;

@@ -1,20 +1,36 @@
 // What TKV2's kernels share: dealing tiles out to warps, finding a tile's job, and reporting.
 //
-// The grid is persistent: each warp takes one tile after another, until none are left. A thread
-// block is a whole number of warps, and all threads of a warp make each call together.
+// The grid is persistent: each warp takes one tile after another, until none are left. An SM gets
+// one thread block. Of several, it would favour the oldest, and leave the youngest to finish alone,
+// with too few warps to hide their waits. All threads of a warp make each call together.
 #pragma once
 #include "common/places.cuh"
 #include "common/warp.cuh"
 
 #include "tkv2/tile.h"
 
-// The shuffle tells the compiler that the result is the same in the whole warp.
-INLINE uint32_t warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+INLINE uint32_t warp_in_block() { return same_in_all_lanes(threadIdx.x / 32); }
 
-// Neighbouring tiles go to different thread blocks, so that a small launch still uses every SM.
-#define EACH_TILE(tile, launch)                                                      \
-  for (uint32_t tile = launch.first_tile + warp_in_block() * gridDim.x + blockIdx.x; \
-       tile < launch.end_tile; tile += gridDim.x * (blockDim.x / 32))
+// Gives the thread block's tile `number`, which may lie beyond the launch's. Neighbouring tiles go
+// to different thread blocks, so that a small launch still uses every SM.
+INLINE uint32_t tile_at(const Tkv2Launch& launch, uint32_t number) {
+  return launch.first_tile + number * gridDim.x + blockIdx.x;
+}
+
+// Gives the thread block's next tile that no warp has taken yet.
+INLINE uint32_t take_tile(const Tkv2Launch& launch, uint32_t* taken) {
+  uint32_t number = 0;
+  ONE_LANE number = atomicAdd(taken, 1);
+  return tile_at(launch, same_in_all_lanes(number));
+}
+
+// All of the thread block must come here, once.
+#define EACH_TILE(tile, launch)                                                  \
+  __shared__ uint32_t taken;                                                     \
+  if (threadIdx.x == 0) taken = blockDim.x / 32;                                 \
+  __syncthreads();                                                               \
+  for (uint32_t tile = tile_at(launch, warp_in_block()); tile < launch.end_tile; \
+       tile = take_tile(launch, &taken))
 
 // Finds the last job that starts at or before `tile`, by a 32-way search with a probe to a lane.
 INLINE const Tkv2Job* job_of(const Tkv2Launch& launch, uint32_t tile) {

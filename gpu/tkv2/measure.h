@@ -29,7 +29,6 @@ typedef struct {
 
 typedef struct {
   char* addresses[GROUP];
-  uint64_t queue[QUEUE_BYTES / 8];
   MeasuredHead heads[LANES];
   uint32_t jumps[TKV2_BLOCK];   // each counted token's jump, as f32 bits
   uint8_t counted[TKV2_BLOCK];  // 1 for each token that counts
@@ -45,14 +44,25 @@ typedef struct {
   uint32_t heads, faults;
 } TileMeasurer;
 
+// The peaks are added up in so many interleaved sums, which a CPU keeps in a vector.
+#define PARTIAL_SUMS 8
+
 INLINE Tkv2RowSize row_size_from(const uint16_t* lane_peaks, uint32_t lanes) {
-  uint32_t peak = 0;
-  float sum = 0;
-  UNROLL_ON_GPU for (uint32_t lane = 0; lane < lanes; lane++) {
-    const uint32_t lane_peak = (uint32_t)lane_peaks[lane] << 16;
-    peak = MAX(peak, lane_peak), sum += float_of(lane_peak);
+  uint32_t peaks[PARTIAL_SUMS] = {0};
+  float sums[PARTIAL_SUMS] = {0};
+  UNROLL for (uint32_t first = 0; first < LANES; first += PARTIAL_SUMS) {
+    if (first >= lanes) break;
+    UNROLL_ON_GPU for (uint32_t i = 0; i < PARTIAL_SUMS; i++) {
+      const uint32_t lane_peak = first + i < lanes ? (uint32_t)lane_peaks[first + i] << 16 : 0;
+      peaks[i] = MAX(peaks[i], lane_peak);
+      sums[i] = first ? sums[i] + float_of(lane_peak) : float_of(lane_peak);
+    }
   }
-  return (bits_of(sum) & 0xffff0000) | peak >> 16;
+  UNROLL for (uint32_t half = PARTIAL_SUMS / 2; half; half /= 2) {
+    UNROLL for (uint32_t i = 0; i < half; i++) peaks[i] = MAX(peaks[i], peaks[i + half]),
+                                               sums[i] += sums[i + half];
+  }
+  return (bits_of(sums[0]) & 0xffff0000) | peaks[0] >> 16;
 }
 
 // Turns the peaks of a group's lanes into the sizes of its rows. Here a lane takes a token.
@@ -70,64 +80,125 @@ INLINE void record_row_sizes(TileMeasurer* m, uint32_t group) {
   }
 }
 
-// Reads the tile once, and sums up its counted tokens times `scale`. Sums are taken about the first
-// counted token, since a channel's mean can dwarf its deviation.
-INLINE void accumulate(int access, TileMeasurer* m, float scale, Tkv2Moments* out) {
-  const Tkv2Job* job = m->tile.job;
-  const int rotated = job->rotated;
+// What a pass over a tile has found so far. Sums are of the counted tokens times `scale`. They are
+// taken about the first of those, since a channel's mean can dwarf its deviation.
+typedef struct {
+  Floats base[4][VECS], last[4][VECS], sum[4][VECS], squares[4][VECS], changes[4][VECS], peak;
+  Uints used_bits;
   Angles angles;
-  Floats base[4][VECS], last[4][VECS], sum[4][VECS], squares[4][VECS], changes[4][VECS],
-      peak = splat_float(0);
-  Uints used_bits = splat(0);
-  uint32_t rows = 0;
-  EACH_CHANNEL_VEC(i, k)
-    base[i][k] = last[i][k] = sum[i][k] = squares[i][k] = changes[i][k] = splat_float(0);
-  if (rotated) set_angles(angles.step_cos, angles.step_sin, m->work, &m->tile, -(uint64_t)1);
-  for (uint32_t group = 0; group < m->tile.tokens; group += GROUP) {
-    find_source_rows(&m->rows, m->work, &m->tile, group, 0, 1, access, &m->faults);
-    if (rotated)
-      set_angles(angles.cos, angles.sin, m->work, &m->tile, -(job->start + m->tile.first + group));
-    PARTLY_UNROLL for (uint32_t index = 0; index < m->rows.count; index++) {
-      const uint32_t t = group + index;
-      Floats values[4][VECS], jump = splat_float(0);
-      load_values(&m->rows, index, 1, access, values);
-      Uints lane_peaks[VECS];
-      EACH_VEC(k) {
-        Floats lane_peak = magnitude(values[0][k]);
-        UNROLL for (int i = 1; i < 4; i++) lane_peak = max_magnitude(lane_peak, values[i][k]);
-        peak = max_magnitude(peak, lane_peak);
-        // This rounds up to bf16, which a bf16 source does not need.
-        lane_peaks[k] = as_uints(lane_peak) + (access == BY_BF16_WORDS ? 0 : 0xffff);
+  float scale;
+  uint32_t rows;  // how many were counted
+} Sums;
+
+// Loads row `index` of the group, notes its lanes' peaks, and gives its values with RoPE undone.
+INLINE void inspect_row(int access, int rotated, const TileMeasurer* m, Sums* s, uint32_t index,
+                        const PendingRow* pending, Floats values[4][VECS]) {
+  load_values(&m->rows, index, access, pending, values);
+  Uints lane_peaks[VECS];
+  EACH_VEC(k) {
+    Floats lane_peak = magnitude(values[0][k]);
+    UNROLL for (int i = 1; i < 4; i++) lane_peak = max_magnitude(lane_peak, values[i][k]);
+    s->peak = max_magnitude(s->peak, lane_peak);
+    // This rounds up to bf16, which a bf16 source does not need.
+    lane_peaks[k] = as_uints(lane_peak) + (access == BY_BF16_WORDS ? 0 : 0xffff);
+  }
+  EACH_LANE(l) m->scratch->lane_peaks[index][l] = LANE(lane_peaks, l) >> 16;
+  if (access == BY_ELEMENTS)  // which f32 sources always are
+    EACH_CHANNEL_VEC(i, k) s->used_bits |= as_uints(values[i][k]);
+  if (rotated) rotate_row(&s->angles, values);
+}
+
+// Adds a token to the sums, and gives its jump.
+INLINE uint32_t count_row(Sums* s, Floats values[4][VECS]) {
+  Floats jump = splat_float(0);
+  EACH_CHANNEL_VEC(i, k) {
+    const Floats deviation = fmadd(values[i][k], splat_float(s->scale), s->base[i][k]),
+                 change = deviation - s->last[i][k];
+    s->last[i][k] = deviation;
+    s->sum[i][k] += deviation;
+    s->squares[i][k] = fmadd(deviation, deviation, s->squares[i][k]);
+    s->changes[i][k] = fmadd(change, change, s->changes[i][k]);
+    jump = i || k ? max_magnitude(jump, change) : magnitude(change);
+  }
+  s->rows++;
+  return reduce_max(as_uints(jump));
+}
+
+// Gives a bit for each counted token of the group.
+INLINE uint32_t counted_in(const MeasureScratch* scratch, uint32_t group) {
+  Uints bits[VECS];
+  EACH_LANE(l) LANE(bits, l) = (uint32_t)scratch->counted[group + l] << l;
+  EACH_VEC(k) bits[0] |= bits[k];
+  return reduce_or(bits[0]);
+}
+
+INLINE void accumulate_group(int access, int rotated, const TileMeasurer* m, Sums* s,
+                             uint32_t group) {
+  const uint32_t counted = counted_in(m->scratch, group), all = (1u << ROWS_IN_FLIGHT) - 1;
+  uint32_t* jumps = m->scratch->jumps + group;  // all lanes store the same there
+  PendingRow pending[ROWS_IN_FLIGHT];
+  Floats values[4][VECS];
+  NO_UNROLL for (uint32_t index = 0; index < m->rows.count;) {
+    if (access != BY_ELEMENTS && ROWS_IN_FLIGHT > 1 && s->rows && (counted >> index & all) == all) {
+      EACH_IN_FLIGHT(r) request_row(&m->rows, index + r, 1, access, pending + r);
+      EACH_IN_FLIGHT(r) {
+        inspect_row(access, rotated, m, s, index + r, pending + r, values);
+        jumps[index + r] = count_row(s, values);
       }
-      EACH_LANE(l) m->scratch->lane_peaks[index][l] = LANE(lane_peaks, l) >> 16;
-      if (access == BY_ELEMENTS)  // which f32 sources always are
-        EACH_CHANNEL_VEC(i, k) used_bits |= as_uints(values[i][k]);
-      if (rotated) rotate_row(&angles, values);
-      if (!m->scratch->counted[t]) continue;
-      if (UNLIKELY(!rows++))
-        EACH_CHANNEL_VEC(i, k) base[i][k] = values[i][k] * -scale;
-      EACH_CHANNEL_VEC(i, k) {
-        const Floats deviation = fmadd(values[i][k], splat_float(scale), base[i][k]),
-                     change = deviation - last[i][k];
-        last[i][k] = deviation;
-        sum[i][k] += deviation;
-        squares[i][k] = fmadd(deviation, deviation, squares[i][k]);
-        changes[i][k] = fmadd(change, change, changes[i][k]);
-        jump = i || k ? max_magnitude(jump, change) : magnitude(change);
-      }
-      m->scratch->jumps[t] = reduce_max(as_uints(jump));  // the same from every lane
+      index += ROWS_IN_FLIGHT;
+      continue;
     }
+    request_row(&m->rows, index, 1, access, pending);
+    inspect_row(access, rotated, m, s, index, pending, values);
+    if (counted >> index & 1) {
+      if (UNLIKELY(!s->rows))
+        EACH_CHANNEL_VEC(i, k) s->base[i][k] = values[i][k] * -s->scale;
+      jumps[index] = count_row(s, values);
+    }
+    index++;
+  }
+}
+
+// Reads the tile once, and sums up its counted tokens times `scale`.
+INLINE void accumulate(int access, int rotated, TileMeasurer* m, float scale, Tkv2Moments* out) {
+  const Tkv2Job* job = m->tile.job;
+  Sums s = {};
+  s.scale = scale;
+  if (rotated) set_angles(s.angles.step_cos, s.angles.step_sin, m->work, &m->tile, -(uint64_t)1);
+  for (uint32_t group = 0; group < m->tile.tokens; group += GROUP) {
+    find_source_rows(&m->rows, m->work, &m->tile, group, &m->faults);
+    if (rotated)
+      set_angles(s.angles.cos, s.angles.sin, m->work, &m->tile,
+                 -(job->start + m->tile.first + group));
+    accumulate_group(access, rotated, m, &s, group);
     record_row_sizes(m, group);
   }
-  const uint32_t peak_bits = reduce_max(as_uints(peak)), all_bits = reduce_or(used_bits);
+  const uint32_t peak_bits = reduce_max(as_uints(s.peak)), all_bits = reduce_or(s.used_bits);
   EACH_CHANNEL_LANE(i, l) {
-    const float mean = LANE(sum[i], l) / (float)MAX(rows, 1);
-    out->mean[i][l] = (mean - LANE(base[i], l)) / scale;
-    out->squares[i][l] = LANE(squares[i], l) - mean * LANE(sum[i], l);
-    out->changes[i][l] = LANE(changes[i], l);
+    const float mean = LANE(s.sum[i], l) / (float)MAX(s.rows, 1);
+    out->mean[i][l] = (mean - LANE(s.base[i], l)) / scale;
+    out->squares[i][l] = LANE(s.squares[i], l) - mean * LANE(s.sum[i], l);
+    out->changes[i][l] = LANE(s.changes[i], l);
   }
-  ONE_LANE out->scale = scale, out->rows = rows, out->peak = peak_bits, out->used_bits = all_bits;
+  ONE_LANE out->scale = scale, out->rows = s.rows, out->peak = peak_bits, out->used_bits = all_bits;
   sync_lanes();
+}
+
+// Calls `accumulate` with constants that leave a usual tile's loop only what it needs.
+INLINE void measure_once(TileMeasurer* m, const Place* place, float scale, Tkv2Moments* out) {
+  const int rotated = m->tile.job->rotated;
+  open_rows(&m->rows, m->work, &m->tile, place, m->scratch->addresses);
+  if (m->tile.lanes == LANES && has_bf16_words(&m->rows)) {
+    use_all_lanes(&m->rows.word_pair, 1);
+    if (rotated)
+      accumulate(BY_BF16_WORDS, 1, m, scale, out);
+    else
+      accumulate(BY_BF16_WORDS, 0, m, scale, out);
+  } else if (m->rows.access == BY_WORDS) {
+    accumulate(BY_WORDS, rotated, m, scale, out);
+  } else {
+    accumulate(BY_ELEMENTS, rotated, m, scale, out);
+  }
 }
 
 #define JUMPS_EACH (TKV2_BLOCK / LANES)
@@ -232,7 +303,6 @@ INLINE uint32_t measure_tile(const Tkv2Work* work, const Tkv2Job* job, uint32_t 
   TileMeasurer m;
   m.work = work, m.tile = tile_of(job, number), m.scratch = scratch, m.faults = 0;
   Tkv2Moments* out = work->moments + job->first_tile + number;
-  open_rows(&m.rows, work, &m.tile, place, scratch->addresses, scratch->queue);
   m.heads = heads_in(&m.tile);
   // If there are only sinks, they count after all; but not the first, unless it is alone.
   const uint32_t sinks = m.tile.first                     ? 0
@@ -240,7 +310,8 @@ INLINE uint32_t measure_tile(const Tkv2Work* work, const Tkv2Job* job, uint32_t 
                                                           : job->array_tokens > 1;
   sync_lanes();
   EACH_LANE(l) {
-    for (uint32_t t = l; t < TKV2_BLOCK; t += LANES) scratch->counted[t] = t >= sinks;
+    for (uint32_t t = l; t < TKV2_BLOCK; t += LANES)
+      scratch->counted[t] = t >= sinks && t < m.tile.tokens;
     if (l >= m.heads) continue;
     const HeadPart part = part_of(&m.tile, l);
     const MeasuredHead head = {row_sizes_of(work, &m.tile, l), part.first_lane, part.lanes};
@@ -248,7 +319,7 @@ INLINE uint32_t measure_tile(const Tkv2Work* work, const Tkv2Job* job, uint32_t 
   }
   float scale = 1;
   NO_UNROLL for (int round = 0;;) {
-    DISPATCH_ACCESS(m.rows, m.rows.access != BY_ELEMENTS, 0, accumulate, &m, scale, out);
+    measure_once(&m, place, scale, out);
     if (drop_zeros(&m, out)) continue;
     // Squares of very small or very large values leave f32's range. The tile is then read again
     // with a scale that brings its peak to 2^0, or down to 2^MAX_EXPONENT. Exponents are

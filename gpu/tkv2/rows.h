@@ -9,16 +9,16 @@
 #include "tkv2/tile.h"
 
 #define GROUP 32
+#define ROWS_AHEAD 8  // A source's row is prefetched so many rows before it is loaded.
+#define MAX_WORD_OFFSET ((int64_t)1 << 33)  // the GPU counts the words of a WordPair in 32 bits
 #define NO_CHANNEL ((int64_t)((uint64_t)1 << 63))  // no offset, since strides may be negative
 
 // How a loop reaches the rows. Loops take this as a constant, and are compiled once for each case.
-// Only the GPU has the last two, which keep rare work out of its usual loop.
 //
 //   BY_ELEMENTS     each channel on its own, for any layout
 //   BY_WORDS        a lane's four 16-bit elements make two aligned 32-bit words, a WordPair
-//   BY_BF16_WORDS   likewise, and they are bf16, not interleaved, and the tile has no zero rows
-//   DIGEST_ONLY     not at all, in a decode-only run of a tile without zero rows
-enum { BY_ELEMENTS, BY_WORDS, BY_BF16_WORDS, DIGEST_ONLY };
+//   BY_BF16_WORDS   likewise, and they are bf16 and not interleaved
+enum { BY_ELEMENTS, BY_WORDS, BY_BF16_WORDS };
 
 typedef struct {
   const Place* place;
@@ -30,9 +30,9 @@ typedef struct {
   uint32_t count;  // how many rows a source has in the group
 } Rows;
 
-// `addresses` has room for GROUP pointers. A source also needs a `queue` of QUEUE_BYTES.
+// `addresses` has room for GROUP pointers.
 INLINE void open_rows(Rows* rows, const Tkv2Work* work, const Tile* tile, const Place* place,
-                      char** addresses, void* queue) {
+                      char** addresses) {
   const Tkv2Job* job = tile->job;
   const int interleaved = rows->interleaved = job->interleaved;
   rows->place = place;
@@ -42,33 +42,39 @@ INLINE void open_rows(Rows* rows, const Tkv2Work* work, const Tile* tile, const 
   EACH_LANE(l) {
     const uint32_t lane = tile->first_lane + l;
     const int64_t head = head_address(place, lane / job->quads) - (char*)place->data;
+    const Pair* pairs = pairs_of(work, job, lane);
     int64_t at[4];
     EACH_CHANNEL(i) {
-      const int32_t channel = l < tile->lanes ? channel_of(pairs_of(work, job, lane), i) : -1;
+      const int32_t channel = l < tile->lanes ? channel_of(pairs, i) : -1;
       rows->at[i][OWNED(l)] = at[i] =
           channel < 0 ? NO_CHANNEL : head + channel * place->channel_stride;
     }
     const int64_t first_high = interleaved ? at[2] : at[1], second = interleaved ? at[1] : at[2];
     first_word[OWNED(l)] = at[0], second_word[OWNED(l)] = second;
     LANE(misfit, l) =
-        l < tile->lanes && (first_high != at[0] + 2 || at[3] != second + 2 || (at[0] | second) & 3);
+        l < tile->lanes &&
+        (first_high != at[0] + 2 || at[3] != second + 2 || (at[0] | second) & 3 ||
+         MAX(at[0], second) >= MAX_WORD_OFFSET || MIN(at[0], second) < -MAX_WORD_OFFSET);
   }
   Uints any_misfit = splat(0);
   EACH_VEC(k) any_misfit |= misfit[k];
   const int aligned = !((place->data | place->outer_stride | place->token_stride) & 3);
   const int in_words = !reduce_max(any_misfit) && aligned && element_bits(place->dtype) == 16;
   rows->access = in_words ? BY_WORDS : BY_ELEMENTS;
-  open_word_pair(&rows->word_pair, first_word, second_word, tile->lanes, queue);
+  open_word_pair(&rows->word_pair, first_word, second_word, tile->lanes);
+}
+
+INLINE int has_bf16_words(const Rows* rows) {
+  return rows->access == BY_WORDS && !rows->interleaved && rows->place->dtype == BFLOAT16;
 }
 
 // Calls `function` with the fastest access that applies. Only the GPU has VECS == 1.
-#define DISPATCH_ACCESS(rows, in_words, has_zeros, function, ...)       \
-  if (VECS == 1 && (in_words) && !(has_zeros) && !(rows).interleaved && \
-      (rows).place->dtype == BFLOAT16)                                  \
-    function(BY_BF16_WORDS, __VA_ARGS__);                               \
-  else if (in_words)                                                    \
-    function(BY_WORDS, __VA_ARGS__);                                    \
-  else                                                                  \
+#define DISPATCH_ACCESS(rows, in_words, is_unusual, function, ...) \
+  if (VECS == 1 && !(is_unusual) && has_bf16_words(&(rows)))       \
+    function(BY_BF16_WORDS, __VA_ARGS__);                          \
+  else if (in_words)                                               \
+    function(BY_WORDS, __VA_ARGS__);                               \
+  else                                                             \
     function(BY_ELEMENTS, __VA_ARGS__)
 
 // Looks up the rows of tokens [t, t + GROUP) of the tile.
@@ -86,10 +92,9 @@ INLINE void find_rows(Rows* rows, const Tkv2Work* work, const Tile* tile, uint32
   sync_lanes();
 }
 
-// Does the same for a source, and starts to prefetch. Its rows must then be loaded in order, from
-// row `index` of the group on, in `direction`, which is 1 or -1.
+// Does the same for a source, all of whose rows can then be loaded.
 INLINE void find_source_rows(Rows* rows, const Tkv2Work* work, const Tile* tile, uint32_t t,
-                             uint32_t index, int direction, int access, uint32_t* faults) {
+                             uint32_t* faults) {
   find_rows(rows, work, tile, t, faults);
   EACH_LANE(l)
     if (!rows->addresses[l]) {
@@ -98,14 +103,41 @@ INLINE void find_source_rows(Rows* rows, const Tkv2Work* work, const Tile* tile,
     }
   sync_lanes();
   rows->count = MIN(tile->tokens - t, GROUP);
-  for (int i = 0; access != BY_ELEMENTS && i < ROWS_AHEAD; i++, index += direction)
-    prefetch_word_pair(&rows->word_pair, rows->addresses, index, index < rows->count);
 }
 
-INLINE void next_word_pair(const Rows* rows, uint32_t index, int direction, Uints words[2][VECS]) {
+// Gives the address of the group's row `at / sizeof(char*)`. A hot loop that counts in bytes takes
+// an instruction less.
+INLINE char* address_at(const Rows* rows, uint32_t at) {
+  return *(char* const*)((const char*)rows->addresses + at);
+}
+
+// Tells whether all of the group's rows are wanted, or none of them.
+INLINE int has_all_or_none(const Rows* rows) {
+  Uints kinds[VECS];
+  EACH_LANE(l) LANE(kinds, l) = rows->addresses[l] ? 1 : 2;
+  EACH_VEC(k) kinds[0] |= kinds[k];
+  return reduce_or(kinds[0]) != 3;
+}
+
+// A row that is on its way from memory. Work that comes between `request_row` and the row's use
+// hides the latency. BY_ELEMENTS has no such head start.
+typedef struct {
+  Uints words[2][VECS];
+} PendingRow;
+
+#define EACH_IN_FLIGHT(r) UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; r++)
+
+// Any row of the group may be requested, also one beyond its `count`. Those after it are to follow
+// in `direction`, which is 1 or -1.
+INLINE void request_row(const Rows* rows, uint32_t index, int direction, int access,
+                        PendingRow* pending) {
+  if (access == BY_ELEMENTS) return;
   const uint32_t later = index + direction * ROWS_AHEAD;
-  prefetch_word_pair(&rows->word_pair, rows->addresses, later, later < rows->count);
-  load_word_pair(&rows->word_pair, rows->addresses, index, words);
+  // Beyond the group, the address is a guess, which is right unless the rows are in pages.
+  const uint64_t guess =
+      (uint64_t)rows->addresses[index] + direction * ROWS_AHEAD * rows->place->token_stride;
+  prefetch_word_pair(&rows->word_pair, later < GROUP ? rows->addresses[later] : (const char*)guess);
+  load_word_pair(&rows->word_pair, rows->addresses[index], pending->words);
 }
 
 // Changes the order of the channels in the words to that in the lane, or back.
@@ -117,11 +149,10 @@ INLINE void next_word_pair(const Rows* rows, uint32_t index, int direction, Uint
       values[2][k] = kept;                            \
     }
 
-INLINE void load_elements(const Rows* rows, uint32_t index, int direction, int access,
+INLINE void load_elements(const Rows* rows, uint32_t index, int access, const PendingRow* pending,
                           Uints elements[4][VECS]) {
   if (access != BY_ELEMENTS) {
-    Uints words[2][VECS];
-    next_word_pair(rows, index, direction, words);
+    const Uints(*words)[VECS] = pending->words;
     EACH_CHANNEL_VEC(i, k)
       elements[i][k] = i & 1 ? words[i / 2][k] >> 16 : words[i / 2][k] & 0xffff;
     DEINTERLEAVE(Uints, rows, elements)
@@ -150,12 +181,11 @@ INLINE void store_elements(const Rows* rows, char* row, int access, Uints elemen
   }
 }
 
-INLINE void load_values(const Rows* rows, uint32_t index, int direction, int access,
+INLINE void load_values(const Rows* rows, uint32_t index, int access, const PendingRow* pending,
                         Floats values[4][VECS]) {
   const uint32_t dtype = rows->place->dtype;
   if (access != BY_ELEMENTS) {
-    Uints words[2][VECS];
-    next_word_pair(rows, index, direction, words);
+    const Uints(*words)[VECS] = pending->words;
     if (access == BY_BF16_WORDS || dtype == BFLOAT16) {
       EACH_CHANNEL_VEC(i, k)
         values[i][k] = as_floats(i & 1 ? words[i / 2][k] & 0xffff0000 : words[i / 2][k] << 16);
@@ -167,7 +197,7 @@ INLINE void load_values(const Rows* rows, uint32_t index, int direction, int acc
     return;
   }
   Uints elements[4][VECS];
-  load_elements(rows, index, direction, BY_ELEMENTS, elements);
+  load_elements(rows, index, BY_ELEMENTS, pending, elements);
   if (dtype == FLOAT32)
     EACH_CHANNEL_VEC(i, k) values[i][k] = as_floats(elements[i][k]);
   else
@@ -201,7 +231,18 @@ INLINE void store_values(const Rows* rows, char* row, int access, Floats values[
   store_elements(rows, row, BY_ELEMENTS, elements);
 }
 
+// Does the same for BY_BF16_WORDS, if the values are known to be within the range.
+INLINE void store_bf16_words(const Rows* rows, char* row, Floats values[4][VECS]) {
+  Uints words[2][VECS];
+  EACH_VEC(k)
+    words[0][k] = pack_bf16s(values[0][k], values[1][k]),
+    words[1][k] = pack_bf16s(values[2][k], values[3][k]);
+  store_word_pair(&rows->word_pair, row, words);
+}
+
 // The RoPE angles of a lane's two pairs at the current token, and how far they move for each token.
+// Initialise them even where there is no RoPE. The GPU's compiler keeps a variable that may be
+// unset in a register from the kernel's start, through all other loops.
 typedef struct {
   Floats cos[2][VECS], sin[2][VECS], step_cos[2][VECS], step_sin[2][VECS];
 } Angles;
@@ -210,14 +251,19 @@ typedef struct {
 // which undoes RoPE, is passed modulo 2^64.
 INLINE void set_angles(Floats cos[2][VECS], Floats sin[2][VECS], const Tkv2Work* work,
                        const Tile* tile, uint64_t multiple) {
-  uint32_t quad = (tile->first_lane + FIRST_OWN_LANE) % tile->job->quads;
+  const uint32_t quads = tile->job->quads;
+  const Pair* pairs = work->pairs + tile->job->pairs;
+  uint32_t quad = (tile->first_lane + FIRST_OWN_LANE) % quads;
+  Uints phases[2][VECS];
   EACH_LANE(l) {
-    UNROLL for (int p = 0; p < 2; p++) {
-      const Rotation rotation =
-          rotation_at(work->pairs[tile->job->pairs + 2 * quad + p].frequency, multiple);
-      LANE(cos[p], l) = rotation.cos, LANE(sin[p], l) = rotation.sin;
-    }
-    quad = quad + 1 < tile->job->quads ? quad + 1 : 0;
+    UNROLL for (int p = 0; p < 2; p++) LANE(phases[p], l) =
+        phase_at(pairs[2 * quad + p].frequency, multiple);
+    quad = quad + 1 < quads ? quad + 1 : 0;
+  }
+  // On its own, this loop is one that a C compiler makes vectors of.
+  UNROLL for (int p = 0; p < 2; p++) EACH_LANE(l) {
+    const Rotation rotation = rotation_by(LANE(phases[p], l));
+    LANE(cos[p], l) = rotation.cos, LANE(sin[p], l) = rotation.sin;
   }
 }
 

@@ -49,21 +49,36 @@ INLINE int channel_exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) 
   return channel_of(pairs_of(work, job, c / 4), c % 4) >= 0;
 }
 
+#define BLOCKS_AT_ONCE (2 * ROWS_IN_FLIGHT)
+
 // Merges the moments of channel `i` of lane `l` over all blocks, by Chan's formula for variances.
 // The correlation is 1 - mean(change^2) / (2 * variance). With a single token there is no
 // deviation, and the value's magnitude stands in for it.
-INLINE Tkv2Channel merge_moments(const Tkv2Moments* tile, uint32_t blocks, uint32_t strips,
+INLINE Tkv2Channel merge_moments(const Tkv2Moments* tiles, uint32_t blocks, uint32_t strips,
                                  uint32_t i, uint32_t l) {
   double rows = 0, mean = 0, squares = 0, changes = 0;
-  PARTLY_UNROLL for (uint32_t block = 0; block < blocks; block++, tile += strips) {
-    const double unscale = (double)(1 / tile->scale) * (1 / tile->scale),
-                 gap = tile->mean[i][l] - mean;
-    const double share = tile->rows / MAX(rows + tile->rows, 1);
-    squares += MAX(tile->squares[i][l], 0) * unscale + gap * gap * rows * share;
-    // The gap between the means stands in for the jump from one tile to the next.
-    changes += tile->changes[i][l] * unscale + (rows && tile->rows ? gap * gap : 0);
-    mean += gap * share;
-    rows += tile->rows;
+  NO_UNROLL for (uint32_t first = 0; first < blocks; first += BLOCKS_AT_ONCE) {
+    struct {
+      float mean, squares, changes, scale;
+      uint32_t rows;
+    } loaded[BLOCKS_AT_ONCE];  // all at once, so that the loads overlap
+    UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
+      const Tkv2Moments* tile = tiles + (uint64_t)MIN(first + b, blocks - 1) * strips;
+      loaded[b].mean = tile->mean[i][l], loaded[b].squares = tile->squares[i][l];
+      loaded[b].changes = tile->changes[i][l], loaded[b].scale = tile->scale;
+      loaded[b].rows = tile->rows;
+    }
+    UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
+      if (first + b >= blocks) break;
+      const double unscale = (double)(1 / loaded[b].scale) * (1 / loaded[b].scale),
+                   gap = loaded[b].mean - mean;
+      const double share = loaded[b].rows / MAX(rows + loaded[b].rows, 1);
+      squares += MAX(loaded[b].squares, 0) * unscale + gap * gap * rows * share;
+      // The gap between the means stands in for the jump from one tile to the next.
+      changes += loaded[b].changes * unscale + (rows && loaded[b].rows ? gap * gap : 0);
+      mean += gap * share;
+      rows += loaded[b].rows;
+    }
   }
   Tkv2Channel channel = {0, (float)fabs(mean), 0};
   if (rows > 1) channel.mean = (float)mean, channel.deviation = (float)sqrt(squares / rows);
@@ -202,7 +217,7 @@ INLINE ChannelModel choose_exact(Tkv2Channel channel, uint32_t dtype, int lossle
   if (!lossless) return model;
   const float mantissa = float_of((rms & 0x7fffff) | 0x3f800000);
   model.cls = rms >= F32_INFINITY || (deviation && model.mean == -bias) ? TKV2_TABLES - 1
-              : !deviation ? 0
+              : !deviation                                              ? 0
                            : 1 + 3 * NEAREST_RATIO(mean, deviation) + THIRD_OF_OCTAVE(mantissa);
   return model;
 }
@@ -255,7 +270,7 @@ INLINE void fit_fields(const Tkv2Work* work, const Tkv2Channel* channels, uint32
 // as a whole is no sink, so the limit goes by the head's own RMS where that is under the spread.
 INLINE float small_limit_of(const Tkv2Job* job, const Tkv2Channel* head, float spread) {
   double squares = 0;
-  PARTLY_UNROLL for (uint32_t c = 0; c < 4 * job->quads; c++) {
+  WIDELY_UNROLL for (uint32_t c = 0; c < 4 * job->quads; c++) {
     squares += (double)head[c].mean * head[c].mean + (double)head[c].deviation * head[c].deviation;
   }
   const float limit = TKV2_SMALL_PERCENT / 100.0f * MIN(spread, (float)sqrt(squares / job->dim));

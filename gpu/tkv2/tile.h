@@ -31,6 +31,7 @@
 // By convention, `i` is a channel of a lane, `k` is a vector, and `l` is a lane. The last two loops
 // are for rare or scalar code, which is not worth unrolling on the CPU.
 #define EACH_CHANNEL(i) UNROLL for (int i = 0; i < 4; i++)
+#define EACH_CHANNEL_BACKWARDS(i) UNROLL for (int i = 3; i >= 0; i--)
 #define EACH_VEC(k) UNROLL for (int k = 0; k < VECS; k++)
 #define EACH_CHANNEL_VEC(i, k) \
   EACH_CHANNEL(i)              \
@@ -122,6 +123,10 @@ INLINE uint32_t table_bytes_of(uint32_t lanes, uint32_t mean_bytes) {
   return padded(sizeof(Tkv2Table) + 4 * lanes * (mean_bytes + 1));
 }
 
+// The size of one frequency table, in the units of its offset in the family.
+#define DECODING_TABLE (TKV2_CELLS * OFFSETS_PER_CELL)
+#define ENCODING_TABLE (TKV2_ENTRIES * OFFSETS_PER_ENTRY)
+
 typedef struct {
   Uints table[4][VECS];  // where each channel's frequency table starts in the family
   Uints shift[4][VECS];  // how many raw bits follow each channel's symbol
@@ -141,7 +146,7 @@ typedef struct {
 } Model;
 
 // Reads the tile's part of the table piece, which is not trusted. Gives 0 if it is not valid.
-// `table_size` is the number of entries in one frequency table of the family.
+// `table_size` is DECODING_TABLE or ENCODING_TABLE.
 INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile, uint32_t table_size) {
   const Tkv2Job* job = tile->job;
   const Tkv2Table header = *(const Tkv2Table*)(work->bytes + job->table);
@@ -156,20 +161,21 @@ INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile, uint
       (quantised ? bits_of(header.step) - 1 >= F32_INFINITY - 1 : header.extra > mantissa))
     return 0;
   model->sinks = quantised && !tile->first ? header.extra : 0;
-  model->dropped = header.extra, model->table_size = table_size * OFFSETS_PER_ENTRY;
+  model->dropped = header.extra, model->table_size = table_size;
   const uint8_t* means = work->bytes + job->table + sizeof(Tkv2Table);
   const uint8_t* bytes = means + 4 * lanes * width;
   const uint32_t bias = (1u << (element_bits(job->dtype) - mantissa - 2)) - 1;
   const float fraction = float_of((127 - (header.means >> 4)) << 23);
   EACH_LANE(l) {
     const uint32_t lane = tile->first_lane + (l < tile->lanes ? l : 0);
+    const Pair* pairs = pairs_of(work, job, lane);
     uint32_t classes[4], narrowest = TKV2_CLASSES, present = 0;
     EACH_CHANNEL_SELDOM(i) {
       const uint32_t c = 4 * lane + i, code = bytes[c] & MAX_CLASS_CODE;
       const int32_t mean = width == 1   ? ((const int8_t*)means)[c]
                            : width == 2 ? ((const int16_t*)means)[c]
                                         : ((const int32_t*)means)[c];
-      const uint32_t here = l < tile->lanes && channel_of(pairs_of(work, job, lane), i) >= 0;
+      const uint32_t here = l < tile->lanes && channel_of(pairs, i) >= 0;
       present |= here << i;
       classes[i] = here && code ? header.class_offset + code : 0;
       narrowest = MIN(narrowest, classes[i]);
@@ -222,7 +228,11 @@ INLINE Uints where_present(const Model* model, int i, int k, uint32_t count) {
                splat(count));
 }
 
-// Gives a quantised channel's shift. Few tiles have any, so all four share one register.
-INLINE Uints shift_of(const Model* model, int i, int k) {
-  return model->base_shifts[k] >> 8 * i & where_present(model, i, k, 255);
+// Gives the quantised channels' shifts at the current token, which are 0 in a zero row. Few tiles
+// have any, so they are unpacked here each time: held ready, they would crowd the loop's registers.
+INLINE void current_shifts(const Model* model, Uints shifts[4][VECS]) {
+  EACH_VEC(k) {
+    const Uints packed = keep_in_register(model->base_shifts[k] & where_present(model, 0, k, ~0u));
+    EACH_CHANNEL(i) shifts[i][k] = packed >> 8 * i & 255;
+  }
 }

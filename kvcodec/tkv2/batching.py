@@ -11,22 +11,49 @@ import numpy as np
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers
 from kvcodec.runtime.cuda import WARP_THREADS, Gpu, Grid
+from kvcodec.runtime.native import lib
 from kvcodec.runtime.threads import Job
 
 MIN_WORKING_BYTES = 32 << 20
 # A batch's coded tiles, together with the pieces made of them, take this share of the raw cache.
 _WORKING_SHARE = 0.21
-_WARP_SHARED_BYTES = 1024 + WARP_THREADS * 8  # a ring of rANS words, and row addresses
+# A warp reads its rANS words through two windows (gpu/common/words.cuh). Larger ones are faster.
+_MIN_WINDOW_BYTES, _MAX_WINDOW_BYTES = 512, 1024
+_WRITER_BYTES = 768  # in which an encoding warp gathers its words
+_ADDRESS_BYTES = 8 * WARP_THREADS  # A warp holds a row's address for each of its threads.
+_STATIC_SHARED_BYTES = 16  # of a thread block, for its count of tiles
 _STATISTICS_BYTES = 6 << 10  # about what measuring and tabulating keep for each tile
 _MIN_WARPS, _MAX_WARPS = 8, 32  # of a thread block; several load its tables sooner than one
 
 
-def decoding_grid(tiles: int, table_bytes: int, gpu: Gpu) -> Grid:
+def _fitting_warps(table_bytes: int, warp_bytes: int, gpu: Gpu) -> int:
+    return (gpu.shared_per_block - _STATIC_SHARED_BYTES - table_bytes) // warp_bytes
+
+
+def _tile_grid(tiles: int, table_bytes: int, warp_bytes: int, gpu: Gpu) -> Grid:
     """Gives each processor a thread block, with a warp for each tile while shared memory lasts."""
     blocks = min(tiles, gpu.processors)
-    max_warps = min((gpu.shared_per_block - table_bytes) // _WARP_SHARED_BYTES, _MAX_WARPS)
-    warps = min(max(ceil_div(tiles, blocks), _MIN_WARPS), max_warps)
-    return Grid(blocks, WARP_THREADS * warps, shared=table_bytes + warps * _WARP_SHARED_BYTES)
+    max_warps = min(_fitting_warps(table_bytes, warp_bytes, gpu), _MAX_WARPS)
+    warps = min(max(ceil_div(tiles, max(blocks, 1)), _MIN_WARPS), max_warps)
+    return Grid(blocks, WARP_THREADS * warps, shared=table_bytes + warps * warp_bytes)
+
+
+def window_bytes(table_bytes: int, gpu: Gpu) -> int:
+    """Returns the larger size of window if that costs no warps."""
+    warps = _fitting_warps(table_bytes, 2 * _MAX_WINDOW_BYTES + _ADDRESS_BYTES, gpu)
+    return _MAX_WINDOW_BYTES if warps >= _MAX_WARPS else _MIN_WINDOW_BYTES
+
+
+def decoding_grid(tiles: int, table_bytes: int, gpu: Gpu, window: int = _MIN_WINDOW_BYTES) -> Grid:
+    return _tile_grid(tiles, table_bytes, 2 * window + _ADDRESS_BYTES, gpu)
+
+
+def measuring_grid(tiles: int, gpu: Gpu) -> Grid:
+    return _tile_grid(tiles, 0, lib.TKV2_MEASURE_BYTES, gpu)
+
+
+def encoding_grid(tiles: int, table_bytes: int, gpu: Gpu) -> Grid:
+    return _tile_grid(tiles, table_bytes, _WRITER_BYTES + _ADDRESS_BYTES, gpu)
 
 
 def encoding_batches(first_tiles: Integers, first_job: int, room: int, raw_size: int) -> list[Job]:

@@ -44,8 +44,7 @@ class CudaChunkEncoding(CudaStages):
             self._encode(batches[0])
             for batch, following in zip(batches, [*batches[1:], None], strict=True):
                 jobs = len(batch) * self._jobs_each
-                self._start("pack", 0, jobs)
-                index = gpu.fetch(buffers["index"][: 4 * jobs])  # two u64 for each piece
+                index = self._pack(0, jobs, buffers["index"])
                 status, summaries = self._fetch_summaries()
                 if following:  # it runs while this batch is copied out
                     self._encode(following)

@@ -16,7 +16,7 @@ from kvcodec.runtime.device import on_device
 from kvcodec.runtime.native import new_struct
 from kvcodec.runtime.threads import Progress, made_once
 from kvcodec.tkv2 import family
-from kvcodec.tkv2.batching import decoding_grid
+from kvcodec.tkv2.batching import decoding_grid, window_bytes
 from kvcodec.tkv2.decoding import checked_offsets, decoding_jobs
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @made_once
 def family_on(device: str, lossless: bool) -> "torch.Tensor":
-    return on_device(device, family.decoding_table(lossless))
+    return on_device(device, family.cuda_decoding_table(lossless))
 
 
 class CudaTileDecoder(CudaDecoder):
@@ -45,7 +45,10 @@ class CudaTileDecoder(CudaDecoder):
             "family": family_on(self.device, self._lossless).data_ptr(),
             "setting": {"lossless": self._lossless},
         }
-        self._kernel = cuda.kernel(self.device, "tkv2/decode.cu", "tkv2_decode", self.defines)
+        self._table_bytes = family.decoding_table(self._lossless).nbytes
+        self._window = window_bytes(self._table_bytes, cuda.gpu(self.device))
+        defines = (*self.defines, f"WINDOW_BYTES={self._window}")
+        self._kernel = cuda.kernel(self.device, "tkv2/decode.cu", "tkv2_decode", defines)
         self._pieces.settle(selection)
 
     def run(self, destination: Destination, progress: Progress | None = None) -> None:
@@ -59,7 +62,7 @@ class CudaTileDecoder(CudaDecoder):
 
     def _launches(self, destination: Destination) -> Iterator[int]:
         stream = self.enter_stream() if self._reusable else self.stream.cuda_stream
-        gpu, table_bytes = cuda.gpu(self.device), family.decoding_table(self._lossless).nbytes
+        gpu = cuda.gpu(self.device)
         places, slots, decode_only = destination
         work = self._work | {"slots": slot_map(slots), "decode_only": decode_only}
         uploads = zip(self._pieces.arrivals(), self._pieces.uploads, strict=True)
@@ -76,6 +79,6 @@ class CudaTileDecoder(CudaDecoder):
                 end_tile=end_tile,
                 status=self.status_address,
             )
-            grid = decoding_grid(end_tile - first_tile, table_bytes, gpu)
+            grid = decoding_grid(end_tile - first_tile, self._table_bytes, gpu, self._window)
             self.launch_for(places, self._kernel, grid, stream, launch)
             yield end_job

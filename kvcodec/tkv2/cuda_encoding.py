@@ -4,6 +4,7 @@ There are four kernels. `measure` and `tabulate` run over the whole cache. `enco
 in batches, which bounds the memory and lets one batch be copied out while the next is coded.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,11 +18,18 @@ from kvcodec.container import Run
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arrays import Bytes, Records
-from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceBytes, DeviceWork, Download, on_device
+from kvcodec.runtime.device import (
+    CHECKSUM_THREADS,
+    DeviceBytes,
+    DeviceWork,
+    Download,
+    on_device,
+    pinned,
+)
 from kvcodec.runtime.native import fill, new_struct
 from kvcodec.runtime.threads import Job, made_once
 from kvcodec.tkv2 import family
-from kvcodec.tkv2.batching import encoding_batches
+from kvcodec.tkv2.batching import encoding_batches, encoding_grid, measuring_grid
 from kvcodec.tkv2.encoding import SUMMARY, Encoding, EncodingWork, Mode, likely_room, setting_fields
 from kvcodec.tkv2.jobs import TILE_VALUES
 
@@ -29,14 +37,13 @@ if TYPE_CHECKING:
     import torch
 
 _STAGES = ("measure", "tabulate", "encode", "pack")
-_THREADS, _BLOCKS_PER_PROCESSOR = 256, 4  # as in the kernels' launch bounds
 _TABULATE_THREADS = 1024
 _MAX_ROOM = 32 * TILE_VALUES  # several times what any tile takes that stays as it was measured
 
 
 @made_once
 def _constants_on(device: str, lossless: bool) -> "dict[str, torch.Tensor]":
-    tables = {"family": family.encoding_table(lossless), "class_bounds": family.class_bounds()}
+    tables = {"family": family.cuda_encoding_table(lossless), "class_bounds": family.class_bounds()}
     return {name: on_device(device, table) for name, table in tables.items()}
 
 
@@ -64,9 +71,12 @@ class CudaStages(EncodingWork):
         first_tiles = self.jobs.first_tiles
         tiles = max(int(first_tiles[end] - first_tiles[first]) for first, end in batches)
         jobs = max(end - first for first, end in batches)
-        sizes = {"scratch": tiles * room, "tile_bytes": 4 * tiles, "index": 16 * jobs}
+        sizes = {"scratch": tiles * room, "tile_bytes": 4 * tiles}
         sizes["packed"] = tiles * (room + PIECE_ALIGNMENT) + self.buffer_sizes["bytes"]
         buffers = {name: self._gpu.temporary(size) for name, size in sizes.items()}
+        # `pack` writes each piece's size and checksum straight to the host. A copy between the
+        # kernels would leave the GPU idle. So its work must be awaited before this is dropped.
+        buffers["index"] = pinned(2 * jobs, sys.modules["torch"].int64)
         fill(self._launch, room=room, **{name: each.data_ptr() for name, each in buffers.items()})
         return buffers
 
@@ -77,11 +87,19 @@ class CudaStages(EncodingWork):
         if stage == "pack":  # it reads no rows, and so takes no places
             kernel.launch(cuda.Grid(end_job - first_job, CHECKSUM_THREADS), stream, launch)
             return
-        max_blocks = _BLOCKS_PER_PROCESSOR * cuda.gpu(self._gpu.device).processors
-        grid = cuda.Grid(min(end_tile - first_tile, max_blocks), _THREADS)
-        if stage == "tabulate":
+        tiles, card = end_tile - first_tile, cuda.gpu(self._gpu.device)
+        if stage == "measure":
+            grid = measuring_grid(tiles, card)
+        elif stage == "tabulate":
             grid = cuda.Grid(end_job - first_job, _TABULATE_THREADS)
+        else:
+            grid = encoding_grid(tiles, self._buffers["family"].nbytes, card)
         self._gpu.launch_for(self.places, kernel, grid, stream, launch)
+
+    def _pack(self, first_job: int, end_job: int, index: "torch.Tensor") -> Download:
+        """Queues the last stage. Its result has a size and a checksum for each piece."""
+        self._start("pack", first_job, end_job)
+        return Download(index[: 2 * (end_job - first_job)], self._gpu.stream.record_event())
 
     def _fetch_summaries(self) -> list[Download]:
         return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
@@ -128,17 +146,19 @@ class CudaEncoding(CudaStages, Encoding):
         raw_size = sum(source.layout.nbytes for source in self.sources)
         batches = encoding_batches(first_tiles, first_job, room, raw_size)
         buffers = self._batch_buffers(batches, room)
-        self._start("encode", *batches[0])
-        summaries = self._fetch_summaries()
-        for (first, end), following in zip(batches, [*batches[1:], None], strict=True):
-            self._start("pack", first, end)
-            index = gpu.fetch(buffers["index"][: 4 * (end - first)])  # two u64 for each piece
-            if following:  # it runs while this batch is copied out
-                self._start("encode", *following)
-            if not first:  # they are looked at only now, so that the GPU has not been kept waiting
-                self._summaries(*summaries)
-            piece_sizes, checksums = index.result().view(np.uint64).reshape(-1, 2).T
-            if not self.checked_sizes(piece_sizes).all():
-                return
-            data = DeviceBytes(buffers["packed"], int(piece_sizes.sum()), gpu.stream)
-            yield Run(data, piece_sizes.tolist(), checksums.tolist())
+        try:
+            self._start("encode", *batches[0])
+            summaries = self._fetch_summaries()
+            for (first, end), following in zip(batches, [*batches[1:], None], strict=True):
+                index = self._pack(first, end, buffers["index"])
+                if following:  # it runs while this batch is copied out
+                    self._start("encode", *following)
+                if not first:  # they are looked at only now, so that the GPU has not had to wait
+                    self._summaries(*summaries)
+                piece_sizes, checksums = index.result().view(np.uint64).reshape(-1, 2).T
+                if not self.checked_sizes(piece_sizes).all():
+                    return
+                data = DeviceBytes(buffers["packed"], int(piece_sizes.sum()), gpu.stream)
+                yield Run(data, piece_sizes.tolist(), checksums.tolist())
+        finally:
+            gpu.stream.synchronize()

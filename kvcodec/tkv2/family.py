@@ -9,6 +9,7 @@ from kvcodec.runtime.threads import made_once
 
 CELLS: int = lib.TKV2_CELLS  # what a table's frequencies add up to
 TABLES: int = lib.TKV2_TABLES
+MAX_SYMBOL: int = lib.TKV2_MAX_SYMBOL
 ESCAPE = -128
 SYMBOLS = range(-127, 128)
 
@@ -70,7 +71,7 @@ def frequencies(lossless: bool) -> list[dict[int, int]]:
 def decoding_table(lossless: bool) -> Words:
     """Returns `[table][cell]`: a symbol, the cell's offset among its cells, and its frequency.
 
-    gpu/tkv2/decode.h reads it. A last table codes symbol 0 in no bits at all.
+    native/words.h reads it. A last table codes symbol 0 in no bits at all.
     """
     rows = []
     for counts in [{ESCAPE: 1} | table for table in frequencies(lossless)] + [{0: CELLS}]:
@@ -81,18 +82,39 @@ def decoding_table(lossless: bool) -> Words:
 
 
 @made_once
-def encoding_table(lossless: bool) -> Words:
-    """Returns `[table][symbol + 127]`: a frequency, and the cumulative frequency before it.
+def cuda_decoding_table(lossless: bool) -> Words:
+    """Returns the same cells as a GPU takes them, which gpu/common/family.cuh describes."""
+    cells = decoding_table(lossless).astype(np.int64)
+    frequency, offset = cells & 0xFFF, cells >> 12 & 0xFFF
+    # Byte 1 ends in the frequency's top bits. Each 8 added to it takes 1 off its value modulo 9.
+    byte_1 = (frequency >> 8) + 8 * (((frequency >> 8) - offset) % 9)
+    byte_2 = (offset - byte_1) // 9 % 256
+    return (cells & 0xFF0000FF | byte_2 << 16 | byte_1 << 8).astype(np.uint32)
 
-    The reciprocal ceil(2^42 / f) of each frequency f follows, with which gpu/tkv2/encode.h divides.
+
+@made_once
+def encoding_table(lossless: bool) -> Words:
+    """Returns `[table][symbol + MAX_SYMBOL]`: a frequency, and the cumulative frequency before it.
+
+    Symbols without cells, and the last place, have the escape's entry.
     """
-    entries = np.full((TABLES + 1, 256), 1 << 16)
+    entries = np.full((TABLES + 1, lib.TKV2_ENTRIES), 1 << 16)
     for row, counts in zip(entries, frequencies(lossless), strict=False):
         sizes = np.array(list(counts.values()))
-        row[np.array(list(counts)) + 127] = sizes << 16 | 1 + sizes.cumsum() - sizes
-    entries[TABLES, 127] = CELLS << 16
-    reciprocals = ceil_div(np.full(CELLS + 2, 2**42), np.arange(CELLS + 2).clip(1))
-    return np.concatenate([entries.reshape(-1).astype(np.uint32), reciprocals.view(np.uint32)])
+        row[np.array(list(counts)) + MAX_SYMBOL] = sizes << 16 | 1 + sizes.cumsum() - sizes
+    entries[TABLES, MAX_SYMBOL] = CELLS << 16
+    return entries.reshape(-1).astype(np.uint32)
+
+
+@made_once
+def cuda_encoding_table(lossless: bool) -> Words:
+    """Returns the same entries as a GPU takes them, each an `Entry` of gpu/common/family.cuh."""
+    entries = encoding_table(lossless).astype(np.int64)
+    frequency, cumulative = entries >> 16, entries & 0xFFFF
+    reciprocal = ceil_div(np.full_like(frequency, 2**42), frequency)
+    is_escape = (frequency == 1) & (cumulative == 0)
+    fields = (CELLS - frequency) << 22 | is_escape << 21 | cumulative << 11 | reciprocal >> 32
+    return np.stack([reciprocal % 2**32, fields], 1).astype(np.uint32)
 
 
 @made_once
