@@ -15,6 +15,7 @@ INTERFACE = [
     "native/api.h",
     "native/launch.h",
     "native/lease.h",
+    "native/transfers.h",
 ]
 
 builder = FFI()
@@ -22,7 +23,7 @@ for header in INTERFACE:
     builder.cdef(re.sub(r"(?m)^#.*$", "", Path(header).read_text()))
 builder.set_source(
     "kvcodec._c",
-    '#include "api.h"\n#include "launch.h"\n#include "lease.h"',
+    '#include "api.h"\n#include "launch.h"\n#include "lease.h"\n#include "transfers.h"',
     sources=sorted(map(str, Path("native").glob("*.c"))),
     depends=sorted(str(path) for folder in ("gpu", "native") for path in Path(folder).rglob("*.h")),
     include_dirs=["native", "gpu"],

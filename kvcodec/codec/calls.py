@@ -1,6 +1,5 @@
 """The public calls. docs/architecture.md follows one of them through the files."""
 
-import io
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Unpack
 
@@ -12,7 +11,6 @@ from kvcodec.codec.parts import parts_of
 from kvcodec.codec.planning import Plan
 from kvcodec.coding.destinations import Layers, new_tensors
 from kvcodec.coding.options import DEFAULT_GPU_BYTES, CodingOptions, DecodingOptions
-from kvcodec.coding.outputs import BufferOutput, FileOutput
 from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
 from kvcodec.container.selection import Compressed, Selection, TokenRange
 from kvcodec.errors import KVCodecError, whole_number
@@ -67,9 +65,7 @@ def compress(
     """
     # The keywords are spelt out above for `help`, and are passed on by their names.
     keywords = {name: value for name, value in locals().items() if name in Options.__annotations__}
-    out = io.BytesIO()
-    Compression(cache, options, **keywords).write(FileOutput(out))
-    return out.getvalue()
+    return Compression(cache, options, **keywords).to_bytes()
 
 
 def compress_into(
@@ -79,7 +75,7 @@ def compress_into(
 
     The buffer may be a uint8 tensor on a GPU. The options are those of `compress`.
     """
-    return Compression(cache, options, **keywords).write(BufferOutput(out))
+    return Compression(cache, options, **keywords).write_into(out)
 
 
 def max_size(
@@ -166,8 +162,9 @@ def decompress_into(
     """Decodes into the caller's tensors, on their device. See `plan` and `Plan.run`.
 
     Args:
-        gpu_bytes: about the most GPU memory for the matrices of `mix` or of a profile. With less,
-            fewer tokens are decoded at a time.
+        gpu_bytes: about the most GPU memory for the matrices of `mix` or of a profile, and for
+            bytes that wait for their checksums. With less, fewer tokens are decoded at a time, and
+            the host checks more.
         states, exact_rows: a tensor for each of the cache's, of its shape and type. The latter
             hold just the selected tokens' rows.
     """

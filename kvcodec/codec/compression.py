@@ -12,6 +12,7 @@ from kvcodec.cache import KVCache
 from kvcodec.codec.coders import coder_for_writing
 from kvcodec.codec.exact import exact_runs
 from kvcodec.coding.options import CodingKeywords, CodingOptions
+from kvcodec.coding.outputs import BufferOutput, BytesOutput
 from kvcodec.coding.protocols import Encoder
 from kvcodec.coding.rate import TooFine, finest_within
 from kvcodec.coding.sources import sources_of
@@ -19,8 +20,8 @@ from kvcodec.container import Header, Run
 from kvcodec.container.header import ALIGNMENT
 from kvcodec.container.origin import Origin
 from kvcodec.container.writer import Output
-from kvcodec.runtime.arrays import HostBytes, SlotMap
-from kvcodec.runtime.threads import Progress
+from kvcodec.runtime.arrays import Buffer, HostBytes, SlotMap
+from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.tkv2 import coder as tkv2
 
 
@@ -63,6 +64,23 @@ class Compression:
 
     def write(self, out: Output) -> int:
         return container.write(out, *self.coding())
+
+    def write_into(self, buffer: Buffer) -> int:
+        return self.write(BufferOutput(buffer, thread_count(self._options.threads)))
+
+    def to_bytes(self) -> bytes:
+        header, runs = self.coding()
+        out = BytesOutput(thread_count(self._options.threads))
+
+        def extrapolated() -> Iterator[Run]:
+            size = pieces = 0
+            for run in runs:
+                size, pieces = size + sum(run.sizes), pieces + len(run.sizes)
+                out.expected = size * header.piece_count // max(pieces, 1)
+                yield run
+
+        container.write(out, header, extrapolated())
+        return out.result()
 
     def write_framed(self, out: Output, origin: Origin, frame: HostBytes) -> None:
         """Writes the cache, and behind it the rest of the file that it came from."""

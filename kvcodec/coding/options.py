@@ -96,7 +96,8 @@ class DecodingOptions(NamedTuple):
         verify: whether the needed pieces' checksums are checked.
         reusable: whether the decoder takes its own copy of the bytes, and may run many times.
             Otherwise it runs once, and needs the caller's bytes until that run has been checked.
-        gpu_bytes: about the most GPU memory that decoding mixed tokens takes.
+        gpu_bytes: about the most GPU memory for the matrices that decode mixed tokens, and for
+            bytes that wait for their checksums.
     """
 
     device: str

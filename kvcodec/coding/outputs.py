@@ -1,5 +1,6 @@
-"""Where a container is written: a file, or the caller's buffer on the host or on a GPU."""
+"""Where a container is written: a file, new bytes, or the caller's buffer on any device."""
 
+import io
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -8,11 +9,13 @@ from kvcodec.container.writer import Payload
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Buffer, address_of, as_bytes, flat_bytes, is_tensor
 from kvcodec.runtime.device import DeviceBytes, pinned
+from kvcodec.runtime.mappings import prefer_huge_pages
 
 if TYPE_CHECKING:
     from torch.cuda import Stream
 
 _STAGING_BYTES = 16 << 20  # of pinned memory, through which a GPU's bytes reach a file
+_HEADROOM = 1.5  # New bytes get so many times the room that they seem to need.
 
 
 class FileOutput:
@@ -36,9 +39,46 @@ class FileOutput:
         self._file.flush()
 
 
+class BytesOutput:
+    """Fills a new `bytes` object in place. Room that is never written takes no memory.
+
+    Attributes:
+        expected: about the size of the whole, as far as that is known. It saves a copy.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self.expected = threads, 0
+        self._file, self._size = io.BytesIO(), 0
+
+    def write(self, offset: int, data: Payload) -> None:
+        end = offset + (data.size if isinstance(data, DeviceBytes) else len(data))
+        if end > self._file.seek(0, io.SEEK_END):
+            self._grow(int(_HEADROOM * max(end, self.expected)))
+        if isinstance(data, DeviceBytes):
+            with self._file.getbuffer() as view:
+                address = address_of(as_bytes(view)) + offset
+                data.copy_to(address, 0, data.size, self._threads).synchronize()
+        else:
+            FileOutput(self._file).write(offset, data)
+        self._size = max(self._size, end)
+
+    def finish(self) -> None:
+        self._file.truncate(self._size)
+
+    def result(self) -> bytes:
+        return self._file.getvalue()
+
+    def _grow(self, room: int) -> None:
+        # A BytesIO takes over bytes that nobody else holds, and hands them back without a copy.
+        smaller, self._file = self._file, io.BytesIO(bytes(room))
+        with self._file.getbuffer() as view, smaller.getbuffer() as written:
+            prefer_huge_pages(address_of(as_bytes(view)), room)
+            view[: self._size] = written[: self._size]
+
+
 class BufferOutput:
-    def __init__(self, buffer: Buffer) -> None:
-        self._buffer = flat_bytes(buffer, writable=True)
+    def __init__(self, buffer: Buffer, threads: int = 1) -> None:
+        self._buffer, self._threads = flat_bytes(buffer, writable=True), threads
         self._copying: set[Stream] = set()
         if is_tensor(self._buffer):  # it is on a GPU, where queued work may still be reading it
             import torch
@@ -54,7 +94,7 @@ class BufferOutput:
         if is_tensor(self._buffer):
             self._is_free.synchronize()
         if isinstance(data, DeviceBytes):
-            copying = data.copy_to(address_of(self._buffer) + offset, 0, size)
+            copying = data.copy_to(address_of(self._buffer) + offset, 0, size, self._threads)
             data.stream.wait_stream(copying)
             self._copying.add(copying)
         elif is_tensor(self._buffer):

@@ -1,24 +1,28 @@
 """Brings the pieces that a decoder needs to its device, and has their checksums checked."""
 
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvcodec.coding.checksums import checksums_in_transit, checksums_on_gpu
 from kvcodec.coding.options import DecodingOptions
-from kvcodec.coding.uploads import Upload, copies_of, is_one_upload
+from kvcodec.coding.uploads import Upload, buffers_for, copies_of, held_bytes, is_one_upload
 from kvcodec.container.pieces import NeededPieces, StoredRun, require_checksums, verify_pieces
 from kvcodec.container.selection import Selection
-from kvcodec.runtime import cuda
+from kvcodec.errors import KVCodecError
+from kvcodec.runtime import cuda, staging
+from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Bytes, Integers, Records
-from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceWork, copy_stream, on_device
+from kvcodec.runtime.device import DeviceWork, copy_stream
 
 if TYPE_CHECKING:
     import torch
 
 PIECE_ALIGNMENT = 8
-UPLOAD_BUFFERS = 3  # one is being decoded, one is being filled, and one keeps the bus busy
+_WIDEST_LOAD = 16  # A decoder may read all of the aligned 16 bytes around one that it needs.
 
 
 class HostPieces:
@@ -65,7 +69,8 @@ class PieceUploads:
     """Copies the pieces to a GPU, where they lie back to back.
 
     A reusable decoder keeps them all there. Otherwise large bytes pass through a ring of buffers,
-    in parts, so that each upload overlaps the decoding of the one before it.
+    in parts, so that each upload overlaps the decoding of the one before it. If their checksums are
+    to be checked, the ring holds as many as it may, and mostly all.
     The first copy starts at once. Upload the decoder's tables next, and then call `settle`.
 
     Args:
@@ -89,72 +94,107 @@ class PieceUploads:
         self._sources = [selection.containers[run.chunk].address(run.first) for run in needed.runs]
         self._run_offsets = offsets[needed.run_starts].tolist()
         size, raw_size = self._run_offsets[-1], selection.result(None).nbytes
-        if is_one_upload(size, raw_size, verify=options.verify, reusable=options.reusable):
-            self.uploads = [Upload(0, jobs, start=0, end=size)]
-        else:
-            self.uploads = cut()
-        self._is_whole = len(self.uploads) == 1
-        if options.verify and not self._is_whole:
-            verify_pieces(selection, needed, options.threads)
-        room = max(upload.end - upload.start for upload in self.uploads)
-        self._ring = [gpu.allocate(room).data_ptr() for _ in self.uploads[:UPLOAD_BUFFERS]]
-        self.gpu_bytes = room * len(self._ring)
-        self._arrived: list[torch.cuda.Event] = []  # one for each upload on the copy stream
-        if self._is_whole:
-            self._copy(0, gpu.stream.cuda_stream)
-        else:
+        is_small = is_one_upload(size, reusable=options.reusable)
+        self.uploads = [Upload(0, jobs, start=0, end=size)] if is_small else cut()
+        try:
+            self._allocate(held_bytes(raw_size, options.gpu_bytes) if options.verify else 0)
+        except KVCodecError:  # The GPU is short of memory, so the host checks more.
+            self._allocate(0)
+        self._arrived: list[torch.cuda.Event] = []  # one for each of several uploads
+        self._copy(self._transfers(0), gpu.stream)
+        if len(self.uploads) > 1:
+            # The others are not sent yet, or the small tables would queue up behind them.
             self._copying = copy_stream(gpu.device, "upload")
-            self._copying.wait_stream(gpu.stream)
+            self._arrived.append(gpu.stream.record_event())
+            self._copying.wait_event(self._arrived[0])
             gpu.lend_to(self._copying)
-            self._send(0)  # the others wait, or the small tables would queue up behind them
 
     def settle(self, selection: Selection) -> None:
-        """Checks what was uploaded whole. After it, a reusable decoder needs the bytes no more."""
-        if len(self.uploads) > UPLOAD_BUFFERS:
-            self._fill_ring()  # The bus stays busy while the destinations are checked.
-        if self._options.verify and self._is_whole and self._run_offsets[-1]:
-            checksums = checksums_on_gpu(self._gpu, self._ring[0], self._offsets)
-            require_checksums(selection, self._needed, checksums)
-        elif self._options.reusable:
-            self._gpu.wait()
+        """Checks the checksums. After it, a reusable decoder needs the bytes no more."""
+        gpu, needed, offsets = self._gpu, self._needed, self._offsets
+        if len(self.uploads) > 1:
+            self._send_up_to(len(self._ring))  # The bus stays busy while the host goes on.
+        if not self._options.verify or not self._run_offsets[-1]:
+            if self._options.reusable:
+                gpu.wait()
+            return
+        if len(self.uploads) == 1:
+            require_checksums(selection, needed, checksums_on_gpu(gpu, self._base(0), offsets))
+        elif all(stored.is_on_host for stored in selection.containers):
+            require_checksums(selection, needed, self._checksums_in_transit())
+        elif len(self._ring) == len(self.uploads):
+            gpu.stream.wait_event(self._arrived[-1])
+            require_checksums(selection, needed, checksums_on_gpu(gpu, self._base(0), offsets))
+        else:
+            verify_pieces(selection, needed, self._options.threads)
+
+    def join_arrived(self) -> None:
+        """Makes one upload of the leading ones that have arrived, if they lie back to back."""
+        if len(self._ring) < len(self.uploads):
+            return
+        if (count := self._count_arrived()) > 1:
+            last = self.uploads[count - 1]
+            self.uploads[:count] = [self.uploads[0]._replace(end_job=last.end_job, end=last.end)]
+            del self._ring[1:count], self._arrived[: count - 1]
 
     def arrivals(self) -> Iterator[int]:
         """For each upload, makes the stream wait for it, and yields where offset 0 would then lie.
 
         The work on an upload must be queued before the next is asked for.
         """
-        for index, upload in enumerate(self.uploads):
+        for index in range(len(self.uploads)):
             if self._arrived:
                 self._gpu.stream.wait_event(self._arrived[index])
-            yield self._ring[index % UPLOAD_BUFFERS] - upload.start
-            self._fill_ring()
-            if index + UPLOAD_BUFFERS < len(self.uploads):
+            yield self._base(index)
+            if index + len(self._ring) < len(self.uploads):
                 self._copying.wait_stream(self._gpu.stream)
-                self._send(index + UPLOAD_BUFFERS)
+                self._send_up_to(index + len(self._ring) + 1)
 
-    def _copy(self, index: int, stream: int) -> None:
-        buffer = self._ring[index % UPLOAD_BUFFERS]
-        with cuda.Current(self._gpu.device):
-            for run, source, target, size in copies_of(self.uploads[index], self._run_offsets):
-                cuda.copy(
-                    self._gpu.device, buffer + target, self._sources[run] + source, size, stream
-                )
+    def _allocate(self, held: int) -> None:
+        offsets, self.gpu_bytes = buffers_for(self.uploads, held)
+        address = self._gpu.allocate(round_up(self.gpu_bytes, _WIDEST_LOAD)).data_ptr()
+        self._ring = [address + offset for offset in offsets]
 
-    def _send(self, index: int) -> None:
-        self._copy(index, self._copying.cuda_stream)
-        self._arrived.append(self._copying.record_event())
+    def _base(self, index: int) -> int:
+        return self._ring[index % len(self._ring)] - self.uploads[index].start
 
-    def _fill_ring(self) -> None:
-        for index in range(max(len(self._arrived), 1), len(self._ring)):
-            self._send(index)
+    def _transfers(self, index: int) -> list[staging.Transfer]:
+        buffer = self._ring[index % len(self._ring)]
+        return [
+            staging.Transfer(buffer + target, self._sources[run] + source, size)
+            for run, source, target, size in copies_of(self.uploads[index], self._run_offsets)
+        ]
 
+    def _copy(self, transfers: list[staging.Transfer], stream: "torch.cuda.Stream") -> None:
+        device, threads = self._gpu.device, self._options.threads
+        staging.copy(device, transfers, stream.cuda_stream, threads, to_gpu=True)
 
-def checksums_on_gpu(gpu: DeviceWork, address: int, offsets: Integers) -> Records:
-    """Returns the checksums of the pieces between these offsets, once the work so far is done."""
-    # The kernel takes each piece's offset and size, and puts its checksum over the size.
-    sizes = np.diff(offsets)
-    pieces = on_device(gpu.device, np.stack([offsets[:-1], sizes], 1))
-    addresses = np.array([[address], [pieces.data_ptr()]], np.uint64)
-    kernel = cuda.kernel(gpu.device, "common/checksums.cu", "checksums")
-    kernel.launch(cuda.Grid(len(sizes), CHECKSUM_THREADS), gpu.enter_stream(), *addresses)
-    return pieces.cpu().numpy().view(np.uint64)[1::2]
+    def _send_up_to(self, end: int) -> None:
+        """Starts the uploads before number `end` that have not been started yet."""
+        indices = range(len(self._arrived), end)
+        if len(indices) > 1 and cuda.is_pageable(self._gpu.device, self._sources[0]):
+            # The host copies these itself, and its threads are to be started only once.
+            self._copy([each for i in indices for each in self._transfers(i)], self._copying)
+            self._arrived += [self._copying.record_event()] * len(indices)
+            return
+        for index in indices:
+            self._copy(self._transfers(index), self._copying)
+            self._arrived.append(self._copying.record_event())
+
+    def _count_arrived(self) -> int:
+        """Counts the uploads that have arrived. They do so in order."""
+        return bisect_left(self._arrived, True, key=lambda event: not event.query())
+
+    def _checksums_in_transit(self) -> Records:
+        offsets, held = self._offsets, range(len(self._ring))
+        shifts = np.array(self._sources) - self._run_offsets[:-1]
+        firsts = offsets.searchsorted([0, *(self.uploads[index].end for index in held)])
+        bases = np.repeat([self._base(index) for index in held], np.diff(firsts))
+        return checksums_in_transit(
+            self._gpu,
+            offsets,
+            on_host=offsets[:-1] + np.repeat(shifts, np.diff(self._needed.run_starts)),
+            on_gpu=offsets[: len(bases)] + bases,
+            arrived=lambda: int(firsts[self._count_arrived()]),
+            threads=self._options.threads,
+        )

@@ -13,7 +13,8 @@ from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Integers
 
 MIN_UPLOAD_BYTES = 12 << 20  # a smaller upload is over before the host has queued the next
-_HELD_SHARE = 0.25  # of the raw cache's size; a decode holds at most so many bytes to check them
+UPLOAD_BUFFERS = 3  # one is being decoded, one is being filled, and one keeps the bus busy
+_HELD_SHARE = 0.25  # of the raw cache's size; a decode may always hold so many bytes to check them
 
 
 class Upload(NamedTuple):
@@ -25,6 +26,13 @@ class Upload(NamedTuple):
     end: int
 
 
+class Buffers(NamedTuple):
+    """The parts of one allocation, which the uploads use in turn."""
+
+    offsets: list[int]
+    size: int  # of all together
+
+
 class Copy(NamedTuple):
     """The part of an upload that comes from one run of stored pieces."""
 
@@ -34,12 +42,26 @@ class Copy(NamedTuple):
     size: int
 
 
-def is_one_upload(size: int, raw_size: int, *, verify: bool, reusable: bool) -> bool:
-    """Tells whether all `size` bytes are to be on the GPU at once.
+def is_one_upload(size: int, *, reusable: bool) -> bool:
+    """Tells whether `size` bytes are to go to the GPU at once, without being cut."""
+    return reusable or size < 2 * MIN_UPLOAD_BYTES
 
-    Checksums precede all writes, so the GPU can check only what it holds whole.
+
+def held_bytes(raw_size: int, gpu_bytes: int) -> int:
+    """Returns how many bytes a GPU may hold in order to check them.
+
+    Checksums precede all writes, so it can check only those that it holds at the same time.
     """
-    return reusable or size < 2 * MIN_UPLOAD_BYTES or (verify and size <= _HELD_SHARE * raw_size)
+    return max(int(_HELD_SHARE * raw_size), gpu_bytes)
+
+
+def buffers_for(uploads: Sequence[Upload], held: int) -> Buffers:
+    """Gives each upload a place: its own if all fit `held` bytes, or else one in a ring."""
+    if uploads[-1].end <= held or len(uploads) <= UPLOAD_BUFFERS:
+        return Buffers([upload.start for upload in uploads], uploads[-1].end)
+    room = max(upload.end - upload.start for upload in uploads)
+    count = max(held // room, UPLOAD_BUFFERS)
+    return Buffers(list(range(0, count * room, room)), count * room)
 
 
 def cut_uploads(job_offsets: Integers, size: int, max_uploads: int) -> list[Upload]:

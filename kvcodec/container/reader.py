@@ -22,11 +22,13 @@ class Container:
         sizes, checksums: one for each piece.
         bounds: the offset at which each piece starts, and lastly the one at which the last ends.
         frozen: whether the bytes can never change.
+        is_on_host: whether they are in host memory, and not on a GPU.
     """
 
     def __init__(self, data: Buffer) -> None:
         self._data = flat_bytes(data)
         self.size, self.frozen = len(self._data), isinstance(data, bytes)
+        self.is_on_host = isinstance(self._data, np.ndarray)
         prefix = self._read(0, PREFIX.size).tobytes()
         if not MAGIC.startswith(prefix[:4]):
             raise KVCodecError("this is not .kvc data: it does not start with the .kvc magic bytes")

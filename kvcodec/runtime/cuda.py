@@ -24,12 +24,14 @@ _DIGEST_BYTES = 32  # a cached cubin follows its SHA-256
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
 _INSTALL = "install kvcodec with its `cuda` extra, or use device cpu"
 _DRIVER = "cuda.bindings.driver"
-_LAUNCH_FUNCTIONS = {
+_FUNCTIONS_FOR_C = {
     "push_context": b"cuCtxPushCurrent",
     "pop_context": b"cuCtxPopCurrent",
     "launch": b"cuLaunchKernel",
+    "copy": b"cuMemcpyAsync",
+    "synchronize": b"cuStreamSynchronize",
 }
-_DRIVER_API_VERSION = 12000  # that of the signatures in native/launch.h
+_DRIVER_API_VERSION = 12000  # that of the signatures in native/launch.h and transfers.h
 _LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: stream 0 is the one that torch means by it
 _loading = threading.Lock()
 
@@ -173,6 +175,13 @@ def copy(device: str, target: int, source: int, size: int, stream: int) -> None:
         _call(driver.cuMemcpyAsync, target, source, size, stream)
 
 
+def is_pageable(device: str, address: int) -> bool:
+    """Tells whether an address is in ordinary host memory, which the driver knows nothing of."""
+    with Current(device) as driver:
+        kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        return bool(driver.cuPointerGetAttribute(kind, address)[0])
+
+
 def pin(device: str, address: int, size: int) -> None:
     """Pins host memory for every GPU. One copy must not reach into two pinned ranges."""
     with Current(device) as driver:
@@ -244,19 +253,27 @@ class BoundLaunches:
             "kernels": self._kernels,
             "count": len(kernels),
         }
-        self._list = ffi.new("LaunchList*", _driver_fields(device) | own)
+        functions = driver_fields(device, ("push_context", "pop_context", "launch"))
+        self._list = ffi.new("LaunchList*", functions | own)
 
     def __call__(self, stream: int) -> None:
         if status := lib.launch_kernels(self._list, stream):
-            raise KVCodecError(f"cuLaunchKernel failed with {_bindings()[0].CUresult(status).name}")
+            require_success("cuLaunchKernel", status)
+
+
+def require_success(function: str, status: int) -> None:
+    """Raises for an error that the driver gave to the C code."""
+    if status:
+        raise KVCodecError(f"{function} failed with {_bindings()[0].CUresult(status).name}")
 
 
 @cache
-def _driver_fields(device: str) -> dict[str, object]:
-    """Returns the fields of a `LaunchList` that are the same for all of a device's."""
+def driver_fields(device: str, functions: tuple[str, ...]) -> dict[str, object]:
+    """Returns the device's `context` and these functions, as fields of a struct for the C code."""
     driver, _ = _bindings()
     fields = {"context": ffi.cast("void*", int(gpu(device).context))}
-    for field, name in _LAUNCH_FUNCTIONS.items():
+    for field in functions:
+        name = _FUNCTIONS_FOR_C[field]
         address, _ = _call(driver.cuGetProcAddress, name, _DRIVER_API_VERSION, _LEGACY_STREAM)
         fields[field] = ffi.cast("void*", int(address))
     return fields

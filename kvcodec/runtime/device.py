@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from kvcodec.errors import KVCodecError
-from kvcodec.runtime import cuda
+from kvcodec.runtime import cuda, staging
 from kvcodec.runtime.arithmetic import ceil_div, round_up
 from kvcodec.runtime.arrays import Bytes, Records, device_of
 from kvcodec.runtime.threads import made_once
@@ -89,11 +89,15 @@ class DeviceBytes(NamedTuple):
         self.copy_to(data.ctypes.data, 0, self.size).synchronize()
         return data
 
-    def copy_to(self, address: int, start: int, size: int) -> "torch.cuda.Stream":
-        """Queues a copy beside `stream`'s work, and returns the stream that it is on."""
+    def copy_to(self, address: int, start: int, size: int, threads: int = 1) -> "torch.cuda.Stream":
+        """Queues a copy beside `stream`'s work, and returns the stream that it is on.
+
+        Several `threads` speed up a large copy to pageable memory.
+        """
         device = device_of(self.tensor)
         copying, source = copy_stream(device, "download"), self.tensor.data_ptr() + self.offset
-        cuda.copy(device, address, source + start, size, copying.cuda_stream)
+        transfer = staging.Transfer(address, source + start, size)
+        staging.copy(device, [transfer], copying.cuda_stream, threads, to_gpu=False)
         return copying
 
 
@@ -129,24 +133,24 @@ class DeviceWork:
     def upload(self, tables: Sequence[Records]) -> list[int]:
         """Copies small tables, and a clear status, in one transfer. Returns their addresses."""
         *offsets, size = table_offsets([table.nbytes for table in tables])
-        staging = None if size <= _SMALL_COPY_BYTES else pinned(size // 4, self._torch.int32)
-        view = np.empty(size, np.uint8) if staging is None else staging.numpy().view(np.uint8)
+        host = None if size <= _SMALL_COPY_BYTES else pinned(size // 4, self._torch.int32)
+        view = np.empty(size, np.uint8) if host is None else host.numpy().view(np.uint8)
         view[:_STATUS_BYTES] = 0
         for table, offset in zip(tables, offsets, strict=True):
             view[offset : offset + table.nbytes] = table.reshape(-1).view(np.uint8)
         self._tables = self.allocate(size)
         self.status_address = address = self._tables.data_ptr()
-        if staging is None:
+        if host is None:
             cuda.copy(self.device, address, view.ctypes.data, size, self.stream.cuda_stream)
         else:
-            self._tables.copy_(staging, non_blocking=True)
+            self._tables.copy_(host, non_blocking=True)
         return [address + offset for offset in offsets]
 
     def overwrite(self, buffer: "torch.Tensor", table: Records) -> None:
         """Queues a copy of a table into the start of a buffer, without waiting for the stream."""
-        staging = pinned(table.nbytes // 4, self._torch.int32)
-        staging.numpy()[:] = table.view(np.int32)
-        buffer[: len(staging)].copy_(staging, non_blocking=True)
+        host = pinned(table.nbytes // 4, self._torch.int32)
+        host.numpy()[:] = table.view(np.int32)
+        buffer[: len(host)].copy_(host, non_blocking=True)
 
     @property
     def status(self) -> "torch.Tensor":

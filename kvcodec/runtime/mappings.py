@@ -6,12 +6,14 @@ stays in the page cache.
 """
 
 import contextlib
+import ctypes
 import mmap
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 _SLICE_BYTES = 1 << 20
+_MIN_HUGE_BYTES = 4 << 20  # Less memory need not hold a whole huge page.
 # A release takes time in proportion to the files' sizes, so frequent calls must not each make one.
 # A longer interval would let more memory build up.
 _INTERVAL_SECONDS = 0.02
@@ -40,3 +42,12 @@ def slices(first: int, end: int) -> Iterator[tuple[int, int]]:
     for start in range(first, end, _SLICE_BYTES):
         yield start, min(start + _SLICE_BYTES, end)
         release_mapped_memory()
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Asks for them in fresh memory, which then takes 512 times fewer faults to fill."""
+    if size < _MIN_HUGE_BYTES:
+        return
+    skipped = -address % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
+    ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)  # A refusal only costs time.

@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import groupby
 
 from kvcodec.coding.options import CodingOptions, DecodingOptions
-from kvcodec.coding.pieces import UPLOAD_BUFFERS
 from kvcodec.coding.rate import ERROR_KNOB
 from kvcodec.coding.sources import Source, Survey
+from kvcodec.coding.uploads import UPLOAD_BUFFERS
 from kvcodec.container import Header, Run
 from kvcodec.container.selection import Selection
 from kvcodec.layout import Layout

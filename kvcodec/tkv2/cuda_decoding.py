@@ -50,6 +50,8 @@ class CudaTileDecoder(CudaDecoder):
         defines = (*self.defines, f"WINDOW_BYTES={self._window}")
         self._kernel = cuda.kernel(self.device, "tkv2/decode.cu", "tkv2_decode", defines)
         self._pieces.settle(selection)
+        if options.verify:  # Most uploads have arrived by now, and one launch beats many.
+            self._pieces.join_arrived()
 
     def run(self, destination: Destination, progress: Progress | None = None) -> None:
         for _ in self._launches(destination):

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from kvcodec.coding.checksums import checksums_on_gpu
 from kvcodec.coding.options import CodingOptions
-from kvcodec.coding.pieces import checksums_on_gpu
 from kvcodec.coding.placement import Slots
 from kvcodec.coding.sources import Source
 from kvcodec.container import EMPTY_TABLE, Header, Run

@@ -8,8 +8,15 @@ import pytest
 from kvcodec.coding import uploads
 from kvcodec.coding.uploads import copies_of, cut_uploads
 from kvcodec.runtime.cuda import Gpu
-from kvcodec.tkv2.batching import decoding_grid, encoding_batches
-from kvcodec.tkv2.family import decoding_table
+from kvcodec.runtime.native import lib
+from kvcodec.tkv2.batching import (
+    decoding_grid,
+    encoding_batches,
+    encoding_grid,
+    measuring_grid,
+    window_bytes,
+)
+from kvcodec.tkv2.family import cuda_encoding_table, decoding_table
 
 MB = 1 << 20
 
@@ -57,27 +64,47 @@ def test_an_uploads_copies_fill_it_with_its_bytes(seed, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "verify", "reusable", "expected"),
-    [
-        (900 * MB, False, True, True),
-        (20 * MB, False, False, True),
-        (250 * MB, False, False, False),
-        (250 * MB, True, False, True),
-        (700 * MB, True, False, False),
-    ],
+    ("size", "reusable", "expected"),
+    [(900 * MB, True, True), (20 * MB, False, True), (250 * MB, False, False)],
 )
-def test_what_a_gpu_holds_at_once_of_a_gigabytes_cache(size, verify, reusable, expected):
-    assert uploads.is_one_upload(size, 1024 * MB, verify=verify, reusable=reusable) == expected
+def test_small_bytes_and_a_plans_go_to_the_gpu_at_once(size, reusable, expected):
+    assert uploads.is_one_upload(size, reusable=reusable) == expected
 
 
-@pytest.mark.parametrize("shared", [99 << 10, 227 << 10])
+@pytest.mark.parametrize("held", [0, 100 * MB, 300 * MB, 10**12])
+@pytest.mark.parametrize("max_uploads", [2, 4, 16])
+def test_uploads_that_a_gpu_holds_together_do_not_overlap(max_uploads, held):
+    tables, ends = arrays_of(np.random.default_rng(0), 64, 5 * MB)
+    cut = cut_uploads(tables, int(ends[-1]), max_uploads)
+    offsets, size = uploads.buffers_for(cut, held)
+    sizes = [upload.end - upload.start for upload in cut]
+    for index, upload_size in enumerate(sizes):
+        buffer = index % len(offsets)
+        assert offsets[buffer] + upload_size <= [*offsets[1:], size][buffer]
+    assert size <= max(held, uploads.UPLOAD_BUFFERS * max(sizes))
+    assert (len(offsets) == len(cut)) == (held >= ends[-1] or len(cut) <= uploads.UPLOAD_BUFFERS)
+
+
+def test_a_quarter_of_the_raw_cache_may_always_be_held_for_its_checksums():
+    assert uploads.held_bytes(1024 * MB, gpu_bytes=0) == 256 * MB
+    assert uploads.held_bytes(1024 * MB, gpu_bytes=700 * MB) == 700 * MB
+
+
+@pytest.mark.parametrize("shared", [99 << 10, 163 << 10, 227 << 10])
 @pytest.mark.parametrize("tiles", [1, 131, 133, 5000, 2**31 - 1])
-def test_a_decoding_grid_fits_its_gpu(tiles, shared):
-    gpu, table_bytes = Gpu(None, 90, 132, shared + 1024, shared), decoding_table(False).nbytes
-    grid = decoding_grid(tiles, table_bytes, gpu)
-    assert grid.blocks == min(tiles, gpu.processors)
-    assert grid.threads in range(32, 1025, 32)
-    assert table_bytes + 40 * grid.threads <= grid.shared <= shared
+def test_each_grid_fits_its_gpu(tiles, shared):
+    gpu = Gpu(None, 90, 132, shared + 1024, shared)
+    decoding, encoding = decoding_table(False).nbytes, cuda_encoding_table(False).nbytes
+    window = window_bytes(decoding, gpu)
+    assert window == (512 if shared < 100 << 10 else 1024)
+    for grid, table_bytes, warp_bytes in [
+        (decoding_grid(tiles, decoding, gpu, window), decoding, 2 * window),
+        (encoding_grid(tiles, encoding, gpu), encoding, 768),
+        (measuring_grid(tiles, gpu), 0, lib.TKV2_MEASURE_BYTES),
+    ]:
+        assert grid.blocks == min(tiles, gpu.processors)
+        assert grid.threads in range(32, 1025, 32)
+        assert table_bytes + grid.threads // 32 * warp_bytes <= grid.shared < shared
 
 
 @pytest.mark.parametrize("first_job", [0, 9, 302])
