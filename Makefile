@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SAMPLE := samples/smollm2-135m.safetensors
 
-.PHONY: install demo test test-engines lint clean
+.PHONY: install demo test test-aarch64 test-engines lint clean
 
 # A second make sees that a new installation has built the extension, where this one would not.
 install: $(VENV)/.installed
@@ -31,6 +31,10 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
+test-aarch64: install
+	PYTHON=$(BIN)/python tests/aarch64/install $(VENV)/aarch64
+	KVCODEC_AARCH64=$(VENV)/aarch64 $(BIN)/pytest tests/aarch64
 
 test-engines: install
 	tests/engines/run $(VENV)/engines
