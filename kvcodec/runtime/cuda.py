@@ -15,6 +15,12 @@ from typing import Any, NamedTuple
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Records
 from kvcodec.runtime.atomic import atomic_file
+from kvcodec.runtime.cuda_versions import (
+    CudaVersion,
+    missing_nvrtc,
+    require_loadable,
+    target_architecture,
+)
 from kvcodec.runtime.native import ffi, lib
 
 OLDEST_ARCHITECTURE = 80
@@ -22,7 +28,6 @@ WARP_THREADS = 32
 _DIGEST_BYTES = 32  # a cached cubin follows its SHA-256
 # Unfused, so that floating-point results have the same bits as in C.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
-_INSTALL = "install kvcodec with its `cuda` extra, or use device cpu"
 _DRIVER = "cuda.bindings.driver"
 _FUNCTIONS_FOR_C = {
     "push_context": b"cuCtxPushCurrent",
@@ -47,7 +52,10 @@ def _bindings() -> tuple[ModuleType, ModuleType]:
     try:
         from cuda.bindings import driver, nvrtc
     except ImportError:
-        raise KVCodecError(f"NVIDIA's CUDA bindings are missing; {_INSTALL}") from None
+        raise KVCodecError(
+            "NVIDIA's CUDA bindings are missing; install kvcodec with its `cuda` extra, "
+            "or use device cpu"
+        ) from None
     return driver, nvrtc
 
 
@@ -59,17 +67,32 @@ def _call(function: Any, *arguments: object) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def _driver_version() -> CudaVersion | None:
+    """Returns the newest CUDA that the driver supports, or None if the bindings find no driver."""
+    driver, _ = _bindings()
+    try:
+        return CudaVersion.of_driver(_call(driver.cuDriverGetVersion))
+    except (RuntimeError, OSError, KVCodecError):
+        return None
+
+
+def _nvrtc_version() -> CudaVersion:
+    _, nvrtc = _bindings()
+    try:
+        return CudaVersion(*_call(nvrtc.nvrtcVersion))
+    except (RuntimeError, OSError):
+        raise missing_nvrtc(_driver_version()) from None
+
+
 def compile_kernels(file: str, architecture: int, defines: tuple[str, ...] = ()) -> bytes:
     """Returns the cubin of a file in gpu/, from the disk cache if it is there. It needs no GPU."""
     _, nvrtc = _bindings()
-    try:
-        version = _call(nvrtc.nvrtcVersion)
-    except (RuntimeError, OSError):
-        raise KVCodecError(f"the NVRTC library is missing; {_INSTALL}") from None
+    version = _nvrtc_version()
+    target = target_architecture(architecture, _call(nvrtc.nvrtcGetSupportedArchs), version)
     folder = source_folder()
     headers = {str(p.relative_to(folder)): p.read_bytes() for p in sorted(folder.rglob("*.*h"))}
     source = (folder / file).read_bytes()
-    options = [*_OPTIONS, f"--gpu-architecture=sm_{architecture}", *(f"-D{d}" for d in defines)]
+    options = [*_OPTIONS, f"--gpu-architecture=sm_{target}", *(f"-D{d}" for d in defines)]
     key = hashlib.sha256(repr((source, headers, options, version)).encode()).hexdigest()
     path = _cache_folder() / f"{Path(file).stem}-{key[:32]}.cubin"
     with contextlib.suppress(OSError):
@@ -119,7 +142,12 @@ class Gpu(NamedTuple):
 @cache
 def gpu(device: str) -> Gpu:
     driver, _ = _bindings()
-    _call(driver.cuInit, 0)
+    try:
+        _call(driver.cuInit, 0)
+    except (RuntimeError, OSError) as error:  # The bindings lack the driver, or a function of it.
+        raise KVCodecError(
+            f"the kernels need a driver for CUDA 12 or later ({error}); update it, or use cpu"
+        ) from None
     handle = _call(driver.cuDeviceGet, int(device.removeprefix("cuda:")))
 
     def ask(name: str) -> int:
@@ -166,7 +194,12 @@ class Current:
 def _module(device: str, file: str, defines: tuple[str, ...]) -> object:
     cubin = compile_kernels(file, gpu(device).architecture, defines)
     with Current(device) as driver:
-        return _call(driver.cuModuleLoadData, cubin)
+        status, module = driver.cuModuleLoadData(cubin)
+    if status:
+        if supported := _driver_version():
+            require_loadable(status.name, _nvrtc_version(), supported)
+        raise KVCodecError(f"cuModuleLoadData failed with {status.name}")
+    return module
 
 
 def copy(device: str, target: int, source: int, size: int, stream: int) -> None:
