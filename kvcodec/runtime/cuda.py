@@ -20,6 +20,7 @@ from kvcodec.runtime.cuda_versions import (
     missing_nvrtc,
     require_loadable,
     target_architecture,
+    unusable_driver,
 )
 from kvcodec.runtime.native import ffi, lib
 
@@ -145,9 +146,7 @@ def gpu(device: str) -> Gpu:
     try:
         _call(driver.cuInit, 0)
     except (RuntimeError, OSError) as error:  # The bindings lack the driver, or a function of it.
-        raise KVCodecError(
-            f"the kernels need a driver for CUDA 12 or later ({error}); update it, or use cpu"
-        ) from None
+        raise unusable_driver(error) from None
     handle = _call(driver.cuDeviceGet, int(device.removeprefix("cuda:")))
 
     def ask(name: str) -> int:

@@ -34,6 +34,17 @@ class CudaVersion(NamedTuple):
         return f"{self.major}.{self.minor}"
 
 
+# Earlier versions limit a kernel's parameters to 4 KB, and lack a conversion that the kernels use.
+OLDEST_CUDA = CudaVersion(12, 1)
+
+
+def unusable_driver(reason: object) -> KVCodecError:
+    return KVCodecError(
+        f"the kernels need a driver for CUDA {OLDEST_CUDA} or later ({reason}); update the driver, "
+        "or use device cpu"
+    )
+
+
 def _package(version: CudaVersion) -> str:
     return _CUDA_12_PACKAGE if version.major == 12 else _PACKAGE
 
@@ -46,6 +57,8 @@ def _install_for(driver: CudaVersion) -> str:
 def missing_nvrtc(driver: CudaVersion | None) -> KVCodecError:
     if driver is None:
         remedy = "install a CUDA build of torch, which brings it"
+    elif driver < OLDEST_CUDA:
+        return unusable_driver(f"this one is for CUDA {driver}")
     else:
         remedy = f"for this driver of CUDA {driver}, run `{_install_for(driver)}`"
     return KVCodecError(f"the NVRTC library is missing; {remedy}, or use device cpu")
@@ -58,6 +71,8 @@ def require_loadable(error: str, nvrtc: CudaVersion, driver: CudaVersion) -> Non
     version normally load too, so that difference is blamed only for an error about the cubin.
     """
     if nvrtc.major > driver.major or (nvrtc > driver and error in _IMAGE_ERRORS):
+        if driver < OLDEST_CUDA:
+            raise unusable_driver(f"this one is for CUDA {driver}, and NVRTC is {nvrtc}")
         command = _install_for(driver)
         if _package(nvrtc) != _package(driver):  # Of two packages, the bindings take the newer.
             command = f"pip uninstall -y {_package(nvrtc)} && {command}"

@@ -57,33 +57,29 @@ def test_the_extra_leaves_nvrtc_to_torch_and_takes_the_bindings_that_torch_asks_
     assert "12.9.4" in bindings.specifier and "13.0.3" in bindings.specifier  # torch 2.10 and 2.11
 
 
+@pytest.mark.parametrize("status", [INVALID_IMAGE, Status.CUDA_ERROR_UNKNOWN])
+def test_cuda_13s_nvrtc_must_make_way_on_a_driver_of_cuda_12(load, status):
+    with pytest.raises(KVCodecError, match=f"CUDA 12.8, .* NVRTC 13.5 .*{status.name}") as refusal:
+        load((13, 5), 12080, status)
+    assert command_in(refusal) == (
+        'pip uninstall -y nvidia-cuda-nvrtc && pip install "nvidia-cuda-nvrtc-cu12<12.9"'
+    )
+
+
 @pytest.mark.parametrize(
-    ("nvrtc_version", "driver_version", "status", "versions", "command"),
+    ("nvrtc_version", "driver_version", "versions", "requirement"),
     [
-        (
-            (13, 5),
-            12080,
-            status,
-            "CUDA 12.8, .* NVRTC 13.5 ",
-            'pip uninstall -y nvidia-cuda-nvrtc && pip install "nvidia-cuda-nvrtc-cu12<12.9"',
-        )
-        for status in (INVALID_IMAGE, Status.CUDA_ERROR_UNKNOWN)
-    ]
-    + [
-        (version, number, INVALID_IMAGE, versions, f'pip install "{requirement}"')
-        for version, number, versions, requirement in [
-            ((12, 9), 12040, "CUDA 12.4, .* NVRTC 12.9 ", "nvidia-cuda-nvrtc-cu12<12.5"),
-            ((13, 5), 13000, "CUDA 13.0, .* NVRTC 13.5 ", "nvidia-cuda-nvrtc<13.1"),
-            ((14, 0), 13100, "CUDA 13.10, .* NVRTC 14.0 ", "nvidia-cuda-nvrtc<13.11"),
-        ]
+        ((12, 9), 12040, "CUDA 12.4, .* NVRTC 12.9 ", "nvidia-cuda-nvrtc-cu12<12.5"),
+        ((13, 5), 13000, "CUDA 13.0, .* NVRTC 13.5 ", "nvidia-cuda-nvrtc<13.1"),
+        ((14, 0), 13100, "CUDA 13.10, .* NVRTC 14.0 ", "nvidia-cuda-nvrtc<13.11"),
     ],
 )
 def test_a_refused_cubin_names_both_versions_and_the_command(
-    load, nvrtc_version, driver_version, status, versions, command
+    load, nvrtc_version, driver_version, versions, requirement
 ):
-    with pytest.raises(KVCodecError, match=f"{versions}.*{status.name}") as refusal:
-        load(nvrtc_version, driver_version, status)
-    assert command_in(refusal) == command
+    with pytest.raises(KVCodecError, match=versions) as refusal:
+        load(nvrtc_version, driver_version, INVALID_IMAGE)
+    assert command_in(refusal) == f'pip install "{requirement}"'
 
 
 @pytest.mark.parametrize(
@@ -117,6 +113,14 @@ def test_a_missing_nvrtc_names_the_drivers_own(monkeypatch, number, package, fit
     assert list(wanted.specifier.filter([fitting, too_new])) == [fitting]
 
 
+def test_no_nvrtc_is_proposed_for_a_driver_that_is_too_old(load, monkeypatch):
+    with pytest.raises(KVCodecError, match="CUDA 12.1 or later .*CUDA 12.0, and NVRTC is 12.6"):
+        load((12, 6), 12000, INVALID_IMAGE)
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", not_found)
+    with pytest.raises(KVCodecError, match="CUDA 12.1 or later .this one is for CUDA 12.0"):
+        cuda.compile_kernels("a.cu", 90)
+
+
 def test_without_a_driver_too_the_remedy_is_torch(monkeypatch):
     monkeypatch.setattr(nvrtc, "nvrtcVersion", not_found)
     monkeypatch.setattr(driver, "cuDriverGetVersion", not_found)
@@ -126,7 +130,7 @@ def test_without_a_driver_too_the_remedy_is_torch(monkeypatch):
 
 def test_a_driver_that_the_bindings_cannot_use_is_explained(monkeypatch):
     monkeypatch.setattr(driver, "cuInit", not_found)
-    with pytest.raises(KVCodecError, match="driver for CUDA 12 or later .no such library"):
+    with pytest.raises(KVCodecError, match="driver for CUDA 12.1 or later .no such library"):
         cuda.gpu.__wrapped__("cuda:0")
 
 
