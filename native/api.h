@@ -5,7 +5,7 @@
 // the coded bytes. `status` is always two words, the faults and the digest (common/place.h).
 #pragma once
 #include "attention/call.h"
-#include "tkv1/tables.h"
+#include "tkv1/jobs.h"
 #include "mixing/work.h"
 #include "tkv2/jobs.h"
 
@@ -72,6 +72,22 @@ int64_t tkv1_read_channels(const uint8_t* data, int64_t size, int64_t at, int64_
                            int64_t* mu, uint8_t* rho, uint8_t* cls);
 int64_t tkv1_find_substreams(const uint8_t* data, int64_t size, int64_t at, int64_t count,
                              int64_t* offsets, int64_t* lengths);
+
+// Fills in `chans` and `hot` for each group of a stream in the GPU layout, and counts its classes
+// and the words of its hot models. A class has `depths[class]` hot levels, but a group that would
+// take more than `max_words` gives up levels, beginning with its deepest classes.
+void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t max_words,
+                  Tkv1Chan* chans, Tkv1Hot* hot, int64_t* classes, int64_t* words);
+
+// A warp's thread block, its number there, and its first word of the block's shared memory.
+typedef struct {
+  int64_t block, member, shared;
+} Tkv1Seat;
+
+// Seats warps that need so many words, largest first, in thread blocks of `room` words. A block
+// takes the largest warps that fit, and then the smallest.
+void tkv1_seat_warps(const int64_t* needs, int64_t count, int64_t room, int64_t max_warps,
+                     Tkv1Seat* seats);
 
 // Decodes lanes [first, end) of a batch.
 int tkv1_decode_lanes(const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,

@@ -9,6 +9,7 @@ from cffi import FFI
 INTERFACE = [
     "gpu/common/place.h",
     "gpu/tkv1/tables.h",
+    "gpu/tkv1/jobs.h",
     "gpu/tkv2/jobs.h",
     "gpu/mixing/work.h",
     "gpu/attention/call.h",

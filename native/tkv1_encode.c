@@ -5,6 +5,7 @@
 // reconstructed, so errors do not add up. The reference is the crate, whose streams in
 // tests/data/vectors/ this must match byte for byte.
 #include "tkv1/model.h"
+#include "tkv1/quantise.h"
 #include "tkv1_substream.h"
 #include "varint.h"
 
@@ -80,11 +81,10 @@ INLINE void encode_residual(RangeEncoder* encoder, Channel* channel) {
   for (int i = level - 2; i >= 0; i--) encode_fixed(encoder, magnitude >> i & 1, PROBABILITY_HALF);
 }
 
-// This is C's `round` without the call. It adds the last double below 0.5, since 0.5 itself would
-// round that same number up to 1. Anything too far to code, NaN included, gives TKV1_LIMIT.
+// This is C's `round` without the call. Anything too far to code, NaN included, gives TKV1_LIMIT.
 INLINE int64_t round_half_away(double value) {
   if (UNLIKELY(!(fabs(value) < TKV1_LIMIT))) return TKV1_LIMIT;
-  return (int64_t)(value + copysign(0.49999999999999994, value));
+  return (int64_t)(value + copysign(ALMOST_HALF, value));
 }
 
 // These two set one token's residuals, in the GPU layout and in the CPU layout, and give the
@@ -92,14 +92,15 @@ INLINE int64_t round_half_away(double value) {
 // holding up its branches.
 
 INLINE int64_t quantise_integers(Substream* sub, const float* row, double unit, int64_t scale,
-                                 double* squared_error) {
+                                 double squared_errors[2]) {
   int64_t reach = 0;
   for (Channel *channel = sub->channels, *end = channel + sub->count; channel < end; channel++) {
     const int64_t prediction = integer_prediction(channel);
     const double value = row[channel->offset] / unit;
     const int64_t residual = round_half_away((value - prediction) / scale);
     channel->last = prediction + residual * scale;
-    *squared_error += (value - channel->last) * (value - channel->last);
+    const double error = value - channel->last;
+    squared_errors[end - channel <= sub->count / 2] += error * error;
     reach = MAX(reach, MAX(llabs(residual), llabs(channel->last)));
     channel->residual = residual;
   }
@@ -123,14 +124,16 @@ static int64_t encode_substream(Substream* sub, const Tkv1Format* format, const 
                                 int64_t tokens, int64_t position, uint8_t* out, int64_t room,
                                 Tkv1Tally* tally) {
   RangeEncoder encoder = {0, 0xffffffff, 0, out};
-  double squared_error = 0;  // in units
+  // These are in units, for the first and the second channels of the pairs. Every encoder adds
+  // them up in the same order, since a retry's step follows from their sum.
+  double squared_errors[2] = {0, 0};
   out[-1] = 0;
   for (int64_t t = sub->first; t < sub->end; t++) {
     if (room - (encoder.out - out) < MAX_BYTES_PER_VALUE * sub->count + 8) return NO_ROOM;
     int64_t largest;
     if (format->gpu) {
       largest = quantise_integers(sub, x + t * format->hd, unit_of(format),
-                                  integer_scale(format, position + t), &squared_error);
+                                  integer_scale(format, position + t), squared_errors);
     } else {
       load_row(sub, format, x, tokens, t, position + t, 0, format->heads);
       largest = quantise_reals(sub, format->step, real_scale(format, position + t));
@@ -142,7 +145,7 @@ static int64_t encode_substream(Substream* sub, const Tkv1Format* format, const 
       flush(&encoder);
     }
   }
-  tally->squared_error += squared_error / format->sink_div / format->sink_div * 0x1p16;
+  tally->squared_error += tallied_error(squared_errors[0] + squared_errors[1], format->sink_div);
   flush(&encoder);  // with nothing pending, this leaves the four bytes of `low` at the end
   return encoder.out + 4 - out;
 }

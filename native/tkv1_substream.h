@@ -8,8 +8,6 @@
 
 #include "api.h"
 
-#define TKV1_LIMIT (1 << TKV1_LEVELS)
-
 typedef struct {
   uint32_t* contexts;  // the three contexts of its class
   int64_t index;       // head * hd + its channel in the head
@@ -46,19 +44,37 @@ static inline int open_substream(Substream* sub, const Tkv1Format* format) {
   return DONE;
 }
 
+// Gives head * hd + channel for channel `i` of a group of the GPU layout, which are numbered
+// through all heads.
+static inline int64_t group_channel(const Tkv1Format* format, int64_t group, int64_t i) {
+  const int64_t hd = format->hd, half = format->width / 2, groups = hd / format->width;
+  return group / groups * hd + group % groups * half + (i < half ? i : hd / 2 + i - half);
+}
+
+// Lists a group's channels, and counts their classes.
+static inline uint32_t list_group(const Tkv1Format* format, int64_t group, Tkv1Chan* chans) {
+  const int64_t half = format->width / 2, first = group_channel(format, group, 0);
+  uint8_t numbers[TKV1_CLASSES] = {0}, classes = 0;  // a class's dense number, plus one
+  for (int64_t i = 0; i < format->width; i++) {
+    const int64_t j = first + (i < half ? i : format->hd / 2 + i - half);
+    const uint8_t cls = format->cls[j];
+    if (!numbers[cls]) numbers[cls] = ++classes;
+    chans[i] = (Tkv1Chan){format->mu[j], format->rho[j], cls, numbers[cls] - 1};
+  }
+  return classes;
+}
+
 // Starts substream `index` of `tokens` tokens, with offsets into an array of `array_tokens`.
 static inline void start_substream(Substream* sub, const Tkv1Format* format, int64_t index,
                                    int64_t tokens, int64_t array_tokens) {
-  const int64_t hd = format->hd, half = format->width / 2, groups = hd / format->width;
+  const int64_t hd = format->hd, groups = hd / format->width;
   const int64_t per_block = format->gpu ? format->heads * groups : 1, lane = index % per_block;
   sub->first = index / per_block * format->block;
   sub->end = sub->first + MIN(format->block, tokens - sub->first);
   uint32_t *of_class[TKV1_CLASSES], *unused = sub->models;
   for (int64_t i = 0; i < sub->count; i++) {
     if (i % hd == 0) memset(of_class, 0, sizeof of_class);  // each head has its own contexts
-    const int64_t j = !format->gpu ? i
-                                   : lane / groups * hd + lane % groups * half +
-                                         (i < half ? i : hd / 2 + i - half);
+    const int64_t j = format->gpu ? group_channel(format, lane, i) : i;
     const int cls = format->cls[j];
     if (!of_class[cls]) {
       of_class[cls] = memcpy(unused, format->prior + cls * TKV1_CLASS_WORDS, 4 * TKV1_CLASS_WORDS);

@@ -8,11 +8,12 @@
 // communicate.
 #include "common/places.cuh"
 #include "tkv1/lane.h"
+#include "tkv1/shared.cuh"
 
-extern "C" __global__ void __launch_bounds__(512, 2)
+extern "C" __global__ void __launch_bounds__(256, 2)
     tkv1_decode(const __grid_constant__ Tkv1Launch launch, const __grid_constant__ Places places) {
-  extern __shared__ uint32_t hot[];
   const Tkv1Warp warp = launch.warps[(blockIdx.x * blockDim.x + threadIdx.x) / 32];
+  uint32_t* state = own_shared_words(warp.shared);
   const uint32_t member = threadIdx.x % 32;
   if (member >= warp.count) return;
   const uint32_t index = launch.order[warp.first + member];
@@ -23,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(512, 2)
   uint32_t* scratch =
       launch.scratch + join_words(side->scratch, launch.tables.lanes[index].scratch);
   const Outcome outcome = decode_lane(&launch.tables, index, places.at + place, launch.slots,
-                                      launch.decode_only, hot + warp.shared + member, scratch);
+                                      launch.decode_only, state, scratch);
   if (outcome.faults) atomicOr(launch.status, outcome.faults);
   if (outcome.digest) atomicAdd(launch.status + 1, outcome.digest);
 }

@@ -10,11 +10,15 @@
 // k = floor(log2 |q|), they are: whether q is 0 (model `zero`), its sign (bypass), k in unary
 // (models unary[0..k]), the bit under its leading one (model mant[k]), and the rest (bypass).
 enum {
-  TKV1_LEVELS = 24,         // a residual's magnitude is below 2^24
+  TKV1_LEVELS = 24,
+  TKV1_LIMIT = 16777216,  // 2^24; residuals and the GPU layout's integers have smaller magnitudes
   TKV1_CONTEXT_WORDS = 49,  // a context's models are `zero`, 24 of unary and 24 of mant
   // A class has three contexts. A channel's "activity", min(|its last residual|, 2), picks one.
   TKV1_CLASS_WORDS = 147,
   TKV1_CLASSES = 48,    // a class is how wide a channel's residuals are, in quarters of an octave
+  // A lane's coders run this many unary bits of every residual without a branch. They read and
+  // write back the words of those models even where a context has fewer hot levels.
+  TKV1_EAGER_LEVELS = 3,
   TKV1_ROPE = 1,        // in a lane's flags: apply RoPE
   TKV1_DECODE_ONLY = 2  // in a lane's flags: add the values to the digest instead of storing them
 };
@@ -45,7 +49,7 @@ typedef struct {
   uint32_t hot_words;  // the size of its hot models, plus a word for each channel
 } Tkv1LaneSide;
 
-// Where a channel's hot models (tkv1/lane.h) are. Each of its three contexts has 2 * depth words:
+// Where a channel's hot models (tkv1/contexts.h) are. Each of its three contexts has 2 * depth words:
 // `zero` at 0, unary[i] at 2i + 1 and mant[i] at 2i, for i < depth (mant[0] is never used). The
 // table has one spare record at its end, because the decoder loads a channel ahead.
 typedef struct {

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 
 from kvcodec.bench.timing import Call, Result, gpu_memory, gpu_time, wall_time
+from kvcodec.bench.kernel_time import kernel_time
 from kvcodec.bench.workload import require, require_sound, stacked
 from kvcodec.cache import KVCache
 from kvcodec.codec import compress, compress_into, decompress, decompress_into, plan
 from kvcodec.codec.compression import Compression
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.tkv1.coder import LANE_CH
+from kvcodec.tkv1.steps import LANE_CH
 
 LANE_WIDTHS = (128, 64, 32, 16, 8)
 PAGE_SIZE, CHUNK = 16, 256  # in tokens
@@ -108,12 +109,21 @@ class _Bench:
     def tkv1(self) -> Iterator[Result]:
         on_host = KVCache(self.host[0], self.host[1], rope=self.cache.rope)
         for width in sorted(LANE_WIDTHS, key=lambda width: width != LANE_CH):  # default first
-            data = _pinned(compress(on_host, codec="tkv1", lane_ch=width))
+            data = _pinned(compress(self.cache, codec="tkv1", lane_ch=width))
             name = f"tkv1 decode into bf16 pages, {width} channels a lane"
             yield from self.decoding(name, data, decode_only=width == LANE_CH)
-            if width == LANE_CH:
-                planning = wall_time(partial(plan, data, verify=False))
-                yield self.result("  plan, with the upload but no checksums", planning)
+            if width != LANE_CH:
+                continue
+            planning = wall_time(partial(plan, data, verify=False))
+            yield self.result("  plan, with the upload but no checksums", planning)
+            pinned = torch.zeros_like(data, pin_memory=True)
+            save = partial(compress_into, pinned, self.cache, codec="tkv1")
+            save()
+            same = pinned.numpy().tobytes() == compress(on_host, codec="tkv1")
+            require(same, "the GPU and the CPU write different bytes")
+            seconds = kernel_time(save)
+            yield self.result("  encode, with statistics, compaction and checksums", seconds)
+            yield self.whole_call("  compress_into pinned memory", save)
 
 
 def _pinned(data: bytes) -> torch.Tensor:

@@ -8,6 +8,7 @@ TKV2 does the same inside its tiles.
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +18,14 @@ from kvcodec.coding.decoder import CpuDecoder, CudaDecoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.placement import slot_map
 from kvcodec.coding.rate import SINK_DIV
-from kvcodec.coding.sources import Source, Survey
+from kvcodec.coding.sources import Source, Survey, rows_of
 from kvcodec.container import Header, Run
 from kvcodec.container.header import SMALL_ROWS
 from kvcodec.container.selection import Selection, derived
 from kvcodec.errors import damaged
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import Bytes, Floats, Halves, Integers, Records, from_bf16, to_bf16
+from kvcodec.runtime.arrays import Bytes, Doubles, Floats, Halves, Integers, Records, from_bf16, to_bf16
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import fill, lib, new_struct, pointer, struct_dtype
 
@@ -37,58 +38,76 @@ _THREADS = 256  # of a thread block, as in the kernel's launch bounds. A warp ta
 
 
 class Candidates(NamedTuple):
-    """The rows of one array that are small unless its step is very fine or very coarse."""
+    """The rows of a cache that are small unless their array's step is very fine or very coarse.
+
+    Each field has an entry for each row, in the order of arrays, heads and tokens.
+    """
+
+    arrays: Integers
+    heads: Integers
+    tokens: Integers
+    peaks: Halves
+    shares: Floats  # its size, as a share of its head's limit
+    spreads: Doubles  # of its array
+    is_sink: npt.NDArray[np.bool_]
+    multiples: list[bytes]
+
+    @staticmethod
+    def of(sources: Sequence[Source], surveys: Sequence[Survey]) -> "Candidates":
+        found = list(map(_below_limits, surveys))
+        arrays = np.repeat(np.arange(len(found)), [len(each.heads) for each in found])
+        heads, tokens, peaks, shares = map(np.concatenate, zip(*found, strict=True))
+        rows = rows_of(sources, [each.heads for each in found], [each.tokens for each in found])
+        dims = np.array([source.layout.dim for source in sources])[arrays]
+        rows /= np.repeat(from_bf16(peaks) / _UNITS, dims)
+        joined = np.rint(rows).clip(-_UNITS, _UNITS).astype(np.int8).tobytes()
+        multiples = [joined[a:b] for a, b in pairwise([0, *dims.cumsum().tolist()])]
+        spreads = np.array([survey.spread for survey in surveys])[arrays]
+        is_sink = tokens < np.array([source.sinks for source in sources])[arrays]
+        return Candidates(arrays, heads, tokens, peaks, shares, spreads, is_sink, multiples)
+
+    def chosen(self, steps: Sequence[float]) -> npt.NDArray[np.bool_]:
+        """Tells which are small at each array's step, by the rules of gpu/tkv2/marking.h."""
+        step = np.array(steps, np.float64)[self.arrays]
+        max_share = np.minimum(lib.TKV2_COARSE_STEP * self.spreads / step, 1).astype(np.float32)
+        max_unit = np.where(self.is_sink, step / SINK_DIV, step / 2)
+        return (self.shares < max_share) & (from_bf16(self.peaks) / _UNITS < max_unit)
+
+
+class _Found(NamedTuple):
+    """The candidates of one array."""
 
     heads: Integers
     tokens: Integers
     peaks: Halves
-    shares: Floats  # each one's size, as a share of its head's limit
-    multiples: npt.NDArray[np.int8]  # [rows, dim]
-    spread: float
-    sinks: int
-
-    @staticmethod
-    def of(source: Source, survey: Survey, first_token: int = 0) -> "Candidates":
-        below = survey.sizes < to_bf16(survey.small_limits)[:, None]  # ordered like their bits
-        heads, tokens = np.divmod(np.flatnonzero(below), source.layout.tokens or 1)
-        kept = (survey.peaks[heads, tokens] > 0) & (tokens >= first_token)
-        heads, tokens = heads[kept], tokens[kept]
-        peaks = survey.peaks[heads, tokens]
-        rows = source.rows(heads, tokens) / (from_bf16(peaks) / _UNITS)[:, None]
-        multiples = np.rint(rows).clip(-_UNITS, _UNITS).astype(np.int8)
-        shares = from_bf16(survey.sizes[heads, tokens]) / survey.small_limits[heads]
-        return Candidates(heads, tokens, peaks, shares, multiples, survey.spread, source.sinks)
-
-    def chosen(self, step: float) -> npt.NDArray[np.bool_]:
-        """Tells which are small at this step, by the rules of gpu/tkv2/marking.h."""
-        max_share = min(lib.TKV2_COARSE_STEP * self.spread / step, 1)
-        max_unit = np.where(self.tokens < self.sinks, step / SINK_DIV, step / 2)
-        return (self.shares < max_share) & (from_bf16(self.peaks) / _UNITS < max_unit)
+    shares: Floats
 
 
-def pieces(header: Header, candidates: Sequence[Candidates], steps: Sequence[float]) -> Run:
-    """Returns the side pieces of small rows, given each array's candidates and its step."""
-    records: list[list[bytes]] = [[] for _ in header.side_pieces[SMALL_ROWS]]
-    multiples: list[list[bytes]] = [[] for _ in records]
-    for index, (own, step) in enumerate(zip(candidates, steps, strict=True)):
-        if not len(own.tokens):
-            continue
-        rows = np.empty(len(own.tokens), _STORED_ROW)
-        piece_of, token = np.divmod(own.tokens, header.piece_tokens)
-        fill(rows, array=index, token=token, head=own.heads, peak=own.peaks)
-        chosen = own.chosen(step)
-        for piece in np.unique(piece_of[chosen]).tolist():
-            here = chosen & (piece_of == piece)
-            records[piece].append(rows[here].tobytes())
-            multiples[piece].append(own.multiples[here].tobytes())
-    return Run.of(list(map(_piece, records, multiples)))
+def _below_limits(survey: Survey) -> _Found:
+    below = survey.sizes < to_bf16(survey.small_limits)[:, None]  # ordered like their bits
+    heads, tokens = np.divmod(np.flatnonzero(below), below.shape[1] or 1)
+    kept = survey.peaks[heads, tokens] > 0
+    heads, tokens = heads[kept], tokens[kept]
+    shares = from_bf16(survey.sizes[heads, tokens]) / survey.small_limits[heads]
+    return _Found(heads, tokens, survey.peaks[heads, tokens], shares)
 
 
-def _piece(records: list[bytes], multiples: list[bytes]) -> bytes:
-    if not records:
-        return b""
-    count = sum(map(len, records)) // _STORED_ROW.itemsize
-    return b"".join([count.to_bytes(_COUNT_BYTES, "little"), *records, *multiples])
+def pieces(header: Header, candidates: Candidates, steps: Sequence[float]) -> Run:
+    """Returns the side pieces of small rows, given each array's step."""
+    rows = np.empty(len(candidates.tokens), _STORED_ROW)
+    piece_of, token = np.divmod(candidates.tokens, header.piece_tokens)
+    fill(rows, array=candidates.arrays, token=token, head=candidates.heads, peak=candidates.peaks)
+    chosen = np.flatnonzero(candidates.chosen(steps))
+    chosen = chosen[np.argsort(piece_of[chosen], kind="stable")]
+    cuts = np.searchsorted(piece_of[chosen], np.arange(len(header.side_pieces[SMALL_ROWS]) + 1))
+
+    def piece(own: Integers) -> bytes:
+        if not len(own):
+            return b""
+        multiples = (candidates.multiples[row] for row in own.tolist())
+        return b"".join([len(own).to_bytes(_COUNT_BYTES, "little"), rows[own].tobytes(), *multiples])
+
+    return Run.of([piece(chosen[first:end]) for first, end in pairwise(cuts.tolist())])
 
 
 def max_bytes(header: Header) -> int:

@@ -1,6 +1,8 @@
 """A cache's arrays as the encoders read them."""
 
 import functools
+from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
@@ -79,13 +81,6 @@ class Source(NamedTuple):
             raise KVCodecError("the slots changed while the cache was being read")
         return out
 
-    def rows(self, heads: Integers, tokens: Integers) -> Floats:
-        """Returns the row of each head at its token, as the cache has it, in f32 `[rows, dim]`."""
-        if not len(heads):
-            return np.empty((0, self.layout.dim), np.float32)
-        rows = self._gathered(heads, tokens)
-        return rows.astype(np.float32) if isinstance(rows, np.ndarray) else rows.float().numpy()
-
     def elements(self, t0: int, t1: int) -> bytes:
         """Returns tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
         import torch
@@ -93,11 +88,11 @@ class Source(NamedTuple):
         if self.slots is None:
             rows = self.array[..., t0:t1, :]
         else:
-            rows = self._gathered(np.arange(self.layout.heads)[:, None], np.arange(t0, t1))
+            rows = self.gathered(np.arange(self.layout.heads)[:, None], np.arange(t0, t1))
         return as_tensor(rows).cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
 
-    def _gathered(self, heads: Integers, tokens: Integers) -> Array:
-        """Copies rows to the host. The slots were checked when the array was measured."""
+    def gathered(self, heads: Integers, tokens: Integers) -> Array:
+        """Copies rows, on the array's device. The slots were checked when it was measured."""
         array = self.array if isinstance(self.array, np.ndarray) else self.array.detach()
         if (own := self.own_slots) is None:
             array = array if array.ndim == 4 else array[None]
@@ -111,7 +106,7 @@ class Source(NamedTuple):
             return array[tuple(indices)]
         import torch
 
-        return array[torch.from_numpy(indices).to(array.device).unbind()].cpu()
+        return array[torch.from_numpy(indices).to(array.device, non_blocking=True).unbind()]
 
     def refuse_not_finite(self) -> NoReturn:
         x = self._replace(layout=self.layout._replace(rope=None)).unrotated()
@@ -122,6 +117,25 @@ class Source(NamedTuple):
             f"NaN or infinity in layer {self.layout.layer}, {where}head {head}, token {token} of "
             f"the {self.layout.kind}; only lossless mode keeps those"
         )
+
+
+def rows_of(
+    sources: Sequence[Source], heads: Sequence[Integers], tokens: Sequence[Integers]
+) -> Floats:
+    """Returns some rows of each source, as the cache has them, back to back in f32."""
+    wanted = zip(sources, heads, tokens, strict=True)
+    gathered = [source.gathered(*rows).reshape(-1) for source, *rows in wanted if len(rows[0])]
+    parts = [np.empty(0, np.float32)]
+    # Those of one device come to the host together, so that it waits only once.
+    for _, group in groupby(gathered, lambda rows: (type(rows), rows.device, rows.dtype)):
+        own = list(group)
+        if isinstance(own[0], np.ndarray):
+            parts.append(np.concatenate(own, dtype=np.float32))
+        else:
+            import torch
+
+            parts.append(torch.cat(list(map(as_tensor, own))).cpu().float().numpy())
+    return np.concatenate(parts)
 
 
 def sources_of(cache: KVCache, slots: SlotMap | None) -> tuple[Layout, list[Source]]:

@@ -17,6 +17,7 @@ from kvcodec.tkv1.statistics import Statistics
 # The search for the smallest step ends within the first ratio of it. Its trials stay the second
 # above their estimate, and it backs off by the third if the rounded result fails.
 _CLOSE_ENOUGH, _TRIAL_MARGIN, _BACK_OFF = 1.001, 1.0001, 1.01
+TALLIES_PER_SQUARED_STEP = 2**16  # a Tkv1Tally counts squared errors in such small parts
 
 
 class Coded(NamedTuple):
@@ -74,8 +75,8 @@ class BlockEncoder(NamedTuple):
             largest, error = max(largest, part_largest), error + part_error
         block_ends = np.concatenate(ends)[:: s.substreams_per_block]
         reach = max(base_reach, (largest + 2) / LIMIT)  # with a margin for rounding
-        # The tally counts errors in 2^-16ths of a squared step.
-        return Coded(channels, np.concatenate(parts), block_ends, reach, error / 2**16)
+        squared_error = error / TALLIES_PER_SQUARED_STEP
+        return Coded(channels, np.concatenate(parts), block_ends, reach, squared_error)
 
     def encode(self, x: Floats, position: int = 0) -> Coded:
         """Works like `attempt`, but a step that is too small raises, naming one that works."""

@@ -8,15 +8,13 @@ from kvcodec.coding.decoder import CpuDecoder, CudaDecoder, Decoder, Destination
 from kvcodec.coding.placement import slot_map
 from kvcodec.coding.small_rows import SmallRows
 from kvcodec.runtime import cuda
-from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Records, Words
 from kvcodec.runtime.cuda import WARP_THREADS
 from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer, struct_dtype
 from kvcodec.runtime.threads import Job, Progress, split
+from kvcodec.tkv1.layout import seated, shared_per_block
 from kvcodec.tkv1.tables import Packed, padded
 
-BLOCKS_PER_PROCESSOR, WARPS_PER_BLOCK = 2, 16  # as in the kernel's launch bounds
-_RESERVED_BYTES = 1024  # of shared memory, which the driver takes from each thread block
 # The fields that `Packed` and the Tkv1Tables struct have in common.
 _TABLES = ("lanes", "chans", "prior", "sides", "hot", "entries", "pairs", "rows")
 
@@ -60,35 +58,17 @@ class Schedule(NamedTuple):
     grid: cuda.Grid
 
 
-def schedule(packed: Packed, processors: int, shared_per_block: int) -> Schedule:
-    """Deals lanes out to warps, and warps to thread blocks of about `shared_per_block` bytes.
+def schedule(packed: Packed, processors: int, shared_bytes: int) -> Schedule:
+    """Deals lanes out to warps, and warps to thread blocks of about `shared_bytes`.
 
     Lanes of the same channels share a warp, so that its threads loop about equally often.
     """
     hot_words = packed.sides["hot_words"].astype(np.int64)
     order = np.argsort(-hot_words << 32 | packed.lanes["chan"]).astype(np.uint32)
-    needs = (WARP_THREADS * hot_words[order[::WARP_THREADS]]).tolist()  # in words, largest first
-    room = max(shared_per_block // 4, *needs[:1], 0)
-    max_warps = min(ceil_div(len(needs), processors), WARPS_PER_BLOCK)  # a small batch spreads out
-    seats: list[int] = []
-    blocks, large, small = 0, 0, len(needs) - 1
-    while large <= small:  # a block takes the largest warps that fit, and then the smallest
-        member = used = 0
-        while large <= small and member < max_warps and used + needs[small] <= room:
-            if used + needs[large] <= room:
-                warp, large = large, large + 1
-            else:
-                warp, small = small, small - 1
-            seats += (blocks, member, WARP_THREADS * warp, used)
-            member, used = member + 1, used + needs[warp]
-        blocks += 1
-    block_of, member_of, firsts, offsets = np.array(seats, np.int64).reshape(-1, 4).T
-    members, counts = int(member_of.max(initial=0)) + 1, (len(order) - firsts).clip(0, WARP_THREADS)
-    warps = np.zeros((blocks, members), struct_dtype("Tkv1Warp"))
-    for name, values in {"first": firsts, "count": counts, "shared": offsets}.items():
-        warps[name][block_of, member_of] = values
-    shared = 4 * min(room, sum(needs[:members]))
-    return Schedule(order, warps, cuda.Grid(blocks, WARP_THREADS * members, shared))
+    first = np.arange(0, len(order), WARP_THREADS)
+    count = np.minimum(len(order) - first, WARP_THREADS)
+    warps = fill(np.zeros(len(first), struct_dtype("Tkv1Warp")), first=first, count=count)
+    return Schedule(order, *seated(warps, hot_words[order[first]], processors, shared_bytes))
 
 
 class CudaLaneDecoder(CudaDecoder):
@@ -100,8 +80,7 @@ class CudaLaneDecoder(CudaDecoder):
         for segment in packed.segments:
             cuda.copy(device, target, segment.ctypes.data, len(segment), self.stream.cuda_stream)
             target += padded(len(segment))
-        shared = gpu.shared_per_processor // BLOCKS_PER_PROCESSOR - _RESERVED_BYTES
-        order, warps, self._grid = schedule(packed, gpu.processors, shared)
+        order, warps, self._grid = schedule(packed, gpu.processors, shared_per_block(gpu))
         *tables, warps_at, order_at = self.upload([*_tables_of(packed).values(), warps, order])
         self._launch = new_struct(
             "Tkv1Launch",

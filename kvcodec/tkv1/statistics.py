@@ -44,11 +44,18 @@ class Statistics(NamedTuple):
         # Each job computes every token's angles, so there is at most one job for each thread.
         # `split` makes a job of every 2^15 values.
         list(in_order(add_up, split(0, heads, min(x.size, threads << 15), threads), threads))
+        return Statistics.from_sums(mean, c0, c1, counted, settings)
+
+    @staticmethod
+    def from_sums(
+        mean: Doubles, c0: Doubles, c1: Doubles, counted: int, settings: Settings
+    ) -> "Statistics":
+        """Takes what `tkv1_sums` gives for `counted` tokens, or its twin on a GPU."""
         correlation = np.divide(c1, c0, out=np.zeros_like(c0), where=(c0 != 0) & bool(settings.ar))
         rho = np.clip(_round(correlation * 16), 0, 15)
         variance = c0 / counted * np.maximum(1 - (rho / 16) * (rho / 16), _MIN_RESIDUAL_SHARE)
         if settings.kind == "k":  # the two channels of a RoPE pair share their variance
-            halves = variance.reshape(heads, 2, hd // 2)
+            halves = variance.reshape(settings.heads, 2, -1)
             variance = (0.5 * (halves + halves[:, ::-1])).reshape(-1)
         return Statistics(mean, variance, rho.astype(np.uint8))
 

@@ -10,25 +10,14 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Bytes, Integers, Records, Words
 from kvcodec.runtime.native import lib, struct_dtype
-from kvcodec.tkv1.prior import CLASSES, LEVELS, prior, spread_of_class
+from kvcodec.tkv1.layout import CHAN, HOT, Groups, in_runs, joined
+from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.settings import MAX_TOKENS
 from kvcodec.tkv1.stream import Header, Stream
 
 LANE_WORDS = 16  # the size of a Tkv1Lane
-LANE, CHAN = struct_dtype("Tkv1Lane"), struct_dtype("Tkv1Chan")
-SIDE, HOT = struct_dtype("Tkv1LaneSide"), struct_dtype("Tkv1Hot")
-ENTRY = struct_dtype("Tkv1Entry")
-
-# A class's "depth" is how many levels of its models are hot (gpu/tkv1/lane.h). Residuals of up to
-# this many times its spread, plus 2, need no others. More would save loads from global memory,
-# but fewer lanes would fit in shared memory at once.
-HOT_SPREADS = 3.0
-_HOT_REACH = [HOT_SPREADS * spread_of_class(cls) + 2 for cls in range(CLASSES)]
-_HOT_DEPTHS = np.minimum(np.ceil(np.log2(_HOT_REACH)), LEVELS - 1).astype(np.int64)
-_WORDS_PER_LEVEL = 6  # two models in each of a class's three contexts
-# A lane has at most this many hot words, so that a warp's fit the 99 KB that the smallest supported
-# GPUs give a thread block.
-MAX_HOT_WORDS = 768
+LANE, SIDE, ENTRY = map(struct_dtype, ("Tkv1Lane", "Tkv1LaneSide", "Tkv1Entry"))
+_STATE_WORDS = 1  # for each channel, in gpu/tkv1/lane.h
 
 
 class Rows(NamedTuple):
@@ -111,14 +100,14 @@ class Tables:
                 f"a batch takes lanes of at most {MAX_LANE_CH} channels, not {s.width}; "
                 "encode with a smaller lane_ch"
             )
-        chans, hot, classes, hot_words = _channel_tables(stream.header)
+        chans, hot, classes, hot_words = Groups.of(s, stream.header.channels, _STATE_WORDS)
         if sizes["chans"] + len(chans) >= 2**32:
             raise KVCodecError("a batch holds fewer than 2^32 channels; start another")
         lanes, sides, scratch = self._lane_tables(stream, target, classes, hot_words)
         entry = np.zeros(1, ENTRY)
         entry["start"], entry["t0"], entry["t1"] = target.start, target.t0, target.t1
         entry["pairs"], entry["place"] = sizes["pairs"], target.place
-        entry["listed_rows"], entry["runs"] = -1, _in_runs(target.pairs, s.width)
+        entry["listed_rows"], entry["runs"] = -1, in_runs(target.pairs, s.width)
         parts = {"lanes": lanes, "chans": chans, "sides": sides, "hot": hot, "entries": entry}
         parts["pairs"] = target.pairs
         if target.rows.listed is not None:
@@ -136,11 +125,7 @@ class Tables:
         """Joins the tables of all the streams so far."""
         # The decoder loads `hot` a channel ahead, so that table gets a spare record.
         padded_parts = self._parts | {"hot": [*self._parts["hot"], np.zeros(1, HOT)]}
-        # They are joined as bytes, because NumPy would copy records field by field.
-        tables = {
-            name: np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
-            for name, parts in padded_parts.items()
-        }
+        tables = {name: joined(parts) for name, parts in padded_parts.items()}
         for table in tables.values():
             table.flags.writeable = False  # the decoders trust them
         segments, size, scratch = list(self._segments), self.sizes["stream"], self.sizes["scratch"]
@@ -183,41 +168,3 @@ class Tables:
         sides["entry"], sides["head"] = self.sizes["entries"], np.arange(s.heads)[:, None]
         sides["hot_words"] = hot_words.reshape(shape[1:])
         return lanes.reshape(-1), sides.reshape(-1), int(needs.sum())
-
-
-def _channel_tables(header: Header) -> tuple[Records, Records, Integers, Integers]:
-    """Makes `chans` and `hot`, and counts the classes and the hot words of each head and group.
-
-    A group is a run of channels from the first half of a head, and then their RoPE partners. Its
-    channels share their models by class. For example, classes 9, 4, 9, 7 have the dense classes
-    0, 1, 0, 2, and the first channel of each class, its "leader", stands for it in `hot`.
-    """
-    s = header.settings
-    halves = np.arange(s.heads * s.hd).reshape(s.heads, 2, -1, s.width // 2)
-    channel = halves.transpose(0, 2, 1, 3).reshape(-1, s.width)
-    chans, hot = np.empty(channel.shape, CHAN), np.empty(channel.shape, HOT)
-    chans["mu"], chans["rho"], chans["cls"] = (table[channel] for table in header.channels)
-
-    cls, columns = header.channels.cls[channel], np.arange(s.width)
-    groups = np.arange(len(channel))[:, None]
-    first_column, kinds = np.full(len(channel) * CLASSES, s.width), groups * CLASSES + cls
-    np.minimum.at(first_column, kinds.reshape(-1), np.tile(columns, len(channel)))
-    leader = first_column[kinds]  # the first column with the same class
-    leads = leader == columns
-    chans["dense"] = (leads.cumsum(1) - 1)[groups, leader]
-
-    depth = _HOT_DEPTHS[cls]
-    # A group that would not fit gives up levels, beginning with its deepest classes.
-    while (over := _WORDS_PER_LEVEL * (depth * leads).sum(1) + s.width > MAX_HOT_WORDS).any():
-        depth[over] = np.minimum(depth[over], depth[over].max(1, keepdims=True) - 1)
-    words = _WORDS_PER_LEVEL * depth * leads
-    hot["offset"], hot["depth"] = (words.cumsum(1) - words)[groups, leader], depth
-    return chans.reshape(-1), hot.reshape(-1), leads.sum(1), words.sum(1) + s.width
-
-
-def _in_runs(pairs: Records, width: int) -> bool:
-    """Tells whether each lane's pairs make aligned runs of 8 channels, for 16-byte stores."""
-    if width % 16:
-        return False
-    runs = np.concatenate([pairs["first"], pairs["second"]]).reshape(-1, 8)
-    return bool((runs == runs[:, :1] // 8 * 8 + np.arange(8)).all())

@@ -1,0 +1,51 @@
+// Encodes a cache as TKV1 streams in the GPU layout. tkv1/jobs.h gives the tables.
+//
+// `tkv1_measure` runs once. From its moments the host makes each array's header, with the code that
+// it uses on the CPU. Then, for each batch, `tkv1_encode` codes a lane in each thread, the host adds
+// up their lengths, `tkv1_pack` joins the substreams, and `tkv1_checksums` hashes the pieces.
+// tests/tkv1/kernels.c has the C twins of the first three.
+#include "common/places.cuh"
+#include "tkv1/checksum.cuh"
+#include "tkv1/lane_encoder.h"
+#include "tkv1/measure.h"
+#include "tkv1/pack.h"
+#include "tkv1/shared.cuh"
+
+extern "C" __global__ void __launch_bounds__(64)
+    tkv1_measure(const __grid_constant__ Tkv1MeasureLaunch launch,
+                 const __grid_constant__ Places places) {
+  const uint32_t index = blockIdx.x / launch.blocks_per_array, place = index - launch.first_place;
+  if (place >= PLACES) return;  // another launch has this source
+  const Tkv1Array array = launch.sources.arrays[index];
+  const uint32_t first = blockIdx.x % launch.blocks_per_array * blockDim.x;
+  if (first < array.heads * array.pair_count)
+    measure_pair(&launch, &array, places.at + place, first + threadIdx.x);
+}
+
+// As in tkv1/decode.cu, each warp gets just as much shared memory as its lanes need.
+extern "C" __global__ void __launch_bounds__(256, 2)
+    tkv1_encode(const __grid_constant__ Tkv1EncodeLaunch launch,
+                const __grid_constant__ Places places) {
+  const Tkv1EncodingWarp warp = launch.warps[(blockIdx.x * blockDim.x + threadIdx.x) / 32];
+  uint32_t* state = own_shared_words(warp.shared);
+  const uint32_t member = threadIdx.x % 32;
+  if (member >= warp.count) return;
+  const uint32_t place = launch.jobs[warp.job].array - launch.first_place;
+  if (place >= PLACES) return;
+  encode_lane(&launch, warp.job, warp.first + member, places.at + place,
+              state);
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    tkv1_pack(const __grid_constant__ Tkv1PackLaunch launch) {
+  const uint32_t item = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  if (item < launch.lanes + launch.header_count) pack_item(&launch, item, threadIdx.x % 32, 32);
+}
+
+// `spans` is as in common/checksums.cu, but a piece may have any offset, and any size above 240.
+extern "C" __global__ void __launch_bounds__(XXH3_THREADS)
+    tkv1_checksums(const uint8_t* bytes, uint64_t* spans) {
+  uint64_t* span = spans + 2 * blockIdx.x;
+  const uint64_t checksum = xxh3_of_bytes(bytes + span[0], span[1]);
+  if (threadIdx.x == 0) span[1] = checksum;
+}

@@ -1,0 +1,49 @@
+// Reads a head of a cache as TKV1 codes it: pair by pair, in f32, with RoPE undone.
+//
+// The values must have the same bits as those of native/gather.c. The slots were checked when the
+// cache was surveyed. One that has gone bad since reads as the pool's first row.
+#pragma once
+#include "common/rope.h"
+#include "common/rows.h"
+#include "tkv1/jobs.h"
+
+INLINE const char* source_row(const Place* place, SlotMap slots, char* head, uint32_t token) {
+  uint32_t faults = 0;
+  const char* row = row_address(place, slots, head, token, &faults);
+  return row ? row : head;
+}
+
+// `dtype` is the place's, as a constant where that is faster. Padding is an element of 0.
+INLINE void load_pair(const char* row, const Place* place, uint32_t dtype, Pair pair,
+                      uint32_t* first, uint32_t* second) {
+  *first = load_element(row + pair.first * place->channel_stride, dtype);
+  *second = pair.second < 0 ? 0 : load_element(row + pair.second * place->channel_stride, dtype);
+}
+
+INLINE float half_to_value(uint32_t element) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((uint16_t)element));
+  return value;
+#else
+  return element_to_value(element, FLOAT16);
+#endif
+}
+
+INLINE float source_value(uint32_t element, uint32_t dtype) {
+  return dtype == FLOAT16 ? half_to_value(element) : element_to_value(element, dtype);
+}
+
+// Loads eight adjacent channels of f16 or bf16. The first must be aligned to 16 bytes.
+INLINE void load_eight(const char* row, int32_t channel, uint32_t dtype, float* values) {
+  const Vector vector = *(const Vector*)(row + 2 * channel);
+  UNROLL for (int i = 0; i < 8; i++) {
+    const uint32_t element = vector.words[i / 2] >> i % 2 * 16 & 0xffff;
+    values[i] = dtype == FLOAT16 ? half_to_value(element) : element_to_value(element, BFLOAT16);
+  }
+}
+
+INLINE void unrotate(float* a, float* b, uint64_t frequency, uint64_t position) {
+  const Rotation rotation = rotation_at(frequency, position);
+  rotate(a, b, rotation.cos, -rotation.sin);
+}

@@ -1,0 +1,45 @@
+// The C twins of the kernels in gpu/tkv1/encode.cu, which run the same headers a thread at a time.
+// tests/tkv1/test_gpu_encoder.py puts them in the kernels' place. PLACES is defined as for those.
+#include <stdlib.h>
+
+#include "tkv1/lane_encoder.h"
+#include "tkv1/measure.h"
+#include "tkv1/pack.h"
+
+typedef struct {
+  uint32_t blocks, threads, shared_bytes;
+} Grid;
+
+void tkv1_measure(const Grid* grid, const Tkv1MeasureLaunch* launch, const Place* places) {
+  for (uint32_t block = 0; block < grid->blocks; block++) {
+    const uint32_t index = block / launch->blocks_per_array, place = index - launch->first_place;
+    for (uint32_t thread = 0; place < PLACES && thread < grid->threads; thread++)
+      measure_pair(launch, launch->sources.arrays + index, places + place,
+                   block % launch->blocks_per_array * grid->threads + thread);
+  }
+}
+
+// A lane's words must end before those of the next warp begin.
+void tkv1_encode(const Grid* grid, const Tkv1EncodeLaunch* launch, const Place* places) {
+  enum { MAX_WORDS = 2048, UNTOUCHED = 0x5a };
+  const uint32_t members = grid->threads / 32;
+  for (uint32_t index = 0; index < grid->blocks * members; index++) {
+    const Tkv1EncodingWarp* warp = launch->warps + index;
+    const uint32_t place = launch->jobs[warp->job].array - launch->first_place;
+    const int is_last = index % members == members - 1 || !warp[1].count;
+    const uint32_t words = ((is_last ? grid->shared_bytes / 4 : warp[1].shared) - warp->shared) / 32;
+    for (uint32_t member = 0; place < PLACES && member < warp->count; member++) {
+      uint32_t state[MAX_WORDS];
+      memset(state, UNTOUCHED, sizeof state);
+      encode_lane(launch, warp->job, warp->first + member, places + place, state);
+      for (uint32_t i = words; i < MAX_WORDS; i++)
+        if (state[i] != UNTOUCHED * 0x01010101u) abort();
+    }
+  }
+}
+
+void tkv1_pack(const Grid* grid, const Tkv1PackLaunch* launch) {
+  const uint32_t items = MIN(grid->blocks * grid->threads / 32, launch->lanes + launch->header_count);
+  for (uint32_t item = 0; item < items; item++)
+    for (uint32_t thread = 0; thread < 32; thread++) pack_item(launch, item, thread, 32);
+}
