@@ -19,6 +19,20 @@ enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
 int gather_rows(const Place* place, SlotMap slots, const Pair* pairs, int64_t pair_count,
                 int64_t start, int64_t heads, int64_t tokens, float* out);
 
+// A survey's numbers for an array's rows, as the bits of bf16. Row t of head h has its two at index
+// h * head_stride + t * stride.
+typedef struct {
+  const uint16_t *peaks, *sizes;
+  int64_t heads, tokens, head_stride, stride;
+} RowSizes;
+
+// Lists, as head * tokens + token, the rows that are not zero but whose size is below their head's
+// limit. Gives how many there are, and sets how many rows are not zero.
+int64_t list_small_rows(const RowSizes* rows, const float* limits, int64_t* found, int64_t* nonzero);
+// Rounds small rows of one place to their units, into `multiples`.
+void read_small_rows(const SmallRow* rows, int64_t count, const Place* place, SlotMap slots,
+                     int8_t* multiples);
+
 // Stores the small rows that a container carries (common/small_rows.h).
 void restore_small_rows(const SmallRowsLaunch* launch, const Place* places);
 
@@ -48,8 +62,18 @@ typedef struct {
 // squared deviations `c0`, and its sum of products of neighbouring deviations `c1`.
 int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
               int64_t h1, double* mean, double* c0, double* c1);
-// Gives each of `count` channels the class for its residuals' variance.
-void tkv1_classes(const double* variance, int64_t count, double step, uint8_t* cls);
+
+typedef struct {
+  const double *c0, *c1;
+  int64_t counted;
+} Tkv1Sums;
+
+// Gives each channel its AR(1) coefficient, and the variance of what that leaves.
+void tkv1_fit(const Tkv1Sums* sums, int64_t heads, int64_t hd, int ar, int is_keys,
+              double* variance, uint8_t* rho);
+// Gives each of `count` channels its class at this step, and its mean in units of `unit`.
+void tkv1_channels(const double* mean, const double* variance, int64_t count, double step,
+                   double unit, int64_t* mu, uint8_t* cls);
 // Sums in order, as the crate does.
 double tkv1_sum_of_squares(const float* x, int64_t count);
 
@@ -74,8 +98,8 @@ int64_t tkv1_find_substreams(const uint8_t* data, int64_t size, int64_t at, int6
                              int64_t* offsets, int64_t* lengths);
 
 // Fills in `chans` and `hot` for each group of a stream in the GPU layout, and counts its classes
-// and the words of its hot models. A class has `depths[class]` hot levels, but a group that would
-// take more than `max_words` gives up levels, beginning with its deepest classes.
+// and the words of its hot models. A class has `depths[class]` hot levels, or at least the eager
+// ones, but a group that would take more than `max_words` gives up levels, beginning with its deepest classes.
 void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t max_words,
                   Tkv1Chan* chans, Tkv1Hot* hot, int64_t* classes, int64_t* words);
 

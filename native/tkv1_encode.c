@@ -81,10 +81,9 @@ INLINE void encode_residual(RangeEncoder* encoder, Channel* channel) {
   for (int i = level - 2; i >= 0; i--) encode_fixed(encoder, magnitude >> i & 1, PROBABILITY_HALF);
 }
 
-// This is C's `round` without the call. Anything too far to code, NaN included, gives TKV1_LIMIT.
+// Anything too far to code, NaN included, gives TKV1_LIMIT.
 INLINE int64_t round_half_away(double value) {
-  if (UNLIKELY(!(fabs(value) < TKV1_LIMIT))) return TKV1_LIMIT;
-  return (int64_t)(value + copysign(ALMOST_HALF, value));
+  return UNLIKELY(!(fabs(value) < TKV1_LIMIT)) ? TKV1_LIMIT : rounded(value);
 }
 
 // These two set one token's residuals, in the GPU layout and in the CPU layout, and give the

@@ -6,18 +6,13 @@
 // Gives the hot words of a group whose classes have at most `max_depth` levels.
 static uint32_t lay_out_group(const Tkv1Chan* chans, uint32_t width, const uint8_t* depths,
                               uint32_t max_depth, Tkv1Hot* hot) {
-  Tkv1Hot of_class[TKV1_CLASSES];
-  uint32_t words = 0, depth = 0;
+  uint32_t offsets[TKV1_CLASSES], words = 0;
   for (uint32_t c = 0, classes = 0; c < width; c++) {
-    if (chans[c].dense == classes) {
-      depth = MIN(depths[chans[c].cls], max_depth);
-      of_class[classes++] = (Tkv1Hot){words, depth};
-      words += WORDS_PER_LEVEL * depth;
-    }
-    hot[c] = of_class[chans[c].dense];
+    const uint32_t depth = MIN(MAX(depths[chans[c].cls], TKV1_EAGER_LEVELS), max_depth);
+    if (chans[c].dense == classes) offsets[classes++] = words, words += WORDS_PER_LEVEL * depth;
+    hot[c] = (Tkv1Hot){chans[c].mu, chans[c].rho, offsets[chans[c].dense], depth};
   }
-  // The coders touch the eager levels even of a context that has fewer, so the last needs padding.
-  return words + 2 * (MAX(depth, TKV1_EAGER_LEVELS) - depth);
+  return words;
 }
 
 void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t max_words,

@@ -1,7 +1,9 @@
-// The parts of TKV1's channel statistics that must match the crate to the last bit, and so need its
-// order of summation, or libm. kvcodec/tkv1/statistics.py does the rest, and api.h has the
-// contracts.
+// TKV1's channel statistics (docs/formats/tkv1.md), which must match the crate to the last bit, and
+// so need its order of summation, and libm. api.h has the contracts.
+#include "tkv1/quantise.h"
 #include "tkv1_substream.h"
+
+#define MIN_RESIDUAL_SHARE 0.05  // the crate never expects prediction to leave less of the variance
 
 int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
               int64_t h1, double* mean, double* c0, double* c1) {
@@ -30,11 +32,29 @@ int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t 
   return DONE;
 }
 
-void tkv1_classes(const double* variance, int64_t count, double step, uint8_t* cls) {
+void tkv1_fit(const Tkv1Sums* sums, int64_t heads, int64_t hd, int ar, int is_keys,
+              double* variance, uint8_t* rho) {
+  for (int64_t j = 0; j < heads * hd; j++) {
+    const double correlation = ar && sums->c0[j] ? sums->c1[j] / sums->c0[j] : 0;
+    rho[j] = rounded(MIN(MAX(correlation * 16, 0), 15));
+    const double share = 1 - (rho[j] / 16.0) * (rho[j] / 16.0);
+    variance[j] = sums->c0[j] / sums->counted * MAX(share, MIN_RESIDUAL_SHARE);
+  }
+  // The two channels of a RoPE pair share their variance.
+  for (double* head = variance; is_keys && head < variance + heads * hd; head += hd)
+    for (int64_t i = 0; i < hd / 2; i++)
+      head[i] = head[hd / 2 + i] = 0.5 * (head[i] + head[hd / 2 + i]);
+}
+
+void tkv1_channels(const double* mean, const double* variance, int64_t count, double step,
+                   double unit, int64_t* mu, uint8_t* cls) {
   for (int64_t j = 0; j < count; j++) {
-    // Class 8 is a deviation of one step, and four classes make an octave. 1e-9 keeps out log2(0).
-    const double level = round(4 * log2(fmax(sqrt(variance[j]) / step, 1e-9))) + 8;
-    cls[j] = (uint8_t)fmin(fmax(level, 0), TKV1_CLASSES - 1);
+    // Class 8 is a deviation of one step, and four classes make an octave. The clamp keeps out
+    // log2(0) and infinity.
+    const double deviation = MIN(MAX(sqrt(variance[j]) / step, 1e-9), 1e9);
+    const int64_t level = rounded(4 * log2(deviation)) + 8;
+    cls[j] = MIN(MAX(level, 0), TKV1_CLASSES - 1);
+    mu[j] = rounded(mean[j] / unit);
   }
 }
 

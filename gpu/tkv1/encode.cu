@@ -3,7 +3,7 @@
 // `tkv1_measure` runs once. From its moments the host makes each array's header, with the code that
 // it uses on the CPU. Then, for each batch, `tkv1_encode` codes a lane in each thread, the host adds
 // up their lengths, `tkv1_pack` joins the substreams, and `tkv1_checksums` hashes the pieces.
-// tests/tkv1/kernels.c has the C twins of the first three.
+// `tkv1_small_rows` comes last. tests/tkv1/kernels.c has the C twins of all but the checksums.
 #include "common/places.cuh"
 #include "tkv1/checksum.cuh"
 #include "tkv1/lane_encoder.h"
@@ -40,6 +40,17 @@ extern "C" __global__ void __launch_bounds__(256)
     tkv1_pack(const __grid_constant__ Tkv1PackLaunch launch) {
   const uint32_t item = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
   if (item < launch.lanes + launch.header_count) pack_item(&launch, item, threadIdx.x % 32, 32);
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    tkv1_small_rows(const __grid_constant__ Tkv1SmallRowsLaunch launch,
+                    const __grid_constant__ Places places) {
+  const uint64_t index = ((uint64_t)blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  if (index >= launch.small.count) return;
+  const SmallRow small = launch.small.rows[index];
+  const uint32_t place = small.place - launch.first_place;
+  if (place < PLACES)
+    read_small_row(&small, places.at + place, launch.slots, launch.multiples, threadIdx.x % 32, 32);
 }
 
 // `spans` is as in common/checksums.cu, but a piece may have any offset, and any size above 240.

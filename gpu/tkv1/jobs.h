@@ -15,10 +15,11 @@ typedef struct {
   uint32_t unused;
 } Tkv1Array;
 
-// What the channel statistics are made from (docs/formats/tkv1.md), after RoPE is undone.
+// What the channel statistics are made from (docs/formats/tkv1.md), after RoPE is undone. Each
+// array has an entry for each channel.
 typedef struct {
-  double mean, c0, c1;
-  double peak;  // the largest magnitude
+  double *mean, *c0, *c1;
+  double* peak;  // the largest magnitude
 } Tkv1Moments;
 
 // What both measuring and coding read.
@@ -31,7 +32,7 @@ typedef struct {
 // A thread measures one pair of one head. Each array gets `blocks_per_array` thread blocks.
 typedef struct {
   Tkv1Sources sources;
-  Tkv1Moments* moments;
+  Tkv1Moments moments;
   uint32_t first_place, blocks_per_array;
 } Tkv1MeasureLaunch;
 
@@ -91,3 +92,11 @@ typedef struct {
   uint8_t* packed;
   uint32_t lanes, header_count;
 } Tkv1PackLaunch;
+
+// A warp reads one small row.
+typedef struct {
+  SmallRows small;  // in any order
+  int8_t* multiples;
+  SlotMap slots;
+  uint32_t first_place, unused;
+} Tkv1SmallRowsLaunch;

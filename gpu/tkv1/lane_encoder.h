@@ -10,56 +10,87 @@
 #include "tkv1/range_encoder.h"
 #include "tkv1/source.h"
 
-// The models of the first `depth` levels are hot, at `context`.
-INLINE void encode_residual(RangeEncoder* encoder, int32_t residual, uint32_t* context,
-                            uint32_t depth, ColdModels cold, const Tkv1Chan* chan,
-                            uint32_t activity) {
-  const uint32_t magnitude = residual < 0 ? -residual : residual, nonzero = magnitude != 0;
-  const uint32_t zeros = leading_zeros(magnitude | 1), level = 31 - zeros;
-  const uint32_t below = magnitude << zeros << 1;  // the bits under the leading one, at the top
-  const uint32_t has_hot_mant = level - 1 < depth - 1;
-  uint32_t* mant = hot_mant(context, choose(has_hot_mant, level, 0));
-  uint32_t unary[TKV1_EAGER_LEVELS];
-  UNROLL for (int i = 0; i < TKV1_EAGER_LEVELS; i++) unary[i] = *hot_unary(context, i);
+INLINE uint32_t magnitude_of(int32_t number) { return number < 0 ? -number : number; }
 
-  flush_words(encoder);
-  encode_bit(encoder, context, *context, !nonzero, 1);
-  const uint32_t mant_counters = *mant;  // Without a hot `mant`, this is the model just updated.
-  encode_bypass(encoder, residual < 0, nonzero);
-  UNROLL for (uint32_t i = 0; i < TKV1_EAGER_LEVELS; i++) {
-    if (i % 2) ensure_room(encoder);
-    const uint32_t active = (magnitude >= 1u << i) & (!i || i < depth);
-    encode_bit(encoder, hot_unary(context, i), unary[i], active & (level > i), active);
+#define SMALL_MOVES (2 * TKV1_EAGER_LEVELS + 1)  // the most that a residual of those levels has
+
+// Narrows the range for a residual of the eager levels. Of a larger one it takes the decisions up
+// to the last of their unary bits. The models are hot, at `context`.
+INLINE void narrow_small(uint32_t* range, uint32_t magnitude, uint32_t negative, uint32_t* context,
+                         Move moves[SMALL_MOVES]) {
+  const uint32_t zeros = leading_zeros(magnitude | 1), level = 31 - zeros;
+  const uint32_t below = magnitude << zeros;  // the bits under the leading one follow it, at the top
+  *moves++ = narrow_by(range, context, !magnitude, 1);
+  *moves++ = narrow_evenly(range, negative, magnitude != 0);
+  UNROLL for (int i = 0; i < TKV1_EAGER_LEVELS; i++)* moves++ =
+      narrow_by(range, hot_unary(context, i), magnitude >= 2u << i, magnitude >= 1u << i);
+  uint32_t* mant = hot_mant(context, MIN(level, TKV1_EAGER_LEVELS - 1));
+  UNROLL for (int i = 0; i < TKV1_EAGER_LEVELS - 1; i++) {
+    const uint32_t active = (magnitude >= 2u << i) & (level < TKV1_EAGER_LEVELS);
+    const uint32_t bit = active & ((below & 1u << (30 - i)) != 0);
+    *moves++ = i ? narrow_evenly(range, bit, active) : narrow_by(range, mant, bit, active);
   }
-  if (level >= MIN(depth, TKV1_EAGER_LEVELS)) {
-    NO_UNROLL for (uint32_t i = TKV1_EAGER_LEVELS; i <= MIN(level, depth - 1); i++) {
-      ensure_room(encoder);
-      encode_bit(encoder, hot_unary(context, i), *hot_unary(context, i), i < level, 1);
-    }
-    if (UNLIKELY(level >= depth)) {
-      uint32_t* models = cold_context(cold, chan, activity);
-      NO_UNROLL for (uint32_t i = depth; i <= level; i++) {
-        flush_words(encoder);
-        encode_bit(encoder, models + 1 + i, models[1 + i], i < level, 1);
-      }
-      flush_words(encoder);
-      uint32_t* cold_mant = models + 1 + TKV1_LEVELS + level;
-      encode_bit(encoder, cold_mant, *cold_mant, below >> 31, 1);
-    }
+}
+
+// Encodes the magnitude of a residual of channel `c`, from unary bit `first` on.
+INLINE void encode_large(RangeEncoder* encoder, uint32_t magnitude, uint32_t first,
+                         uint32_t* context, uint32_t depth, ColdModels cold, uint32_t c,
+                         uint32_t activity) {
+  uint32_t* range = &encoder->range;
+  const uint32_t level = 31 - leading_zeros(magnitude);
+  const uint32_t mant_bit = 2 * magnitude >> level & 1;
+  NO_UNROLL for (uint32_t i = first; i <= level && i < depth; i++)
+    apply_move(encoder, narrow_by(range, hot_unary(context, i), i < level, 1));
+  if (UNLIKELY(level >= depth)) {
+    uint32_t* models = cold_context(cold, c, activity);
+    NO_UNROLL for (uint32_t i = depth; i <= level; i++)
+      apply_move(encoder, narrow_by(range, models + 1 + i, i < level, 1));
+    apply_move(encoder, narrow_by(range, models + 1 + TKV1_LEVELS + level, mant_bit, 1));
+  } else if (level) {
+    apply_move(encoder, narrow_by(range, hot_mant(context, level), mant_bit, 1));
   }
-  ensure_room(encoder);
-  encode_bit(encoder, mant, mant_counters, has_hot_mant & below >> 31, has_hot_mant);
-  encode_bypass(encoder, below >> 30 & 1, level > 1);
-  NO_UNROLL for (uint32_t i = 2; i < level; i++) {
-    ensure_room(encoder);
-    encode_bypass(encoder, below << i >> 31, 1);
+  NO_UNROLL for (uint32_t i = 2; i <= level; i++)
+    apply_move(encoder, narrow_evenly(range, magnitude >> (level - i) & 1, 1));
+}
+
+// Encodes one token's residuals, whose words are as in LaneChannels. `eager` is a constant.
+INLINE void encode_token(RangeEncoder* encoder, uint32_t* hot, const uint32_t* residuals,
+                         ColdModels cold, const Tkv1Hot* layout, uint32_t width, int eager) {
+  int32_t word = *residuals;
+  uint32_t* context = hot_context(hot, layout[0], word & 3);
+  Tkv1Hot next = load_layout(layout + 1);
+  NO_UNROLL for (uint32_t c = 0; c < width; c++) {
+    const uint32_t negative = word < 0, magnitude = magnitude_of(word >> 2);
+    const int32_t next_word = residuals[(c + 1) * HOT_STRIDE];
+    Move moves[SMALL_MOVES] = {{0, 0}};
+    if (eager) {
+      narrow_small(&encoder->range, magnitude, negative, context, moves);
+    } else {
+      moves[0] = narrow_by(&encoder->range, context, !magnitude, 1);
+      moves[1] = narrow_evenly(&encoder->range, negative, magnitude != 0);
+    }
+    uint32_t bits = 0;
+    UNROLL for (int i = 0; i < SMALL_MOVES; i++) bits += moves[i].bits;
+    const uint32_t first_large = eager ? TKV1_EAGER_LEVELS : 0;
+    if (UNLIKELY(bits > BURST_BITS || magnitude >> first_large)) {
+      apply_moves(encoder, moves, 3);  // Each of these is a burst.
+      apply_moves(encoder, moves + 3, 2);
+      apply_moves(encoder, moves + 5, 4);
+      if (magnitude >> first_large)
+        encode_large(encoder, magnitude, first_large, context, layout[c].depth, cold, c, word & 3);
+    } else {
+      apply_moves(encoder, moves, SMALL_MOVES);
+    }
+    // As in tkv1/lane.h, this load has a value's time to arrive.
+    word = next_word, context = hot_context(hot, next, word & 3);
+    next = load_layout(layout + c + 2);
   }
 }
 
 // A lane's channels. Each has two words beside the hot models: its last integer, and its last
 // residual << 2 | the activity that came before that.
 typedef struct {
-  const Tkv1Chan* chans;
+  const Tkv1Hot* layout;
   uint32_t *integers, *residuals;
   uint32_t half;  // of the lane's width
   Quantiser quantiser;
@@ -69,14 +100,13 @@ typedef struct {
 
 INLINE void quantise_channel(LaneChannels* lane, uint32_t side, uint32_t pair, float value) {
   const uint32_t c = side * lane->half + pair, at = c * HOT_STRIDE;
-  const int32_t mu = lane->chans[c].mu, rho = lane->chans[c].rho;
-  const int32_t before = (int32_t)lane->residuals[at] >> 2;
-  const int32_t prediction = mu + (rho * ((int32_t)lane->integers[at] - mu) >> 4);
+  const uint32_t activity = MIN(magnitude_of((int32_t)lane->residuals[at] >> 2), 2);
+  const int32_t prediction = predict(load_layout(lane->layout + c), lane->integers[at]);
   const Quantised made = quantise(&lane->quantiser, value, prediction);
   lane->squared_errors[side] += made.error * made.error;
   lane->too_far |= made.too_far;
   lane->integers[at] = made.integer;
-  lane->residuals[at] = (uint32_t)made.residual << 2 | MIN(before < 0 ? -before : before, 2);
+  lane->residuals[at] = (uint32_t)made.residual << 2 | activity;
 }
 
 INLINE void quantise_token(LaneChannels* lane, const char* row, const Place* place,
@@ -119,35 +149,36 @@ INLINE void encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_number, uin
   const Tkv1Chan* chans = launch->chans + job->chan + group * width;
   const Tkv1Hot* layout = launch->hot + job->chan + group * width;
   const Pair* pairs = launch->sources.pairs + array->pairs + group % head_groups * width / 2;
+  const Pair first_pair = *pairs;
   char* head = head_address(place, group / head_groups);
 
   uint32_t started[STARTED_WORDS] = {0};
   uint32_t* scratch = launch->scratch + job->scratch + in_stream * job->scratch_words;
-  const ColdModels cold = {scratch, launch->prior, started};
+  const ColdModels cold = {scratch, launch->prior, started, chans};
   uint32_t* hot = state + 2 * width * HOT_STRIDE;
-  start_hot_models(hot, launch->prior, chans, layout, width);
-  LaneChannels lane = {chans, state, state + width * HOT_STRIDE, width / 2, quantiser_for(job->unit)};
+  start_hot_models(hot, cold, layout, width);
+  LaneChannels lane = {layout, state, state + width * HOT_STRIDE, width / 2, quantiser_for(job->unit)};
   for (uint32_t c = 0; c < width; c++)
-    lane.integers[c * HOT_STRIDE] = chans[c].mu, lane.residuals[c * HOT_STRIDE] = 0;
+    lane.integers[c * HOT_STRIDE] = layout[c].mu, lane.residuals[c * HOT_STRIDE] = 0;
 
   RangeEncoder encoder = open_encoder(launch->coded + job->coded + in_stream * job->room, job->room);
   const uint32_t first = (job->first_block + block) * job->block_tokens;
   const uint32_t end = first + MIN(job->block_tokens, array->tokens - first);
+  const uint32_t sink = job->sink, sink_div = job->sink_div, runs = job->runs, rope = array->rope;
+  const uint64_t start = array->start;
+  const int shallow = is_shallow(layout);
+  const char* row = source_row(place, launch->sources.slots, head, first);
   for (uint32_t token = first; token < end; token++) {
-    set_scale(&lane.quantiser, token < job->sink ? 1 : job->sink_div);
-    quantise_token(&lane, source_row(place, launch->sources.slots, head, token), place, pairs,
-                   job->runs, array->rope, (uint64_t)array->start + token);
+    set_scale(&lane.quantiser, token < sink ? 1 : sink_div);
+    quantise_token(&lane, row, place, pairs, runs, rope, start + token);
     if (UNLIKELY(lane.too_far)) break;
-    // These are loaded a channel ahead, since the models' addresses need them.
-    Tkv1Hot next_layout = load_layout(layout);
-    int32_t next_word = *lane.residuals;
-    for (uint32_t c = 0; c < width; c++) {
-      const int32_t residual = next_word >> 2;
-      const uint32_t activity = next_word & 3, depth = next_layout.depth;
-      uint32_t* context = hot_context(hot, next_layout, activity);
-      next_layout = load_layout(layout + c + 1), next_word = lane.residuals[(c + 1) * HOT_STRIDE];
-      encode_residual(&encoder, residual, context, depth, cold, chans + c, activity);
-    }
+    row = source_row(place, launch->sources.slots, head, MIN(token + 1, end - 1));
+    prefetch(row + first_pair.first * place->channel_stride);
+    prefetch(row + MAX(first_pair.second, 0) * place->channel_stride);
+    if (shallow)
+      encode_token(&encoder, hot, lane.residuals, cold, layout, width, 0);
+    else
+      encode_token(&encoder, hot, lane.residuals, cold, layout, width, 1);
   }
   const Tkv1LaneResult result = {
       tallied_error(lane.squared_errors[0] + lane.squared_errors[1], job->sink_div),

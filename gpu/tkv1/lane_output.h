@@ -7,11 +7,20 @@
 #include "common/small_rows.h"
 #include "tkv1/tables.h"
 
+// Tells whether a token's integers and residuals were all below 2^24, although they were computed
+// in 32 bits. `max_integer` is the largest of its integers plus 2^24 - 1, without a sign. A valid
+// residual spans under 2^25, and one that spans under 2^26 cannot have made its integer wrap.
+INLINE int is_valid_token(uint32_t max_residual, uint32_t max_integer, uint32_t scale) {
+  return max_residual < TKV1_LIMIT && (uint64_t)max_residual * scale < 4 * TKV1_LIMIT &&
+         max_integer < 2 * TKV1_LIMIT - 1;
+}
+
+// The lane's records are copies, which a GPU keeps in registers: it has almost no cache left.
 typedef struct {
   const Tkv1Tables* tables;
-  const Tkv1Lane* lane;
-  const Tkv1LaneSide* side;
-  const Tkv1Entry* entry;
+  Tkv1Lane lane;
+  Tkv1LaneSide side;
+  Tkv1Entry entry;
   const Place* place;
   SlotMap slots;
   char* head;            // where the lane's head starts in the place
@@ -26,19 +35,18 @@ INLINE int64_t join_words(uint32_t high, uint32_t low) {
 
 INLINE LaneOutput open_output(const Tkv1Tables* tables, uint32_t index, const Place* place,
                               SlotMap slots, int decode_only) {
-  LaneOutput out = {tables, tables->lanes + index, tables->sides + index};
-  out.entry = tables->entries + out.side->entry;
-  out.place = place, out.slots = slots;
-  out.decode_only = decode_only || out.lane->flags & TKV1_DECODE_ONLY;
-  if (!out.decode_only) out.head = head_address(place, out.side->head);
+  const Tkv1LaneSide side = tables->sides[index];
+  LaneOutput out = {tables, tables->lanes[index], side, tables->entries[side.entry], place, slots};
+  out.decode_only = decode_only || out.lane.flags & TKV1_DECODE_ONLY;
+  if (!out.decode_only) out.head = head_address(place, side.head);
   return out;
 }
 
 // Tells whether the lane's token `t` is wanted, and sets its row, which is null for the digest.
 INLINE int find_row(LaneOutput* out, uint32_t t, char** row) {
-  const Tkv1Lane* lane = out->lane;
-  const Tkv1LaneSide* side = out->side;
-  const Tkv1Entry* entry = out->entry;
+  const Tkv1Lane* lane = &out->lane;
+  const Tkv1LaneSide* side = &out->side;
+  const Tkv1Entry* entry = &out->entry;
   const uint32_t token = lane->first + t;
   *row = 0;
   if (token < entry->t0 || token >= entry->t1) return 0;
@@ -68,9 +76,9 @@ typedef struct {
 } Scaling;
 
 INLINE Scaling scaling_of(const LaneOutput* out, uint32_t t) {
-  const Tkv1Lane* lane = out->lane;
-  const Scaling scaling = {out->tables->pairs + out->entry->pairs + lane->first_pair,
-                           (uint64_t)out->entry->start + lane->first + t,
+  const Tkv1Lane* lane = &out->lane;
+  const Scaling scaling = {out->tables->pairs + out->entry.pairs + lane->first_pair,
+                           (uint64_t)out->entry.start + lane->first + t,
                            lane->width / 2,
                            lane->flags & TKV1_ROPE,
                            lane->unit,
@@ -84,12 +92,12 @@ INLINE int is_in_eights(const LaneOutput* out, const char* row) {
   const Place* place = out->place;
   const int adjacent =
       place->dtype <= BFLOAT16 && 8 * place->channel_stride == element_bits(place->dtype);
-  return out->entry->runs && (!row || (adjacent && (uint64_t)row % 16 == 0));
+  return out->entry.runs && (!row || (adjacent && (uint64_t)row % 16 == 0));
 }
 
 // `peak` is the bits of the largest magnitude that was clamped to the scaling's limit.
 INLINE void check_peak(LaneOutput* out, const Scaling* scaling, uint32_t peak) {
-  const float step = scaling->unit * (float)out->lane->sink_div * scaling->gain;
+  const float step = scaling->unit * (float)out->lane.sink_div * scaling->gain;
   if (overflows(float_of(peak), scaling->limit, step)) out->outcome.faults |= FAULT_OVERFLOW;
 }
 

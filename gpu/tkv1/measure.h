@@ -43,7 +43,11 @@ INLINE void read_tokens(const PairSource* from, uint32_t dtype, uint32_t first,
   }
 }
 
-INLINE void measure_tokens(const PairSource* from, uint32_t dtype, Tkv1Moments moments[2]) {
+typedef struct {
+  double mean, c0, c1, peak;
+} ChannelMoments;
+
+INLINE void measure_tokens(const PairSource* from, uint32_t dtype, ChannelMoments moments[2]) {
   const uint32_t tokens = from->array->tokens;
   float values[2][TOKENS_AT_ONCE], peak[2] = {0, 0};
   double mean[2] = {0, 0}, c0[2] = {0, 0}, c1[2] = {0, 0}, last[2] = {0, 0};
@@ -67,7 +71,7 @@ INLINE void measure_tokens(const PairSource* from, uint32_t dtype, Tkv1Moments m
     }
   }
   UNROLL for (int c = 0; c < 2; c++) {
-    const Tkv1Moments measured = {mean[c], c0[c], c1[c], peak[c]};
+    const ChannelMoments measured = {mean[c], c0[c], c1[c], peak[c]};
     moments[c] = measured;
   }
 }
@@ -80,7 +84,7 @@ INLINE void measure_pair(const Tkv1MeasureLaunch* launch, const Tkv1Array* array
   const uint32_t head = own / array->pair_count, pair = own % array->pair_count;
   const PairSource from = {array, place, launch->sources.slots, head_address(place, head),
                            launch->sources.pairs[array->pairs + pair]};
-  Tkv1Moments moments[2];
+  ChannelMoments moments[2];
   if (place->dtype == BFLOAT16)  // The usual types get loops of their own.
     measure_tokens(&from, BFLOAT16, moments);
   else if (place->dtype == FLOAT16)
@@ -88,6 +92,9 @@ INLINE void measure_pair(const Tkv1MeasureLaunch* launch, const Tkv1Array* array
   else
     measure_tokens(&from, place->dtype, moments);
   if (number >= count) return;
-  Tkv1Moments* out = launch->moments + array->first_channel + 2 * head * array->pair_count + pair;
-  out[0] = moments[0], out[array->pair_count] = moments[1];
+  UNROLL for (int c = 0; c < 2; c++) {
+    const uint64_t j = array->first_channel + (2 * head + c) * array->pair_count + pair;
+    launch->moments.mean[j] = moments[c].mean, launch->moments.peak[j] = moments[c].peak;
+    launch->moments.c0[j] = moments[c].c0, launch->moments.c1[j] = moments[c].c1;
+  }
 }

@@ -11,29 +11,26 @@
 
 // The format clamps the probability to [32, 65504], but the clamp never acts: `fast` stays within
 // [15, 65520] and `slow` within [64, 65472], so their mean is within [39, 65496].
-INLINE uint32_t probability_of_zero(uint32_t model) {
-#ifdef __CUDA_ARCH__
-  uint32_t doubled;  // One instruction takes both halves from 2 * 65536 + 1: the bytes are -1, -1.
-  asm("dp2a.lo.u32.s32 %0, %1, 0xffff, 131073;" : "=r"(doubled) : "r"(model));
-  return doubled >> 1;
-#else
-  return 65536 - (((model & 0xffff) + (model >> 16)) >> 1);
-#endif
-}
+INLINE uint32_t probability_of_zero(uint32_t model) { return less_halves(2 * 65536 + 1, model) >> 1; }
 
-// A zero takes `counter >> shift` from a counter. A one adds `(65535 - counter) >> shift`, which is
-// `65535 >> shift` less that same amount. So a one does what a zero does, and then adds this.
-#define MODEL_RISE (65535 >> 4 | 65535 >> 7 << 16)
+// A one adds `(65535 - counter) >> shift` to a counter. A zero takes `counter >> shift` from it,
+// which is the same as doing what a one does, and then taking `65535 >> shift`.
+#define MODEL_FALL (65535 >> 4 | 65535 >> 7 << 16)
 
 // Updates both counters at once.
 INLINE uint32_t update_model(uint32_t model, uint32_t bit) {
-  return model - (model >> 4 & 0xfff) - (model >> 23 << 16) + choose(bit, MODEL_RISE, 0);
+  uint32_t updated = model;
+  ADD_COMPLEMENT(updated, model, 0x0000fff0, 4);
+  ADD_COMPLEMENT(updated, model, 0xff800000, 7);
+  subtract_if(!bit, &updated, MODEL_FALL);
+  return updated;
 }
 
-// Renormalising shifts a range by its leading zero bytes, of which there are at most two.
-INLINE uint32_t renormalising_shift(uint32_t range) {
-#ifdef V_CMP
-  return range < RANGE_MIN ? (range < 65536 ? 16 : 8) : 0;
-#endif
-  return leading_zeros(range) & 24;
-}
+// Renormalising shifts a range by its leading zero bytes. After an adaptive bit there are at most
+// two, and after a bypass bit at most one.
+INLINE uint32_t renormalising_shift(uint32_t range) { return leading_zeros(range) & 24; }
+INLINE uint32_t bypass_shift(uint32_t range) { return choose(range < RANGE_MIN, 8, 0); }
+
+// An adaptive bit narrows the range by a factor of under 2^10.8, and a bypass bit by about 2. So a
+// "burst" of up to two of each kind shifts it by at most this many bits.
+#define BURST_BITS 24

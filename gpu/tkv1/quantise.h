@@ -7,6 +7,9 @@
 // double below 0.5, since 0.5 itself would round that same number up to 1.
 #define ALMOST_HALF 0.49999999999999994
 
+// This is C's `round` without the call, for a number that an int64_t can hold.
+INLINE int64_t rounded(double number) { return (int64_t)(number + copysign(ALMOST_HALF, number)); }
+
 // Gives a lane's sum of squared errors, in units, as the integer that a Tkv1Tally adds up.
 INLINE int64_t tallied_error(double squared_error, double sink_div) {
   return (int64_t)fmin(squared_error / sink_div / sink_div * 65536, 0x1p62);

@@ -7,40 +7,52 @@
 #pragma once
 #include "tkv1/model.h"
 
-// The bytes that follow `code` wait in a window of 64 bits, which is cut from three words of the
-// stream. A fourth is on its way, so that its load has at least one value's time to arrive.
+// The bytes that follow `code` are in three words of the stream. A fourth is on its way, so that
+// its load has at least one value's time to arrive. Bits are decoded in "bursts" (tkv1/model.h),
+// which take their bytes from a window that is cut from those words.
 typedef struct {
   uint32_t code, range;
-  uint32_t window, window_rest;  // the next bits, from the top down
-  uint32_t held[3];              // big-endian
-  uint32_t used;                 // how many bits from the top of held[0] on have gone into `code`
-  uint32_t next, at, last;       // `next` is words[at], and words[last] is the substream's last
+  uint32_t window, shifted;  // the burst's next bits, from the top down, and how many it has taken
+  uint32_t ahead[3];         // the bits from the burst's start on
+  uint32_t held[3];          // big-endian
+  uint32_t used;             // how many bits of `held` came before the burst
+  uint32_t next, at, last;   // `next` is words[at], and words[last] is the substream's last
   const uint32_t* words;
 } RangeDecoder;
 
+// Moves on by a word if the first is used up.
 INLINE void take_word(RangeDecoder* decoder) {
-  decoder->held[0] = decoder->held[1], decoder->held[1] = decoder->held[2];
-  decoder->held[2] = swap_bytes(decoder->next);
-  decoder->used -= 32;
-  decoder->at++;
-  decoder->next = decoder->words[MIN(decoder->at, decoder->last)];
+  const uint32_t spent = decoder->used >= 32;
+  decoder->held[0] = choose(spent, decoder->held[1], decoder->held[0]);
+  decoder->held[1] = choose(spent, decoder->held[2], decoder->held[1]);
+  decoder->held[2] = choose(spent, swap_bytes(decoder->next), decoder->held[2]);
+  subtract_if(spent, &decoder->used, 32);
+  add_if(spent, &decoder->at, 1);
+  load_if(spent, &decoder->next, decoder->words + MIN(decoder->at, decoder->last));
 }
 
-// Leaves 64 bits in the window. An adaptive bit costs under 10.8 of them and a bypass bit about
-// one, and the range can be up to a byte ahead of that sum.
-INLINE void fill_window(RangeDecoder* decoder) {
-  if (decoder->used >= 32) take_word(decoder);
-  NO_UNROLL while (UNLIKELY(decoder->used >= 32)) {
-    take_word(decoder);
-    KEEP_BRANCH(decoder->used);
-  }
-  decoder->window = funnel_left(decoder->held[0], decoder->held[1], decoder->used);
-  decoder->window_rest = funnel_left(decoder->held[1], decoder->held[2], decoder->used);
+// Starts the first of up to three bursts. Under 32 bits must have been used.
+INLINE void start_bursts(RangeDecoder* decoder) {
+  const uint32_t *held = decoder->held, used = decoder->used;
+  decoder->window = decoder->ahead[0] = funnel_left(held[0], held[1], used);
+  decoder->ahead[1] = funnel_left(held[1], held[2], used);
+  decoder->ahead[2] = held[2] << used;
 }
 
-// Leaves at least `bits` in the window, where that is at most 32.
-INLINE void ensure_bits(RangeDecoder* decoder, uint32_t bits) {
-  if (UNLIKELY(decoder->used > 64 - bits)) fill_window(decoder);
+// Ends a burst, and starts the next.
+INLINE void end_burst(RangeDecoder* decoder) {
+  uint32_t* ahead = decoder->ahead;
+  decoder->window = ahead[0] = funnel_left(ahead[0], ahead[1], decoder->shifted);
+  ahead[1] = funnel_left(ahead[1], ahead[2], decoder->shifted);
+  decoder->used += decoder->shifted;
+  decoder->shifted = 0;
+}
+
+// Tells whether the bursts took so much that one `take_word` will not do before the next ones.
+INLINE uint32_t is_behind(const RangeDecoder* decoder) { return decoder->used >= 64; }
+
+INLINE void catch_up(RangeDecoder* decoder) {
+  NO_UNROLL while (is_behind(decoder)) take_word(decoder);
 }
 
 // `length` is at least 4.
@@ -51,9 +63,12 @@ INLINE RangeDecoder open_decoder(const void* stream, uint64_t offset, uint32_t l
   decoder.words = (const uint32_t*)stream + (offset >> 2);
   decoder.next = decoder.words[0];
   decoder.used = 3 * 32 + 8 * skipped;
-  fill_window(&decoder);
+  catch_up(&decoder);
+  take_word(&decoder);
+  start_bursts(&decoder);
   decoder.code = decoder.window;
   decoder.used += 32;
+  take_word(&decoder);
   return decoder;
 }
 
@@ -66,29 +81,47 @@ INLINE int ended_exactly(const RangeDecoder* decoder, uint64_t offset, uint32_t 
 INLINE void shift_in(RangeDecoder* decoder, uint32_t bits) {
   decoder->range <<= bits;
   decoder->code = funnel_left(decoder->code, decoder->window, bits);
-  decoder->window = funnel_left(decoder->window, decoder->window_rest, bits);
-  decoder->window_rest <<= bits;
-  decoder->used += bits;
+  decoder->window <<= bits;
+  decoder->shifted += bits;
 }
 
 INLINE uint32_t split_at(RangeDecoder* decoder, uint32_t bound, uint32_t active) {
   const uint32_t bit = active & (decoder->code >= bound);
-  decoder->code -= choose(bit, bound, 0);
-  decoder->range = choose(bit, decoder->range - bound, choose(active, bound, decoder->range));
+  subtract_if(bit, &decoder->code, bound);
+  choose_if(active, &decoder->range, bit, decoder->range - bound, bound);
   return bit;
 }
 
 INLINE uint32_t decode_bypass(RangeDecoder* decoder, uint32_t active) {
-  const uint32_t bit = split_at(decoder, decoder->range >> 16 << 15, active);  // PROBABILITY_HALF
-  shift_in(decoder, choose(decoder->range < RANGE_MIN, 8, 0));
+  const uint32_t bit = split_at(decoder, upper_half(decoder->range) * PROBABILITY_HALF, active);
+  shift_in(decoder, bypass_shift(decoder->range));
   return bit;
 }
 
-// The model is read and written back even if the call is not active.
+// The model is read even if the call is not active.
 INLINE uint32_t decode_bit(RangeDecoder* decoder, uint32_t* model, uint32_t active) {
-  const uint32_t counters = *model, bound = (decoder->range >> 16) * probability_of_zero(counters);
-  const uint32_t bit = split_at(decoder, bound, active);
-  *model = choose(active, update_model(counters, bit), counters);
+  const uint32_t counters = *model;
+  const uint32_t bit =
+      split_at(decoder, upper_half(decoder->range) * probability_of_zero(counters), active);
+  store_if(active, model, update_model(counters, bit));
   shift_in(decoder, renormalising_shift(decoder->range));
+  return bit;
+}
+
+// These two decode a bit as a burst of its own.
+
+INLINE uint32_t decode_alone(RangeDecoder* decoder, uint32_t* model) {
+  take_word(decoder);
+  start_bursts(decoder);
+  const uint32_t bit = decode_bit(decoder, model, 1);
+  end_burst(decoder);
+  return bit;
+}
+
+INLINE uint32_t decode_bypass_alone(RangeDecoder* decoder) {
+  take_word(decoder);
+  start_bursts(decoder);
+  const uint32_t bit = decode_bypass(decoder, 1);
+  end_burst(decoder);
   return bit;
 }

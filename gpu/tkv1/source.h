@@ -43,7 +43,27 @@ INLINE void load_eight(const char* row, int32_t channel, uint32_t dtype, float* 
   }
 }
 
+INLINE void prefetch(const char* at) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+#else
+  __builtin_prefetch(at);
+#endif
+}
+
 INLINE void unrotate(float* a, float* b, uint64_t frequency, uint64_t position) {
   const Rotation rotation = rotation_at(frequency, position);
   rotate(a, b, rotation.cos, -rotation.sin);
+}
+
+// Rounds channels `begin`, `begin + stride` and so on of a small row (common/small_rows.h) to its
+// unit. They are as the cache has them, with RoPE.
+INLINE void read_small_row(const SmallRow* small, const Place* place, SlotMap slots,
+                           int8_t* multiples, uint32_t begin, uint32_t stride) {
+  const char* row = source_row(place, slots, head_address(place, small->head), small->row);
+  for (uint32_t channel = begin; channel < small->dim; channel += stride) {
+    const float value = load_value(row + channel * place->channel_stride, place->dtype);
+    const float multiple = value / small->unit, limit = SMALL_ROW_UNITS;
+    multiples[small->offset + channel] = (int8_t)rintf(MIN(MAX(multiple, -limit), limit));
+  }
 }

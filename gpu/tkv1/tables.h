@@ -16,9 +16,9 @@ enum {
   // A class has three contexts. A channel's "activity", min(|its last residual|, 2), picks one.
   TKV1_CLASS_WORDS = 147,
   TKV1_CLASSES = 48,    // a class is how wide a channel's residuals are, in quarters of an octave
-  // A lane's coders run this many unary bits of every residual without a branch. They read and
-  // write back the words of those models even where a context has fewer hot levels.
-  TKV1_EAGER_LEVELS = 3,
+  // A lane's coders take residuals of these first levels without a branch (tkv1/lane.h).
+  TKV1_EAGER_LEVELS = 4,
+  TKV1_SPARE_HOT = 2,  // see Tkv1Hot
   TKV1_ROPE = 1,        // in a lane's flags: apply RoPE
   TKV1_DECODE_ONLY = 2  // in a lane's flags: add the values to the digest instead of storing them
 };
@@ -49,11 +49,14 @@ typedef struct {
   uint32_t hot_words;  // the size of its hot models, plus a word for each channel
 } Tkv1LaneSide;
 
-// Where a channel's hot models (tkv1/contexts.h) are. Each of its three contexts has 2 * depth words:
-// `zero` at 0, unary[i] at 2i + 1 and mant[i] at 2i, for i < depth (mant[0] is never used). The
-// table has one spare record at its end, because the decoder loads a channel ahead.
+// What coding a channel's value needs: its Tkv1Chan's `mu` and `rho`, and where its hot models
+// (tkv1/contexts.h) are. Each of its three contexts has 2 * depth words: `zero` at 0, unary[i] at
+// 2i + 1 and mant[i] at 2i, for i < depth (mant[0] is never used). In a lane, either every depth is
+// at least TKV1_EAGER_LEVELS, or none is. The table has TKV1_SPARE_HOT records more at its end,
+// because the coders load so many channels ahead.
 typedef struct {
-  uint16_t offset, depth;
+  int32_t mu;
+  uint32_t rho, offset, depth;
 } Tkv1Hot;
 
 // One added stream.

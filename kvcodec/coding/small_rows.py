@@ -6,108 +6,129 @@ second time, as signed bytes with a unit of its own, and replaces what the strea
 TKV2 does the same inside its tiles.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from kvcodec.coding.decoder import CpuDecoder, CudaDecoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.placement import slot_map
 from kvcodec.coding.rate import SINK_DIV
-from kvcodec.coding.sources import Source, Survey, rows_of
+from kvcodec.coding.sources import Source, Survey
 from kvcodec.container import Header, Run
 from kvcodec.container.header import SMALL_ROWS
 from kvcodec.container.selection import Selection, derived
 from kvcodec.errors import damaged
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import Bytes, Doubles, Floats, Halves, Integers, Records, from_bf16, to_bf16
+from kvcodec.runtime.arrays import Bytes, Integers, Records, from_bf16
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.runtime.native import ffi, fill, lib, new_struct, pointer, struct_dtype
 
 # A row in a piece. `token` counts from the piece's first, and `peak` is the bits of a bf16.
 _STORED_ROW = np.dtype([("array", "<u2"), ("token", "<u2"), ("head", "<u4"), ("peak", "<u2")])
+# A row that may be small. `share` is its size, as a share of its head's limit.
+_CANDIDATE = np.dtype([("head", "u4"), ("token", "u4"), ("share", "f4"), ("peak", "u2")], True)
 _COUNT_BYTES = 4
 _BF16_INFINITY = 0x7F80
 _UNITS = np.float32(lib.SMALL_ROW_UNITS)
 _THREADS = 256  # of a thread block, as in the kernel's launch bounds. A warp takes one row
 
 
-class Candidates(NamedTuple):
-    """The rows of a cache that are small unless their array's step is very fine or very coarse.
+class SurveyedArray:
+    """An array to be coded, with its survey and what a pass over that finds when first asked."""
 
-    Each field has an entry for each row, in the order of arrays, heads and tokens.
-    """
+    def __init__(self, source: Source, survey: Survey) -> None:
+        self.source, self.survey = source, survey
 
-    arrays: Integers
-    heads: Integers
-    tokens: Integers
-    peaks: Halves
-    shares: Floats  # its size, as a share of its head's limit
-    spreads: Doubles  # of its array
-    is_sink: npt.NDArray[np.bool_]
-    multiples: list[bytes]
+    @property
+    def nonzero_rows(self) -> int:
+        return self._scanned[0]
+
+    @property
+    def candidates(self) -> Records:
+        """The rows that are small unless the step is very fine or very coarse, head by head."""
+        return self._scanned[1]
+
+    @cached_property
+    def _scanned(self) -> tuple[int, Records]:
+        _, peaks, sizes, limits = self.survey
+        if peaks.strides != sizes.strides:
+            peaks, sizes = np.ascontiguousarray(peaks), np.ascontiguousarray(sizes)
+        rows = new_struct("RowSizes", peaks=peaks.ctypes.data, sizes=sizes.ctypes.data)
+        head_stride, stride = (each // peaks.itemsize for each in peaks.strides)
+        fill(rows, heads=len(peaks), tokens=peaks.shape[1], head_stride=head_stride, stride=stride)
+        found, nonzero = np.empty(peaks.size, np.int64), ffi.new("int64_t*")
+        count = lib.list_small_rows(pointer(rows), pointer(limits), pointer(found), nonzero)
+        candidates = np.empty(count, _CANDIDATE)
+        if count:
+            head, token = np.divmod(found[:count], peaks.shape[1])
+            share = from_bf16(sizes[head, token]) / limits[head]
+            fill(candidates, head=head, token=token, peak=peaks[head, token], share=share)
+        return nonzero[0], candidates
+
+
+class CodedRows(NamedTuple):
+    """The small rows of some arrays, as the two parts that each side piece has for them."""
+
+    records: list[Bytes]
+    multiples: list[Bytes]
 
     @staticmethod
-    def of(sources: Sequence[Source], surveys: Sequence[Survey]) -> "Candidates":
-        found = list(map(_below_limits, surveys))
-        arrays = np.repeat(np.arange(len(found)), [len(each.heads) for each in found])
-        heads, tokens, peaks, shares = map(np.concatenate, zip(*found, strict=True))
-        rows = rows_of(sources, [each.heads for each in found], [each.tokens for each in found])
-        dims = np.array([source.layout.dim for source in sources])[arrays]
-        rows /= np.repeat(from_bf16(peaks) / _UNITS, dims)
-        joined = np.rint(rows).clip(-_UNITS, _UNITS).astype(np.int8).tobytes()
-        multiples = [joined[a:b] for a, b in pairwise([0, *dims.cumsum().tolist()])]
-        spreads = np.array([survey.spread for survey in surveys])[arrays]
-        is_sink = tokens < np.array([source.sinks for source in sources])[arrays]
-        return Candidates(arrays, heads, tokens, peaks, shares, spreads, is_sink, multiples)
-
-    def chosen(self, steps: Sequence[float]) -> npt.NDArray[np.bool_]:
-        """Tells which are small at each array's step, by the rules of gpu/tkv2/marking.h."""
-        step = np.array(steps, np.float64)[self.arrays]
-        max_share = np.minimum(lib.TKV2_COARSE_STEP * self.spreads / step, 1).astype(np.float32)
-        max_unit = np.where(self.is_sink, step / SINK_DIV, step / 2)
-        return (self.shares < max_share) & (from_bf16(self.peaks) / _UNITS < max_unit)
-
-
-class _Found(NamedTuple):
-    """The candidates of one array."""
-
-    heads: Integers
-    tokens: Integers
-    peaks: Halves
-    shares: Floats
+    def of(
+        header: Header,
+        first_array: int,
+        arrays: Sequence[SurveyedArray],
+        steps: Sequence[float],
+        read: Callable[[Records], Bytes],
+    ) -> "CodedRows":
+        """`read` gives the multiples of SmallRow structs, whose places count from `first_array`."""
+        found, index = _chosen(arrays, steps)
+        order = np.argsort(found["token"] // header.piece_tokens, kind="stable")
+        found, index = found[order], index[order]
+        piece, token = np.divmod(found["token"], header.piece_tokens)
+        stored = np.empty(len(found), _STORED_ROW)
+        fill(stored, array=first_array + index, token=token, head=found["head"], peak=found["peak"])
+        dims = np.array([array.source.layout.dim for array in arrays])[index]
+        offsets = np.append(0, dims.cumsum())
+        rows = np.zeros(len(found), struct_dtype("SmallRow"))
+        fill(rows, offset=offsets[:-1], place=index, head=found["head"], row=found["token"])
+        fill(rows, dim=dims, unit=from_bf16(found["peak"]) / _UNITS)
+        multiples = read(rows) if len(rows) else np.empty(0, np.uint8)
+        cuts = np.searchsorted(piece, np.arange(1, len(header.side_pieces[SMALL_ROWS])))
+        records = np.split(stored.view(np.uint8), cuts * _STORED_ROW.itemsize)
+        return CodedRows(records, np.split(multiples, offsets[cuts]))
 
 
-def _below_limits(survey: Survey) -> _Found:
-    below = survey.sizes < to_bf16(survey.small_limits)[:, None]  # ordered like their bits
-    heads, tokens = np.divmod(np.flatnonzero(below), below.shape[1] or 1)
-    kept = survey.peaks[heads, tokens] > 0
-    heads, tokens = heads[kept], tokens[kept]
-    shares = from_bf16(survey.sizes[heads, tokens]) / survey.small_limits[heads]
-    return _Found(heads, tokens, survey.peaks[heads, tokens], shares)
+def _chosen(arrays: Sequence[SurveyedArray], steps: Sequence[float]) -> tuple[Records, Integers]:
+    """Returns the rows that are small at these steps, and the number of each one's array.
+
+    The rules are those of gpu/tkv2/marking.h.
+    """
+    found = np.concatenate([array.candidates.view(np.uint8) for array in arrays]).view(_CANDIDATE)
+    index = np.repeat(np.arange(len(arrays)), [len(array.candidates) for array in arrays])
+    step = np.array(steps, np.float64)[index]
+    spread = np.array([array.survey.spread for array in arrays])[index]
+    is_sink = found["token"] < np.array([array.source.sinks for array in arrays])[index]
+    max_share = np.minimum(lib.TKV2_COARSE_STEP * spread / step, 1).astype(np.float32)
+    max_unit = np.where(is_sink, step / SINK_DIV, step / 2)
+    is_small = (found["share"] < max_share) & (from_bf16(found["peak"]) / _UNITS < max_unit)
+    return found[is_small], index[is_small]
 
 
-def pieces(header: Header, candidates: Candidates, steps: Sequence[float]) -> Run:
-    """Returns the side pieces of small rows, given each array's step."""
-    rows = np.empty(len(candidates.tokens), _STORED_ROW)
-    piece_of, token = np.divmod(candidates.tokens, header.piece_tokens)
-    fill(rows, array=candidates.arrays, token=token, head=candidates.heads, peak=candidates.peaks)
-    chosen = np.flatnonzero(candidates.chosen(steps))
-    chosen = chosen[np.argsort(piece_of[chosen], kind="stable")]
-    cuts = np.searchsorted(piece_of[chosen], np.arange(len(header.side_pieces[SMALL_ROWS]) + 1))
+def pieces(header: Header, coded: Sequence[CodedRows]) -> Run:
+    """Returns the side pieces of small rows, given those of all arrays in order."""
 
-    def piece(own: Integers) -> bytes:
-        if not len(own):
+    def piece(index: int) -> bytes:
+        records = [each.records[index].data for each in coded]
+        if not (count := sum(map(len, records)) // _STORED_ROW.itemsize):
             return b""
-        multiples = (candidates.multiples[row] for row in own.tolist())
-        return b"".join([len(own).to_bytes(_COUNT_BYTES, "little"), rows[own].tobytes(), *multiples])
+        multiples = [each.multiples[index].data for each in coded]
+        return b"".join([count.to_bytes(_COUNT_BYTES, "little"), *records, *multiples])
 
-    return Run.of([piece(chosen[first:end]) for first, end in pairwise(cuts.tolist())])
+    return Run.of(list(map(piece, range(len(header.side_pieces[SMALL_ROWS])))))
 
 
 def max_bytes(header: Header) -> int:

@@ -1,8 +1,6 @@
 """A cache's arrays as the encoders read them."""
 
 import functools
-from collections.abc import Sequence
-from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
@@ -12,7 +10,7 @@ from kvcodec.coding.placement import PLACE, Slots, pairs_of, place_of, slot_map
 from kvcodec.coding.rate import SINKS
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, SlotMap, as_tensor, device_of
+from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, Records, SlotMap, as_tensor, device_of
 from kvcodec.runtime.native import checked, lib, pointer
 
 if TYPE_CHECKING:
@@ -69,12 +67,16 @@ class Source(NamedTuple):
         rows, page_size = as_tensor(slots.array), array.shape[2]
         return array[rows // page_size, :, rows % page_size].transpose(0, 1)
 
+    @property
+    def place(self) -> Records:
+        """A Place struct, for use with `own_slots`."""
+        return np.array([place_of(self.array, paged=self.slots is not None)], PLACE)
+
     def unrotated(self) -> Floats:
         """Undoes RoPE, into f32 `[heads, tokens, 2 * pairs]` with the first channels first."""
         host = self.on_host()
-        layout, array, slots = host.layout, host.array, host.own_slots
+        layout, place, slots = host.layout, host.place, host.own_slots
         pairs = pairs_of(layout.rope, layout.dim)
-        place = np.array([place_of(array, paged=slots is not None)], PLACE)
         out = np.empty((layout.heads, layout.tokens, 2 * len(pairs)), np.float32)
         rows = (pointer(place), slot_map(slots), pointer(pairs), len(pairs), layout.start)
         if checked(lib.gather_rows(*rows, layout.heads, layout.tokens, pointer(out))):
@@ -88,11 +90,11 @@ class Source(NamedTuple):
         if self.slots is None:
             rows = self.array[..., t0:t1, :]
         else:
-            rows = self.gathered(np.arange(self.layout.heads)[:, None], np.arange(t0, t1))
+            rows = self._gathered(np.arange(self.layout.heads)[:, None], np.arange(t0, t1))
         return as_tensor(rows).cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
 
-    def gathered(self, heads: Integers, tokens: Integers) -> Array:
-        """Copies rows, on the array's device. The slots were checked when it was measured."""
+    def _gathered(self, heads: Integers, tokens: Integers) -> Array:
+        """Copies rows to the host. The slots were checked when the array was measured."""
         array = self.array if isinstance(self.array, np.ndarray) else self.array.detach()
         if (own := self.own_slots) is None:
             array = array if array.ndim == 4 else array[None]
@@ -106,7 +108,7 @@ class Source(NamedTuple):
             return array[tuple(indices)]
         import torch
 
-        return array[torch.from_numpy(indices).to(array.device, non_blocking=True).unbind()]
+        return array[torch.from_numpy(indices).to(array.device).unbind()].cpu()
 
     def refuse_not_finite(self) -> NoReturn:
         x = self._replace(layout=self.layout._replace(rope=None)).unrotated()
@@ -117,25 +119,6 @@ class Source(NamedTuple):
             f"NaN or infinity in layer {self.layout.layer}, {where}head {head}, token {token} of "
             f"the {self.layout.kind}; only lossless mode keeps those"
         )
-
-
-def rows_of(
-    sources: Sequence[Source], heads: Sequence[Integers], tokens: Sequence[Integers]
-) -> Floats:
-    """Returns some rows of each source, as the cache has them, back to back in f32."""
-    wanted = zip(sources, heads, tokens, strict=True)
-    gathered = [source.gathered(*rows).reshape(-1) for source, *rows in wanted if len(rows[0])]
-    parts = [np.empty(0, np.float32)]
-    # Those of one device come to the host together, so that it waits only once.
-    for _, group in groupby(gathered, lambda rows: (type(rows), rows.device, rows.dtype)):
-        own = list(group)
-        if isinstance(own[0], np.ndarray):
-            parts.append(np.concatenate(own, dtype=np.float32))
-        else:
-            import torch
-
-            parts.append(torch.cat(list(map(as_tensor, own))).cpu().float().numpy())
-    return np.concatenate(parts)
 
 
 def sources_of(cache: KVCache, slots: SlotMap | None) -> tuple[Layout, list[Source]]:

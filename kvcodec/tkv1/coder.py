@@ -1,8 +1,8 @@
 """TKV1 as a `Coder`: one GPU-layout stream for each array, cut into pieces between blocks."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
-from itertools import groupby, islice
+from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -59,11 +59,10 @@ class Encoder:
         self, header: container.Header, sources: Sequence[Source], options: CodingOptions
     ) -> None:
         self._header, self._options, threads = header, options, thread_count(options.threads)
-        self._sources = sources
         self._encodings = [
             _encoding(device, list(group), threads) for device, group in groupby(sources, _device)
         ]
-        self._surveys = surveys(sources, threads)
+        self._arrays = list(map(small_rows.SurveyedArray, sources, surveys(sources, threads)))
 
     def encode(self, coarseness: float | None) -> tuple[container.Header, Iterator[Run]]:
         setting, lane_ch = self._options.setting, self._options.lane_ch
@@ -71,17 +70,16 @@ class Encoder:
         return self._header, self._runs(request)
 
     def _runs(self, request: Request) -> Iterator[Run]:
-        steps, remaining = [], iter(self._surveys)
+        coded_rows, first = [], 0
         for encoding in self._encodings:
-            own_surveys = list(islice(remaining, len(encoding.sources)))
-            for run, own_steps in encoding.runs(request, own_surveys):
+            arrays, steps = self._arrays[first : first + len(encoding.sources)], []
+            for run, own_steps in encoding.runs(request, arrays):
                 steps += own_steps
                 yield run
-        yield small_rows.pieces(self._header, self._candidates, steps)
-
-    @cached_property
-    def _candidates(self) -> small_rows.Candidates:
-        return small_rows.Candidates.of(self._sources, self._surveys)
+            read = encoding.read_small_rows
+            coded_rows.append(small_rows.CodedRows.of(self._header, first, arrays, steps, read))
+            first += len(arrays)
+        yield small_rows.pieces(self._header, coded_rows)
 
 
 def _device(source: Source) -> str:

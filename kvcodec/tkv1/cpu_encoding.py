@@ -5,9 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from kvcodec.coding.sources import Source, Survey
+from kvcodec.coding.placement import slot_map
+from kvcodec.coding.small_rows import SurveyedArray
+from kvcodec.coding.sources import Source
 from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arrays import Bytes, Records
+from kvcodec.runtime.native import lib, pointer
 from kvcodec.runtime.threads import in_order
 from kvcodec.tkv1.blocks import BlockEncoder
 from kvcodec.tkv1.statistics import Statistics
@@ -25,18 +29,26 @@ class CpuEncoding:
         self._threads_each = ceil_div(threads, self._together)
 
     def runs(
-        self, request: Request, surveys: Sequence[Survey]
+        self, request: Request, arrays: Sequence[SurveyedArray]
     ) -> Iterator[tuple[Run, list[float]]]:
         """Yields all pieces in order, with the step of each array that starts in them."""
-        arrays = list(zip(self.sources, surveys, strict=True))
         return in_order(partial(self._encode, request), arrays, self._together)
 
-    def _encode(self, request: Request, array: tuple[Source, Survey]) -> tuple[Run, list[float]]:
-        source, survey = array
+    def read_small_rows(self, rows: Records) -> Bytes:
+        """Returns the multiples of SmallRow structs, whose places are the sources' numbers."""
+        multiples = np.empty(int(rows["dim"].sum()), np.uint8)
+        for index in np.unique(rows["place"]).tolist():
+            own, host = rows[rows["place"] == index], self.sources[index].on_host()
+            place, slots = host.place, slot_map(host.own_slots)
+            lib.read_small_rows(pointer(own), len(own), pointer(place), slots, pointer(multiples))
+        return multiples
+
+    def _encode(self, request: Request, array: SurveyedArray) -> tuple[Run, list[float]]:
+        source = array.source
         if not (tokens := source.layout.tokens):
             return Run.of([EMPTY_TABLE]), [0]
         x = source.unrotated()
-        choice = StepChoice(request, source, survey, float(np.maximum(x.max(), -x.min())))
+        choice = StepChoice(request, array, float(np.maximum(x.max(), -x.min())))
         statistics = Statistics.of(x, tokens, choice.settings, self._threads_each)
         while True:
             coded = BlockEncoder(choice.settings, statistics, self._threads_each).encode(x)

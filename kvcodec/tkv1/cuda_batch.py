@@ -16,7 +16,7 @@ from kvcodec.runtime.cuda import WARP_THREADS
 from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceBytes, DeviceWork, Download
 from kvcodec.runtime.native import fill, lib, new_struct, struct_dtype
 from kvcodec.tkv1.blocks import TALLIES_PER_SQUARED_STEP, BlockEncoder
-from kvcodec.tkv1.layout import HOT, Groups, in_runs, joined, seated, shared_per_block
+from kvcodec.tkv1.layout import SPARE_HOT, Groups, in_runs, joined, seated, shared_per_block
 from kvcodec.tkv1.statistics import Statistics
 from kvcodec.tkv1.steps import BLOCK, PIECE_BLOCKS, StepChoice
 from kvcodec.tkv1.stream import Header
@@ -25,13 +25,17 @@ KERNELS = "tkv1/encode.cu"
 _JOB, _WARP = struct_dtype("Tkv1Job"), struct_dtype("Tkv1EncodingWarp")
 _RESULT, _HEADER_COPY = struct_dtype("Tkv1LaneResult"), struct_dtype("Tkv1HeaderCopy")
 _STATE_WORDS = 2  # for each channel, in gpu/tkv1/lane_encoder.h
-_PACKING_THREADS = 256  # as in the kernel's launch bounds
+_THREADS = 256  # as in the launch bounds of the kernels that give a warp to each item
 _SHORT_PIECE_BYTES = 240  # XXH3 hashes up to this many in another way, which is left to the host
 _OVERREAD_BYTES = 16  # gpu/tkv1/checksum.cuh reads whole words
 # A first guess at a substream's size; a batch with one that outgrows it is coded again. A value of
 # class 8 takes about two bits, and four classes add one. The margin is for blocks that spread more
 # than their array, and the bytes are for a channel's sinks.
 _BITS_AT_CLASS_8, _MARGIN_BITS, _SINK_BYTES = 2, 1, 8
+
+
+def warp_for_each(items: int) -> cuda.Grid:
+    return cuda.Grid(ceil_div(items * WARP_THREADS, _THREADS), _THREADS)
 
 
 class Part(NamedTuple):
@@ -120,7 +124,7 @@ class Batch:
         warps, hot_words = _warps(parts, streams, self._lanes)
         self._warps, self._grid = seated(warps, hot_words, gpu.processors, shared_per_block(gpu))
         self._chans = joined([stream.groups.chans for stream in streams])
-        self._hot = joined([*(stream.groups.hot for stream in streams), np.zeros(1, HOT)])
+        self._hot = joined([*(stream.groups.hot for stream in streams), SPARE_HOT])
 
     def started(self) -> "Batch":
         """Queues the coding."""
@@ -191,8 +195,7 @@ class Batch:
         packed = gpu.temporary(size + _OVERREAD_BYTES)
         launch = new_struct("Tkv1PackLaunch", packed=packed.data_ptr(), **addresses)
         fill(launch, lanes=len(lengths), header_count=len(headers))
-        blocks = ceil_div((len(lengths) + len(headers)) * WARP_THREADS, _PACKING_THREADS)
-        grid = cuda.Grid(blocks, _PACKING_THREADS)
+        grid = warp_for_each(len(lengths) + len(headers))
         self._kernel("tkv1_pack").launch(grid, gpu.enter_stream(), launch)
         spans = np.stack([offsets, sizes], 1)[sizes > _SHORT_PIECE_BYTES]
         hashed = self._hashed(packed.data_ptr(), spans) if len(spans) else None

@@ -11,15 +11,16 @@ from functools import cached_property
 import numpy as np
 
 from kvcodec.coding.placement import PLACE, pairs_of, place_of, slot_map
-from kvcodec.coding.sources import Source, Survey
+from kvcodec.coding.small_rows import SurveyedArray
+from kvcodec.coding.sources import Source
 from kvcodec.container import Run
 from kvcodec.layout import ArrayLayout
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div, round_up
-from kvcodec.runtime.arrays import Records
+from kvcodec.runtime.arrays import Bytes, Doubles, Records
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import fill, new_struct, struct_dtype
-from kvcodec.tkv1.cuda_batch import KERNELS, ArrayStream, Batch, DeviceSources, Part
+from kvcodec.tkv1.cuda_batch import KERNELS, ArrayStream, Batch, DeviceSources, Part, warp_for_each
 from kvcodec.tkv1.layout import joined
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.statistics import Statistics
@@ -29,7 +30,8 @@ from kvcodec.tkv1.steps import BLOCK, PIECE_BLOCKS, Request, StepChoice
 # would take no less time, since a lane is serial.
 BATCH_VALUES = 1 << 27
 _MEASURING_THREADS = 64  # as in the kernel's launch bounds
-_ARRAY, _MOMENTS = struct_dtype("Tkv1Array"), struct_dtype("Tkv1Moments")
+_ARRAY = struct_dtype("Tkv1Array")
+_MOMENTS = ("mean", "c0", "c1", "peak")  # the fields of a Tkv1Moments
 
 
 def batches_of(arrays: Sequence[ArrayLayout], max_values: int) -> list[list[Part]]:
@@ -69,10 +71,12 @@ class CudaEncoding:
 
         channels = [layout.heads * round_up(layout.dim, 2) for layout in layouts]
         self._first_channels = arrays["first_channel"].tolist()
-        moments = gpu.temporary(sum(channels) * _MOMENTS.itemsize)
+        size = sum(channels) * np.dtype(np.float64).itemsize
+        moments = gpu.temporary(len(_MOMENTS) * size)
+        addresses = {name: moments.data_ptr() + row * size for row, name in enumerate(_MOMENTS)}
         blocks = ceil_div(max(channels) // 2, _MEASURING_THREADS)
         launch = new_struct(
-            "Tkv1MeasureLaunch", sources=fields, moments=moments.data_ptr(), blocks_per_array=blocks
+            "Tkv1MeasureLaunch", sources=fields, moments=addresses, blocks_per_array=blocks
         )
         kernel = cuda.kernel(device, KERNELS, "tkv1_measure", gpu.defines)
         grid = cuda.Grid(blocks * len(sources), _MEASURING_THREADS)
@@ -80,11 +84,13 @@ class CudaEncoding:
         self._measured = gpu.fetch(moments)
 
     @cached_property
-    def _moments(self) -> list[Records]:
-        return np.split(self._measured.result().view(_MOMENTS), self._first_channels[1:])
+    def _moments(self) -> list[Doubles]:
+        """Each array's, as `[moments, channels]`."""
+        joined = self._measured.result().view(np.float64).reshape(len(_MOMENTS), -1)
+        return np.split(joined, self._first_channels[1:], axis=1)
 
     def runs(
-        self, request: Request, surveys: Sequence[Survey]
+        self, request: Request, arrays: Sequence[SurveyedArray]
     ) -> Iterator[tuple[Run, list[float]]]:
         """Works like `CpuEncoding.runs`. A run's bytes last until the next run is asked for."""
         streams: dict[int, ArrayStream] = {}
@@ -92,7 +98,7 @@ class CudaEncoding:
         def prepared(parts: list[Part]) -> Batch:
             for part in parts:
                 if not part.first_block:
-                    streams[part.array] = self._stream(request, part.array, surveys[part.array])
+                    streams[part.array] = self._stream(request, part.array, arrays[part.array])
             return Batch(self._on_device, parts, [streams[part.array] for part in parts])
 
         batch = prepared(self._batches[0]).started()
@@ -103,11 +109,21 @@ class CudaEncoding:
             yield packed.result()
         yield _settled(batch).packed().result()
 
-    def _stream(self, request: Request, index: int, survey: Survey) -> ArrayStream:
-        source, moments = self.sources[index], self._moments[index]
-        choice = StepChoice(request, source, survey, float(moments["peak"].max()))
-        sums = (moments["mean"], moments["c0"], moments["c1"])
-        statistics = Statistics.from_sums(*sums, source.layout.tokens, choice.settings)
+    def read_small_rows(self, rows: Records) -> Bytes:
+        """Works like `CpuEncoding.read_small_rows`."""
+        device, places, fields, _ = self._on_device
+        gpu, size = DeviceWork(device, len(places)), int(rows["dim"].sum())
+        (rows_at,), multiples = gpu.upload([rows]), gpu.temporary(size)
+        launch = new_struct("Tkv1SmallRowsLaunch", small={"rows": rows_at, "count": len(rows)})
+        fill(launch, multiples=multiples.data_ptr(), slots=fields["slots"])
+        kernel = cuda.kernel(device, KERNELS, "tkv1_small_rows", gpu.defines)
+        gpu.launch_for(places, kernel, warp_for_each(len(rows)), gpu.enter_stream(), launch)
+        return gpu.fetch(multiples).result().view(np.uint8)[:size]
+
+    def _stream(self, request: Request, index: int, array: SurveyedArray) -> ArrayStream:
+        source, (mean, c0, c1, peak) = array.source, self._moments[index]
+        choice = StepChoice(request, array, float(peak.max()))
+        statistics = Statistics.from_sums(mean, c0, c1, source.layout.tokens, choice.settings)
         stream = ArrayStream(source, choice, statistics)
         parts = [part for batch in self._batches for part in batch if part.array == index]
         # An array that takes several batches needs its final step before the first is handed on.

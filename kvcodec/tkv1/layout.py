@@ -13,6 +13,7 @@ from kvcodec.tkv1.prior import CLASSES, LEVELS, spread_of_class
 from kvcodec.tkv1.settings import Channels, Settings
 
 CHAN, HOT, _SEAT = struct_dtype("Tkv1Chan"), struct_dtype("Tkv1Hot"), struct_dtype("Tkv1Seat")
+SPARE_HOT = np.zeros(lib.TKV1_SPARE_HOT, HOT)  # The coders load ahead, so their table ends with this.
 
 # A class's "depth" is how many levels of its models are hot. Residuals of up to this many times
 # its spread, plus 2, need no others. More would save loads from global memory, but fewer lanes

@@ -8,18 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcodec.runtime.arrays import Bytes, Doubles, Floats
-from kvcodec.runtime.native import checked, lib, pointer
+from kvcodec.runtime.native import checked, ffi, lib, pointer
 from kvcodec.runtime.threads import in_order, split
 from kvcodec.tkv1.settings import LIMIT, Channels, Settings
 
 _MAX_CPU_MU = 2.0**62  # a mean in the CPU layout must fit int64 with room to spare
-_MIN_RESIDUAL_SHARE = 0.05  # the crate never expects prediction to leave less of the variance
-
-
-def _round(x: Doubles) -> Doubles:
-    """Rounds halves away from zero, as the crate does. `np.round` would round them to even."""
-    whole = np.trunc(x)
-    return whole + np.trunc(2 * (x - whole))
 
 
 class Statistics(NamedTuple):
@@ -51,13 +44,11 @@ class Statistics(NamedTuple):
         mean: Doubles, c0: Doubles, c1: Doubles, counted: int, settings: Settings
     ) -> "Statistics":
         """Takes what `tkv1_sums` gives for `counted` tokens, or its twin on a GPU."""
-        correlation = np.divide(c1, c0, out=np.zeros_like(c0), where=(c0 != 0) & bool(settings.ar))
-        rho = np.clip(_round(correlation * 16), 0, 15)
-        variance = c0 / counted * np.maximum(1 - (rho / 16) * (rho / 16), _MIN_RESIDUAL_SHARE)
-        if settings.kind == "k":  # the two channels of a RoPE pair share their variance
-            halves = variance.reshape(settings.heads, 2, -1)
-            variance = (0.5 * (halves + halves[:, ::-1])).reshape(-1)
-        return Statistics(mean, variance, rho.astype(np.uint8))
+        variance, rho = np.empty(len(mean)), np.empty(len(mean), np.uint8)
+        sums = ffi.new("Tkv1Sums*", {"c0": pointer(c0), "c1": pointer(c1), "counted": counted})
+        stream = (settings.heads, settings.hd, bool(settings.ar), settings.kind == "k")
+        lib.tkv1_fit(sums, *stream, pointer(variance), pointer(rho))
+        return Statistics(mean, variance, rho)
 
     def base_reach(self, settings: Settings) -> float:
         """Gives the largest `mu` at this step, as a share of the largest that the format holds."""
@@ -67,7 +58,8 @@ class Statistics(NamedTuple):
 
     def channels(self, settings: Settings) -> Channels:
         """Makes the channel tables for this step, at which `base_reach` must be below 1."""
-        cls = np.empty(len(self.mean), np.uint8)
-        lib.tkv1_classes(pointer(self.variance), len(cls), settings.step, pointer(cls))
-        mu = _round(self.mean / (settings.unit if settings.gpu else settings.step))
-        return Channels(mu=mu.astype(np.int64), rho=self.rho, cls=cls)
+        count, unit = len(self.mean), settings.unit if settings.gpu else settings.step
+        mu, cls = np.empty(count, np.int64), np.empty(count, np.uint8)
+        given = (pointer(self.mean), pointer(self.variance), count, settings.step, unit)
+        lib.tkv1_channels(*given, pointer(mu), pointer(cls))
+        return Channels(mu=mu, rho=self.rho, cls=cls)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from kvcodec.coding import rate
 from kvcodec.coding.options import MAX_LANE_CH
 from kvcodec.coding.rate import Setting, step_for_error, step_for_max_error
-from kvcodec.coding.sources import Source, Survey
+from kvcodec.coding.small_rows import SurveyedArray
+from kvcodec.coding.sources import Source
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.native import lib, pointer
@@ -39,12 +40,13 @@ class StepChoice:
     `peak` is the array's largest magnitude once RoPE is undone.
     """
 
-    def __init__(self, request: Request, source: Source, survey: Survey, peak: float) -> None:
-        self._source, self._survey, self._peak = source, survey, peak
+    def __init__(self, request: Request, array: SurveyedArray, peak: float) -> None:
+        source, survey = array.source, array.survey
+        self._source, self._peak = source, peak
         (setting, bounded, lane_ch), layout, spread = request, source.layout, survey.spread
         if not math.isfinite(peak):
             raise KVCodecError(f"{layout.name} leave f32's range when un-rotated; use tkv2")
-        self._error = setting.value if bounded and setting.name == "error" and spread else None
+        is_held_to_error = bounded and setting.name == "error" and spread
         if not spread and not bounded:
             # Constant but for a few tokens: `bits` needs a step to turn, while `error` allows none.
             x = source.unrotated()
@@ -64,11 +66,12 @@ class StepChoice:
             gpu=True,
             lane_ch=lane_ch or _lane_width(hd),
         )
+        self._allowed = _allowed(array, setting.value, peak) if is_held_to_error else math.inf
 
     @property
     def can_refine(self) -> bool:
         """Whether the error that the settings give matters at all."""
-        return self._error is not None
+        return self._allowed != math.inf
 
     def refine(self, squared_error: float) -> bool:
         """Takes the sum of the squared errors, in squared steps, that the settings gave.
@@ -88,20 +91,17 @@ class StepChoice:
         self.settings = replace(self.settings, step=step, sink_div=_sink_div(step, finest))
         return True
 
-    @cached_property
-    def _allowed(self) -> float:
-        """The most that the sum of the squared errors may be."""
-        if self._error is None:
-            return math.inf
-        layout = self._source.layout
-        # Zero rows have no say in the spread, so they add nothing to what is allowed.
-        values = int(np.count_nonzero(self._survey.peaks)) * layout.dim
-        allowed = (_ALLOWED_EXCESS * self._error * self._survey.spread) ** 2 * values
-        size = layout.heads * layout.tokens * self.settings.hd
-        if (_F32_ROUNDING * self._peak) ** 2 * size > allowed / 1000:  # else it is not worth a sum
-            x = self._source.unrotated()
-            allowed -= _F32_ROUNDING**2 * lib.tkv1_sum_of_squares(pointer(x), size)
-        return allowed
+
+def _allowed(array: SurveyedArray, error: float, peak: float) -> float:
+    """Returns the most that the sum of an array's squared errors may be."""
+    layout = array.source.layout
+    # Zero rows have no say in the spread, so they add nothing to what is allowed.
+    allowed = (_ALLOWED_EXCESS * error * array.survey.spread) ** 2 * (array.nonzero_rows * layout.dim)
+    size = layout.heads * layout.tokens * round_up(layout.dim, 2)
+    if (_F32_ROUNDING * peak) ** 2 * size > allowed / 1000:  # else it is not worth adding up
+        x = array.source.unrotated()
+        allowed -= _F32_ROUNDING**2 * lib.tkv1_sum_of_squares(pointer(x), size)
+    return allowed
 
 
 @cache

@@ -10,7 +10,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Bytes, Integers, Records, Words
 from kvcodec.runtime.native import lib, struct_dtype
-from kvcodec.tkv1.layout import CHAN, HOT, Groups, in_runs, joined
+from kvcodec.tkv1.layout import CHAN, HOT, SPARE_HOT, Groups, in_runs, joined
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.settings import MAX_TOKENS
 from kvcodec.tkv1.stream import Header, Stream
@@ -123,8 +123,7 @@ class Tables:
 
     def packed(self) -> Packed:
         """Joins the tables of all the streams so far."""
-        # The decoder loads `hot` a channel ahead, so that table gets a spare record.
-        padded_parts = self._parts | {"hot": [*self._parts["hot"], np.zeros(1, HOT)]}
+        padded_parts = self._parts | {"hot": [*self._parts["hot"], SPARE_HOT]}
         tables = {name: joined(parts) for name, parts in padded_parts.items()}
         for table in tables.values():
             table.flags.writeable = False  # the decoders trust them

@@ -43,3 +43,12 @@ void tkv1_pack(const Grid* grid, const Tkv1PackLaunch* launch) {
   for (uint32_t item = 0; item < items; item++)
     for (uint32_t thread = 0; thread < 32; thread++) pack_item(launch, item, thread, 32);
 }
+
+void tkv1_small_rows(const Grid* grid, const Tkv1SmallRowsLaunch* launch, const Place* places) {
+  for (uint64_t row = 0; row < MIN(grid->blocks * grid->threads / 32, launch->small.count); row++) {
+    const SmallRow* small = launch->small.rows + row;
+    const uint32_t place = small->place - launch->first_place;
+    for (uint32_t thread = 0; place < PLACES && thread < 32; thread++)
+      read_small_row(small, places + place, launch->slots, launch->multiples, thread, 32);
+  }
+}
