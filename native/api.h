@@ -13,22 +13,29 @@
 // step, and NO_ROOM that the output buffer is too small.
 enum { DONE = 0, NO_MEMORY = -1, DAMAGED = -2, TOO_FAR = -3, NO_ROOM = -4 };
 
+// The coders' inner loops exist for several instruction sets, which all give the same bytes.
+enum { PATH_PORTABLE, PATH_AVX2, PATH_AVX512 };
+// Gives the fastest path that this processor can run. It can run all those before it too.
+int best_path(void);
+
 // Copies rows into f32 [heads][tokens][2 * pair_count], each as its pairs' first channels and then
 // their second ones, with RoPE undone. Token 0 is at position `start`. Gives DAMAGED if the slot
 // map has no row for a token.
 int gather_rows(const Place* place, SlotMap slots, const Pair* pairs, int64_t pair_count,
                 int64_t start, int64_t heads, int64_t tokens, float* out);
 
-// A survey's numbers for an array's rows, as the bits of bf16. Row t of head h has its two at index
-// h * head_stride + t * stride.
+// A row that is not zero, but whose size is below its head's limit.
 typedef struct {
-  const uint16_t *peaks, *sizes;
-  int64_t heads, tokens, head_stride, stride;
-} RowSizes;
+  uint32_t head, token;
+  float share;    // its size, as a share of that limit
+  uint32_t peak;  // the bits of a bf16
+} SmallCandidate;
 
-// Lists, as head * tokens + token, the rows that are not zero but whose size is below their head's
-// limit. Gives how many there are, and sets how many rows are not zero.
-int64_t list_small_rows(const RowSizes* rows, const float* limits, int64_t* found, int64_t* nonzero);
+// Lists those rows of a survey, which has the bits of bf16 for row t of head h at index
+// h * head_stride + t * stride. Gives how many there are, and sets how many rows are not zero.
+int64_t list_small_rows(const uint16_t* peaks, const uint16_t* sizes, const float* limits,
+                        int64_t heads, int64_t tokens, int64_t head_stride, int64_t stride,
+                        SmallCandidate* found, int64_t* nonzero);
 // Rounds small rows of one place to their units, into `multiples`.
 void read_small_rows(const SmallRow* rows, int64_t count, const Place* place, SlotMap slots,
                      int8_t* multiples);
@@ -56,6 +63,9 @@ typedef struct {
   int64_t squared_error;
 } Tkv1Tally;
 
+// A vector path codes up to so many lanes side by side, so a range of work should be a multiple.
+enum { TKV1_BUNDLE_LANES = 32 };
+
 // In the functions below, `x` is f32 [heads][tokens][hd].
 
 // Computes, for heads [h0, h1) over the first `counted` tokens, each channel's mean, its sum of
@@ -79,12 +89,12 @@ double tkv1_sum_of_squares(const float* x, int64_t count);
 
 // Writes substreams [s0, s1) of `x`, whose token 0 is at `position`, each behind its length. Sets
 // where each ends in `out`, and adds to `tally`.
-int tkv1_encode(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
+int tkv1_encode(int path, const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
                 int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
                 Tkv1Tally* tally);
 
 // Decodes substreams [s0, s1) of a stream of `tokens` tokens into f32 [heads][t1 - t0][hd].
-int tkv1_decode(const Tkv1Format* format, const uint8_t* data, const int64_t* offsets,
+int tkv1_decode(int path, const Tkv1Format* format, const uint8_t* data, const int64_t* offsets,
                 const int64_t* lengths, int64_t s0, int64_t s1, int64_t tokens, int64_t t0,
                 int64_t t1, float* out);
 
@@ -97,10 +107,11 @@ int64_t tkv1_read_channels(const uint8_t* data, int64_t size, int64_t at, int64_
 int64_t tkv1_find_substreams(const uint8_t* data, int64_t size, int64_t at, int64_t count,
                              int64_t* offsets, int64_t* lengths);
 
-// Fills in `chans` and `hot` for each group of a stream in the GPU layout, and counts its classes
-// and the words of its hot models. A class has `depths[class]` hot levels, or at least the eager
-// ones, but a group that would take more than `max_words` gives up levels, beginning with its deepest classes.
-void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t max_words,
+// Fills in `chans` and `hot` for each group of a stream in the GPU layout. It counts the group's
+// classes, and its hot words, with `state_words` for each channel. A class has `depths[class]` hot
+// levels, or at least the eager ones, but a group that would take more than TKV1_MAX_HOT_WORDS gives
+// up levels, beginning with its deepest classes.
+void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t state_words,
                   Tkv1Chan* chans, Tkv1Hot* hot, int64_t* classes, int64_t* words);
 
 // A warp's thread block, its number there, and its first word of the block's shared memory.
@@ -113,16 +124,36 @@ typedef struct {
 void tkv1_seat_warps(const int64_t* needs, int64_t count, int64_t room, int64_t max_warps,
                      Tkv1Seat* seats);
 
+// Does `tkv1_fit` for arrays that a GPU has measured.
+void tkv1_fit_arrays(const Tkv1Array* arrays, int64_t count, const Tkv1Moments* moments,
+                     double* variance, uint8_t* rho);
+
+// A batch of jobs for a GPU's encoder.
+typedef struct {
+  const Tkv1Array* arrays;
+  const double *mean, *variance;  // these three are for the channels of all arrays
+  const uint8_t* rho;
+  const uint8_t* depths;  // as for `tkv1_lay_out`
+  // Each header up to its channels. A job's `header` and `header_size` first tell of this.
+  const uint8_t* settings;
+  Tkv1Job* jobs;
+  // The rest is filled in. The counts start at 0.
+  Tkv1Chan* chans;
+  Tkv1Hot* hot;
+  Tkv1EncodingWarp* warps;
+  int64_t* hot_words;  // for each warp, the most that one of its lanes needs
+  uint8_t* headers;
+  int64_t chan_count, warp_count, header_bytes, substream_count, piece_count;
+  int64_t coded_words, scratch_words;
+} Tkv1Plan;
+
+int tkv1_plan_batch(Tkv1Plan* plan, int64_t job_count);
+
 // Decodes lanes [first, end) of a batch.
-int tkv1_decode_lanes(const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
+int tkv1_decode_lanes(int path, const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
                       SlotMap slots, int decode_only, uint32_t* status);
 
-// TKV2's inner loops exist for several instruction sets, which all give the same bytes.
-enum { PATH_PORTABLE, PATH_AVX2, PATH_AVX512 };
-// Gives the fastest path that this processor can run. It can run all those before it too.
-int best_path(void);
-
-// In the functions below, [first, end) is a range of the work's jobs.
+// In TKV2's functions, [first, end) is a range of the work's jobs.
 
 // Fills in the moments and the row sizes of the jobs' tiles.
 void tkv2_measure(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end);

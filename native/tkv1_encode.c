@@ -1,4 +1,4 @@
-// TKV1's encoder, for both layouts: AR(1) prediction, rounding, and adaptive binary arithmetic
+// TKV1's plain encoder, for both layouts: AR(1) prediction, rounding, and adaptive binary arithmetic
 // coding (docs/formats/tkv1.md).
 //
 // It codes one substream at a time. Each value is predicted from what the decoder will have
@@ -6,12 +6,9 @@
 // tests/data/vectors/ this must match byte for byte.
 #include "tkv1/model.h"
 #include "tkv1/quantise.h"
+#include "tkv1_bytes.h"
 #include "tkv1_substream.h"
 #include "varint.h"
-
-// A residual is at most 26 adaptive bits, which cost under 11 each, and 23 bypass bits.
-#define MAX_BYTES_PER_VALUE 40
-#define LENGTH_ROOM 10  // the longest varint; a substream is coded this far on, then moved back
 
 // `low` holds the 32 bits that `range` spans, `pending` finished bits above them, and a carry.
 typedef struct {
@@ -20,18 +17,10 @@ typedef struct {
   uint8_t* out;
 } RangeEncoder;
 
-// Moves the pending bytes, at most three, to the output, and adds the carry to those before them.
-// There is room on both sides, so neither needs a branch.
+// Moves the pending bytes, at most three, to the output.
 INLINE void flush(RangeEncoder* encoder) {
-  uint8_t* before = encoder->out - 1;
-  const uint32_t sum = *before + (encoder->low >> 32 >> encoder->pending);
-  *before = sum;
-  // The whole number is below 2^32 * 256^shifts, so a carry never runs off the front.
-  if (UNLIKELY(sum > 255))
-    while (!++*--before) {
-    }
-  const uint32_t bytes = __builtin_bswap32(encoder->low >> encoder->pending);
-  memcpy(encoder->out, &bytes, 4);
+  const uint64_t top = encoder->low >> encoder->pending;
+  put_bytes(encoder->out, top >> 32, swap_bytes(top));
   encoder->out += encoder->pending / 8;
   encoder->low = (uint32_t)encoder->low;
   encoder->pending = 0;
@@ -128,7 +117,7 @@ static int64_t encode_substream(Substream* sub, const Tkv1Format* format, const 
   double squared_errors[2] = {0, 0};
   out[-1] = 0;
   for (int64_t t = sub->first; t < sub->end; t++) {
-    if (room - (encoder.out - out) < MAX_BYTES_PER_VALUE * sub->count + 8) return NO_ROOM;
+    if (room - (encoder.out - out) < room_for_token(sub->count)) return NO_ROOM;
     int64_t largest;
     if (format->gpu) {
       largest = quantise_integers(sub, x + t * format->hd, unit_of(format),
@@ -149,7 +138,7 @@ static int64_t encode_substream(Substream* sub, const Tkv1Format* format, const 
   return encoder.out + 4 - out;
 }
 
-int tkv1_encode(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
+int encode_plainly(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
                 int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
                 Tkv1Tally* tally) {
   Substream sub;
@@ -158,7 +147,7 @@ int tkv1_encode(const Tkv1Format* format, const float* x, int64_t tokens, int64_
   for (int64_t index = s0; index < s1; index++) {
     if (room - at < LENGTH_ROOM) return close_substream(&sub), NO_ROOM;
     start_substream(&sub, format, index, tokens, tokens);
-    uint8_t* body = out + at + LENGTH_ROOM;
+    uint8_t* body = out + at + LENGTH_ROOM;  // It is moved back once its length is known.
     const int64_t length =
         encode_substream(&sub, format, x, tokens, position, body, room - at - LENGTH_ROOM, tally);
     if (length < 0) return close_substream(&sub), length;

@@ -15,14 +15,14 @@ static uint32_t lay_out_group(const Tkv1Chan* chans, uint32_t width, const uint8
   return words;
 }
 
-void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t max_words,
+void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t state_words,
                   Tkv1Chan* chans, Tkv1Hot* hot, int64_t* classes, int64_t* words) {
   const int64_t width = format->width;
   for (int64_t group = 0; group < format->heads * format->hd / width; group++) {
     classes[group] = list_group(format, group, chans);
     uint32_t max_depth = TKV1_LEVELS;
-    do words[group] = lay_out_group(chans, width, depths, --max_depth, hot);
-    while (words[group] > max_words && max_depth > 1);
+    do words[group] = state_words * width + lay_out_group(chans, width, depths, --max_depth, hot);
+    while (words[group] > TKV1_MAX_HOT_WORDS && max_depth > 1);
     chans += width, hot += width;
   }
 }

@@ -1,8 +1,9 @@
-// TKV1's range decoder for the CPU, where mispredicted branches and the chain from one `range` to
-// the next set the pace. gpu/tkv1/range_decoder.cuh has the same functions for the GPU, and
-// gpu/tkv1/model.h describes the coder. No read goes past the substream's last byte.
+// TKV1's scalar range decoder for the CPU, where mispredicted branches and the chain from one
+// `range` to the next set the pace. gpu/tkv1/model.h describes the coder. No read goes past the
+// substream's last byte.
 #pragma once
 #include "tkv1/model.h"
+#include "tkv1/tables.h"
 
 typedef struct {
   uint32_t code, range;
@@ -10,13 +11,8 @@ typedef struct {
   const uint8_t* last;
 } RangeDecoder;
 
-// The CPU takes bytes as it needs them.
-INLINE void fill_buffer(RangeDecoder* decoder) {}
-INLINE void ensure_bits(RangeDecoder* decoder) {}
-
 // `length` is at least 4.
-INLINE RangeDecoder open_decoder(const void* stream, uint64_t offset, uint64_t length) {
-  const uint8_t* bytes = (const uint8_t*)stream + offset;
+INLINE RangeDecoder open_decoder(const uint8_t* bytes, uint64_t length) {
   uint32_t first;
   memcpy(&first, bytes, 4);
   return (RangeDecoder){__builtin_bswap32(first), 0xffffffff, 5 - (int64_t)length,
@@ -24,7 +20,7 @@ INLINE RangeDecoder open_decoder(const void* stream, uint64_t offset, uint64_t l
 }
 
 // A valid substream is consumed exactly, and leaves `code` at 0.
-INLINE int ended_exactly(const RangeDecoder* decoder, uint64_t offset, uint64_t length) {
+INLINE int ended_exactly(const RangeDecoder* decoder) {
   return decoder->code == 0 && decoder->at == 1;
 }
 
@@ -89,4 +85,17 @@ INLINE uint32_t decode_and_branch(RangeDecoder* decoder, uint32_t* model) {
   decoder->code -= bound;
   decoder->range -= bound;
   return finish_bit(decoder, model, 1);
+}
+
+// Decodes the binary decisions of one residual (gpu/tkv1/tables.h). Gives TKV1_LIMIT for one that
+// no valid stream has.
+INLINE int64_t decode_residual(RangeDecoder* decoder, uint32_t* context) {
+  if (decode_and_branch(decoder, context)) return 0;
+  const int64_t negative = decode_bypass(decoder);
+  int level = 0;
+  while (decode_and_branch(decoder, context + 1 + level))
+    if (++level == TKV1_LEVELS) return TKV1_LIMIT;
+  int64_t magnitude = level ? 2 + decode_bit(decoder, context + 1 + TKV1_LEVELS + level) : 1;
+  for (int i = 1; i < level; i++) magnitude = 2 * magnitude + decode_bypass(decoder);
+  return (1 - 2 * negative) * magnitude;
 }

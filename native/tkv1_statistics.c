@@ -5,14 +5,28 @@
 
 #define MIN_RESIDUAL_SHARE 0.05  // the crate never expects prediction to leave less of the variance
 
-int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
-              int64_t h1, double* mean, double* c0, double* c1) {
+INLINE void add_deviation(double deviation, double* c0, double* c1, double* last) {
+  *c0 += deviation * deviation;
+  *c1 += deviation * *last;
+  *last = deviation;
+}
+
+// Sums one head that needs no rotation. Its second pass then mostly finds it in the cache.
+static void sum_head(const float* restrict x, int64_t hd, int64_t counted, double* restrict mean,
+                     double* restrict c0, double* restrict c1, double* restrict last) {
+  for (const float* row = x; row < x + counted * hd; row += hd)
+    for (int64_t c = 0; c < hd; c++) mean[c] += row[c];
+  for (int64_t c = 0; c < hd; c++) mean[c] /= counted;
+  for (const float* row = x; row < x + counted * hd; row += hd)
+    for (int64_t c = 0; c < hd; c++) add_deviation(row[c] - mean[c], c0 + c, c1 + c, last + c);
+}
+
+// Sums heads [h0, h1) together, since they share each token's angles.
+static int sum_rotated(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted,
+                       int64_t h0, int64_t h1, double* mean, double* c0, double* c1, double* last) {
   Substream sub;
   if (open_substream(&sub, format)) return NO_MEMORY;
   const int64_t first = h0 * format->hd, end = h1 * format->hd;
-  double* last = calloc(end, sizeof(double));
-  if (!last) return close_substream(&sub), NO_MEMORY;
-  for (int64_t j = first; j < end; j++) mean[j] = c0[j] = c1[j] = 0;
   for (int64_t t = 0; t < counted; t++) {
     load_row(&sub, format, x, tokens, t, t, h0, h1);
     for (int64_t j = first; j < end; j++) mean[j] += sub.row[j];
@@ -20,16 +34,27 @@ int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t 
   for (int64_t j = first; j < end; j++) mean[j] /= counted;
   for (int64_t t = 0; t < counted; t++) {
     load_row(&sub, format, x, tokens, t, t, h0, h1);
-    for (int64_t j = first; j < end; j++) {
-      const double deviation = sub.row[j] - mean[j];
-      c0[j] += deviation * deviation;
-      c1[j] += deviation * last[j];
-      last[j] = deviation;
-    }
+    for (int64_t j = first; j < end; j++)
+      add_deviation(sub.row[j] - mean[j], c0 + j, c1 + j, last + j);
   }
-  free(last);
   close_substream(&sub);
   return DONE;
+}
+
+int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
+              int64_t h1, double* mean, double* c0, double* c1) {
+  const int64_t hd = format->hd;
+  double* last = calloc(h1 * hd, sizeof(double));
+  if (!last) return NO_MEMORY;
+  for (int64_t j = h0 * hd; j < h1 * hd; j++) mean[j] = c0[j] = c1[j] = 0;
+  int status = DONE;
+  if (format->rotated)
+    status = sum_rotated(format, x, tokens, counted, h0, h1, mean, c0, c1, last);
+  else
+    for (int64_t j = h0 * hd; j < h1 * hd; j += hd)
+      sum_head(x + j * tokens, hd, counted, mean + j, c0 + j, c1 + j, last + j);
+  free(last);
+  return status;
 }
 
 void tkv1_fit(const Tkv1Sums* sums, int64_t heads, int64_t hd, int ar, int is_keys,

@@ -143,3 +143,11 @@ static inline double real_prediction(const Channel* channel, double step) {
 static inline uint32_t* context_of(const Channel* channel) {
   return channel->contexts + channel->activity * TKV1_CONTEXT_WORDS;
 }
+
+// The plain coders, which work like `tkv1_encode` and `tkv1_decode` on the portable path.
+int encode_plainly(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
+                   int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
+                   Tkv1Tally* tally);
+int decode_plainly(const Tkv1Format* format, const uint8_t* data, const int64_t* offsets,
+                   const int64_t* lengths, int64_t s0, int64_t s1, int64_t tokens, int64_t t0,
+                   int64_t t1, float* out);

@@ -10,7 +10,7 @@
 #include "tkv1/lane.h"
 #include "tkv1/shared.cuh"
 
-extern "C" __global__ void __launch_bounds__(256, 2)
+extern "C" __global__ void __launch_bounds__(384, 1)
     tkv1_decode(const __grid_constant__ Tkv1Launch launch, const __grid_constant__ Places places) {
   const Tkv1Warp warp = launch.warps[(blockIdx.x * blockDim.x + threadIdx.x) / 32];
   uint32_t* state = own_shared_words(warp.shared);

@@ -1,8 +1,8 @@
 // Encodes a cache as TKV1 streams in the GPU layout. tkv1/jobs.h gives the tables.
 //
 // `tkv1_measure` runs once. From its moments the host makes each array's header, with the code that
-// it uses on the CPU. Then, for each batch, `tkv1_encode` codes a lane in each thread, the host adds
-// up their lengths, `tkv1_pack` joins the substreams, and `tkv1_checksums` hashes the pieces.
+// it uses on the CPU. Then, for each batch, `tkv1_encode` codes a lane in each thread, torch adds up
+// their sizes, `tkv1_pack` joins the substreams, and `tkv1_checksums` hashes the pieces.
 // `tkv1_small_rows` comes last. tests/tkv1/kernels.c has the C twins of all but the checksums.
 #include "common/places.cuh"
 #include "tkv1/checksum.cuh"
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(64)
 }
 
 // As in tkv1/decode.cu, each warp gets just as much shared memory as its lanes need.
-extern "C" __global__ void __launch_bounds__(256, 2)
+extern "C" __global__ void __launch_bounds__(128, 3)
     tkv1_encode(const __grid_constant__ Tkv1EncodeLaunch launch,
                 const __grid_constant__ Places places) {
   const Tkv1EncodingWarp warp = launch.warps[(blockIdx.x * blockDim.x + threadIdx.x) / 32];
@@ -32,14 +32,27 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   if (member >= warp.count) return;
   const uint32_t place = launch.jobs[warp.job].array - launch.first_place;
   if (place >= PLACES) return;
-  encode_lane(&launch, warp.job, warp.first + member, places.at + place,
-              state);
+  const Tkv1JobTally own =
+      encode_lane(&launch, warp.job, warp.first + member, places.at + place, state);
+  atomicAdd((unsigned long long*)&launch.tallies[warp.job].squared_error, own.squared_error);
+  atomicMax((unsigned long long*)&launch.tallies[warp.job].max_length, own.max_length);
 }
 
+// A warp moves one substream.
 extern "C" __global__ void __launch_bounds__(256)
-    tkv1_pack(const __grid_constant__ Tkv1PackLaunch launch) {
-  const uint32_t item = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  if (item < launch.lanes + launch.header_count) pack_item(&launch, item, threadIdx.x % 32, 32);
+    tkv1_pack(const __grid_constant__ Tkv1EncodeLaunch launch) {
+  const uint32_t index = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  if (index < launch.substream_count) pack_substream(&launch, index, threadIdx.x % 32, 32);
+}
+
+// A thread block hashes one piece.
+extern "C" __global__ void __launch_bounds__(XXH3_THREADS)
+    tkv1_checksums(const __grid_constant__ Tkv1EncodeLaunch launch) {
+  Tkv1Piece* piece = launch.pieces + blockIdx.x;
+  const uint64_t size = piece[1].start - piece->start;
+  if (size <= TKV1_SHORT_PIECE_BYTES) return;
+  const uint64_t checksum = xxh3_of_bytes(launch.packed + piece->start, size);
+  if (threadIdx.x == 0) piece->checksum = checksum;
 }
 
 extern "C" __global__ void __launch_bounds__(256)
@@ -51,12 +64,4 @@ extern "C" __global__ void __launch_bounds__(256)
   const uint32_t place = small.place - launch.first_place;
   if (place < PLACES)
     read_small_row(&small, places.at + place, launch.slots, launch.multiples, threadIdx.x % 32, 32);
-}
-
-// `spans` is as in common/checksums.cu, but a piece may have any offset, and any size above 240.
-extern "C" __global__ void __launch_bounds__(XXH3_THREADS)
-    tkv1_checksums(const uint8_t* bytes, uint64_t* spans) {
-  uint64_t* span = spans + 2 * blockIdx.x;
-  const uint64_t checksum = xxh3_of_bytes(bytes + span[0], span[1]);
-  if (threadIdx.x == 0) span[1] = checksum;
 }

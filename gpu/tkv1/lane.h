@@ -11,6 +11,7 @@
 #pragma once
 #include "tkv1/contexts.h"
 #include "tkv1/lane_output.h"
+#include "tkv1/quantise.h"
 #include "tkv1/range_decoder.h"
 
 typedef struct {

@@ -6,11 +6,12 @@
 // shape of tkv1/lane.h, for the same reason.
 #pragma once
 #include "tkv1/contexts.h"
+#include "tkv1/pack.h"
 #include "tkv1/quantise.h"
 #include "tkv1/range_encoder.h"
 #include "tkv1/source.h"
 
-INLINE uint32_t magnitude_of(int32_t number) { return number < 0 ? -number : number; }
+INLINE uint32_t magnitude_of(int32_t number) { return number < 0 ? -(uint32_t)number : number; }
 
 #define SMALL_MOVES (2 * TKV1_EAGER_LEVELS + 1)  // the most that a residual of those levels has
 
@@ -95,16 +96,17 @@ typedef struct {
   uint32_t half;  // of the lane's width
   Quantiser quantiser;
   double squared_errors[2];  // in units: of the pairs' first channels, and of their second ones
-  uint32_t too_far;          // whether an integer or a residual reached 2^24
+  uint32_t max_residual, max_integer;  // of the token, for `is_valid_token`
 } LaneChannels;
 
-INLINE void quantise_channel(LaneChannels* lane, uint32_t side, uint32_t pair, float value) {
+INLINE void quantise_channel(LaneChannels* lane, uint32_t side, uint32_t pair, float value, int binary) {
   const uint32_t c = side * lane->half + pair, at = c * HOT_STRIDE;
   const uint32_t activity = MIN(magnitude_of((int32_t)lane->residuals[at] >> 2), 2);
   const int32_t prediction = predict(load_layout(lane->layout + c), lane->integers[at]);
-  const Quantised made = quantise(&lane->quantiser, value, prediction);
+  const Quantised made = quantise(&lane->quantiser, value, prediction, binary);
   lane->squared_errors[side] += made.error * made.error;
-  lane->too_far |= made.too_far;
+  lane->max_residual = MAX(lane->max_residual, magnitude_of(made.residual));
+  lane->max_integer = MAX(lane->max_integer, (uint32_t)made.integer + (TKV1_LIMIT - 1));
   lane->integers[at] = made.integer;
   lane->residuals[at] = (uint32_t)made.residual << 2 | activity;
 }
@@ -112,7 +114,9 @@ INLINE void quantise_channel(LaneChannels* lane, uint32_t side, uint32_t pair, f
 INLINE void quantise_token(LaneChannels* lane, const char* row, const Place* place,
                            const Pair* pairs, uint32_t runs, uint32_t rope, uint64_t position) {
   const uint32_t dtype = place->dtype;
-  if (runs && element_bits(dtype) == 16 && place->channel_stride == 2 && (uint64_t)row % 16 == 0) {
+  const int adjacent = element_bits(dtype) == 16 && place->channel_stride == 2;
+  lane->max_residual = lane->max_integer = 0;
+  if (runs && adjacent && (uint64_t)row % 16 == 0 && is_binary(&lane->quantiser)) {
     for (uint32_t i = 0; i < lane->half; i += 8) {
       float a[8], b[8];
       load_eight(row, pairs[i].first, dtype, a);
@@ -121,8 +125,8 @@ INLINE void quantise_token(LaneChannels* lane, const char* row, const Place* pla
         UNROLL for (int j = 0; j < 8; j++) unrotate(a + j, b + j, pairs[i + j].frequency, position);
       }
       UNROLL for (int j = 0; j < 8; j++) {
-        quantise_channel(lane, 0, i + j, a[j]);
-        quantise_channel(lane, 1, i + j, b[j]);
+        quantise_channel(lane, 0, i + j, a[j], 1);
+        quantise_channel(lane, 1, i + j, b[j], 1);
       }
     }
     return;
@@ -132,14 +136,14 @@ INLINE void quantise_token(LaneChannels* lane, const char* row, const Place* pla
     load_pair(row, place, dtype, pairs[i], &first, &second);
     float a = source_value(first, dtype), b = source_value(second, dtype);
     if (rope) unrotate(&a, &b, pairs[i].frequency, position);
-    quantise_channel(lane, 0, i, a);
-    quantise_channel(lane, 1, i, b);
+    quantise_channel(lane, 0, i, a, 0);
+    quantise_channel(lane, 1, i, b, 0);
   }
 }
 
-// Encodes lane `number` of job `job_number`. `state` has room for two words for each channel, and
+// Encodes lane `number` of job `job_number`, and gives its tally. `state` has room for two words for each channel, and
 // then the hot models.
-INLINE void encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_number, uint32_t number,
+INLINE Tkv1JobTally encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_number, uint32_t number,
                         const Place* place, uint32_t* state) {
   const Tkv1Job* job = launch->jobs + job_number;
   const Tkv1Array* array = launch->sources.arrays + job->array;
@@ -162,16 +166,18 @@ INLINE void encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_number, uin
     lane.integers[c * HOT_STRIDE] = layout[c].mu, lane.residuals[c * HOT_STRIDE] = 0;
 
   RangeEncoder encoder = open_encoder(launch->coded + job->coded + in_stream * job->room, job->room);
-  const uint32_t first = (job->first_block + block) * job->block_tokens;
-  const uint32_t end = first + MIN(job->block_tokens, array->tokens - first);
+  const uint32_t first = (job->first_block + block) * TKV1_BLOCK;
+  const uint32_t end = first + MIN(TKV1_BLOCK, array->tokens - first);
   const uint32_t sink = job->sink, sink_div = job->sink_div, runs = job->runs, rope = array->rope;
   const uint64_t start = array->start;
   const int shallow = is_shallow(layout);
   const char* row = source_row(place, launch->sources.slots, head, first);
+  int too_far = 0;
   for (uint32_t token = first; token < end; token++) {
     set_scale(&lane.quantiser, token < sink ? 1 : sink_div);
     quantise_token(&lane, row, place, pairs, runs, rope, start + token);
-    if (UNLIKELY(lane.too_far)) break;
+    too_far = !is_valid_token(lane.max_residual, lane.max_integer, lane.quantiser.scale);
+    if (UNLIKELY(too_far)) break;
     row = source_row(place, launch->sources.slots, head, MIN(token + 1, end - 1));
     prefetch(row + first_pair.first * place->channel_stride);
     prefetch(row + MAX(first_pair.second, 0) * place->channel_stride);
@@ -180,8 +186,12 @@ INLINE void encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_number, uin
     else
       encode_token(&encoder, hot, lane.residuals, cold, layout, width, 1);
   }
-  const Tkv1LaneResult result = {
-      tallied_error(lane.squared_errors[0] + lane.squared_errors[1], job->sink_div),
-      lane.too_far ? 0 : close_encoder(&encoder), job_number};
-  launch->results[job->first_result + in_stream] = result;
+  const uint32_t length = too_far ? TKV1_TOO_FAR : close_encoder(&encoder);
+  const Tkv1Substream substream = {length <= job->max_length ? length : 0, job_number};
+  launch->substreams[job->first_substream + in_stream] = substream;
+  launch->sizes[job->first_substream + in_stream] =
+      framed_size(substream.length) + (in_stream ? 0 : job->header_size);
+  const double squared_error = lane.squared_errors[0] + lane.squared_errors[1];
+  const Tkv1JobTally tally = {(uint64_t)tallied_error(squared_error, sink_div), length};
+  return tally;
 }

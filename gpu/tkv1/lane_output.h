@@ -7,14 +7,6 @@
 #include "common/small_rows.h"
 #include "tkv1/tables.h"
 
-// Tells whether a token's integers and residuals were all below 2^24, although they were computed
-// in 32 bits. `max_integer` is the largest of its integers plus 2^24 - 1, without a sign. A valid
-// residual spans under 2^25, and one that spans under 2^26 cannot have made its integer wrap.
-INLINE int is_valid_token(uint32_t max_residual, uint32_t max_integer, uint32_t scale) {
-  return max_residual < TKV1_LIMIT && (uint64_t)max_residual * scale < 4 * TKV1_LIMIT &&
-         max_integer < 2 * TKV1_LIMIT - 1;
-}
-
 // The lane's records are copies, which a GPU keeps in registers: it has almost no cache left.
 typedef struct {
   const Tkv1Tables* tables;

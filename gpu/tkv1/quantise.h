@@ -15,9 +15,17 @@ INLINE int64_t tallied_error(double squared_error, double sink_div) {
   return (int64_t)fmin(squared_error / sink_div / sink_div * 65536, 0x1p62);
 }
 
+// Tells whether a token's integers and residuals were all below 2^24, although they were computed
+// in 32 bits. `max_integer` is the largest of its integers plus 2^24 - 1, without a sign. A valid
+// residual spans under 2^25, and one that spans under 2^26 cannot have made its integer wrap.
+INLINE int is_valid_token(uint32_t max_residual, uint32_t max_integer, uint32_t scale) {
+  return max_residual < TKV1_LIMIT && (uint64_t)max_residual * scale < 4 * TKV1_LIMIT &&
+         max_integer < 2 * TKV1_LIMIT - 1;
+}
+
 typedef struct {
-  double unit, per_unit;
-  double scale, per_scale;  // `per_scale` is 0 unless multiplying by it is exact
+  double unit, per_unit, per_scale;
+  uint32_t scale;
 } Quantiser;
 
 INLINE Quantiser quantiser_for(float unit) {
@@ -26,9 +34,12 @@ INLINE Quantiser quantiser_for(float unit) {
 }
 
 INLINE void set_scale(Quantiser* quantiser, uint32_t scale) {
-  if (scale == quantiser->scale) return;
-  quantiser->scale = scale;
-  quantiser->per_scale = scale & (scale - 1) ? 0 : 1.0 / scale;
+  if (scale != quantiser->scale) quantiser->scale = scale, quantiser->per_scale = 1.0 / scale;
+}
+
+// Tells whether multiplying by `per_scale` is exact.
+INLINE int is_binary(const Quantiser* quantiser) {
+  return !(quantiser->scale & (quantiser->scale - 1));
 }
 
 // One step of Newton's method brings the product within 2^-104 of the quotient. A quotient of two
@@ -38,20 +49,27 @@ INLINE double in_units(const Quantiser* quantiser, double value) {
   return fma(fma(-estimate, quantiser->unit, value), quantiser->per_unit, estimate);
 }
 
+// Gives a magnitude of 2^24 or more for any number that has one.
+INLINE int32_t truncated(double number) {
+#ifdef __CUDA_ARCH__
+  return __double2int_rz(number);
+#else
+  return (int32_t)(fabs(number) < TKV1_LIMIT ? number : copysign(TKV1_LIMIT, number));
+#endif
+}
+
+// These mean something only if they pass `is_valid_token`.
 typedef struct {
   int32_t residual, integer;
-  uint32_t too_far;  // whether either reached 2^24, which makes both 0
-  double error;    // in units
+  double error;  // in units
 } Quantised;
 
-INLINE Quantised quantise(const Quantiser* quantiser, float value, int32_t prediction) {
+// `binary` is a constant, which may be 1 only if the quantiser `is_binary`.
+INLINE Quantised quantise(const Quantiser* quantiser, float value, int32_t prediction, int binary) {
   const double exact = in_units(quantiser, value), offset = exact - prediction;
-  const double steps =
-      quantiser->per_scale ? offset * quantiser->per_scale : offset / quantiser->scale;
-  const double residual = trunc(steps + copysign(ALMOST_HALF, steps));
-  const double integer = prediction + residual * quantiser->scale;
-  const int fits = fabs(residual) < TKV1_LIMIT && fabs(integer) < TKV1_LIMIT;  // NaN does not
-  const Quantised made = {fits ? (int32_t)residual : 0, fits ? (int32_t)integer : 0, !fits,
-                          exact - integer};
+  const double steps = binary ? offset * quantiser->per_scale : offset / (int32_t)quantiser->scale;
+  const int32_t residual = truncated(steps + copysign(ALMOST_HALF, steps));
+  const int32_t integer = prediction + residual * quantiser->scale;
+  const Quantised made = {residual, integer, exact - integer};
   return made;
 }

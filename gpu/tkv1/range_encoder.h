@@ -42,6 +42,9 @@ typedef struct {
   uint32_t* words;
 } RangeEncoder;
 
+// Gives the words that a substream of `length` bytes needs.
+INLINE uint32_t room_for(uint32_t length) { return 1 + (length + 3) / 4; }
+
 INLINE RangeEncoder open_encoder(uint32_t* words, uint32_t room) {
   const RangeEncoder encoder = {0xffffffff, 0, 0, 0, 0, 0, room, words};
   return encoder;

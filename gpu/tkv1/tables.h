@@ -18,6 +18,12 @@ enum {
   TKV1_CLASSES = 48,    // a class is how wide a channel's residuals are, in quarters of an octave
   // A lane's coders take residuals of these first levels without a branch (tkv1/lane.h).
   TKV1_EAGER_LEVELS = 4,
+  // Beside its hot models, a lane keeps so many words for each channel.
+  TKV1_DECODER_STATE_WORDS = 1,
+  TKV1_ENCODER_STATE_WORDS = 2,
+  // It has at most this many hot words in all, so that a warp's fit the 99 KB that the smallest
+  // supported GPUs give a thread block.
+  TKV1_MAX_HOT_WORDS = 768,
   TKV1_SPARE_HOT = 2,  // see Tkv1Hot
   TKV1_ROPE = 1,        // in a lane's flags: apply RoPE
   TKV1_DECODE_ONLY = 2  // in a lane's flags: add the values to the digest instead of storing them

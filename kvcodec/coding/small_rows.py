@@ -25,12 +25,11 @@ from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Bytes, Integers, Records, from_bf16
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import ffi, fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.runtime.native import copied, ffi, fill, lib, new_struct, pointer, struct_dtype
 
 # A row in a piece. `token` counts from the piece's first, and `peak` is the bits of a bf16.
 _STORED_ROW = np.dtype([("array", "<u2"), ("token", "<u2"), ("head", "<u4"), ("peak", "<u2")])
-# A row that may be small. `share` is its size, as a share of its head's limit.
-_CANDIDATE = np.dtype([("head", "u4"), ("token", "u4"), ("share", "f4"), ("peak", "u2")], True)
+_CANDIDATE = struct_dtype("SmallCandidate")
 _COUNT_BYTES = 4
 _BF16_INFINITY = 0x7F80
 _UNITS = np.float32(lib.SMALL_ROW_UNITS)
@@ -57,17 +56,11 @@ class SurveyedArray:
         _, peaks, sizes, limits = self.survey
         if peaks.strides != sizes.strides:
             peaks, sizes = np.ascontiguousarray(peaks), np.ascontiguousarray(sizes)
-        rows = new_struct("RowSizes", peaks=peaks.ctypes.data, sizes=sizes.ctypes.data)
-        head_stride, stride = (each // peaks.itemsize for each in peaks.strides)
-        fill(rows, heads=len(peaks), tokens=peaks.shape[1], head_stride=head_stride, stride=stride)
-        found, nonzero = np.empty(peaks.size, np.int64), ffi.new("int64_t*")
-        count = lib.list_small_rows(pointer(rows), pointer(limits), pointer(found), nonzero)
-        candidates = np.empty(count, _CANDIDATE)
-        if count:
-            head, token = np.divmod(found[:count], peaks.shape[1])
-            share = from_bf16(sizes[head, token]) / limits[head]
-            fill(candidates, head=head, token=token, peak=peaks[head, token], share=share)
-        return nonzero[0], candidates
+        given = (ffi.cast("void*", each.ctypes.data) for each in (peaks, sizes, limits))
+        strides = (stride // peaks.itemsize for stride in peaks.strides)
+        found, nonzero = np.empty(peaks.size, _CANDIDATE), ffi.new("int64_t*")
+        count = lib.list_small_rows(*given, *peaks.shape, *strides, pointer(found), nonzero)
+        return nonzero[0], copied(found[:count])
 
 
 class CodedRows(NamedTuple):

@@ -10,9 +10,11 @@ from kvcodec.coding.rate import rounded_up
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import Bytes, Floats, Integers
 from kvcodec.runtime.native import checked, ffi, lib, pointer
-from kvcodec.runtime.threads import in_order, split
+from kvcodec.runtime.threads import in_order
+from kvcodec.tkv1.bundles import split_lanes
 from kvcodec.tkv1.settings import LIMIT, Channels, Settings
 from kvcodec.tkv1.statistics import Statistics
+from kvcodec.tkv2.cpu import chosen_path
 
 # The search for the smallest step ends within the first ratio of it. Its trials stay the second
 # above their estimate, and it backs off by the third if the rounded result fails.
@@ -48,7 +50,7 @@ class BlockEncoder(NamedTuple):
             return None
         channels = self.statistics.channels(s)
         count = s.blocks(x.shape[1]) * s.substreams_per_block
-        given = (s.for_c(channels), pointer(x), x.shape[1], position)
+        given = (chosen_path(), s.for_c(channels), pointer(x), x.shape[1], position)
         # The C code wants room for a token at its very worst, 40 bytes a value, before each token.
         spare = 64 * s.heads * s.hd // s.substreams_per_block
 
@@ -66,7 +68,8 @@ class BlockEncoder(NamedTuple):
                 room *= 4
 
         parts, ends, largest, error = [np.empty(0, np.uint8)], [np.zeros(1, np.int64)], 0, 0
-        for result in in_order(encode, split(0, count, x.size, self.threads), self.threads):
+        jobs = split_lanes(0, count, x.size, self.threads, gpu=s.gpu)
+        for result in in_order(encode, jobs, self.threads):
             if result is None:
                 return None
             part, part_ends, part_largest, part_error = result

@@ -1,37 +1,31 @@
 """One launch of the GPU's lane encoder, and the packing of its substreams into pieces."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from kvcodec.coding.placement import pairs_of
-from kvcodec.coding.sources import Source
 from kvcodec.container import Run, checksum
-from kvcodec.errors import KVCodecError
 from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div
-from kvcodec.runtime.arrays import Integers, Records
+from kvcodec.runtime.arrays import Records
 from kvcodec.runtime.cuda import WARP_THREADS
-from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceBytes, DeviceWork, Download
-from kvcodec.runtime.native import fill, lib, new_struct, struct_dtype
-from kvcodec.tkv1.blocks import TALLIES_PER_SQUARED_STEP, BlockEncoder
-from kvcodec.tkv1.layout import SPARE_HOT, Groups, in_runs, joined, seated, shared_per_block
+from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceBytes, DeviceWork
+from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.tkv1.layout import CHAN, ENCODING_BLOCKS, HOT, HOT_DEPTHS, seated
+from kvcodec.tkv1.settings import Settings
 from kvcodec.tkv1.statistics import Statistics
-from kvcodec.tkv1.steps import BLOCK, PIECE_BLOCKS, StepChoice
-from kvcodec.tkv1.stream import Header
+from kvcodec.tkv1.stream import MAX_CHANNEL_BYTES, settings_bytes
+
+if TYPE_CHECKING:
+    import torch
 
 KERNELS = "tkv1/encode.cu"
-_JOB, _WARP = struct_dtype("Tkv1Job"), struct_dtype("Tkv1EncodingWarp")
-_RESULT, _HEADER_COPY = struct_dtype("Tkv1LaneResult"), struct_dtype("Tkv1HeaderCopy")
-_STATE_WORDS = 2  # for each channel, in gpu/tkv1/lane_encoder.h
+_JOB, _WARP, _SUBSTREAM = map(struct_dtype, ("Tkv1Job", "Tkv1EncodingWarp", "Tkv1Substream"))
+_TALLY, _PIECE = struct_dtype("Tkv1JobTally"), struct_dtype("Tkv1Piece")
 _THREADS = 256  # as in the launch bounds of the kernels that give a warp to each item
-_SHORT_PIECE_BYTES = 240  # XXH3 hashes up to this many in another way, which is left to the host
 _OVERREAD_BYTES = 16  # gpu/tkv1/checksum.cuh reads whole words
-# A first guess at a substream's size; a batch with one that outgrows it is coded again. A value of
-# class 8 takes about two bits, and four classes add one. The margin is for blocks that spread more
-# than their array, and the bytes are for a channel's sinks.
-_BITS_AT_CLASS_8, _MARGIN_BITS, _SINK_BYTES = 2, 1, 8
 
 
 def warp_for_each(items: int) -> cuda.Grid:
@@ -46,223 +40,150 @@ class Part(NamedTuple):
     blocks: int
 
 
-class DeviceSources(NamedTuple):
+class Job(NamedTuple):
+    """A part, and how to code it."""
+
+    part: Part
+    settings: Settings
+    runs: bool  # as in a Tkv1Entry
+    max_length: int  # a substream gets room for so many bytes, or for what its classes suggest
+
+
+class MeasuredArrays(NamedTuple):
     """What all of a cache's batches read."""
 
     device: str
     places: Records
-    fields: Mapping[str, object]  # of a Tkv1Sources struct
-    prior: int  # its address
+    addresses: Mapping[str, object]  # the fields `sources` and `prior` of a Tkv1EncodeLaunch
+    arrays: Records  # Tkv1Array structs, on the host
+    statistics: Statistics  # of all arrays' channels, back to back
 
 
-class ArrayStream:
-    """The header and the tables of one array's stream, at the step that is being tried."""
+class PieceBuffer:
+    """Holds one batch's pieces at a time."""
 
-    def __init__(self, source: Source, choice: StepChoice, statistics: Statistics) -> None:
-        self.source, self._choice, self._statistics = source, choice, statistics
-        self._lay_out()
+    def __init__(self) -> None:
+        self._words: torch.Tensor | None = None
 
-    def is_all(self, part: Part) -> bool:
-        return part.blocks == self.settings.blocks(self.source.layout.tokens)
-
-    def refine(self, tally: int) -> bool:
-        """Works like `StepChoice.refine`, on the sum of all lanes' `squared_error`."""
-        if refined := self._choice.refine(tally / TALLIES_PER_SQUARED_STEP):
-            self._lay_out()
-        return refined
-
-    def refuse_step(self) -> NoReturn:
-        """The CPU's encoder finds the step that would work, and names it."""
-        BlockEncoder(self.settings, self._statistics, threads=1).encode(self.source.unrotated())
-        raise KVCodecError("the cache changed while it was being compressed")
-
-    def _lay_out(self) -> None:
-        self.settings = s = self._choice.settings
-        if not self._statistics.base_reach(s) < 1:
-            self.refuse_step()
-        channels, tokens = self._statistics.channels(s), self.source.layout.tokens
-        self.header = Header(s, tokens, channels).to_bytes()
-        self.groups = Groups.of(s, channels, _STATE_WORDS)
-        widest = int(self.groups.chans["cls"].reshape(-1, s.width).sum(1).max()) / s.width
-        bits = max(widest - 8, 0) / 4 + _BITS_AT_CLASS_8 + _MARGIN_BITS
-        self.max_length = int(s.width * (min(tokens, BLOCK) * bits / 8 + _SINK_BYTES))
-
-
-class Packed(NamedTuple):
-    """A batch's pieces, whose checksums are on their way."""
-
-    data: DeviceBytes
-    offsets: Integers
-    sizes: Integers
-    hashed: Download | None  # two u64 for each piece that is not short, the second its checksum
-    steps: list[float]
-
-    def result(self) -> tuple[Run, list[float]]:
-        is_short, checksums = self.sizes <= _SHORT_PIECE_BYTES, np.empty(len(self.sizes), np.uint64)
-        if self.hashed:
-            checksums[~is_short] = self.hashed.result().view(np.uint64)[1::2]
-        else:
-            self.data.stream.synchronize()
-        if not is_short.any():
-            return Run(self.data, self.sizes.tolist(), checksums.tolist()), self.steps
-        host = self.data.on_host()
-        for piece in np.flatnonzero(is_short):
-            checksums[piece] = checksum(host[self.offsets[piece] :][: self.sizes[piece]].data)
-        return Run(host, self.sizes.tolist(), checksums.tolist()), self.steps
+    def with_room(self, gpu: DeviceWork, size: int) -> "torch.Tensor":
+        if self._words is None or self._words.nbytes < size:
+            self._words = gpu.temporary(size + size // 16)  # The next may be a little larger.
+        return self._words
 
 
 class Batch:
-    """The lanes of some parts. Making one only fills in tables, and takes no GPU memory."""
+    """Some jobs on their way through the GPU. Making one queues the coding of its lanes."""
 
-    def __init__(
-        self, sources: DeviceSources, parts: Sequence[Part], streams: Sequence[ArrayStream]
-    ) -> None:
-        self._sources, self.parts, self.streams = sources, parts, streams
-        self._jobs, self._lanes = _jobs(parts, streams)
-        self._first_lanes = self._lanes.cumsum() - self._lanes
-        gpu = cuda.gpu(sources.device)
-        warps, hot_words = _warps(parts, streams, self._lanes)
-        self._warps, self._grid = seated(warps, hot_words, gpu.processors, shared_per_block(gpu))
-        self._chans = joined([stream.groups.chans for stream in streams])
-        self._hot = joined([*(stream.groups.hot for stream in streams), SPARE_HOT])
-
-    def started(self) -> "Batch":
-        """Queues the coding."""
-        sources, jobs = self._sources, self._jobs
-        self._gpu = gpu = DeviceWork(sources.device, len(sources.places))
-        tables = {"jobs": jobs, "warps": self._warps, "chans": self._chans, "hot": self._hot}
-        self._addresses = dict(zip(tables, gpu.upload(list(tables.values())), strict=True))
-        self._addresses["coded"] = gpu.allocate(4 * int(self._lanes @ jobs["room"])).data_ptr()
-        results = gpu.allocate(int(self._lanes.sum()) * _RESULT.itemsize)
-        self._addresses["results"] = results.data_ptr()
-        scratch = gpu.temporary(4 * int(self._lanes @ jobs["scratch_words"]))
-        launch = new_struct("Tkv1EncodeLaunch", sources=sources.fields, **self._addresses)
-        fill(launch, prior=sources.prior, scratch=scratch.data_ptr())
-        gpu.launch_for(
-            sources.places, self._kernel("tkv1_encode"), self._grid, gpu.enter_stream(), launch
+    def __init__(self, measured: MeasuredArrays, jobs: Sequence[Job]) -> None:
+        self.jobs, self._measured = jobs, measured
+        self._gpu = gpu = DeviceWork(measured.device, len(measured.places))
+        plan, tables = _planned(measured, jobs)
+        self._table, hot_words = tables["jobs"], tables.pop("hot_words")
+        tables["warps"], grid = seated(
+            tables["warps"], hot_words, cuda.gpu(measured.device), ENCODING_BLOCKS
         )
-        self._download = gpu.fetch(results)
+        addresses = dict(zip(tables, gpu.upload(list(tables.values())), strict=True))
+        count, self._pieces = plan["substream_count"], plan["piece_count"]
+        self._tally_bytes = len(jobs) * _TALLY.itemsize
+        self._index = gpu.temporary(self._tally_bytes + (self._pieces + 1) * _PIECE.itemsize).zero_()
+        # A substream's room has a word to spare, which holds its length once it is packed.
+        self._max_packed = 4 * plan["coded_words"] + plan["header_bytes"] + _OVERREAD_BYTES
+        sizes = {"coded": 4 * plan["coded_words"], "substreams": count * _SUBSTREAM.itemsize}
+        sizes |= {"sizes": 8 * count, "scratch": 4 * plan["scratch_words"]}
+        self._buffers = {name: gpu.temporary(size) for name, size in sizes.items()}
+        self._launch = new_struct(
+            "Tkv1EncodeLaunch",
+            **measured.addresses,
+            **addresses,
+            **{name: buffer.data_ptr() for name, buffer in self._buffers.items()},
+            tallies=self._index.data_ptr(),
+            pieces=self._index.data_ptr() + self._tally_bytes,
+            substream_count=count,
+            piece_count=self._pieces,
+        )
+        kernel = self._kernel("tkv1_encode")
+        gpu.launch_for(measured.places, kernel, grid, gpu.enter_stream(), self._launch)
+        del self._buffers["scratch"]
+
+    def pack(self, buffer: PieceBuffer) -> "Batch":
+        """Queues the packing and the checksums, and gives the lanes' memory up."""
+        import torch
+
+        gpu, stream = self._gpu, self._gpu.enter_stream()
+        sizes = self._buffers["sizes"].view(torch.int64)
+        torch.cumsum(sizes, 0, out=sizes)
+        self._packed = buffer.with_room(gpu, self._max_packed)
+        launch = fill(self._launch, packed=self._packed.data_ptr())
+        self._kernel("tkv1_pack").launch(warp_for_each(len(sizes)), stream, launch)
+        grid = cuda.Grid(self._pieces, CHECKSUM_THREADS)
+        self._kernel("tkv1_checksums").launch(grid, stream, launch)
+        self._download = gpu.fetch(self._index)
+        self._buffers.clear()
         return self
 
-    def again(self) -> "Batch":
-        """Starts the same parts, as their streams now are. This batch gives up its memory."""
-        del self._gpu
-        return Batch(self._sources, self.parts, self.streams).started()
+    @cached_property
+    def tallies(self) -> Records:
+        """Each job's Tkv1JobTally, once the packing is done."""
+        return self._download.result().view(np.uint8)[: self._tally_bytes].view(_TALLY)
 
-    def squared_errors(self) -> list[int]:
-        """Waits for the coding, and returns the sum of each part's tallies."""
-        results = self._download.result().view(_RESULT)
-        self._lengths = results["length"].astype(np.int64)
-        if not self._lengths.all():
-            self.streams[results["job"][self._lengths.argmin()]].refuse_step()
-        return np.add.reduceat(results["squared_error"], self._first_lanes).tolist()
+    def had_room(self) -> bool:
+        return bool((self.tallies["max_length"] <= self._table["max_length"]).all())
 
-    def widen_rooms(self) -> bool:
-        """Tells whether a substream outgrew its room, and makes enough for the next attempt."""
-        longest = np.maximum.reduceat(self._lengths, self._first_lanes)
-        outgrown = np.flatnonzero(_room(longest) > self._jobs["room"])
-        for job in outgrown:
-            self.streams[job].max_length = max(self.streams[job].max_length, int(longest[job]))
-        return bool(len(outgrown))
-
-    def packed(self) -> Packed:
-        """Queues the packing and the checksums. This batch then gives up its memory."""
-        gpu, lengths = self._gpu, self._lengths
-        starting = [job for job, part in enumerate(self.parts) if not part.first_block]
-        headers = [self.streams[job].header for job in starting]
-        header_sizes = np.array(list(map(len, headers)), np.int64)
-        # A substream's length comes before it, seven bits to a byte, and so may a header.
-        framed = lengths + 1 + sum(lengths >> 7 * n > 0 for n in (1, 2))
-        with_headers = framed.copy()
-        with_headers[self._first_lanes[starting]] += header_sizes
-        ends = with_headers.cumsum()
-        targets, size = ends - framed, int(ends[-1])
-        copies = np.empty(len(headers), _HEADER_COPY)
-        header_targets = targets[self._first_lanes[starting]] - header_sizes
-        fill(copies, source=header_sizes.cumsum() - header_sizes, size=header_sizes)
-        fill(copies, target=header_targets)
-        piece_starts = [
-            targets[first : first + lanes : PIECE_BLOCKS * stream.settings.substreams_per_block]
-            for first, lanes, stream in zip(self._first_lanes, self._lanes, self.streams, strict=True)
-        ]
-        offsets = np.sort(np.concatenate([header_targets, *piece_starts]))
-        sizes = np.diff(offsets, append=size)
-
-        header_bytes = np.frombuffer(b"".join(headers), np.uint8)
-        tables = {"targets": targets, "headers": copies, "header_bytes": header_bytes}
-        addresses = dict(zip(tables, gpu.upload(list(tables.values())), strict=True))
-        addresses |= {name: self._addresses[name] for name in ("jobs", "results", "coded")}
-        packed = gpu.temporary(size + _OVERREAD_BYTES)
-        launch = new_struct("Tkv1PackLaunch", packed=packed.data_ptr(), **addresses)
-        fill(launch, lanes=len(lengths), header_count=len(headers))
-        grid = warp_for_each(len(lengths) + len(headers))
-        self._kernel("tkv1_pack").launch(grid, gpu.enter_stream(), launch)
-        spans = np.stack([offsets, sizes], 1)[sizes > _SHORT_PIECE_BYTES]
-        hashed = self._hashed(packed.data_ptr(), spans) if len(spans) else None
-        steps = [self.streams[job].settings.step for job in starting]
-        del self._gpu
-        return Packed(DeviceBytes(packed, size, gpu.stream), offsets, sizes, hashed, steps)
-
-    def _hashed(self, address: int, spans: Integers) -> Download:
-        gpu = self._gpu
-        gpu.overwrite(table := gpu.temporary(spans.nbytes), spans.reshape(-1))
-        pointers = (np.array([each], np.uint64) for each in (address, table.data_ptr()))
-        grid = cuda.Grid(len(spans), CHECKSUM_THREADS)
-        self._kernel("tkv1_checksums").launch(grid, gpu.enter_stream(), *pointers)
-        return gpu.fetch(table)
+    def run(self) -> Run:
+        pieces = self._download.result().view(np.uint8)[self._tally_bytes :].view(_PIECE)
+        starts, checksums = pieces["start"].tolist(), pieces["checksum"][:-1].tolist()
+        sizes = np.diff(starts).tolist()
+        data = DeviceBytes(self._packed, starts[-1], self._gpu.stream)
+        short = [piece for piece, size in enumerate(sizes) if size <= lib.TKV1_SHORT_PIECE_BYTES]
+        if not short:
+            return Run(data, sizes, checksums)
+        host = data.on_host()
+        for piece in short:
+            checksums[piece] = checksum(host[starts[piece] : starts[piece + 1]].data)
+        return Run(host, sizes, checksums)
 
     def _kernel(self, name: str) -> cuda.Kernel:
-        return cuda.kernel(self._sources.device, KERNELS, name, self._gpu.defines)
+        return cuda.kernel(self._measured.device, KERNELS, name, self._gpu.defines)
 
 
-def _room(lengths: Integers) -> Integers:
-    """Returns the words that the range encoder writes for substreams of these lengths."""
-    return 1 + (lengths + 3) // 4
-
-
-def _jobs(parts: Sequence[Part], streams: Sequence[ArrayStream]) -> tuple[Records, Integers]:
-    """Returns a Tkv1Job for each part, and the number of its lanes."""
+def _planned(
+    measured: MeasuredArrays, jobs: Sequence[Job]
+) -> tuple[dict[str, int], dict[str, Records]]:
+    """Returns the fields of the batch's Tkv1Plan, and the tables that it filled in."""
+    parts, settings, runs, max_lengths = zip(*jobs, strict=True)
     arrays, first_blocks, blocks = np.array(parts).T
-    settings = [stream.settings for stream in streams]
-    layouts = [stream.source.layout for stream in streams]
-    lanes = blocks * [s.substreams_per_block for s in settings]
-    room = _room(np.array([stream.max_length for stream in streams]))
-    scratch = lib.TKV1_CLASS_WORDS * np.array([stream.groups.classes.max() for stream in streams])
-    channels = np.array([s.heads * s.hd for s in settings])
-    amounts = {"first_result": lanes, "coded": lanes * room, "scratch": lanes * scratch}
-    amounts["chan"] = channels
-    jobs = fill(
-        np.zeros(len(parts), _JOB),
-        **{name: amount.cumsum() - amount for name, amount in amounts.items()},
-        room=room,
-        scratch_words=scratch,
+    tokens = measured.arrays["tokens"][arrays].tolist()
+    fronts = [
+        b"" if first_block else settings_bytes(*stream)
+        for first_block, *stream in zip(first_blocks.tolist(), settings, tokens, strict=True)
+    ]
+    front_sizes, joined_fronts = np.array(list(map(len, fronts))), np.array(bytearray().join(fronts))
+    names = ("step", "unit", "width", "sink", "sink_div")
+    table = fill(
+        np.zeros(len(jobs), _JOB),
+        **{name: [getattr(s, name) for s in settings] for name in names},
         array=arrays,
         first_block=first_blocks,
         blocks=blocks,
-        block_tokens=BLOCK,
-        width=[s.width for s in settings],
-        sink=[s.sink for s in settings],
-        sink_div=[s.sink_div for s in settings],
-        unit=[s.unit for s in settings],
-        runs=[
-            in_runs(pairs_of(layout.rope, layout.dim), s.width)
-            for layout, s in zip(layouts, settings, strict=True)
-        ],
+        runs=runs,
+        max_length=max_lengths,
+        header=front_sizes.cumsum() - front_sizes,
+        header_size=front_sizes,
     )
-    return jobs, lanes
-
-
-def _warps(
-    parts: Sequence[Part], streams: Sequence[ArrayStream], lanes: Integers
-) -> tuple[Records, Integers]:
-    """Returns a Tkv1EncodingWarp for every 32 lanes of each part, and the hot words they need."""
-    counts = (lanes + WARP_THREADS - 1) // WARP_THREADS
-    job = np.repeat(np.arange(len(parts)), counts)
-    first = WARP_THREADS * (np.arange(len(job)) - (counts.cumsum() - counts)[job])
-    count = np.minimum(lanes[job] - first, WARP_THREADS)
-    of_lanes = [
-        stream.groups.hot_words.repeat(part.blocks)
-        for part, stream in zip(parts, streams, strict=True)
-    ]
-    hot_words = np.maximum.reduceat(np.concatenate(of_lanes), count.cumsum() - count)
-    return fill(np.zeros(len(job), _WARP), job=job, first=first, count=count), hot_words
+    channels = np.array([s.heads * s.hd for s in settings])
+    count, lanes = int(channels.sum()), blocks * channels // table["width"]
+    warps = int(((lanes - 1) // WARP_THREADS + 1).sum())
+    tables = {
+        "jobs": table,
+        "chans": np.empty(count, CHAN),
+        "hot": np.zeros(count + lib.TKV1_SPARE_HOT, HOT),
+        "warps": np.empty(warps, _WARP),
+        "hot_words": np.empty(warps, np.int64),
+        "headers": np.empty(len(joined_fronts) + MAX_CHANNEL_BYTES * count, np.uint8),
+    }
+    given = {"arrays": measured.arrays, "settings": joined_fronts, "depths": HOT_DEPTHS}
+    given |= measured.statistics._asdict() | tables
+    plan = new_struct("Tkv1Plan", **{name: array.ctypes.data for name, array in given.items()})
+    checked(lib.tkv1_plan_batch(pointer(plan), len(jobs)))
+    fields = dict(zip(plan.dtype.names or (), plan.item(), strict=True))
+    return fields, tables | {"headers": tables["headers"][: fields["header_bytes"]]}

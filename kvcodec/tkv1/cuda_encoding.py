@@ -5,8 +5,10 @@ code that it uses on the CPU. The lanes are coded in batches (cuda_batch.py), wh
 memory, and lets the host prepare one batch, and the bus carry another, while the GPU codes a third.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -14,14 +16,16 @@ from kvcodec.coding.placement import PLACE, pairs_of, place_of, slot_map
 from kvcodec.coding.small_rows import SurveyedArray
 from kvcodec.coding.sources import Source
 from kvcodec.container import Run
+from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout
 from kvcodec.runtime import cuda
-from kvcodec.runtime.arithmetic import ceil_div, round_up
-from kvcodec.runtime.arrays import Bytes, Doubles, Records
+from kvcodec.runtime.arithmetic import ceil_div
+from kvcodec.runtime.arrays import Bytes, Records
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import fill, new_struct, struct_dtype
-from kvcodec.tkv1.cuda_batch import KERNELS, ArrayStream, Batch, DeviceSources, Part, warp_for_each
-from kvcodec.tkv1.layout import joined
+from kvcodec.runtime.native import fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.tkv1.blocks import TALLIES_PER_SQUARED_STEP, BlockEncoder
+from kvcodec.tkv1.cuda_batch import KERNELS, Batch, Job, MeasuredArrays, Part, PieceBuffer, warp_for_each
+from kvcodec.tkv1.layout import in_runs, joined
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.statistics import Statistics
 from kvcodec.tkv1.steps import BLOCK, PIECE_BLOCKS, Request, StepChoice
@@ -60,88 +64,136 @@ class CudaEncoding:
         self._gpu = gpu = DeviceWork(device, len(sources))
         slots = sources[0].slots
         paged = slots is not None
-        places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
+        self._places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
         if slots is not None:
-            places["shift"] = [slots.shift(layout.layer) for layout in layouts]
-        arrays, pairs = _array_tables(layouts)
-        arrays_at, pairs_at, prior_at = gpu.upload([arrays, pairs, prior()])
-        fields = {"arrays": arrays_at, "pairs": pairs_at, "slots": slot_map(slots)}
-        self._on_device = DeviceSources(device, places, fields, prior_at)
-        self._batches = batches_of(layouts, BATCH_VALUES)
+            self._places["shift"] = [slots.shift(layout.layer) for layout in layouts]
+        self._arrays, pairs = _array_tables(layouts)
+        arrays_at, pairs_at, self._prior = gpu.upload([self._arrays, pairs, prior()])
+        self._fields = {"arrays": arrays_at, "pairs": pairs_at, "slots": slot_map(slots)}
 
-        channels = [layout.heads * round_up(layout.dim, 2) for layout in layouts]
-        self._first_channels = arrays["first_channel"].tolist()
-        size = sum(channels) * np.dtype(np.float64).itemsize
+        pair_counts = self._arrays["heads"] * self._arrays["pair_count"]
+        size = 2 * int(pair_counts.sum()) * np.dtype(np.float64).itemsize
         moments = gpu.temporary(len(_MOMENTS) * size)
         addresses = {name: moments.data_ptr() + row * size for row, name in enumerate(_MOMENTS)}
-        blocks = ceil_div(max(channels) // 2, _MEASURING_THREADS)
+        blocks = ceil_div(int(pair_counts.max()), _MEASURING_THREADS)
         launch = new_struct(
-            "Tkv1MeasureLaunch", sources=fields, moments=addresses, blocks_per_array=blocks
+            "Tkv1MeasureLaunch", sources=self._fields, moments=addresses, blocks_per_array=blocks
         )
         kernel = cuda.kernel(device, KERNELS, "tkv1_measure", gpu.defines)
         grid = cuda.Grid(blocks * len(sources), _MEASURING_THREADS)
-        gpu.launch_for(places, kernel, grid, gpu.enter_stream(), launch)
-        self._measured = gpu.fetch(moments)
-
-    @cached_property
-    def _moments(self) -> list[Doubles]:
-        """Each array's, as `[moments, channels]`."""
-        joined = self._measured.result().view(np.float64).reshape(len(_MOMENTS), -1)
-        return np.split(joined, self._first_channels[1:], axis=1)
+        gpu.launch_for(self._places, kernel, grid, gpu.enter_stream(), launch)
+        self._moments = gpu.fetch(moments)
+        self._batches = batches_of(layouts, BATCH_VALUES)
 
     def runs(
         self, request: Request, arrays: Sequence[SurveyedArray]
     ) -> Iterator[tuple[Run, list[float]]]:
         """Works like `CpuEncoding.runs`. A run's bytes last until the next run is asked for."""
-        streams: dict[int, ArrayStream] = {}
-
-        def prepared(parts: list[Part]) -> Batch:
-            for part in parts:
-                if not part.first_block:
-                    streams[part.array] = self._stream(request, part.array, arrays[part.array])
-            return Batch(self._on_device, parts, [streams[part.array] for part in parts])
-
-        batch = prepared(self._batches[0]).started()
-        for parts in self._batches[1:]:
-            following = prepared(parts)
-            packed = _settled(batch).packed()
-            batch = following.started()
-            yield packed.result()
-        yield _settled(batch).packed().result()
+        return _Pass(*self._measured, self._batches, request, arrays).runs()
 
     def read_small_rows(self, rows: Records) -> Bytes:
         """Works like `CpuEncoding.read_small_rows`."""
-        device, places, fields, _ = self._on_device
-        gpu, size = DeviceWork(device, len(places)), int(rows["dim"].sum())
+        gpu, size = DeviceWork(self._gpu.device, len(self._places)), int(rows["dim"].sum())
         (rows_at,), multiples = gpu.upload([rows]), gpu.temporary(size)
         launch = new_struct("Tkv1SmallRowsLaunch", small={"rows": rows_at, "count": len(rows)})
-        fill(launch, multiples=multiples.data_ptr(), slots=fields["slots"])
-        kernel = cuda.kernel(device, KERNELS, "tkv1_small_rows", gpu.defines)
-        gpu.launch_for(places, kernel, warp_for_each(len(rows)), gpu.enter_stream(), launch)
+        fill(launch, multiples=multiples.data_ptr(), slots=self._fields["slots"])
+        kernel = cuda.kernel(gpu.device, KERNELS, "tkv1_small_rows", gpu.defines)
+        gpu.launch_for(self._places, kernel, warp_for_each(len(rows)), gpu.enter_stream(), launch)
         return gpu.fetch(multiples).result().view(np.uint8)[:size]
 
-    def _stream(self, request: Request, index: int, array: SurveyedArray) -> ArrayStream:
-        source, (mean, c0, c1, peak) = array.source, self._moments[index]
-        choice = StepChoice(request, array, float(peak.max()))
-        statistics = Statistics.from_sums(mean, c0, c1, source.layout.tokens, choice.settings)
-        stream = ArrayStream(source, choice, statistics)
-        parts = [part for batch in self._batches for part in batch if part.array == index]
+    @cached_property
+    def _measured(self) -> tuple[MeasuredArrays, list[float]]:
+        """What the measuring found, with each array's largest magnitude."""
+        rows = self._moments.result().view(np.float64).reshape(len(_MOMENTS), -1)
+        moments, arrays = dict(zip(_MOMENTS, rows, strict=True)), self._arrays
+        variance, rho = np.empty(rows.shape[1]), np.empty(rows.shape[1], np.uint8)
+        given = new_struct("Tkv1Moments", **{name: row.ctypes.data for name, row in moments.items()})
+        lib.tkv1_fit_arrays(pointer(arrays), len(arrays), *map(pointer, (given, variance, rho)))
+        peaks = np.maximum.reduceat(moments["peak"], arrays["first_channel"].astype(np.int64))
+        addresses = {"sources": self._fields, "prior": self._prior}
+        statistics = Statistics(moments["mean"], variance, rho)
+        measured = MeasuredArrays(self._gpu.device, self._places, addresses, arrays, statistics)
+        return measured, peaks.tolist()
+
+
+class _Pass:
+    """Codes all arrays once, at one setting."""
+
+    def __init__(
+        self,
+        measured: MeasuredArrays,
+        peaks: Sequence[float],
+        batches: Sequence[Sequence[Part]],
+        request: Request,
+        arrays: Sequence[SurveyedArray],
+    ) -> None:
+        self._measured, self._peaks, self._batches = measured, peaks, batches
+        self._request, self._arrays = request, arrays
+        self._choices: dict[int, StepChoice] = {}
+        self._max_lengths = [0] * len(arrays)  # of the substreams, once one has outgrown its room
+        self._runs = cache(lambda rope, dim, width: in_runs(pairs_of(rope, dim), width))
+        self._buffer = PieceBuffer()
+
+    def runs(self) -> Iterator[tuple[Run, list[float]]]:
+        batch = self._started(self._batches[0])
+        for parts in self._batches[1:]:
+            batch.pack(self._buffer)
+            following = self._started(parts)
+            yield self._settled(batch)
+            batch = following
+        yield self._settled(batch.pack(self._buffer))
+
+    def _started(self, parts: Sequence[Part]) -> Batch:
+        jobs = []
+        for part in parts:
+            if part.array not in self._choices:
+                self._choose_step(part)
+            settings, layout = self._choices[part.array].settings, self._layout(part)
+            runs = self._runs(layout.rope, layout.dim, settings.width)
+            jobs.append(Job(part, settings, runs, self._max_lengths[part.array]))
+        return Batch(self._measured, jobs)
+
+    def _choose_step(self, first_part: Part) -> None:
+        index = first_part.array
+        choice = StepChoice(self._request, self._arrays[index], self._peaks[index])
+        self._choices[index] = choice
+        if self._is_whole(first_part) or choice.allowed == math.inf:
+            return
         # An array that takes several batches needs its final step before the first is handed on.
-        while len(parts) > 1 and choice.can_refine:
-            trials = (Batch(self._on_device, [part], [stream]).started() for part in parts)
-            if not stream.refine(sum(trial.squared_errors()[0] for trial in trials)):
-                break
-        return stream
+        parts = [part for batch in self._batches for part in batch if part.array == index]
+        buffer = PieceBuffer()
+        while choice.refine(sum(self._errors(self._started([p]).pack(buffer))[0] for p in parts)):
+            pass
 
+    def _settled(self, batch: Batch) -> tuple[Run, list[float]]:
+        """Codes a batch again until every error is small enough, and every substream had room."""
+        parts = [job.part for job in batch.jobs]
+        # A choice that is asked for the first time scans its rows, so that is done before waiting.
+        held = [self._is_whole(p) and self._choices[p.array].allowed < math.inf for p in parts]
+        while True:
+            errors = zip(parts, self._errors(batch), strict=True)
+            refined = [self._choices[part.array].refine(e) for part, e in compress(errors, held)]
+            if not any(refined) and batch.had_room():
+                steps = [job.settings.step for job in batch.jobs if not job.part.first_block]
+                return batch.run(), steps
+            for part, length in zip(parts, batch.tallies["max_length"].tolist(), strict=True):
+                self._max_lengths[part.array] = max(self._max_lengths[part.array], length)
+            batch = self._started(parts).pack(self._buffer)
 
-def _settled(batch: Batch) -> Batch:
-    """Codes the batch again until every substream has had room, and every error is small enough."""
-    while True:
-        tallies = zip(batch.parts, batch.streams, batch.squared_errors(), strict=True)
-        refined = [stream.refine(error) for part, stream, error in tallies if stream.is_all(part)]
-        if not any(refined) and not batch.widen_rooms():
-            return batch
-        batch = batch.again()
+    def _errors(self, batch: Batch) -> list[float]:
+        """Waits for a batch, and returns each job's sum of squared errors, in squared steps."""
+        for job in compress(batch.jobs, batch.tallies["max_length"] == lib.TKV1_TOO_FAR):
+            x = self._arrays[job.part.array].source.unrotated()
+            statistics = Statistics.of(x, x.shape[1], job.settings, threads=1)
+            BlockEncoder(job.settings, statistics, threads=1).encode(x)  # names a step that works
+            raise KVCodecError("the cache changed while it was being compressed")
+        return (batch.tallies["squared_error"] / TALLIES_PER_SQUARED_STEP).tolist()
+
+    def _layout(self, part: Part) -> ArrayLayout:
+        return self._arrays[part.array].source.layout
+
+    def _is_whole(self, part: Part) -> bool:
+        return part.blocks * BLOCK >= self._layout(part).tokens
 
 
 def _array_tables(layouts: Sequence[ArrayLayout]) -> tuple[Records, Records]:
@@ -159,5 +211,6 @@ def _array_tables(layouts: Sequence[ArrayLayout]) -> tuple[Records, Records]:
         heads=heads,
         tokens=[layout.tokens for layout in layouts],
         rope=[layout.rope is not None for layout in layouts],
+        is_keys=[layout.kind == "keys" for layout in layouts],
     )
     return arrays, joined(list(distinct.values()))

@@ -1,12 +1,14 @@
-"""Reads one TKV1 stream, of either layout, with the plain decoder."""
+"""Reads one TKV1 stream, of either layout."""
 
 import numpy as np
 
 from kvcodec.errors import KVCodecError, damaged, token_range
 from kvcodec.runtime.arrays import Buffer, Floats
 from kvcodec.runtime.native import checked, lib, pointer
-from kvcodec.runtime.threads import in_order, split, thread_count
+from kvcodec.runtime.threads import in_order, thread_count
+from kvcodec.tkv1.bundles import split_lanes
 from kvcodec.tkv1.stream import parse
+from kvcodec.tkv2.cpu import chosen_path
 
 
 def decode(
@@ -27,12 +29,12 @@ def decode(
         ) from None
     if t0 == t1:
         return out
-    given = (s.for_c(header.channels), pointer(data), pointer(offsets), pointer(lengths))
+    given = (chosen_path(), s.for_c(header.channels), *map(pointer, (data, offsets, lengths)))
 
     def run(job: tuple[int, int]) -> None:
         if checked(lib.tkv1_decode(*given, *job, header.tokens, t0, t1, pointer(out))):
             raise damaged("a TKV1 substream is inconsistent")
 
     first, end = (block * s.substreams_per_block for block in (t0 // s.block, s.blocks(t1)))
-    list(in_order(run, split(first, end, out.size, threads), threads))
+    list(in_order(run, split_lanes(first, end, out.size, threads, gpu=s.gpu), threads))
     return out

@@ -11,9 +11,11 @@ from kvcodec.runtime import cuda
 from kvcodec.runtime.arrays import Records, Words
 from kvcodec.runtime.cuda import WARP_THREADS
 from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer, struct_dtype
-from kvcodec.runtime.threads import Job, Progress, split
-from kvcodec.tkv1.layout import seated, shared_per_block
+from kvcodec.runtime.threads import Job, Progress
+from kvcodec.tkv1.bundles import split_lanes
+from kvcodec.tkv1.layout import DECODING_BLOCKS, seated
 from kvcodec.tkv1.tables import Packed, padded
+from kvcodec.tkv2.cpu import chosen_path
 
 # The fields that `Packed` and the Tkv1Tables struct have in common.
 _TABLES = ("lanes", "chans", "prior", "sides", "hot", "entries", "pairs", "rows")
@@ -39,13 +41,14 @@ class CpuLaneDecoder(CpuDecoder):
         addresses = {name: array.ctypes.data for name, array in self._arrays.items()}
         self._tables = new_struct("Tkv1Tables", small=small.table() if small else {}, **addresses)
         values = int((packed.lanes["tokens"].astype(np.int64) * packed.lanes["width"]).sum())
-        self._jobs = split(0, len(packed.lanes), values, threads)
+        self._jobs = split_lanes(0, len(packed.lanes), values, threads)
 
     def run(self, destination: Destination, progress: Progress | None = None) -> None:
+        source = (chosen_path(), pointer(self._tables))
         target = (pointer(destination.places), slot_map(destination.slots), destination.decode_only)
 
         def decode(lanes: Job, status: Words) -> None:
-            checked(lib.tkv1_decode_lanes(pointer(self._tables), *lanes, *target, pointer(status)))
+            checked(lib.tkv1_decode_lanes(*source, *lanes, *target, pointer(status)))
 
         self.run_jobs(decode, self._jobs, progress)
         if self._small:
@@ -58,8 +61,8 @@ class Schedule(NamedTuple):
     grid: cuda.Grid
 
 
-def schedule(packed: Packed, processors: int, shared_bytes: int) -> Schedule:
-    """Deals lanes out to warps, and warps to thread blocks of about `shared_bytes`.
+def schedule(packed: Packed, gpu: cuda.Gpu) -> Schedule:
+    """Deals lanes out to warps, and warps to thread blocks.
 
     Lanes of the same channels share a warp, so that its threads loop about equally often.
     """
@@ -68,19 +71,19 @@ def schedule(packed: Packed, processors: int, shared_bytes: int) -> Schedule:
     first = np.arange(0, len(order), WARP_THREADS)
     count = np.minimum(len(order) - first, WARP_THREADS)
     warps = fill(np.zeros(len(first), struct_dtype("Tkv1Warp")), first=first, count=count)
-    return Schedule(order, *seated(warps, hot_words[order[first]], processors, shared_bytes))
+    return Schedule(order, *seated(warps, hot_words[order[first]], gpu, DECODING_BLOCKS))
 
 
 class CudaLaneDecoder(CudaDecoder):
     def __init__(self, packed: Packed, places: int, device: str, small: SmallRows | None) -> None:
         super().__init__(device, places)
-        self._small, gpu = small, cuda.gpu(device)
+        self._small = small
         self._kernel = cuda.kernel(device, "tkv1/decode.cu", "tkv1_decode", self.defines)
         stream = target = self.allocate(packed.stream_bytes).zero_().data_ptr()
         for segment in packed.segments:
             cuda.copy(device, target, segment.ctypes.data, len(segment), self.stream.cuda_stream)
             target += padded(len(segment))
-        order, warps, self._grid = schedule(packed, gpu.processors, shared_per_block(gpu))
+        order, warps, self._grid = schedule(packed, cuda.gpu(device))
         *tables, warps_at, order_at = self.upload([*_tables_of(packed).values(), warps, order])
         self._launch = new_struct(
             "Tkv1Launch",

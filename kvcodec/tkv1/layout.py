@@ -13,18 +13,13 @@ from kvcodec.tkv1.prior import CLASSES, LEVELS, spread_of_class
 from kvcodec.tkv1.settings import Channels, Settings
 
 CHAN, HOT, _SEAT = struct_dtype("Tkv1Chan"), struct_dtype("Tkv1Hot"), struct_dtype("Tkv1Seat")
-SPARE_HOT = np.zeros(lib.TKV1_SPARE_HOT, HOT)  # The coders load ahead, so their table ends with this.
 
 # A class's "depth" is how many levels of its models are hot. Residuals of up to this many times
 # its spread, plus 2, need no others. More would save loads from global memory, but fewer lanes
 # would fit in shared memory at once.
-HOT_SPREADS = 3.0
+HOT_SPREADS = 3.7
 _HOT_REACH = [HOT_SPREADS * spread_of_class(cls) + 2 for cls in range(CLASSES)]
-_HOT_DEPTHS = np.minimum(np.ceil(np.log2(_HOT_REACH)), LEVELS - 1).astype(np.uint8)
-# A lane has at most this many hot words, so that a warp's fit the 99 KB that the smallest supported
-# GPUs give a thread block.
-MAX_HOT_WORDS = 768
-BLOCKS_PER_PROCESSOR, WARPS_PER_BLOCK = 2, 8  # as in the kernels' launch bounds
+HOT_DEPTHS = np.minimum(np.ceil(np.log2(_HOT_REACH)), LEVELS - 1).astype(np.uint8)
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes from each thread block
 
 
@@ -42,14 +37,13 @@ class Groups(NamedTuple):
     hot_words: Integers  # what a lane of each group needs, for its models and its channels' state
 
     @staticmethod
-    def of(settings: Settings, channels: Channels, state_words: int) -> "Groups":
-        """The coder keeps `state_words` for each channel beside the models."""
-        count, state = settings.heads * settings.hd, state_words * settings.width
+    def for_decoding(settings: Settings, channels: Channels) -> "Groups":
+        count = settings.heads * settings.hd
         chans, hot = np.empty(count, CHAN), np.empty(count, HOT)
-        classes, words = np.empty((2, settings.substreams_per_block), np.int64)
-        given = (settings.for_c(channels), pointer(_HOT_DEPTHS), MAX_HOT_WORDS - state)
-        lib.tkv1_lay_out(*given, *map(pointer, (chans, hot, classes, words)))
-        return Groups(chans, hot, classes, words + state)
+        groups = Groups(chans, hot, *np.empty((2, settings.substreams_per_block), np.int64))
+        given = (settings.for_c(channels), pointer(HOT_DEPTHS), lib.TKV1_DECODER_STATE_WORDS)
+        lib.tkv1_lay_out(*given, *map(pointer, groups))
+        return groups
 
 
 def joined(parts: list[Records]) -> Records:
@@ -57,26 +51,37 @@ def joined(parts: list[Records]) -> Records:
     return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
 
 
-def shared_per_block(gpu: cuda.Gpu) -> int:
-    return gpu.shared_per_processor // BLOCKS_PER_PROCESSOR - _RESERVED_BYTES
+class ThreadBlocks(NamedTuple):
+    """How a kernel shares a processor out, as in its launch bounds."""
+
+    per_processor: int
+    max_warps: int
+
+
+# The decoder's thread blocks come in several waves, and each lasts as long as the busiest of its
+# processor's four schedulers. The encoder's come in one, which small ones fill best.
+DECODING_BLOCKS, ENCODING_BLOCKS = ThreadBlocks(1, 12), ThreadBlocks(3, 4)
 
 
 def seated(
-    warps: Records, hot_words: Integers, processors: int, shared_bytes: int
+    warps: Records, hot_words: Integers, gpu: cuda.Gpu, shape: ThreadBlocks
 ) -> tuple[Records, cuda.Grid]:
-    """Deals warps out to thread blocks of about `shared_bytes`, and sets their field `shared`.
+    """Deals warps out to thread blocks, and sets their field `shared`.
 
     `hot_words` is the most that a lane of each warp needs. The result is [thread blocks, warps of
     each], with zeros where there is no warp.
     """
     order = np.argsort(-hot_words, kind="stable")
     needs, seats = WARP_THREADS * hot_words[order], np.empty(len(order), _SEAT)
+    shared_bytes = gpu.shared_per_processor // shape.per_processor - _RESERVED_BYTES
     room = max(shared_bytes // 4, int(needs.max(initial=0)))
-    max_warps = min(ceil_div(len(needs), processors), WARPS_PER_BLOCK)  # a small batch spreads out
+    # A small batch spreads out.
+    max_warps = min(ceil_div(len(needs), gpu.processors), shape.max_warps)
     lib.tkv1_seat_warps(pointer(needs), len(needs), room, max_warps, pointer(seats))
     blocks, members = int(seats["block"].max(initial=-1)), int(seats["member"].max(initial=0))
     table, at = np.zeros((blocks + 1, members + 1), warps.dtype), (seats["block"], seats["member"])
-    table[at] = warps[order]
+    opaque = np.dtype((np.void, warps.itemsize))  # NumPy would copy records field by field.
+    table.view(opaque)[at] = warps.view(opaque)[order]
     table["shared"][at] = seats["shared"]
     shared = 4 * int((seats["shared"] + needs).max(initial=0))
     return table, cuda.Grid(len(table), WARP_THREADS * table.shape[1], shared)

@@ -68,6 +68,12 @@ class Settings:
         if self.gpu and self.step / self.sink_div > float(np.finfo(np.float32).max):
             raise KVCodecError(f"step {self.step:g} is too large: step / sink_div must fit f32")
 
+    def with_step(self, step: float, sink_div: int) -> "Settings":
+        """Works like `replace` for two values that are known to be valid, but many times as fast."""
+        changed = object.__new__(Settings)
+        vars(changed).update(vars(self), step=step, sink_div=sink_div)
+        return changed
+
     @property
     def width(self) -> int:
         """The number of channels in a group, which the GPU layout codes as one substream."""

@@ -37,13 +37,6 @@ class Statistics(NamedTuple):
         # Each job computes every token's angles, so there is at most one job for each thread.
         # `split` makes a job of every 2^15 values.
         list(in_order(add_up, split(0, heads, min(x.size, threads << 15), threads), threads))
-        return Statistics.from_sums(mean, c0, c1, counted, settings)
-
-    @staticmethod
-    def from_sums(
-        mean: Doubles, c0: Doubles, c1: Doubles, counted: int, settings: Settings
-    ) -> "Statistics":
-        """Takes what `tkv1_sums` gives for `counted` tokens, or its twin on a GPU."""
         variance, rho = np.empty(len(mean)), np.empty(len(mean), np.uint8)
         sums = ffi.new("Tkv1Sums*", {"c0": pointer(c0), "c1": pointer(c1), "counted": counted})
         stream = (settings.heads, settings.hd, bool(settings.ar), settings.kind == "k")

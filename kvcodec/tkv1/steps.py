@@ -1,8 +1,7 @@
 """From the user's setting to the settings of an array's stream, alike on the CPU and on a GPU."""
 
 import math
-from dataclasses import replace
-from functools import cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +16,8 @@ from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.native import lib, pointer
 from kvcodec.tkv1.settings import Settings
 
-BLOCK = 128
-PIECE_BLOCKS = 8
+BLOCK: int = lib.TKV1_BLOCK
+PIECE_BLOCKS: int = lib.TKV1_PIECE_BLOCKS
 LANE_CH = 32  # a trade of decoding speed against size (docs/benchmarks.md)
 _ALLOWED_EXCESS = 1.015  # of the RMS error over `error`, as in gpu/tkv2/encode.h
 _F32_ROUNDING = 0.7 * 2**-23  # bounds the RMS error of decoding and RoPE, as a share of the values
@@ -42,36 +41,24 @@ class StepChoice:
 
     def __init__(self, request: Request, array: SurveyedArray, peak: float) -> None:
         source, survey = array.source, array.survey
-        self._source, self._peak = source, peak
+        self._array, self._peak = array, peak
         (setting, bounded, lane_ch), layout, spread = request, source.layout, survey.spread
         if not math.isfinite(peak):
             raise KVCodecError(f"{layout.name} leave f32's range when un-rotated; use tkv2")
-        is_held_to_error = bounded and setting.name == "error" and spread
+        self._error = setting.value if bounded and setting.name == "error" and spread else None
         if not spread and not bounded:
             # Constant but for a few tokens: `bits` needs a step to turn, while `error` allows none.
             x = source.unrotated()
             if (x != x[:, :1]).any():
                 spread = math.sqrt(np.square(x, dtype=np.float64).mean())
         step, sink_div = _step(source, setting, bounded, spread, peak)
-        hd = round_up(layout.dim, 2)
-        self.settings = Settings(
-            kind="k" if layout.kind == "keys" else "v",
-            heads=layout.heads,
-            hd=hd,
-            step=step,
-            pre_rope=False,
-            sink=source.sinks,
-            sink_div=sink_div,
-            block=BLOCK,
-            gpu=True,
-            lane_ch=lane_ch or _lane_width(hd),
-        )
-        self._allowed = _allowed(array, setting.value, peak) if is_held_to_error else math.inf
+        template = _template(layout.kind, layout.heads, layout.dim, source.sinks, lane_ch)
+        self.settings = template.with_step(step, sink_div)
 
-    @property
-    def can_refine(self) -> bool:
-        """Whether the error that the settings give matters at all."""
-        return self._allowed != math.inf
+    @cached_property
+    def allowed(self) -> float:
+        """The most that the sum of the squared errors may be."""
+        return math.inf if self._error is None else _allowed(self._array, self._error, self._peak)
 
     def refine(self, squared_error: float) -> bool:
         """Takes the sum of the squared errors, in squared steps, that the settings gave.
@@ -80,15 +67,15 @@ class StepChoice:
         that are spread evenly. Those of a repeated token are not.
         """
         step, finest = self.settings.step, _finest_step(self._peak)
-        if (made := squared_error * step**2) <= self._allowed:
+        if (made := squared_error * step**2) <= self.allowed:
             return False
-        if step <= finest or self._allowed <= 0:
+        if step <= finest or self.allowed <= 0:
             raise KVCodecError(
-                f"{self._source.layout.name} reach {self._peak:.3g}, too far for TKV1's f32 "
+                f"{self._array.source.layout.name} reach {self._peak:.3g}, too far for TKV1's f32 "
                 "arithmetic at this error; use a larger error, or codec tkv2"
             )
-        step = max(step * _STEP_MARGIN * math.sqrt(self._allowed / made), finest)
-        self.settings = replace(self.settings, step=step, sink_div=_sink_div(step, finest))
+        step = max(step * _STEP_MARGIN * math.sqrt(self.allowed / made), finest)
+        self.settings = self.settings.with_step(step, _sink_div(step, finest))
         return True
 
 
@@ -104,7 +91,23 @@ def _allowed(array: SurveyedArray, error: float, peak: float) -> float:
     return allowed
 
 
-@cache
+@lru_cache
+def _template(kind: str, heads: int, dim: int, sinks: int, lane_ch: int | None) -> Settings:
+    """Returns the settings that a cache's arrays have in common, with a step of 1."""
+    hd = round_up(dim, 2)
+    return Settings(
+        kind="k" if kind == "keys" else "v",
+        heads=heads,
+        hd=hd,
+        step=1,
+        pre_rope=False,
+        sink=sinks,
+        block=BLOCK,
+        gpu=True,
+        lane_ch=lane_ch or _lane_width(hd),
+    )
+
+
 def _lane_width(hd: int) -> int:
     """Returns a divisor near LANE_CH; a multiple of 16 if possible, for 16-byte stores."""
     widths = [width for width in range(2, MAX_LANE_CH + 1, 2) if hd % width == 0]

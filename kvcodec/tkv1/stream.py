@@ -15,7 +15,7 @@ MAGIC = b"TKV1"
 _V, _PRE_ROPE, _AR, _GPU, _GROUPS = 1, 2, 4, 8, 16  # the bits of the flags
 # At most the magic and the flags, seven varints of 10 bytes, and two f64 precede the channels.
 _FIXED_BYTES = 5 + 7 * 10 + 16
-_MIN_CHANNEL_BYTES, _MAX_CHANNEL_BYTES = 2, 12  # a varint for `mu`, the class, and perhaps `rho`
+_MIN_CHANNEL_BYTES, MAX_CHANNEL_BYTES = 2, 12  # a varint for `mu`, the class, and perhaps `rho`
 _MIN_SUBSTREAM_BYTES = 5  # a byte for its length, and the four that the range coder ends with
 # A value costs at least -log2(65504 / 65536) bits, and the coder flushes 3 to 4 bytes more.
 _MAX_VALUES_PER_BYTE = 11_400
@@ -30,15 +30,20 @@ class Header(NamedTuple):
 
     def to_bytes(self) -> bytes:
         s = self.settings
-        switches = {_V: s.kind == "v", _PRE_ROPE: s.pre_rope, _AR: s.ar, _GPU: s.gpu}
-        flags = sum(flag for flag, on in switches.items() if on)
-        counts = [s.sink, s.sink_div, s.block, self.tokens]
-        if s.width != s.hd:
-            flags, counts = flags | _GROUPS, [*counts, s.width]
-        fixed = _varints([s.heads, s.hd]) + struct.pack("<dd", s.theta, s.step) + _varints(counts)
-        table = np.empty(_MAX_CHANNEL_BYTES * s.heads * s.hd, np.uint8)
+        table = np.empty(MAX_CHANNEL_BYTES * s.heads * s.hd, np.uint8)
         size = lib.tkv1_write_channels(s.for_c(self.channels), bool(s.ar), pointer(table))
-        return MAGIC + bytes([flags]) + fixed + table[:size].tobytes()
+        return settings_bytes(s, self.tokens) + table[:size].tobytes()
+
+
+def settings_bytes(s: Settings, tokens: int) -> bytes:
+    """Returns a header up to its channels."""
+    switches = {_V: s.kind == "v", _PRE_ROPE: s.pre_rope, _AR: s.ar, _GPU: s.gpu}
+    flags = sum(flag for flag, on in switches.items() if on)
+    counts = [s.sink, s.sink_div, s.block, tokens]
+    if s.width != s.hd:
+        flags, counts = flags | _GROUPS, [*counts, s.width]
+    fixed = _varints([s.heads, s.hd]) + struct.pack("<dd", s.theta, s.step) + _varints(counts)
+    return MAGIC + bytes([flags]) + fixed
 
 
 class Stream(NamedTuple):

@@ -10,14 +10,13 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Bytes, Integers, Records, Words
 from kvcodec.runtime.native import lib, struct_dtype
-from kvcodec.tkv1.layout import CHAN, HOT, SPARE_HOT, Groups, in_runs, joined
+from kvcodec.tkv1.layout import CHAN, HOT, Groups, in_runs, joined
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.settings import MAX_TOKENS
 from kvcodec.tkv1.stream import Header, Stream
 
 LANE_WORDS = 16  # the size of a Tkv1Lane
 LANE, SIDE, ENTRY = map(struct_dtype, ("Tkv1Lane", "Tkv1LaneSide", "Tkv1Entry"))
-_STATE_WORDS = 1  # for each channel, in gpu/tkv1/lane.h
 
 
 class Rows(NamedTuple):
@@ -100,7 +99,7 @@ class Tables:
                 f"a batch takes lanes of at most {MAX_LANE_CH} channels, not {s.width}; "
                 "encode with a smaller lane_ch"
             )
-        chans, hot, classes, hot_words = Groups.of(s, stream.header.channels, _STATE_WORDS)
+        chans, hot, classes, hot_words = Groups.for_decoding(s, stream.header.channels)
         if sizes["chans"] + len(chans) >= 2**32:
             raise KVCodecError("a batch holds fewer than 2^32 channels; start another")
         lanes, sides, scratch = self._lane_tables(stream, target, classes, hot_words)
@@ -123,7 +122,7 @@ class Tables:
 
     def packed(self) -> Packed:
         """Joins the tables of all the streams so far."""
-        padded_parts = self._parts | {"hot": [*self._parts["hot"], SPARE_HOT]}
+        padded_parts = self._parts | {"hot": [*self._parts["hot"], np.zeros(lib.TKV1_SPARE_HOT, HOT)]}
         tables = {name: joined(parts) for name, parts in padded_parts.items()}
         for table in tables.values():
             table.flags.writeable = False  # the decoders trust them

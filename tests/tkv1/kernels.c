@@ -31,17 +31,20 @@ void tkv1_encode(const Grid* grid, const Tkv1EncodeLaunch* launch, const Place* 
     for (uint32_t member = 0; place < PLACES && member < warp->count; member++) {
       uint32_t state[MAX_WORDS];
       memset(state, UNTOUCHED, sizeof state);
-      encode_lane(launch, warp->job, warp->first + member, places + place, state);
+      const Tkv1JobTally own =
+          encode_lane(launch, warp->job, warp->first + member, places + place, state);
+      Tkv1JobTally* tally = launch->tallies + warp->job;
+      tally->squared_error += own.squared_error;
+      tally->max_length = MAX(tally->max_length, own.max_length);
       for (uint32_t i = words; i < MAX_WORDS; i++)
         if (state[i] != UNTOUCHED * 0x01010101u) abort();
     }
   }
 }
 
-void tkv1_pack(const Grid* grid, const Tkv1PackLaunch* launch) {
-  const uint32_t items = MIN(grid->blocks * grid->threads / 32, launch->lanes + launch->header_count);
-  for (uint32_t item = 0; item < items; item++)
-    for (uint32_t thread = 0; thread < 32; thread++) pack_item(launch, item, thread, 32);
+void tkv1_pack(const Grid* grid, const Tkv1EncodeLaunch* launch) {
+  for (uint32_t i = 0; i < MIN(grid->blocks * grid->threads / 32, launch->substream_count); i++)
+    for (uint32_t thread = 0; thread < 32; thread++) pack_substream(launch, i, thread, 32);
 }
 
 void tkv1_small_rows(const Grid* grid, const Tkv1SmallRowsLaunch* launch, const Place* places) {

@@ -7,6 +7,7 @@ import torch
 from support.caches import INDEX, real, same_bits, vector
 
 from kvcodec import KVCodecError, Rope, tkv1
+from kvcodec.runtime import cuda
 from kvcodec.tkv1 import Batch, Placement, lanes
 from kvcodec.tkv1.stream import parse
 
@@ -184,7 +185,8 @@ def test_the_gpu_schedule_covers_each_lane_once_in_disjoint_memory(processors, s
     for name in GPU_STREAMS * 9:
         batch.add(vector(name), Placement(strided(0, 0)))
     packed = batch._pack()
-    order, warps, grid = lanes.schedule(packed, processors, shared)
+    gpu = cuda.Gpu(None, 90, processors, shared + 1024, shared)
+    order, warps, grid = lanes.schedule(packed, gpu)
     seen = []
     for block in warps:
         free = 0

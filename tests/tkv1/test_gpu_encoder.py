@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, container
 from kvcodec.coding import outputs
 from kvcodec.runtime import cuda, device
+from kvcodec.runtime.native import lib, new_struct
 from kvcodec.tkv1 import coder, cuda_batch, cuda_encoding, steps
 
 ROPE = Rope(1e4)
@@ -55,9 +57,10 @@ def stand_in(monkeypatch, twins):
             arguments = [np.array(grid, np.uint32), *parameters]
             getattr(twins, name)(*(ctypes.c_void_p(each.ctypes.data) for each in arguments))
             return
-        data, spans = (int(each[0]) for each in parameters)
-        for span in (ctypes.c_uint64 * 2 * grid.blocks).from_address(spans):
-            span[1] = container.checksum(ctypes.string_at(data + span[0], span[1]))
+        packed, pieces = (int(parameters[0][field][0]) for field in ("packed", "pieces"))
+        for piece, following in pairwise((ctypes.c_uint64 * 2 * (grid.blocks + 1)).from_address(pieces)):
+            if (size := following[0] - piece[0]) > lib.TKV1_SHORT_PIECE_BYTES:
+                piece[1] = container.checksum(ctypes.string_at(packed + piece[0], size))
 
     def kernel(_device, _file, name, _defines):
         return SimpleNamespace(launch=partial(launch, name))
@@ -109,9 +112,13 @@ def check(on_gpu):
 @pytest.fixture
 def launches(monkeypatch):
     """Lists the parts of each batch that is coded."""
-    seen, start = [], cuda_batch.Batch.started
-    record = lambda batch: seen.append(batch.parts) or start(batch)  # noqa: E731
-    monkeypatch.setattr(cuda_batch.Batch, "started", record)
+    seen = []
+
+    def record(measured, jobs):
+        seen.append([job.part for job in jobs])
+        return cuda_batch.Batch(measured, jobs)
+
+    monkeypatch.setattr(cuda_encoding, "Batch", record)
     return seen
 
 
@@ -189,9 +196,10 @@ def test_too_large_an_error_is_coded_again(check, launches):
     assert len(launches) > 1
 
 
-def test_a_substream_that_outgrows_its_room_is_coded_again(check, launches, monkeypatch):
-    monkeypatch.setattr(cuda_batch, "_MARGIN_BITS", -1)
-    check(KVCache([real(2, 300, 16)]))
+def test_a_substream_that_outgrows_its_room_is_coded_again(check, launches):
+    x = torch.zeros(1, 25_600, 4)
+    x[:, 128:256] = real(1, 128, 4)
+    check(KVCache([x]), max_error=1e-3)
     assert len(launches) == 2
 
 
@@ -224,15 +232,15 @@ def test_the_same_refusals(on_gpu, monkeypatch):
 
 @pytest.mark.gpu
 def test_pieces_of_every_length_and_alignment_get_their_checksums():
-    data = torch.randint(256, (300_000,), dtype=torch.uint8)
     sizes = [*range(241, 400), *range(1020, 1030), 2048, 131_072, 131_073, 132_097, 299_000]
-    spans = torch.tensor(list(enumerate(sizes)), device="cuda")
-    on_gpu = data.cuda()
+    starts = np.cumsum([0, *sizes]).tolist()
+    data = torch.randint(256, (starts[-1] + 16,), dtype=torch.uint8)
+    packed, pieces = data.cuda(), torch.tensor([[start, 0] for start in starts], device="cuda")
+    launch = new_struct("Tkv1EncodeLaunch", packed=packed.data_ptr(), pieces=pieces.data_ptr())
     kernel = cuda.kernel("cuda:0", cuda_batch.KERNELS, "tkv1_checksums", (f"PLACES={PLACES}",))
-    pointers = (np.array([each.data_ptr()], np.uint64) for each in (on_gpu, spans))
-    kernel.launch(cuda.Grid(len(sizes), device.CHECKSUM_THREADS), 0, *pointers)
-    expected = [container.checksum(data[at:][:size].numpy()) for at, size in enumerate(sizes)]
-    assert spans[:, 1].cpu().numpy().view(np.uint64).tolist() == expected
+    kernel.launch(cuda.Grid(len(sizes), device.CHECKSUM_THREADS), 0, launch)
+    expected = [container.checksum(data[start:end].numpy()) for start, end in pairwise(starts)]
+    assert pieces[:-1, 1].cpu().numpy().view(np.uint64).tolist() == expected
 
 
 @pytest.mark.gpu
