@@ -70,8 +70,8 @@ enum { TKV1_BUNDLE_LANES = 32 };
 
 // Computes, for heads [h0, h1) over the first `counted` tokens, each channel's mean, its sum of
 // squared deviations `c0`, and its sum of products of neighbouring deviations `c1`.
-int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
-              int64_t h1, double* mean, double* c0, double* c1);
+int tkv1_sums(int path, const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted,
+              int64_t h0, int64_t h1, double* mean, double* c0, double* c1);
 
 typedef struct {
   const double *c0, *c1;
@@ -89,8 +89,8 @@ double tkv1_sum_of_squares(const float* x, int64_t count);
 
 // Writes substreams [s0, s1) of `x`, whose token 0 is at `position`, each behind its length. Sets
 // where each ends in `out`, and adds to `tally`.
-int tkv1_encode(int path, const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
-                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
+int tkv1_encode(int path, const Tkv1Format* format, const float* x, int64_t tokens,
+                int64_t position, int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
                 Tkv1Tally* tally);
 
 // Decodes substreams [s0, s1) of a stream of `tokens` tokens into f32 [heads][t1 - t0][hd].
@@ -109,8 +109,8 @@ int64_t tkv1_find_substreams(const uint8_t* data, int64_t size, int64_t at, int6
 
 // Fills in `chans` and `hot` for each group of a stream in the GPU layout. It counts the group's
 // classes, and its hot words, with `state_words` for each channel. A class has `depths[class]` hot
-// levels, or at least the eager ones, but a group that would take more than TKV1_MAX_HOT_WORDS gives
-// up levels, beginning with its deepest classes.
+// levels, or at least the eager ones, but a group that would take more than TKV1_MAX_HOT_WORDS
+// gives up levels, beginning with its deepest classes.
 void tkv1_lay_out(const Tkv1Format* format, const uint8_t* depths, int64_t state_words,
                   Tkv1Chan* chans, Tkv1Hot* hot, int64_t* classes, int64_t* words);
 
@@ -150,8 +150,8 @@ typedef struct {
 int tkv1_plan_batch(Tkv1Plan* plan, int64_t job_count);
 
 // Decodes lanes [first, end) of a batch.
-int tkv1_decode_lanes(int path, const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
-                      SlotMap slots, int decode_only, uint32_t* status);
+int tkv1_decode_lanes(int path, const Tkv1Tables* tables, int64_t first, int64_t end,
+                      const Place* places, SlotMap slots, int decode_only, uint32_t* status);
 
 // In TKV2's functions, [first, end) is a range of the work's jobs.
 

@@ -1,11 +1,12 @@
 // Reads a cache's rows for TKV1's encoder: all of them as f32 with RoPE undone, and the small ones
-// as they are. api.h gives the layouts. The reference is torch's indexing followed by `Rope.rotate`.
+// as they are. api.h gives the layouts. The reference is torch's indexing followed by
+// `Rope.rotate`.
 #include <stdlib.h>
 
 #include "api.h"
 #include "tkv1/source.h"
 
-#define ROWS_AT_ONCE 64  // Few rows are small, so so many are first counted in vectors.
+#define ROWS_AT_ONCE 64      // Few rows are small, so so many are first counted in vectors.
 #define PREFETCH_BYTES 4096  // A survey that a GPU has just written is in no cache.
 
 // Gives whether any of the rows is below the limit, and counts those that are not zero.

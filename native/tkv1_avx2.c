@@ -6,7 +6,7 @@
 #include "tkv1_path.h"
 #include "tkv2_path.h"
 
-BEGIN_TARGET("avx2,fma")
+BEGIN_TARGET("avx2,fma,f16c")
 #define PATH tkv1_avx2
 #define WIDTH 8
 
@@ -18,10 +18,13 @@ INLINE Uints min(Uints a, Uints b) { return (Uints)_mm256_min_epu32(RAW(a), RAW(
 INLINE Uints max(Uints a, Uints b) { return (Uints)_mm256_max_epu32(RAW(a), RAW(b)); }
 INLINE Mask equal(Mask among, Uints a, Uints b) { return among & (Mask)(a == b); }
 INLINE Mask at_least(Mask among, Uints a, Uints b) { return equal(among, max(a, b), a); }
+INLINE Mask exceeds(Uints a, int32_t b) {
+  return (Mask)_mm256_cmpgt_epi32(RAW(a), _mm256_set1_epi32(b));
+}
 INLINE Mask every_lane(void) { return ~(Mask){0}; }
 INLINE Mask negative_lanes(Uints x) { return (Mask)_mm256_srai_epi32(RAW(x), 31); }
 INLINE Mask except(Mask a, Mask b) { return a & ~b; }
-INLINE int any_lane(Mask a, Mask b) { return _mm256_movemask_ps((__m256)(a | b)); }
+INLINE int any_lane(Mask mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE Uints where(Mask mask, Uints a, Uints b) {
   return (Uints)_mm256_blendv_ps((__m256)b, (__m256)a, (__m256)mask);
 }
@@ -29,12 +32,15 @@ INLINE Uints add_where(Mask mask, Uints a, Uints b) { return a + (b & mask); }
 INLINE Uints subtract_where(Mask mask, Uints a, Uints b) { return a - (b & mask); }
 INLINE Uints magnitudes(Uints x) { return (Uints)_mm256_abs_epi32(RAW(x)); }
 INLINE Uints shift_left(Uints x, Uints bits) { return (Uints)_mm256_sllv_epi32(RAW(x), RAW(bits)); }
-INLINE Uints shift_right(Uints x, Uints bits) { return (Uints)_mm256_srlv_epi32(RAW(x), RAW(bits)); }
+INLINE Uints shift_right(Uints x, Uints bits) {
+  return (Uints)_mm256_srlv_epi32(RAW(x), RAW(bits));
+}
 INLINE Uints multiply_halves(Uints a, Uints b) { return (Uints)_mm256_mulhi_epu16(RAW(a), RAW(b)); }
 
 INLINE Uints zero_byte_bits(Uints x, int max_bytes) {
-  const Uints first = (Uints)(x >> 24 == 0) & 8;
-  return max_bytes == 1 ? first : first + ((Uints)(x >> 16 == 0) & 8);
+  const __m256i upper = _mm256_srli_epi32(RAW(x), 16);
+  const Uints first = (Uints)_mm256_cmpgt_epi32(_mm256_set1_epi32(256), upper) & 8;
+  return max_bytes == 1 ? first : first + ((Uints)_mm256_cmpeq_epi32(upper, RAW((Uints){0})) & 8);
 }
 
 INLINE Uints swap_lane_bytes(Uints x) {
@@ -53,9 +59,8 @@ INLINE void transpose_fours(const __m256i* in, __m256i* out) {
 INLINE void load_eights(const uint32_t* base, const uint32_t* offsets, Uints out[8]) {
   UNROLL_VECTORS for (int word = 0; word < 8; word += 4) {
     __m256i rows[4];
-    UNROLL_VECTORS for (int i = 0; i < 4; i++) rows[i] =
-        _mm256_loadu2_m128i((const __m128i*)(base + offsets[4 + i] + word),
-                            (const __m128i*)(base + offsets[i] + word));
+    UNROLL_VECTORS for (int i = 0; i < 4; i++) rows[i] = _mm256_loadu2_m128i(
+        (const __m128i*)(base + offsets[4 + i] + word), (const __m128i*)(base + offsets[i] + word));
     transpose_fours(rows, (__m256i*)out + word);
   }
 }
@@ -64,9 +69,8 @@ INLINE void store_eights(uint32_t* base, const uint32_t* offsets, const Uints in
   UNROLL_VECTORS for (int word = 0; word < 8; word += 4) {
     __m256i rows[4];
     transpose_fours((const __m256i*)in + word, rows);
-    UNROLL_VECTORS for (int i = 0; i < 4; i++)
-      _mm256_storeu2_m128i((__m128i*)(base + offsets[4 + i] + word),
-                           (__m128i*)(base + offsets[i] + word), rows[i]);
+    UNROLL_VECTORS for (int i = 0; i < 4; i++) _mm256_storeu2_m128i(
+        (__m128i*)(base + offsets[4 + i] + word), (__m128i*)(base + offsets[i] + word), rows[i]);
   }
 }
 

@@ -6,7 +6,7 @@
 #include "tkv1_path.h"
 #include "tkv2_path.h"
 
-BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512cd,fma,bmi2")
+BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512cd,fma,f16c")
 #define PATH tkv1_avx512
 #define WIDTH 16
 
@@ -20,10 +20,13 @@ INLINE Mask at_least(Mask among, Uints a, Uints b) {
 INLINE Mask equal(Mask among, Uints a, Uints b) {
   return _mm512_mask_cmpeq_epu32_mask(among, RAW(a), RAW(b));
 }
+INLINE Mask exceeds(Uints a, int32_t b) {
+  return _mm512_cmpgt_epi32_mask(RAW(a), _mm512_set1_epi32(b));
+}
 INLINE Mask every_lane(void) { return 0xffff; }
 INLINE Mask negative_lanes(Uints x) { return _mm512_movepi32_mask(RAW(x)); }
 INLINE Mask except(Mask a, Mask b) { return _kandn_mask16(b, a); }
-INLINE int any_lane(Mask a, Mask b) { return !_kortestz_mask16_u8(a, b); }
+INLINE int any_lane(Mask mask) { return mask; }
 INLINE Uints where(Mask mask, Uints a, Uints b) {
   return (Uints)_mm512_mask_blend_epi32(mask, RAW(b), RAW(a));
 }
@@ -37,9 +40,13 @@ INLINE Uints min(Uints a, Uints b) { return (Uints)_mm512_min_epu32(RAW(a), RAW(
 INLINE Uints max(Uints a, Uints b) { return (Uints)_mm512_max_epu32(RAW(a), RAW(b)); }
 INLINE Uints magnitudes(Uints x) { return (Uints)_mm512_abs_epi32(RAW(x)); }
 INLINE Uints shift_left(Uints x, Uints bits) { return (Uints)_mm512_sllv_epi32(RAW(x), RAW(bits)); }
-INLINE Uints shift_right(Uints x, Uints bits) { return (Uints)_mm512_srlv_epi32(RAW(x), RAW(bits)); }
+INLINE Uints shift_right(Uints x, Uints bits) {
+  return (Uints)_mm512_srlv_epi32(RAW(x), RAW(bits));
+}
 INLINE Uints multiply_halves(Uints a, Uints b) { return (Uints)_mm512_mulhi_epu16(RAW(a), RAW(b)); }
-INLINE Uints zero_byte_bits(Uints x, int max_bytes) { return (Uints)_mm512_lzcnt_epi32(RAW(x)) & 24; }
+INLINE Uints zero_byte_bits(Uints x, int max_bytes) {
+  return (Uints)_mm512_lzcnt_epi32(RAW(x)) & 24;
+}
 
 INLINE Uints swap_lane_bytes(Uints x) {
   const __m512i order = _mm512_set4_epi32(0x0c0d0e0f, 0x08090a0b, 0x04050607, 0x00010203);

@@ -37,10 +37,11 @@ INLINE int decode_token(RangeDecoder* decoder, uint32_t* models, const Tkv1Chan*
 
 static void decode_alone(const LaneRun* run, int64_t index) {
   const Tkv1Tables* tables = run->tables;
-  LaneOutput out = open_output(tables, index, place_of_lane(run, index), run->slots, run->decode_only);
+  LaneOutput out =
+      open_output(tables, index, place_of_lane(run, index), run->slots, run->decode_only);
   const Tkv1Lane* lane = tables->lanes + index;
   const Tkv1Chan* chans = tables->chans + lane->chan;
-  uint32_t models[TKV1_CLASSES * TKV1_CLASS_WORDS], states[MAX_BUNDLE_WIDTH];
+  uint32_t models[TKV1_CLASSES * TKV1_CLASS_WORDS], states[TKV1_MAX_WIDTH];
   for (uint32_t c = 0, classes = 0; c < lane->width; c++) {
     states[c] = (uint32_t)chans[c].mu << 2;  // which predicts mu itself
     if (chans[c].dense == classes)
@@ -97,12 +98,12 @@ int tkv1_decode_lanes(int path, const Tkv1Tables* tables, int64_t first, int64_t
   const LaneRun run = {tables, places, slots, decode_only, status};
   uint32_t width = 0;
   for (int64_t index = first; index < end; index++) width = MAX(width, tables->lanes[index].width);
-  const Tkv1Path* vectors = vector_path(path, width, end - first);
+  const Tkv1Path* vectors = bundle_path(path, width, end - first);
   Workspace* workspace = vectors ? vectors->open(tables->prior, width) : 0;
   if (vectors && !workspace) return NO_MEMORY;
   while (first < end) {
     const uint32_t count =
-        vectors ? bundle_size(tables->lanes + first, MIN(end - first, vectors->lanes)) : 0;
+        vectors ? bundle_size(tables->lanes + first, MIN(end - first, TKV1_BUNDLE_LANES)) : 0;
     if (count < MIN_BUNDLE_LANES) {
       decode_alone(&run, first++);
     } else {

@@ -9,7 +9,8 @@
 // The includer defines WIDTH, the vector Uints and its Mask, and these:
 //
 //   at_least(among, a, b), equal(among, a, b)  unsigned comparisons, in the lanes of `among`
-//   every_lane(), negative_lanes(x), except(a, b), any_lane(a, b)
+//   exceeds(a, b)                              a signed comparison with one number
+//   every_lane(), negative_lanes(x), except(a, b), any_lane(mask)
 //   where(mask, a, b)                          `a` in the lanes of the mask, else `b`
 //   add_where(mask, a, b), subtract_where      `a`, with `b` applied in the lanes of the mask
 //   min, max, magnitudes, swap_lane_bytes
@@ -21,9 +22,9 @@
 #pragma once
 #include "tkv1/model.h"
 
-// Each decision waits for the one before, so two vectors take hardly longer than one.
-#define VECS 2
-#define LANES (VECS * WIDTH)
+// Each decision waits for the one before, so several vectors take hardly longer than one.
+#define LANES TKV1_BUNDLE_LANES
+#define VECS (LANES / WIDTH)
 #define EACH_VEC(v) UNROLL_VECTORS for (int v = 0; v < VECS; v++)
 #define TIER_LEVELS 4
 #define TIER_WORDS 8
@@ -47,26 +48,32 @@ typedef struct {
 typedef struct {
   uint8_t *start, *at;
   size_t room;
-} ByteSink;
+} ByteOutput;
 
 struct Workspace {
-  BundleChannel channels[MAX_BUNDLE_WIDTH];
-  Numbers states[MAX_BUNDLE_WIDTH];  // each channel's last integer << 2
+  BundleChannel channels[TKV1_MAX_WIDTH];
+  Numbers states[TKV1_MAX_WIDTH];    // each channel's last integer << 2
   Numbers tokens, sinks, sink_divs;  // as in a Member; a lane without one has no tokens
   Numbers max_residuals;             // the largest that cannot make an integer wrap at `sink_div`
   uint32_t prior[TKV1_CLASSES][TIERS][3 * TIER_WORDS];
-  ByteSink sinks_of_bytes[LANES];
+  ByteOutput outputs[LANES];
   uint32_t max_tokens, tier_words;
   _Alignas(64) uint32_t models[];  // [TIERS][tier_words]
 };
 
 INLINE Uints splat(uint32_t x) { return (Uints){0} + x; }
 
+INLINE int any_of(const Mask masks[VECS]) {
+  Mask any = masks[0];
+  EACH_VEC(v) any |= masks[v];
+  return any_lane(any);
+}
+
 static Workspace* open_workspace(const uint32_t* prior, uint32_t max_width) {
   const size_t classes = 1 + LANES * MIN(max_width, TKV1_CLASSES);
   Workspace* work = aligned_alloc(64, sizeof(Workspace) + classes * sizeof work->prior[0]);
   if (!work) return 0;
-  memset(work->sinks_of_bytes, 0, sizeof work->sinks_of_bytes);
+  memset(work->outputs, 0, sizeof work->outputs);
   for (int context = 0; context < 3 * TKV1_CLASSES; context++, prior += TKV1_CONTEXT_WORDS)
     for (int level = 0; level < TKV1_LEVELS; level++) {
       uint32_t* tier = work->prior[context / 3][level / TIER_LEVELS] + context % 3 * TIER_WORDS;
@@ -78,7 +85,7 @@ static Workspace* open_workspace(const uint32_t* prior, uint32_t max_width) {
 
 static void close_workspace(Workspace* work) {
   for (int l = 0; l < LANES; l++)
-    if (work->sinks_of_bytes[l].start) free(work->sinks_of_bytes[l].start - 1);
+    if (work->outputs[l].start) free(work->outputs[l].start - 1);
   free(work);
 }
 
@@ -96,7 +103,8 @@ static void start_bundle(Workspace* work, const Bundle* bundle) {
       BundleChannel* channel = work->channels + c;
       if (first + chan.dense == count) classes[count++] = chan.cls;
       channel->mu.lanes[l] = chan.mu, channel->rho.lanes[l] = chan.rho;
-      channel->contexts.lanes[l] = channel->context.lanes[l] = (first + chan.dense) * 3 * TIER_WORDS;
+      channel->contexts.lanes[l] = channel->context.lanes[l] =
+          (first + chan.dense) * 3 * TIER_WORDS;
       work->states[c].lanes[l] = (uint32_t)chan.mu << 2;  // which predicts mu itself
     }
     work->tokens.lanes[l] = member->tokens, work->sinks.lanes[l] = member->sinks;
@@ -124,10 +132,14 @@ INLINE TokenRules rules_at(const Workspace* work, int v, uint32_t t) {
                       where(is_sink, splat(TKV1_LIMIT - 1), work->max_residuals.vecs[v])};
 }
 
-// Gives the lanes with a residual or an integer of 2^24 or more, as `is_valid_token` finds them.
-INLINE Mask too_far(const TokenRules* rules, Uints residual_magnitude, Uints integer_magnitude) {
-  return at_least(rules->live, residual_magnitude, rules->max_residual + 1) |
-         at_least(rules->live, integer_magnitude, splat(TKV1_LIMIT));
+// Tells from the largest magnitudes of a token whether a lane fails `is_valid_token`.
+INLINE int is_too_far(const TokenRules rules[VECS], const Uints max_residual[VECS],
+                      const Uints max_integer[VECS]) {
+  Mask far[VECS];
+  EACH_VEC(v)
+    far[v] = at_least(rules[v].live, max_residual[v], rules[v].max_residual + 1) |
+             at_least(rules[v].live, max_integer[v], splat(TKV1_LIMIT));
+  return any_of(far);
 }
 
 INLINE Uints predictions(const Workspace* work, uint32_t c, int v) {

@@ -4,7 +4,8 @@
 #include "tkv1_bundle.h"
 
 // A lane's next `left` bits wait in its `window`. Shifting more in is allowed, and gives zeros, but
-// `refill` must then follow, which mends them. So the lanes' bytes are fetched only every few values.
+// `refill` must then follow, which mends them. So the lanes' bytes are fetched only every few
+// values.
 typedef struct {
   Uints code[VECS], range[VECS], window[VECS], left[VECS];
 } RangeDecoders;
@@ -40,13 +41,13 @@ INLINE void refill(RangeDecoders* decoders, ByteSources* sources) {
   }
 }
 
-// Decodes a bit in the active lanes, and sets those in which it is a one. Without `models`, it is a
-// bypass bit.
-INLINE void decode_bits(RangeDecoders* decoders, ByteSources* sources, Uints* const models[VECS],
+// Decodes a bit in the active lanes, and sets those in which it is a one. The vectors' `models` are
+// `stride` apart. Without them, it is a bypass bit.
+INLINE void decode_bits(RangeDecoders* decoders, ByteSources* sources, Uints* models, int stride,
                         const Mask active[VECS], Mask ones[VECS]) {
   EACH_VEC(v) {
     const Uints before = decoders->range[v];
-    const Uints bound = models ? bounds_of(before, *models[v]) : even_bounds(before);
+    const Uints bound = models ? bounds_of(before, models[v * stride]) : even_bounds(before);
     const Mask is_active = active[v], is_one = at_least(is_active, decoders->code[v], bound);
     const Uints code = subtract_where(is_one, decoders->code[v], bound);
     const Uints range = narrowed(before, bound, is_one, is_active);
@@ -55,11 +56,12 @@ INLINE void decode_bits(RangeDecoders* decoders, ByteSources* sources, Uints* co
     decoders->code[v] = shift_left(code, bits) | shift_right(decoders->window[v], 32 - bits);
     decoders->window[v] = shift_left(decoders->window[v], bits);
     decoders->left[v] -= bits;
-    if (models) *models[v] = updated_models(*models[v], is_one, is_active);
+    if (models) models[v * stride] = updated_models(models[v * stride], is_one, is_active);
     ones[v] = is_one;
   }
-  const Mask overdrawn = negative_lanes(decoders->left[0] | decoders->left[1]);
-  if (UNLIKELY(any_lane(overdrawn, overdrawn))) refill(decoders, sources);
+  Uints left = splat(0);
+  EACH_VEC(v) left |= decoders->left[v];
+  if (UNLIKELY(any_lane(negative_lanes(left)))) refill(decoders, sources);
 }
 
 typedef struct {
@@ -72,30 +74,31 @@ typedef struct {
 INLINE void decode_tier(RangeDecoders* decoders, ByteSources* sources, uint32_t* models,
                         const Numbers* contexts, uint32_t first_level, int is_first,
                         Residuals* residuals) {
-  Uints tier[VECS][TIER_WORDS], place[VECS], mant[VECS];
+  Uints tier[VECS * TIER_WORDS], place[VECS], mant[VECS];
   Mask *more = residuals->more, ones[VECS], has_mant[VECS];
-  EACH_VEC(v) load_eights(models, contexts->lanes + v * WIDTH, tier[v]);
+  EACH_VEC(v) load_eights(models, contexts->lanes + v * WIDTH, tier + v * TIER_WORDS);
   if (is_first) {
-    decode_bits(decoders, sources, (Uints*[]){tier[0], tier[1]}, more, ones);
+    decode_bits(decoders, sources, tier, TIER_WORDS, more, ones);
     EACH_VEC(v) more[v] = except(more[v], ones[v]);
     EACH_VEC(v) residuals->magnitude[v] = where(more[v], splat(1), splat(0));
-    decode_bits(decoders, sources, 0, more, residuals->negative);
+    decode_bits(decoders, sources, 0, 0, more, residuals->negative);
   }
   UNROLL_VECTORS for (int i = 0; i < TIER_LEVELS; i++) {
-    if (!any_lane(more[0], more[1])) break;
-    decode_bits(decoders, sources, (Uints*[]){tier[0] + 2 * i + 1, tier[1] + 2 * i + 1}, more, more);
+    if (!any_of(more)) break;
+    decode_bits(decoders, sources, tier + 2 * i + 1, TIER_WORDS, more, more);
     EACH_VEC(v) residuals->level[v] = add_where(more[v], residuals->level[v], splat(1));
   }
   EACH_VEC(v) {
-    place[v] = residuals->level[v] - first_level, mant[v] = mant_models(tier[v], place[v]);
+    place[v] = residuals->level[v] - first_level,
+    mant[v] = mant_models(tier + v * TIER_WORDS, place[v]);
     has_mant[v] = at_least(every_lane(), splat(TIER_LEVELS - 1 - is_first), place[v] - is_first);
   }
-  decode_bits(decoders, sources, (Uints*[]){mant, mant + 1}, has_mant, ones);
+  decode_bits(decoders, sources, mant, 1, has_mant, ones);
   EACH_VEC(v) {
     const Uints leading = where(has_mant[v], splat(2), residuals->magnitude[v]);
     residuals->magnitude[v] = add_where(ones[v], leading, splat(1));
-    put_mant_models(tier[v], place[v], mant[v]);
-    store_eights(models, contexts->lanes + v * WIDTH, tier[v]);
+    put_mant_models(tier + v * TIER_WORDS, place[v], mant[v]);
+    store_eights(models, contexts->lanes + v * WIDTH, tier + v * TIER_WORDS);
   }
 }
 
@@ -105,9 +108,10 @@ INLINE Residuals decode_residuals(RangeDecoders* decoders, ByteSources* sources,
   Residuals residuals;
   EACH_VEC(v) residuals.more[v] = rules[v].live, residuals.level[v] = splat(0);
   decode_tier(decoders, sources, work->models, contexts, 0, 1, &residuals);
-  for (uint32_t tier = 1; UNLIKELY(any_lane(residuals.more[0], residuals.more[1])); tier++) {
+  for (uint32_t tier = 1; UNLIKELY(any_of(residuals.more)); tier++) {
     if (tier == TIERS) {
-      EACH_VEC(v) residuals.magnitude[v] = where(residuals.more[v], splat(2), residuals.magnitude[v]);
+      EACH_VEC(v)
+        residuals.magnitude[v] = where(residuals.more[v], splat(2), residuals.magnitude[v]);
       break;
     }
     decode_tier(decoders, sources, work->models + tier * work->tier_words, contexts,
@@ -115,9 +119,9 @@ INLINE Residuals decode_residuals(RangeDecoders* decoders, ByteSources* sources,
   }
   for (uint32_t level = 2;; level++) {
     Mask active[VECS], ones[VECS];
-    EACH_VEC(v) active[v] = at_least(every_lane(), residuals.level[v], splat(level));
-    if (!any_lane(active[0], active[1])) return residuals;
-    decode_bits(decoders, sources, 0, active, ones);
+    EACH_VEC(v) active[v] = exceeds(residuals.level[v], level - 1);
+    if (!any_of(active)) return residuals;
+    decode_bits(decoders, sources, 0, 0, active, ones);
     EACH_VEC(v) {
       const Uints doubled = add_where(active[v], residuals.magnitude[v], residuals.magnitude[v]);
       residuals.magnitude[v] = add_where(ones[v], doubled, splat(1));
@@ -143,20 +147,20 @@ INLINE int decode_tokens(RangeDecoders* decoders, ByteSources* sources, Workspac
       max_integer[v] = max(max_integer[v], magnitudes(integer));
     }
   }
-  return any_lane(too_far(rules, max_residual[0], max_integer[0]),
-                  too_far(rules + 1, max_residual[1], max_integer[1]));
+  return is_too_far(rules, max_residual, max_integer);
 }
 
 // Hands each member its states of token `t`, side by side.
 static void store_tokens(const Workspace* work, const Bundle* bundle, uint32_t t, StoreToken* store,
                          void* destination) {
   const uint32_t stride = (bundle->width + 7) / 8 * 8;
-  _Alignas(64) uint32_t rows[WIDTH * MAX_BUNDLE_WIDTH], offsets[WIDTH];
+  _Alignas(64) uint32_t rows[WIDTH * TKV1_MAX_WIDTH], offsets[WIDTH];
   for (uint32_t l = 0; l < WIDTH; l++) offsets[l] = l * stride;
   for (uint32_t first = 0; first < bundle->count; first += WIDTH) {
     for (uint32_t c = 0; c < stride; c += 8) {
       Uints states[8];
-      UNROLL_VECTORS for (int i = 0; i < 8; i++) states[i] = work->states[c + i].vecs[first / WIDTH];
+      UNROLL_VECTORS for (int i = 0; i < 8; i++) states[i] =
+          work->states[c + i].vecs[first / WIDTH];
       store_eights(rows + c, offsets, states);
     }
     for (uint32_t l = first; l < MIN(first + WIDTH, bundle->count); l++)

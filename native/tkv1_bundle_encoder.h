@@ -12,42 +12,43 @@ typedef struct {
   Uints low[VECS], high[VECS], range[VECS], pending[VECS];
 } RangeEncoders;
 
-static __attribute__((noinline)) void put_pending(ByteSink* sinks, Uints high, Uints pending) {
+static __attribute__((noinline)) void put_pending(ByteOutput* outputs, Uints high, Uints pending) {
   const Uints carries = shift_right(high, pending), counts = pending / 8;
   const Uints bytes = swap_lane_bytes(shift_left(high, 32 - pending));
   for (int l = 0; l < WIDTH; l++) {
-    uint8_t* at = sinks[l].at;
-    sinks[l].at = at + counts[l];
+    uint8_t* at = outputs[l].at;
+    outputs[l].at = at + counts[l];
     put_bytes(at, carries[l], bytes[l]);
   }
 }
 
-INLINE void flush_encoders(RangeEncoders* encoders, ByteSink* sinks) {
+INLINE void flush_encoders(RangeEncoders* encoders, ByteOutput* outputs) {
   EACH_VEC(v) {
-    put_pending(sinks + v * WIDTH, encoders->high[v], encoders->pending[v]);
+    put_pending(outputs + v * WIDTH, encoders->high[v], encoders->pending[v]);
     encoders->high[v] = encoders->pending[v] = splat(0);
   }
 }
 
-// Encodes a bit in the active lanes, which is a one in those of `ones`. Without `models`, it is a
-// bypass bit.
-INLINE void encode_bits(RangeEncoders* encoders, ByteSink* sinks, Uints* const models[VECS],
+// Encodes a bit in the active lanes, which is a one in those of `ones`. The vectors' `models` are
+// `stride` apart. Without them, it is a bypass bit.
+INLINE void encode_bits(RangeEncoders* encoders, ByteOutput* outputs, Uints* models, int stride,
                         const Mask active[VECS], const Mask ones[VECS]) {
   Uints bits[VECS];
   EACH_VEC(v) {
     const Uints before = encoders->range[v];
-    const Uints bound = models ? bounds_of(before, *models[v]) : even_bounds(before);
+    const Uints bound = models ? bounds_of(before, models[v * stride]) : even_bounds(before);
     const Uints range = narrowed(before, bound, ones[v], active[v]);
     const Uints low = add_where(ones[v], encoders->low[v], bound);
-    const Mask carry = except(ones[v], at_least(every_lane(), low, bound));
-    encoders->low[v] = low, encoders->high[v] = add_where(carry, encoders->high[v], splat(1));
+    const Mask no_carry = at_least(every_lane(), low, encoders->low[v]);
+    encoders->high[v] = add_where(no_carry, encoders->high[v] + 1, splat(-1));
+    encoders->low[v] = low;
     bits[v] = zero_byte_bits(range, models ? 2 : 1);
     encoders->range[v] = shift_left(range, bits[v]);
-    if (models) *models[v] = updated_models(*models[v], ones[v], active[v]);
+    if (models) models[v * stride] = updated_models(models[v * stride], ones[v], active[v]);
   }
-  const Uints most = max(encoders->pending[0] + bits[0], encoders->pending[1] + bits[1]);
-  const Mask full = negative_lanes(MAX_PENDING - most);
-  if (UNLIKELY(any_lane(full, full))) flush_encoders(encoders, sinks);
+  Uints most = splat(0);
+  EACH_VEC(v) most = max(most, encoders->pending[v] + bits[v]);
+  if (UNLIKELY(any_lane(exceeds(most, MAX_PENDING)))) flush_encoders(encoders, outputs);
   EACH_VEC(v) {
     encoders->high[v] =
         shift_left(encoders->high[v], bits[v]) | shift_right(encoders->low[v], 32 - bits[v]);
@@ -66,61 +67,62 @@ typedef struct {
 } Decisions;
 
 // Encodes the decisions whose models are in one tier. `is_first` is a constant.
-INLINE void encode_tier(RangeEncoders* encoders, ByteSink* sinks, uint32_t* models,
+INLINE void encode_tier(RangeEncoders* encoders, ByteOutput* outputs, uint32_t* models,
                         const Numbers* contexts, uint32_t first_level, int is_first,
                         const Decisions* of, const TokenRules rules[VECS]) {
-  Uints tier[VECS][TIER_WORDS], place[VECS], mant[VECS];
+  Uints tier[VECS * TIER_WORDS], place[VECS], mant[VECS];
   Mask active[VECS], ones[VECS];
-  EACH_VEC(v) load_eights(models, contexts->lanes + v * WIDTH, tier[v]);
-  EACH_VEC(v) active[v] = at_least(every_lane(), of->magnitude[v], splat(1u << first_level));
+  EACH_VEC(v) load_eights(models, contexts->lanes + v * WIDTH, tier + v * TIER_WORDS);
+  EACH_VEC(v) active[v] = exceeds(of->magnitude[v], (1 << first_level) - 1);
   if (is_first) {
-    EACH_VEC(v) ones[v] = except(rules[v].live, active[v]);
-    encode_bits(encoders, sinks, (Uints*[]){tier[0], tier[1]},
-                (Mask[]){rules[0].live, rules[1].live}, ones);
-    encode_bits(encoders, sinks, 0, active, of->negative);
+    Mask live[VECS];
+    EACH_VEC(v) live[v] = rules[v].live, ones[v] = except(live[v], active[v]);
+    encode_bits(encoders, outputs, tier, TIER_WORDS, live, ones);
+    encode_bits(encoders, outputs, 0, 0, active, of->negative);
   }
   UNROLL_VECTORS for (int i = 0; i < TIER_LEVELS; i++) {
-    if (!any_lane(active[0], active[1])) break;
-    EACH_VEC(v) ones[v] = at_least(every_lane(), of->magnitude[v], splat(2u << (first_level + i)));
-    encode_bits(encoders, sinks, (Uints*[]){tier[0] + 2 * i + 1, tier[1] + 2 * i + 1}, active, ones);
+    if (!any_of(active)) break;
+    EACH_VEC(v) ones[v] = exceeds(of->level[v], first_level + i);
+    encode_bits(encoders, outputs, tier + 2 * i + 1, TIER_WORDS, active, ones);
     EACH_VEC(v) active[v] = ones[v];
   }
   EACH_VEC(v) {
-    place[v] = of->level[v] - first_level, mant[v] = mant_models(tier[v], place[v]);
+    place[v] = of->level[v] - first_level, mant[v] = mant_models(tier + v * TIER_WORDS, place[v]);
     active[v] = at_least(every_lane(), splat(TIER_LEVELS - 1 - is_first), place[v] - is_first);
     ones[v] = active[v] & negative_lanes(of->below[v]);
   }
-  encode_bits(encoders, sinks, (Uints*[]){mant, mant + 1}, active, ones);
+  encode_bits(encoders, outputs, mant, 1, active, ones);
   EACH_VEC(v) {
-    put_mant_models(tier[v], place[v], mant[v]);
-    store_eights(models, contexts->lanes + v * WIDTH, tier[v]);
+    put_mant_models(tier + v * TIER_WORDS, place[v], mant[v]);
+    store_eights(models, contexts->lanes + v * WIDTH, tier + v * TIER_WORDS);
   }
 }
 
 INLINE int reaches_level(const Decisions* of, uint32_t level, Mask lanes[VECS]) {
-  EACH_VEC(v) lanes[v] = at_least(every_lane(), of->level[v], splat(level));
-  return any_lane(lanes[0], lanes[1]);
+  EACH_VEC(v) lanes[v] = exceeds(of->level[v], level - 1);
+  return any_of(lanes);
 }
 
 INLINE void encode_residuals(RangeEncoders* encoders, Workspace* work, BundleChannel* channel,
                              const Numbers* residuals, const TokenRules rules[VECS]) {
-  ByteSink* sinks = work->sinks_of_bytes;
+  ByteOutput* outputs = work->outputs;
   Decisions of;
   EACH_VEC(v) {
     of.magnitude[v] = magnitudes(residuals->vecs[v]);
     of.negative[v] = negative_lanes(residuals->vecs[v]);
     // A magnitude is exact as an f32, whose exponent is its level, and whose mantissa has the rest.
-    const Uints as_f32 = (Uints) __builtin_convertvector((Ints)max(of.magnitude[v], splat(1)), Floats);
+    const Uints as_f32 =
+        (Uints) __builtin_convertvector((Ints)max(of.magnitude[v], splat(1)), Floats);
     of.level[v] = (as_f32 >> 23) - 127, of.below[v] = as_f32 << 9;
   }
   Mask active[VECS], ones[VECS];
-  encode_tier(encoders, sinks, work->models, &channel->context, 0, 1, &of, rules);
+  encode_tier(encoders, outputs, work->models, &channel->context, 0, 1, &of, rules);
   for (uint32_t tier = 1; UNLIKELY(reaches_level(&of, tier * TIER_LEVELS, active)); tier++)
-    encode_tier(encoders, sinks, work->models + tier * work->tier_words, &channel->context,
+    encode_tier(encoders, outputs, work->models + tier * work->tier_words, &channel->context,
                 tier * TIER_LEVELS, 0, &of, rules);
   for (uint32_t level = 2; reaches_level(&of, level, active); level++) {
     EACH_VEC(v) ones[v] = negative_lanes(of.below[v] <<= 1);
-    encode_bits(encoders, sinks, 0, active, ones);
+    encode_bits(encoders, outputs, 0, 0, active, ones);
   }
   EACH_VEC(v) choose_context(channel, v, of.magnitude[v]);
 }
@@ -138,9 +140,11 @@ static void load_tokens(const Bundle* bundle, int64_t hd, uint32_t t, Numbers* v
   for (uint32_t l = 0; l < WIDTH; l++) offsets[l] = 8 * l;
   for (uint32_t side = 0; side < 2; side++, values += half) {
     uint32_t i = 0;
-    for (; i + 8 <= half; i += 8) EACH_VEC(v) {
+    for (; i + 8 <= half; i += 8)
+      EACH_VEC(v) {
         Uints eights[8];
-        for (int l = 0; l < WIDTH; l++) memcpy(copies[l], rows[v * WIDTH + l] + side * hd / 2 + i, 32);
+        for (int l = 0; l < WIDTH; l++)
+          memcpy(copies[l], rows[v * WIDTH + l] + side * hd / 2 + i, 32);
         load_eights(copies[0], offsets, eights);
         UNROLL_VECTORS for (int j = 0; j < 8; j++) values[i + j].vecs[v] = eights[j];
       }
@@ -170,8 +174,8 @@ INLINE void quantise_lanes(Quantiser quantiser, const uint32_t* restrict scales,
 }
 
 // Turns a token's values into residuals. Gives whether an integer or a residual is too far.
-static int quantise_tokens(Workspace* work, uint32_t width, float unit, const TokenRules rules[VECS],
-                           Numbers* values, LaneTallies* tallies) {
+static int quantise_tokens(Workspace* work, uint32_t width, float unit,
+                           const TokenRules rules[VECS], Numbers* values, LaneTallies* tallies) {
   Numbers scales, live, integers;
   Uints max_residual[VECS], max_integer[VECS];
   EACH_VEC(v) {
@@ -205,36 +209,35 @@ static int quantise_tokens(Workspace* work, uint32_t width, float unit, const To
     const Uints reach = where(rules[v].live, max(max_residual[v], max_integer[v]), splat(0));
     tallies->reach.vecs[v] = max(tallies->reach.vecs[v], reach);
   }
-  return any_lane(too_far(rules, max_residual[0], max_integer[0]),
-                  too_far(rules + 1, max_residual[1], max_integer[1]));
+  return is_too_far(rules, max_residual, max_integer);
 }
 
 // Makes sure that every lane has room for `size` more bytes.
-static int reserve_bytes(ByteSink* sinks, size_t size) {
-  for (ByteSink* sink = sinks; sink < sinks + LANES; sink++) {
-    const size_t used = sink->at - sink->start, room = 2 * (used + size);
-    if (used + size <= sink->room) continue;
-    uint8_t* memory = realloc(sink->start ? sink->start - 1 : 0, 1 + room);
+static int reserve_bytes(ByteOutput* outputs, size_t size) {
+  for (ByteOutput* output = outputs; output < outputs + LANES; output++) {
+    const size_t used = output->at - output->start, room = 2 * (used + size);
+    if (used + size <= output->room) continue;
+    uint8_t* memory = realloc(output->start ? output->start - 1 : 0, 1 + room);
     if (!memory) return NO_MEMORY;
     *memory = 0;
-    *sink = (ByteSink){memory + 1, memory + 1 + used, room};
+    *output = (ByteOutput){memory + 1, memory + 1 + used, room};
   }
   return DONE;
 }
 
 static int encode_bundle(Workspace* work, Bundle* bundle, int64_t hd, float unit) {
   start_bundle(work, bundle);
-  ByteSink* sinks = work->sinks_of_bytes;
-  for (int l = 0; l < LANES; l++) sinks[l].at = sinks[l].start;
+  ByteOutput* outputs = work->outputs;
+  for (int l = 0; l < LANES; l++) outputs[l].at = outputs[l].start;
   RangeEncoders encoders;
   EACH_VEC(v) {
     encoders.low[v] = encoders.high[v] = encoders.pending[v] = splat(0);
     encoders.range[v] = splat(0xffffffff);
   }
   LaneTallies tallies = {0};
-  Numbers values[MAX_BUNDLE_WIDTH];
+  Numbers values[TKV1_MAX_WIDTH];
   for (uint32_t t = 0; t < work->max_tokens; t++) {
-    if (reserve_bytes(sinks, room_for_token(bundle->width))) return NO_MEMORY;
+    if (reserve_bytes(outputs, room_for_token(bundle->width))) return NO_MEMORY;
     TokenRules rules[VECS];
     EACH_VEC(v) rules[v] = rules_at(work, v, t);
     load_tokens(bundle, hd, t, values);
@@ -242,13 +245,13 @@ static int encode_bundle(Workspace* work, Bundle* bundle, int64_t hd, float unit
     for (uint32_t c = 0; c < bundle->width; c++)
       encode_residuals(&encoders, work, work->channels + c, values + c, rules);
   }
-  flush_encoders(&encoders, sinks);
+  flush_encoders(&encoders, outputs);
   Numbers last_bytes;
   EACH_VEC(v) last_bytes.vecs[v] = swap_lane_bytes(encoders.low[v]);
   for (uint32_t l = 0; l < bundle->count; l++) {
     Member* member = bundle->members + l;
-    put_bytes(sinks[l].at, 0, last_bytes.lanes[l]);
-    member->bytes = sinks[l].start, member->length = sinks[l].at + 4 - sinks[l].start;
+    put_bytes(outputs[l].at, 0, last_bytes.lanes[l]);
+    member->bytes = outputs[l].start, member->length = outputs[l].at + 4 - outputs[l].start;
     const double squared_error = tallies.squared_errors[0][l] + tallies.squared_errors[1][l];
     member->tally = (Tkv1Tally){.reach = tallies.reach.lanes[l],
                                 .squared_error = tallied_error(squared_error, member->sink_div)};

@@ -35,8 +35,8 @@ static int decode_substream(Substream* sub, const Tkv1Format* format, const uint
 }
 
 int decode_plainly(const Tkv1Format* format, const uint8_t* data, const int64_t* offsets,
-                const int64_t* lengths, int64_t s0, int64_t s1, int64_t tokens, int64_t t0,
-                int64_t t1, float* out) {
+                   const int64_t* lengths, int64_t s0, int64_t s1, int64_t tokens, int64_t t0,
+                   int64_t t1, float* out) {
   Substream sub;
   if (open_substream(&sub, format)) return NO_MEMORY;
   int status = DONE;

@@ -1,5 +1,5 @@
-// TKV1's plain encoder, for both layouts: AR(1) prediction, rounding, and adaptive binary arithmetic
-// coding (docs/formats/tkv1.md).
+// TKV1's plain encoder, for both layouts: AR(1) prediction, rounding, and adaptive binary
+// arithmetic coding (docs/formats/tkv1.md).
 //
 // It codes one substream at a time. Each value is predicted from what the decoder will have
 // reconstructed, so errors do not add up. The reference is the crate, whose streams in
@@ -139,8 +139,8 @@ static int64_t encode_substream(Substream* sub, const Tkv1Format* format, const 
 }
 
 int encode_plainly(const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
-                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
-                Tkv1Tally* tally) {
+                   int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
+                   Tkv1Tally* tally) {
   Substream sub;
   if (open_substream(&sub, format)) return NO_MEMORY;
   int64_t at = 0;

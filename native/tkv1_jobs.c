@@ -50,8 +50,12 @@ static int plan_job(Tkv1Plan* plan, uint32_t number) {
   int64_t *classes = mu + count, *hot_words = classes + groups;
   uint8_t* cls = (uint8_t*)(hot_words + groups);
   tkv1_channels(plan->mean + first, plan->variance + first, count, job->step, job->unit, mu, cls);
-  const Tkv1Format format = {.heads = array->heads, .hd = hd, .width = job->width,
-                             .mu = mu, .rho = plan->rho + first, .cls = cls};
+  const Tkv1Format format = {.heads = array->heads,
+                             .hd = hd,
+                             .width = job->width,
+                             .mu = mu,
+                             .rho = plan->rho + first,
+                             .cls = cls};
   Tkv1Chan* chans = plan->chans + plan->chan_count;
   tkv1_lay_out(&format, plan->depths, TKV1_ENCODER_STATE_WORDS, chans, plan->hot + plan->chan_count,
                classes, hot_words);

@@ -1,15 +1,15 @@
 // A "path" is TKV1's vector coder as compiled for one instruction set. It codes a "bundle" of lanes
 // of the GPU layout side by side, each in its own element of the vectors. All paths give the bytes
-// and the integers of the scalar coders, which serve other processors, and lanes that make no bundle.
+// and the integers of the scalar coders, which serve other processors, and lanes that make no
+// bundle.
 #pragma once
 #include <stdlib.h>
 
 #include "api.h"
 #include "tkv1/lane_output.h"
 
-#define MAX_BUNDLE_WIDTH 128       // channels in a lane
 #define MAX_BUNDLE_BYTES (1 << 30)  // in a substream, so that positions in it fit 32 bits
-#define MIN_BUNDLE_LANES 4         // Fewer are faster one after another.
+#define MIN_BUNDLE_LANES 4          // Fewer are faster one after another.
 
 // One lane of a bundle. Its first `sinks` tokens have the scale 1, and the others `sink_div`.
 typedef struct {
@@ -35,7 +35,6 @@ typedef void StoreToken(void* destination, uint32_t member, uint32_t t, const ui
 typedef struct Workspace Workspace;
 
 typedef struct {
-  uint32_t lanes;  // the most in a bundle
   Workspace* (*open)(const uint32_t* prior, uint32_t max_width);
   void (*close)(Workspace* workspace);
   // Gives DONE or DAMAGED. The substreams have at least 4 bytes, which are not trusted.
@@ -43,17 +42,24 @@ typedef struct {
   StoreToken* store_to_outputs;  // Its destination is a LaneOutput for each member.
   // Gives DONE, TOO_FAR or NO_MEMORY. Tokens are `hd` values apart.
   int (*encode)(Workspace* workspace, Bundle* bundle, int64_t hd, float unit);
+  void (*sum_head)(const float* x, int64_t hd, int64_t counted, double* mean, double* c0,
+                   double* c1,
+                   double* last);  // as in tkv1_sums.h
 } Tkv1Path;
 
 extern const Tkv1Path tkv1_avx2, tkv1_avx512;
 
-// Gives null for the portable path, and for lanes that are too wide or too few.
-static inline const Tkv1Path* vector_path(int path, int64_t width, int64_t lanes) {
+// Gives null for the portable path.
+static inline const Tkv1Path* vector_path(int path) {
 #ifdef __x86_64__
-  if (path != PATH_PORTABLE && width <= MAX_BUNDLE_WIDTH && lanes >= MIN_BUNDLE_LANES)
-    return path == PATH_AVX512 ? &tkv1_avx512 : &tkv1_avx2;
+  if (path != PATH_PORTABLE) return path == PATH_AVX512 ? &tkv1_avx512 : &tkv1_avx2;
 #endif
   return 0;
+}
+
+// Gives null also for lanes that are too wide or too few to make a bundle.
+static inline const Tkv1Path* bundle_path(int path, int64_t width, int64_t lanes) {
+  return width <= TKV1_MAX_WIDTH && lanes >= MIN_BUNDLE_LANES ? vector_path(path) : 0;
 }
 
 // An array of vectors stays in registers only if every loop over it is unrolled.

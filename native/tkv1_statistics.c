@@ -1,25 +1,11 @@
 // TKV1's channel statistics (docs/formats/tkv1.md), which must match the crate to the last bit, and
 // so need its order of summation, and libm. api.h has the contracts.
 #include "tkv1/quantise.h"
+#include "tkv1_path.h"
 #include "tkv1_substream.h"
+#include "tkv1_sums.h"
 
 #define MIN_RESIDUAL_SHARE 0.05  // the crate never expects prediction to leave less of the variance
-
-INLINE void add_deviation(double deviation, double* c0, double* c1, double* last) {
-  *c0 += deviation * deviation;
-  *c1 += deviation * *last;
-  *last = deviation;
-}
-
-// Sums one head that needs no rotation. Its second pass then mostly finds it in the cache.
-static void sum_head(const float* restrict x, int64_t hd, int64_t counted, double* restrict mean,
-                     double* restrict c0, double* restrict c1, double* restrict last) {
-  for (const float* row = x; row < x + counted * hd; row += hd)
-    for (int64_t c = 0; c < hd; c++) mean[c] += row[c];
-  for (int64_t c = 0; c < hd; c++) mean[c] /= counted;
-  for (const float* row = x; row < x + counted * hd; row += hd)
-    for (int64_t c = 0; c < hd; c++) add_deviation(row[c] - mean[c], c0 + c, c1 + c, last + c);
-}
 
 // Sums heads [h0, h1) together, since they share each token's angles.
 static int sum_rotated(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted,
@@ -41,18 +27,20 @@ static int sum_rotated(const Tkv1Format* format, const float* x, int64_t tokens,
   return DONE;
 }
 
-int tkv1_sums(const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted, int64_t h0,
-              int64_t h1, double* mean, double* c0, double* c1) {
+int tkv1_sums(int path, const Tkv1Format* format, const float* x, int64_t tokens, int64_t counted,
+              int64_t h0, int64_t h1, double* mean, double* c0, double* c1) {
   const int64_t hd = format->hd;
   double* last = calloc(h1 * hd, sizeof(double));
   if (!last) return NO_MEMORY;
   for (int64_t j = h0 * hd; j < h1 * hd; j++) mean[j] = c0[j] = c1[j] = 0;
+  const Tkv1Path* vectors = vector_path(path);
   int status = DONE;
   if (format->rotated)
     status = sum_rotated(format, x, tokens, counted, h0, h1, mean, c0, c1, last);
   else
     for (int64_t j = h0 * hd; j < h1 * hd; j += hd)
-      sum_head(x + j * tokens, hd, counted, mean + j, c0 + j, c1 + j, last + j);
+      (vectors ? vectors->sum_head : sum_head)(x + j * tokens, hd, counted, mean + j, c0 + j,
+                                               c1 + j, last + j);
   free(last);
   return status;
 }

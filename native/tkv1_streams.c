@@ -9,7 +9,7 @@ typedef struct {
   const Tkv1Path* path;
   Workspace* workspace;
   Bundle bundle;
-  Tkv1Chan chans[TKV1_BUNDLE_LANES][MAX_BUNDLE_WIDTH];
+  Tkv1Chan chans[TKV1_BUNDLE_LANES][TKV1_MAX_WIDTH];
   // For each member: its first token, its head, and its first channel there.
   int64_t first_tokens[TKV1_BUNDLE_LANES], heads[TKV1_BUNDLE_LANES], channels[TKV1_BUNDLE_LANES];
 } Bundler;
@@ -17,7 +17,7 @@ typedef struct {
 // Gives null if substreams [s0, s1) make no bundles. The plain coders then report a lack of memory.
 static Bundler* open_bundler(int path, const Tkv1Format* format, int64_t tokens, int64_t s0,
                              int64_t s1) {
-  const Tkv1Path* vectors = format->gpu ? vector_path(path, format->width, s1 - s0) : 0;
+  const Tkv1Path* vectors = format->gpu ? bundle_path(path, format->width, s1 - s0) : 0;
   if (!vectors || MIN(format->block, tokens) * room_for_token(format->width) >= MAX_BUNDLE_BYTES)
     return 0;
   Bundler* bundler = malloc(sizeof(Bundler));
@@ -38,7 +38,7 @@ static Bundle* next_bundle(Bundler* bundler, const Tkv1Format* format, int64_t t
                            int64_t position, int64_t s0, int64_t s1) {
   const int64_t groups = format->heads * format->hd / format->width;
   Bundle* bundle = &bundler->bundle;
-  bundle->count = MIN(s1 - s0, bundler->path->lanes), bundle->width = format->width;
+  bundle->count = MIN(s1 - s0, TKV1_BUNDLE_LANES), bundle->width = format->width;
   for (uint32_t l = 0; l < bundle->count; l++) {
     const int64_t group = (s0 + l) % groups, first = (s0 + l) / groups * format->block;
     const int64_t j = group_channel(format, group, 0);
@@ -59,8 +59,8 @@ INLINE int64_t offset_of(const Bundler* bundler, uint32_t member, int64_t hd, in
   return (bundler->heads[member] * tokens + token) * hd + bundler->channels[member];
 }
 
-int tkv1_encode(int path, const Tkv1Format* format, const float* x, int64_t tokens, int64_t position,
-                int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
+int tkv1_encode(int path, const Tkv1Format* format, const float* x, int64_t tokens,
+                int64_t position, int64_t s0, int64_t s1, uint8_t* out, int64_t room, int64_t* ends,
                 Tkv1Tally* tally) {
   Bundler* bundler = open_bundler(path, format, tokens, s0, s1);
   if (!bundler) return encode_plainly(format, x, tokens, position, s0, s1, out, room, ends, tally);
@@ -117,7 +117,8 @@ int tkv1_decode(int path, const Tkv1Format* format, const uint8_t* data, const i
     for (uint32_t l = 0; l < bundle->count; l++) {
       // Its values could not use up so many bytes.
       if (lengths[s0 + l] >= MAX_BUNDLE_BYTES) return close_bundler(bundler), DAMAGED;
-      bundle->members[l].bytes = data + offsets[s0 + l], bundle->members[l].length = lengths[s0 + l];
+      bundle->members[l].bytes = data + offsets[s0 + l],
+      bundle->members[l].length = lengths[s0 + l];
     }
     status = bundler->path->decode(bundler->workspace, bundle, store_values, &array);
   }

@@ -8,7 +8,8 @@
 
 #ifdef __CUDA_ARCH__
 
-#define IF_FLAG(operand, instruction) "{.reg .pred p; setp.ne.u32 p, " operand ", 0; @p " instruction ";}"
+#define IF_FLAG(operand, instruction) \
+  "{.reg .pred p; setp.ne.u32 p, " operand ", 0; @p " instruction ";}"
 
 // Gives `a` if the flag is 1, and otherwise `b`.
 INLINE uint32_t choose(uint32_t flag, uint32_t a, uint32_t b) { return flag ? a : b; }
@@ -40,9 +41,9 @@ INLINE void store_if(uint32_t flag, uint32_t* at, uint32_t word) {
 }
 
 // Gives `sum + ((~word & MASK) >> BITS)`. The compiler would shift first, which takes one more.
-#define ADD_COMPLEMENT(sum, word, MASK, BITS)                                      \
+#define ADD_COMPLEMENT(sum, word, MASK, BITS)                                            \
   asm("{.reg .b32 t; lop3.b32 t, %1, %2, 0, 0x0c; shr.u32 t, t, %3; add.u32 %0, %0, t;}" \
-      : "+r"(sum)                                                                  \
+      : "+r"(sum)                                                                        \
       : "r"(word), "n"(MASK), "n"(BITS))
 
 INLINE uint32_t swap_bytes(uint32_t word) { return __byte_perm(word, 0, 0x0123); }

@@ -44,7 +44,8 @@ INLINE void start_hot_models(uint32_t* hot, ColdModels cold, const Tkv1Hot* layo
     classes++;
     uint32_t* model = hot + layout[c].offset * HOT_STRIDE;
     for (uint32_t activity = 0; activity < 3; activity++) {
-      const uint32_t* context = cold.prior + (3 * cold.chans[c].cls + activity) * TKV1_CONTEXT_WORDS;
+      const uint32_t* context =
+          cold.prior + (3 * cold.chans[c].cls + activity) * TKV1_CONTEXT_WORDS;
       for (uint32_t level = 0; level < layout[c].depth; level++, model += 2 * HOT_STRIDE) {
         model[0] = context[level ? 1 + TKV1_LEVELS + level : 0];
         model[HOT_STRIDE] = context[1 + level];

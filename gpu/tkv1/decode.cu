@@ -1,8 +1,8 @@
 // Decodes a TKV1 batch, one thread to a lane. In TKV1 a lane is a substream: a few channels of one
 // head over one block of tokens, with a range decoder of its own. tkv1/lane.h has the work, and
-// tkv1/tables.h the layout. The CPU twin is native/tkv1_batch.c.
+// tkv1/tables.h the layout. tests/tkv1/kernels.c has its C twin.
 //
-// Shared memory limits how many lanes run at once, so the host (kvcodec/tkv1/lanes.py) gives each
+// Shared memory limits how many lanes run at once, so the host (kvcodec/tkv1/layout.py) gives each
 // warp just as much as its lanes need. It also puts lanes with the same channels into one warp:
 // their residuals are of like size, so the threads loop about equally often. Warps never
 // communicate.

@@ -1,8 +1,8 @@
 // Encodes a cache as TKV1 streams in the GPU layout. tkv1/jobs.h gives the tables.
 //
 // `tkv1_measure` runs once. From its moments the host makes each array's header, with the code that
-// it uses on the CPU. Then, for each batch, `tkv1_encode` codes a lane in each thread, torch adds up
-// their sizes, `tkv1_pack` joins the substreams, and `tkv1_checksums` hashes the pieces.
+// it uses on the CPU. Then, for each batch, `tkv1_encode` codes a lane in each thread, torch adds
+// up their sizes, `tkv1_pack` joins the substreams, and `tkv1_checksums` hashes the pieces.
 // `tkv1_small_rows` comes last. tests/tkv1/kernels.c has the C twins of all but the checksums.
 #include "common/places.cuh"
 #include "tkv1/checksum.cuh"
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(64)
 }
 
 // As in tkv1/decode.cu, each warp gets just as much shared memory as its lanes need.
-extern "C" __global__ void __launch_bounds__(128, 3)
+extern "C" __global__ void __launch_bounds__(64, 6)
     tkv1_encode(const __grid_constant__ Tkv1EncodeLaunch launch,
                 const __grid_constant__ Places places) {
   const Tkv1EncodingWarp warp = launch.warps[(blockIdx.x * blockDim.x + threadIdx.x) / 32];

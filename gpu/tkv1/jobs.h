@@ -65,7 +65,8 @@ typedef struct {
   uint32_t unused;
 } Tkv1Job;
 
-// One warp's work: `count` lanes of a job from `first` on, with shared memory from word `shared` on.
+// One warp's work: `count` lanes of a job from `first` on, with shared memory from word `shared`
+// on.
 typedef struct {
   uint32_t job, first, count, shared;
 } Tkv1EncodingWarp;

@@ -56,14 +56,14 @@ INLINE Residual decode_sign(RangeDecoder* decoder, uint32_t* context) {
 INLINE uint32_t decode_large(RangeDecoder* decoder, uint32_t level, uint32_t* context,
                              uint32_t depth, ColdModels cold, uint32_t c, uint32_t activity) {
   uint32_t magnitude = 1;
-  NO_UNROLL while (level < depth && decode_alone(decoder, hot_unary(context, level))) level++;
+  NO_UNROLL while (level < depth && decode_bit_alone(decoder, hot_unary(context, level))) level++;
   if (UNLIKELY(level == depth)) {
     uint32_t* models = cold_context(cold, c, activity);
-    NO_UNROLL while (level < TKV1_LEVELS && decode_alone(decoder, models + 1 + level)) level++;
+    NO_UNROLL while (level < TKV1_LEVELS && decode_bit_alone(decoder, models + 1 + level)) level++;
     if (level == TKV1_LEVELS) return TKV1_LIMIT;
-    magnitude = 2 + decode_alone(decoder, models + 1 + TKV1_LEVELS + level);
+    magnitude = 2 + decode_bit_alone(decoder, models + 1 + TKV1_LEVELS + level);
   } else if (level) {
-    magnitude = 2 + decode_alone(decoder, hot_mant(context, level));
+    magnitude = 2 + decode_bit_alone(decoder, hot_mant(context, level));
   }
   NO_UNROLL for (; level > 1; level--) magnitude = 2 * magnitude + decode_bypass_alone(decoder);
   return magnitude;

@@ -20,7 +20,8 @@ INLINE uint32_t magnitude_of(int32_t number) { return number < 0 ? -(uint32_t)nu
 INLINE void narrow_small(uint32_t* range, uint32_t magnitude, uint32_t negative, uint32_t* context,
                          Move moves[SMALL_MOVES]) {
   const uint32_t zeros = leading_zeros(magnitude | 1), level = 31 - zeros;
-  const uint32_t below = magnitude << zeros;  // the bits under the leading one follow it, at the top
+  const uint32_t below = magnitude
+                         << zeros;  // the bits under the leading one follow it, at the top
   *moves++ = narrow_by(range, context, !magnitude, 1);
   *moves++ = narrow_evenly(range, negative, magnitude != 0);
   UNROLL for (int i = 0; i < TKV1_EAGER_LEVELS; i++)* moves++ =
@@ -41,17 +42,17 @@ INLINE void encode_large(RangeEncoder* encoder, uint32_t magnitude, uint32_t fir
   const uint32_t level = 31 - leading_zeros(magnitude);
   const uint32_t mant_bit = 2 * magnitude >> level & 1;
   NO_UNROLL for (uint32_t i = first; i <= level && i < depth; i++)
-    apply_move(encoder, narrow_by(range, hot_unary(context, i), i < level, 1));
+      apply_move(encoder, narrow_by(range, hot_unary(context, i), i < level, 1));
   if (UNLIKELY(level >= depth)) {
     uint32_t* models = cold_context(cold, c, activity);
     NO_UNROLL for (uint32_t i = depth; i <= level; i++)
-      apply_move(encoder, narrow_by(range, models + 1 + i, i < level, 1));
+        apply_move(encoder, narrow_by(range, models + 1 + i, i < level, 1));
     apply_move(encoder, narrow_by(range, models + 1 + TKV1_LEVELS + level, mant_bit, 1));
   } else if (level) {
     apply_move(encoder, narrow_by(range, hot_mant(context, level), mant_bit, 1));
   }
   NO_UNROLL for (uint32_t i = 2; i <= level; i++)
-    apply_move(encoder, narrow_evenly(range, magnitude >> (level - i) & 1, 1));
+      apply_move(encoder, narrow_evenly(range, magnitude >> (level - i) & 1, 1));
 }
 
 // Encodes one token's residuals, whose words are as in LaneChannels. `eager` is a constant.
@@ -99,7 +100,8 @@ typedef struct {
   uint32_t max_residual, max_integer;  // of the token, for `is_valid_token`
 } LaneChannels;
 
-INLINE void quantise_channel(LaneChannels* lane, uint32_t side, uint32_t pair, float value, int binary) {
+INLINE void quantise_channel(LaneChannels* lane, uint32_t side, uint32_t pair, float value,
+                             int binary) {
   const uint32_t c = side * lane->half + pair, at = c * HOT_STRIDE;
   const uint32_t activity = MIN(magnitude_of((int32_t)lane->residuals[at] >> 2), 2);
   const int32_t prediction = predict(load_layout(lane->layout + c), lane->integers[at]);
@@ -141,10 +143,10 @@ INLINE void quantise_token(LaneChannels* lane, const char* row, const Place* pla
   }
 }
 
-// Encodes lane `number` of job `job_number`, and gives its tally. `state` has room for two words for each channel, and
-// then the hot models.
-INLINE Tkv1JobTally encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_number, uint32_t number,
-                        const Place* place, uint32_t* state) {
+// Encodes lane `number` of job `job_number`, and gives its tally. `state` has room for two words
+// for each channel, and then the hot models.
+INLINE Tkv1JobTally encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_number,
+                                uint32_t number, const Place* place, uint32_t* state) {
   const Tkv1Job* job = launch->jobs + job_number;
   const Tkv1Array* array = launch->sources.arrays + job->array;
   const uint32_t width = job->width, head_groups = 2 * array->pair_count / width;
@@ -161,11 +163,13 @@ INLINE Tkv1JobTally encode_lane(const Tkv1EncodeLaunch* launch, uint32_t job_num
   const ColdModels cold = {scratch, launch->prior, started, chans};
   uint32_t* hot = state + 2 * width * HOT_STRIDE;
   start_hot_models(hot, cold, layout, width);
-  LaneChannels lane = {layout, state, state + width * HOT_STRIDE, width / 2, quantiser_for(job->unit)};
+  LaneChannels lane = {layout, state, state + width * HOT_STRIDE, width / 2,
+                       quantiser_for(job->unit)};
   for (uint32_t c = 0; c < width; c++)
     lane.integers[c * HOT_STRIDE] = layout[c].mu, lane.residuals[c * HOT_STRIDE] = 0;
 
-  RangeEncoder encoder = open_encoder(launch->coded + job->coded + in_stream * job->room, job->room);
+  RangeEncoder encoder =
+      open_encoder(launch->coded + job->coded + in_stream * job->room, job->room);
   const uint32_t first = (job->first_block + block) * TKV1_BLOCK;
   const uint32_t end = first + MIN(TKV1_BLOCK, array->tokens - first);
   const uint32_t sink = job->sink, sink_div = job->sink_div, runs = job->runs, rope = array->rope;

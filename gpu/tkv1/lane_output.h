@@ -1,5 +1,5 @@
 // Turns the integers that a lane decodes to into rows: the unit, RoPE, the gain, and the stores.
-// The lane decoder (tkv1/lane.h) and the CPU's vector decoder share it.
+// The lane decoder (tkv1/lane.h) and the CPU's decoders share it.
 //
 // A token's integers come as `state` words, each the integer << 2 with two bits of the decoder's.
 #pragma once
@@ -104,15 +104,17 @@ INLINE void store_pair(LaneOutput* out, char* row, Pair pair, float a, float b) 
 }
 
 // Makes the values of `count` pairs from pair `first` on. There are `stride` words between states.
-INLINE void dequantise(const Scaling* scaling, const uint32_t* state, uint32_t stride,
-                       uint32_t first, int count, float* a, float* b, uint32_t* peak) {
+INLINE void dequantise(const Scaling* scaling, const uint32_t* state, int64_t stride, int64_t first,
+                       int count, float* a, float* b, uint32_t* peak) {
   UNROLL for (int i = 0; i < count; i++) {
     a[i] = (float)((int32_t)state[(first + i) * stride] >> 2) * scaling->unit;
     b[i] = (float)((int32_t)state[(scaling->half + first + i) * stride] >> 2) * scaling->unit;
   }
   if (scaling->rope) {
+    uint64_t frequencies[TKV1_MAX_WIDTH / 2];  // C compilers make whole vectors only of a copy
+    UNROLL for (int i = 0; i < count; i++) frequencies[i] = scaling->pairs[first + i].frequency;
     UNROLL for (int i = 0; i < count; i++) {
-      const Rotation rotation = rotation_at(scaling->pairs[first + i].frequency, scaling->position);
+      const Rotation rotation = rotation_at(frequencies[i], scaling->position);
       rotate(a + i, b + i, rotation.cos, rotation.sin);
     }
   }

@@ -32,14 +32,14 @@ INLINE void read_tokens(const PairSource* from, uint32_t dtype, uint32_t first,
     rows[i] = source_row(from->place, from->slots, from->head, first + MIN(i, left));
 #endif
   UNROLL for (int i = 0; i < TOKENS_AT_ONCE; i++)
-    load_pair(rows[i], from->place, dtype, from->pair, elements[0] + i, elements[1] + i);
+      load_pair(rows[i], from->place, dtype, from->pair, elements[0] + i, elements[1] + i);
   UNROLL for (int i = 0; i < TOKENS_AT_ONCE; i++) {
     UNROLL for (int c = 0; c < 2; c++) values[c][i] = source_value(elements[c][i], dtype);
   }
   if (from->array->rope) {
     const uint64_t position = (uint64_t)from->array->start + first;
     UNROLL for (uint32_t i = 0; i < TOKENS_AT_ONCE; i++)
-      unrotate(values[0] + i, values[1] + i, from->pair.frequency, position + i);
+        unrotate(values[0] + i, values[1] + i, from->pair.frequency, position + i);
   }
 }
 

@@ -11,7 +11,9 @@
 
 // The format clamps the probability to [32, 65504], but the clamp never acts: `fast` stays within
 // [15, 65520] and `slow` within [64, 65472], so their mean is within [39, 65496].
-INLINE uint32_t probability_of_zero(uint32_t model) { return less_halves(2 * 65536 + 1, model) >> 1; }
+INLINE uint32_t probability_of_zero(uint32_t model) {
+  return less_halves(2 * 65536 + 1, model) >> 1;
+}
 
 // A one adds `(65535 - counter) >> shift` to a counter. A zero takes `counter >> shift` from it,
 // which is the same as doing what a one does, and then taking `65535 >> shift`.

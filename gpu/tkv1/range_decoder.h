@@ -110,7 +110,7 @@ INLINE uint32_t decode_bit(RangeDecoder* decoder, uint32_t* model, uint32_t acti
 
 // These two decode a bit as a burst of its own.
 
-INLINE uint32_t decode_alone(RangeDecoder* decoder, uint32_t* model) {
+INLINE uint32_t decode_bit_alone(RangeDecoder* decoder, uint32_t* model) {
   take_word(decoder);
   start_bursts(decoder);
   const uint32_t bit = decode_bit(decoder, model, 1);

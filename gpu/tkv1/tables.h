@@ -11,11 +11,12 @@
 // (models unary[0..k]), the bit under its leading one (model mant[k]), and the rest (bypass).
 enum {
   TKV1_LEVELS = 24,
-  TKV1_LIMIT = 16777216,  // 2^24; residuals and the GPU layout's integers have smaller magnitudes
+  TKV1_LIMIT = 16777216,    // 2^24; residuals and the GPU layout's integers have smaller magnitudes
   TKV1_CONTEXT_WORDS = 49,  // a context's models are `zero`, 24 of unary and 24 of mant
   // A class has three contexts. A channel's "activity", min(|its last residual|, 2), picks one.
   TKV1_CLASS_WORDS = 147,
-  TKV1_CLASSES = 48,    // a class is how wide a channel's residuals are, in quarters of an octave
+  TKV1_CLASSES = 48,     // a class is how wide a channel's residuals are, in quarters of an octave
+  TKV1_MAX_WIDTH = 128,  // the channels in a lane of a batch
   // A lane's coders take residuals of these first levels without a branch (tkv1/lane.h).
   TKV1_EAGER_LEVELS = 4,
   // Beside its hot models, a lane keeps so many words for each channel.
@@ -24,7 +25,7 @@ enum {
   // It has at most this many hot words in all, so that a warp's fit the 99 KB that the smallest
   // supported GPUs give a thread block.
   TKV1_MAX_HOT_WORDS = 768,
-  TKV1_SPARE_HOT = 2,  // see Tkv1Hot
+  TKV1_SPARE_HOT = 2,   // see Tkv1Hot
   TKV1_ROPE = 1,        // in a lane's flags: apply RoPE
   TKV1_DECODE_ONLY = 2  // in a lane's flags: add the values to the digest instead of storing them
 };

@@ -10,7 +10,16 @@ from kvcodec.coding.placement import PLACE, Slots, pairs_of, place_of, slot_map
 from kvcodec.coding.rate import SINKS
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout, Layout
-from kvcodec.runtime.arrays import Array, Floats, Halves, Integers, Records, SlotMap, as_tensor, device_of
+from kvcodec.runtime.arrays import (
+    Array,
+    Floats,
+    Halves,
+    Integers,
+    Records,
+    SlotMap,
+    as_tensor,
+    device_of,
+)
 from kvcodec.runtime.native import checked, lib, pointer
 
 if TYPE_CHECKING:

@@ -85,7 +85,9 @@ class Batch:
         addresses = dict(zip(tables, gpu.upload(list(tables.values())), strict=True))
         count, self._pieces = plan["substream_count"], plan["piece_count"]
         self._tally_bytes = len(jobs) * _TALLY.itemsize
-        self._index = gpu.temporary(self._tally_bytes + (self._pieces + 1) * _PIECE.itemsize).zero_()
+        self._index = gpu.temporary(
+            self._tally_bytes + (self._pieces + 1) * _PIECE.itemsize
+        ).zero_()
         # A substream's room has a word to spare, which holds its length once it is packed.
         self._max_packed = 4 * plan["coded_words"] + plan["header_bytes"] + _OVERREAD_BYTES
         sizes = {"coded": 4 * plan["coded_words"], "substreams": count * _SUBSTREAM.itemsize}
@@ -157,7 +159,10 @@ def _planned(
         b"" if first_block else settings_bytes(*stream)
         for first_block, *stream in zip(first_blocks.tolist(), settings, tokens, strict=True)
     ]
-    front_sizes, joined_fronts = np.array(list(map(len, fronts))), np.array(bytearray().join(fronts))
+    front_sizes, joined_fronts = (
+        np.array(list(map(len, fronts))),
+        np.array(bytearray().join(fronts)),
+    )
     names = ("step", "unit", "width", "sink", "sink_div")
     table = fill(
         np.zeros(len(jobs), _JOB),

@@ -24,7 +24,15 @@ from kvcodec.runtime.arrays import Bytes, Records
 from kvcodec.runtime.device import DeviceWork
 from kvcodec.runtime.native import fill, lib, new_struct, pointer, struct_dtype
 from kvcodec.tkv1.blocks import TALLIES_PER_SQUARED_STEP, BlockEncoder
-from kvcodec.tkv1.cuda_batch import KERNELS, Batch, Job, MeasuredArrays, Part, PieceBuffer, warp_for_each
+from kvcodec.tkv1.cuda_batch import (
+    KERNELS,
+    Batch,
+    Job,
+    MeasuredArrays,
+    Part,
+    PieceBuffer,
+    warp_for_each,
+)
 from kvcodec.tkv1.layout import in_runs, joined
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.statistics import Statistics
@@ -107,7 +115,9 @@ class CudaEncoding:
         rows = self._moments.result().view(np.float64).reshape(len(_MOMENTS), -1)
         moments, arrays = dict(zip(_MOMENTS, rows, strict=True)), self._arrays
         variance, rho = np.empty(rows.shape[1]), np.empty(rows.shape[1], np.uint8)
-        given = new_struct("Tkv1Moments", **{name: row.ctypes.data for name, row in moments.items()})
+        given = new_struct(
+            "Tkv1Moments", **{name: row.ctypes.data for name, row in moments.items()}
+        )
         lib.tkv1_fit_arrays(pointer(arrays), len(arrays), *map(pointer, (given, variance, rho)))
         peaks = np.maximum.reduceat(moments["peak"], arrays["first_channel"].astype(np.int64))
         addresses = {"sources": self._fields, "prior": self._prior}

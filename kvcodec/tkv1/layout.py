@@ -52,15 +52,15 @@ def joined(parts: list[Records]) -> Records:
 
 
 class ThreadBlocks(NamedTuple):
-    """How a kernel shares a processor out, as in its launch bounds."""
+    """How a kernel shares a processor out."""
 
-    per_processor: int
-    max_warps: int
+    per_processor: int  # Each gets this share of the shared memory.
+    max_warps: int  # as in the kernel's launch bounds
 
 
 # The decoder's thread blocks come in several waves, and each lasts as long as the busiest of its
 # processor's four schedulers. The encoder's come in one, which small ones fill best.
-DECODING_BLOCKS, ENCODING_BLOCKS = ThreadBlocks(1, 12), ThreadBlocks(3, 4)
+DECODING_BLOCKS, ENCODING_BLOCKS = ThreadBlocks(1, 12), ThreadBlocks(4, 2)
 
 
 def seated(

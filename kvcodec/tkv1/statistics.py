@@ -11,6 +11,7 @@ from kvcodec.runtime.arrays import Bytes, Doubles, Floats
 from kvcodec.runtime.native import checked, ffi, lib, pointer
 from kvcodec.runtime.threads import in_order, split
 from kvcodec.tkv1.settings import LIMIT, Channels, Settings
+from kvcodec.tkv2.cpu import chosen_path
 
 _MAX_CPU_MU = 2.0**62  # a mean in the CPU layout must fit int64 with room to spare
 
@@ -29,7 +30,7 @@ class Statistics(NamedTuple):
         mean, c0, c1 = np.zeros((3, heads * hd))
         if not counted:
             return Statistics(mean, c0, np.zeros(heads * hd, np.uint8))
-        given = (settings.for_c(), pointer(x), tokens, counted)
+        given = (chosen_path(), settings.for_c(), pointer(x), tokens, counted)
 
         def add_up(job: tuple[int, int]) -> None:
             checked(lib.tkv1_sums(*given, *job, pointer(mean), pointer(c0), pointer(c1)))

@@ -83,7 +83,9 @@ def _allowed(array: SurveyedArray, error: float, peak: float) -> float:
     """Returns the most that the sum of an array's squared errors may be."""
     layout = array.source.layout
     # Zero rows have no say in the spread, so they add nothing to what is allowed.
-    allowed = (_ALLOWED_EXCESS * error * array.survey.spread) ** 2 * (array.nonzero_rows * layout.dim)
+    allowed = (_ALLOWED_EXCESS * error * array.survey.spread) ** 2 * (
+        array.nonzero_rows * layout.dim
+    )
     size = layout.heads * layout.tokens * round_up(layout.dim, 2)
     if (_F32_ROUNDING * peak) ** 2 * size > allowed / 1000:  # else it is not worth adding up
         x = array.source.unrotated()

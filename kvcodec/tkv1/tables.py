@@ -122,7 +122,9 @@ class Tables:
 
     def packed(self) -> Packed:
         """Joins the tables of all the streams so far."""
-        padded_parts = self._parts | {"hot": [*self._parts["hot"], np.zeros(lib.TKV1_SPARE_HOT, HOT)]}
+        padded_parts = self._parts | {
+            "hot": [*self._parts["hot"], np.zeros(lib.TKV1_SPARE_HOT, HOT)]
+        }
         tables = {name: joined(parts) for name, parts in padded_parts.items()}
         for table in tables.values():
             table.flags.writeable = False  # the decoders trust them

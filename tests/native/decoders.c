@@ -8,13 +8,14 @@
 #include <stdlib.h>
 
 #include "api.h"
-#include "common/rows.h"
+#include "tkv1/lane.h"
 
 enum { TKV1_PLAIN, TKV1_LANES, TKV2, MIXED };
 
 typedef struct {
   uint8_t decoder, heads, quads, flags, dtype, out_dtype, sink, sink_div;
-  uint16_t tokens, t0, t1, table_words;
+  uint16_t tokens, t0, t1;
+  uint16_t table_words;  // or for TKV1, the groups in a head
 } Case;
 
 enum { ROTATED = 1, GPU_OR_LOSSLESS = 2, AR_OR_INTERLEAVED = 4, DECODE_ONLY = 8, PAGED = 16 };
@@ -30,7 +31,7 @@ int LLVMFuzzerInitialize(int* count, char*** arguments) {
   return fclose(file);
 }
 
-static void* owned[32];
+static void* owned[64];
 static int owned_count;
 
 static void* allocate(size_t size, const void* content) {
@@ -68,49 +69,89 @@ static Pair* make_pairs(int count, int interleaved) {
   return pairs;
 }
 
-static void decode_lane(const Case* c, const Tkv1Format* format, const uint8_t* data, size_t size,
-                        int64_t offset, int64_t length) {
-  const uint32_t width = format->hd;
-  Tkv1Chan* chans = allocate(width * sizeof(Tkv1Chan), 0);
-  Tkv1Hot* hot = allocate((width + 1) * sizeof(Tkv1Hot), 0);
-  uint32_t classes = 0, words = 0;
-  for (uint32_t i = 0, first; i < width; i++) {
-    for (first = 0; format->cls[first] != format->cls[i];) first++;
-    const uint32_t depth = 1 + format->cls[i] / 6;
-    chans[i] = (Tkv1Chan){format->mu[i], format->rho[i], format->cls[i],
-                          first < i ? chans[first].dense : classes++};
-    hot[i] = first < i ? hot[first] : (Tkv1Hot){words, depth};
-    words += first < i ? 0 : 6 * depth;
+// Makes the tables of a batch that has all of a stream's lanes, but not yet its bytes.
+static Tkv1Tables lane_tables(const Case* c, const Tkv1Format* format, int count,
+                              const int64_t* offsets, const int64_t* lengths) {
+  const int width = format->width, head_groups = format->hd / width,
+            groups = c->heads * head_groups;
+  Tkv1Chan* chans = allocate(groups * width * sizeof(Tkv1Chan), 0);
+  Tkv1Hot* hot = allocate((groups * width + TKV1_SPARE_HOT) * sizeof(Tkv1Hot), 0);
+  int64_t *classes = allocate(8 * groups, 0), *words = allocate(8 * groups, 0);
+  uint8_t depths[TKV1_CLASSES];
+  for (int cls = 0; cls < TKV1_CLASSES; cls++) depths[cls] = 1 + cls / 6;
+  tkv1_lay_out(format, depths, TKV1_DECODER_STATE_WORDS, chans, hot, classes, words);
+  Tkv1Lane* lanes = allocate(count * sizeof(Tkv1Lane), 0);
+  Tkv1LaneSide* sides = allocate(count * sizeof(Tkv1LaneSide), 0);
+  for (int i = 0; i < count; i++) {
+    const int group = i % groups, first = i / groups * format->block;
+    lanes[i] = (Tkv1Lane){.offset = offsets[i],
+                          .length = lengths[i],
+                          .first = first,
+                          .tokens = MIN(c->tokens - first, format->block),
+                          .chan = group * width,
+                          .row = first,
+                          .row_step = 1,
+                          .scratch = classes[group] * TKV1_CLASS_WORDS,  // here, its size
+                          .unit = 0.01f,
+                          .sink = c->sink,
+                          .sink_div = format->sink_div,
+                          .width = width,
+                          .flags = c->flags & ROTATED,
+                          .first_pair = group % head_groups * width / 2,
+                          .hd = format->hd};
+    sides[i] = (Tkv1LaneSide){.head = group / head_groups, .hot_words = words[group]};
   }
-  const Tkv1Lane lane = {.offset = offset,
-                         .length = length,
-                         .tokens = MIN(c->tokens, format->block),
-                         .row_step = 1,
-                         .unit = 0.01f,
-                         .sink = c->sink,
-                         .sink_div = format->sink_div,
-                         .width = width,
-                         .flags = c->flags & ROTATED,
-                         .hd = width};
-  const Tkv1LaneSide side = {.hot_words = words + width};
   const Tkv1Entry entry = {.listed_rows = -1, .t0 = c->t0, .t1 = c->t1, .runs = width % 16 == 0};
-  const Tkv1Tables tables = {.stream = allocate(size, data),
-                             .lanes = &lane,
-                             .chans = chans,
-                             .prior = constants.prior,
-                             .sides = &side,
-                             .hot = hot,
-                             .entries = &entry,
-                             .pairs = make_pairs(width / 2, 0)};
+  return (Tkv1Tables){.lanes = lanes,
+                      .chans = chans,
+                      .prior = constants.prior,
+                      .sides = sides,
+                      .hot = hot,
+                      .entries = allocate(sizeof entry, &entry),
+                      .pairs = make_pairs(format->hd / 2, 0)};
+}
+
+// Runs the GPU's lane decoder, which reads whole words. It is not inlined, so that the report of
+// coverage names it.
+static __attribute__((noinline)) void decode_as_gpu(Tkv1Tables tables, int count, size_t size,
+                                                    const Place* place, SlotMap slots,
+                                                    int decode_only, uint32_t* status) {
+  tables.stream = memcpy(allocate((size + 3) / 4 * 4, 0), tables.stream, size);
+  for (int i = 0; i < count; i++) {
+    uint32_t *state = malloc(4 * tables.sides[i].hot_words),
+             *scratch = malloc(4 * tables.lanes[i].scratch);
+    const Outcome outcome = decode_lane(&tables, i, place, slots, decode_only, state, scratch);
+    status[0] |= outcome.faults, status[1] += outcome.digest;
+    free(state), free(scratch);
+  }
+}
+
+// Every path must give the same answer as the GPU's decoder.
+static void decode_lanes(const Case* c, const Tkv1Format* format, const uint8_t* data, size_t size,
+                         int count, const int64_t* offsets, const int64_t* lengths) {
+  Tkv1Tables tables = lane_tables(c, format, count, offsets, lengths);
+  tables.stream = allocate(size, data);
+  const int decode_only = c->flags & DECODE_ONLY;
   SlotMap slots;
-  const Place place = destination(c, width, &slots);
-  tkv1_decode_lanes(&tables, 0, 1, &place, slots, c->flags & DECODE_ONLY, (uint32_t[2]){0});
+  const Place expected = destination(c, format->hd, &slots);
+  uint32_t expected_status[2] = {0};
+  decode_as_gpu(tables, count, size, &expected, slots, decode_only, expected_status);
+  for (int path = 0; path <= best_path(); path++) {
+    const Place place = destination(c, format->hd, &slots);
+    uint32_t status[2] = {0};
+    tkv1_decode_lanes(path, &tables, 0, count, &place, slots, decode_only, status);
+    if (status[0] & expected_status[0] & FAULT_STREAM) continue;
+    if (memcmp(status, expected_status, sizeof status)) abort();
+    if (memcmp((void*)place.data, (void*)expected.data, place.token_stride * (c->t1 - c->t0)))
+      abort();
+  }
 }
 
 static void decode_tkv1(const Case* c, const uint8_t* data, size_t size) {
   const int hd = 4 * c->quads, count = c->heads * hd,
             gpu = c->flags & GPU_OR_LOSSLESS || c->decoder == TKV1_LANES;
-  const int substreams = (c->tokens + 127) / 128 * (gpu ? c->heads : 1);
+  const int groups = gpu && c->table_words && hd % (2 * c->table_words) == 0 ? c->table_words : 1;
+  const int substreams = (c->tokens + 127) / 128 * (gpu ? c->heads * groups : 1);
   int64_t *mu = allocate(8 * count, 0), *offsets = allocate(8 * substreams, 0),
           *lengths = allocate(8 * substreams, 0);
   uint8_t *rho = allocate(count, 0), *cls = allocate(count, 0);
@@ -124,13 +165,23 @@ static void decode_tkv1(const Case* c, const uint8_t* data, size_t size) {
   for (int i = 0; i < substreams; i++)
     if (lengths[i] < 4) return;
   const int64_t sink_div = c->sink_div == 255 ? INT32_MAX : 1 + c->sink_div;
-  Tkv1Format format = {.heads = c->heads, .hd = hd, .width = hd, .block = 128, .sink = c->sink};
+  Tkv1Format format = {
+      .heads = c->heads, .hd = hd, .width = hd / groups, .block = 128, .sink = c->sink};
   format.sink_div = sink_div, format.step = 0.1, format.theta = 1e4;
   format.gpu = gpu, format.rotated = !gpu && c->flags & ROTATED;
   format.mu = mu, format.rho = rho, format.cls = cls, format.prior = constants.prior;
-  if (c->decoder == TKV1_LANES) return decode_lane(c, &format, data, size, offsets[0], lengths[0]);
-  tkv1_decode(&format, data, offsets, lengths, 0, substreams, c->tokens, c->t0, c->t1,
-              allocate(4 * count * (c->t1 - c->t0), 0));
+  if (c->decoder == TKV1_LANES)
+    return decode_lanes(c, &format, data, size, substreams, offsets, lengths);
+  // Every path must also give the same answer.
+  const size_t written = 4 * count * (c->t1 - c->t0);
+  float* out[3];
+  int status[3];
+  for (int path = 0; path <= (gpu ? best_path() : 0); path++) {
+    out[path] = allocate(written, 0);
+    status[path] = tkv1_decode(path, &format, data, offsets, lengths, 0, substreams, c->tokens,
+                               c->t0, c->t1, out[path]);
+    if (status[path] != status[0] || (!status[0] && memcmp(out[path], out[0], written))) abort();
+  }
 }
 
 // Every path must also give the same answer.

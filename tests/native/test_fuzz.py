@@ -13,6 +13,7 @@ from support.caches import ROOT, pieces_of, real
 
 from kvcodec import KVCache, Rope, compress, tkv1
 from kvcodec.runtime.arrays import DTYPE_CODES
+from kvcodec.runtime.native import lib
 from kvcodec.tkv2.family import decoding_table
 
 FLAGS = ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", "-ffp-contract=off"]
@@ -34,9 +35,11 @@ def seeds():
         x[:, 5] *= 50
         x[-1, 2] *= number % 3 / 100  # zero rows, and small ones
         for decoder, gpu in [(0, False), (0, True), (1, True)]:
-            stream = tkv1.encode(x, kind="v", step=0.5, gpu=gpu)
-            channels_at = 28 + (shape[1] > 127)  # the size of the settings
-            yield case(decoder, x, 4 | 2 * gpu | number & 25, 0, number % 5) + stream[channels_at:]
+            groups = 1 + gpu * (number // 4 % 2)
+            stream = tkv1.encode(x, kind="v", step=0.5, gpu=gpu, lane_ch=shape[2] // groups)
+            channels_at = 28 + (shape[1] > 127) + (groups > 1)  # the size of the settings
+            flags = 4 | 2 * gpu | number & 25
+            yield case(decoder, x, flags, 0, number % 5, groups) + stream[channels_at:]
         dtype = list(DTYPE_CODES)[number % 5]
         stored = x.clamp(-400, 400).to(getattr(torch, dtype))
         settings = [{}, {"max_error": 0.01}, {"max_error": 1e-9}, {"lossless": True}]
@@ -89,5 +92,8 @@ def test_no_input_makes_a_decoder_leave_its_buffers(tmp_path):
     assert result.returncode == 0, result.stderr.partition("COVERAGE:")[0][-4000:]
     assert f"Done {runs} runs" in result.stderr
     reached = [line for line in result.stderr.splitlines() if line.startswith("COVERED_FUNC")]
-    for decoder in ("tkv1_decode ", "tkv1_decode_lanes ", "tkv2_decode ", "run_store "):
-        assert any(decoder in line for line in reached)
+    decoders = ["decode_plainly", "tkv1_decode_lanes", "decode_as_gpu", "tkv2_decode", "run_store"]
+    if lib.best_path():
+        decoders += ["decode_bundle", "store_to_outputs", "store_values"]
+    for decoder in decoders:
+        assert any(f" {decoder} " in line for line in reached), decoder

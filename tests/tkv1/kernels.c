@@ -1,10 +1,23 @@
-// The C twins of the kernels in gpu/tkv1/encode.cu, which run the same headers a thread at a time.
-// tests/tkv1/test_gpu_encoder.py puts them in the kernels' place. PLACES is defined as for those.
+// The C twins of the kernels in gpu/tkv1/, which run the same headers a thread at a time. The tests
+// put them in the kernels' place. PLACES is defined as for those.
 #include <stdlib.h>
 
+#include "tkv1/lane.h"
 #include "tkv1/lane_encoder.h"
 #include "tkv1/measure.h"
 #include "tkv1/pack.h"
+
+// This one takes the arguments of `tkv1_decode_lanes` in native/api.h.
+int tkv1_decode(int path, const Tkv1Tables* tables, int64_t first, int64_t end, const Place* places,
+                SlotMap slots, int decode_only, uint32_t* status) {
+  uint32_t state[TKV1_MAX_HOT_WORDS], scratch[TKV1_CLASSES * TKV1_CLASS_WORDS];
+  for (int64_t index = first; index < end; index++) {
+    const Place* place = places + tables->entries[tables->sides[index].entry].place;
+    const Outcome outcome = decode_lane(tables, index, place, slots, decode_only, state, scratch);
+    status[0] |= outcome.faults, status[1] += outcome.digest;
+  }
+  return 0;
+}
 
 typedef struct {
   uint32_t blocks, threads, shared_bytes;
@@ -27,7 +40,8 @@ void tkv1_encode(const Grid* grid, const Tkv1EncodeLaunch* launch, const Place* 
     const Tkv1EncodingWarp* warp = launch->warps + index;
     const uint32_t place = launch->jobs[warp->job].array - launch->first_place;
     const int is_last = index % members == members - 1 || !warp[1].count;
-    const uint32_t words = ((is_last ? grid->shared_bytes / 4 : warp[1].shared) - warp->shared) / 32;
+    const uint32_t words =
+        ((is_last ? grid->shared_bytes / 4 : warp[1].shared) - warp->shared) / 32;
     for (uint32_t member = 0; place < PLACES && member < warp->count; member++) {
       uint32_t state[MAX_WORDS];
       memset(state, UNTOUCHED, sizeof state);

@@ -1,7 +1,6 @@
 """The GPU's encoder must write the CPU's bytes. Without a GPU, its kernels' C twins stand in."""
 
 import ctypes
-import subprocess
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.caches import ROOT, moved, real, rotated
+from support.caches import moved, real, rotated
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, container
@@ -40,15 +39,6 @@ class HostWork(device.DeviceWork):
         return 0
 
 
-@pytest.fixture(scope="module")
-def twins(tmp_path_factory):
-    out = tmp_path_factory.mktemp("twins") / "kernels.so"
-    flags = ["-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
-    flags += [f"-I{cuda.source_folder()}", f"-DPLACES={PLACES}"]
-    subprocess.run(["cc", *flags, ROOT / "tests/tkv1/kernels.c", "-lm", "-o", out], check=True)
-    return ctypes.CDLL(out)
-
-
 def stand_in(monkeypatch, twins):
     """Sends arrays on the host through the GPU's encoder."""
 
@@ -58,7 +48,9 @@ def stand_in(monkeypatch, twins):
             getattr(twins, name)(*(ctypes.c_void_p(each.ctypes.data) for each in arguments))
             return
         packed, pieces = (int(parameters[0][field][0]) for field in ("packed", "pieces"))
-        for piece, following in pairwise((ctypes.c_uint64 * 2 * (grid.blocks + 1)).from_address(pieces)):
+        for piece, following in pairwise(
+            (ctypes.c_uint64 * 2 * (grid.blocks + 1)).from_address(pieces)
+        ):
             if (size := following[0] - piece[0]) > lib.TKV1_SHORT_PIECE_BYTES:
                 piece[1] = container.checksum(ctypes.string_at(packed + piece[0], size))
 
@@ -146,14 +138,18 @@ def test_every_type(dtype, check):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 2), (3, 17, 7), (2, 3, 129, 24), (1, 1025, 16), (1, 4500, 4), (5, 9, 256)], ids=str
+    "shape",
+    [(1, 1, 2), (3, 17, 7), (2, 3, 129, 24), (1, 1025, 16), (1, 4500, 4), (5, 9, 256)],
+    ids=str,
 )
 def test_ragged_shapes(shape, check):
     check(KVCache([real(*shape).bfloat16()], [real(*shape, skip=50).bfloat16()]))
 
 
 @pytest.mark.parametrize(
-    "rope", [Rope(1e4, interleaved=True), Rope(1e4, dim=16), Rope(5e5)], ids=["pairs", "part", "all"]
+    "rope",
+    [Rope(1e4, interleaved=True), Rope(1e4, dim=16), Rope(5e5)],
+    ids=["pairs", "part", "all"],
 )
 @pytest.mark.parametrize("start", [2, 2**31 + 5])
 def test_rope_is_undone_alike(rope, start, check):
@@ -180,6 +176,13 @@ def test_every_class_and_residuals_of_every_size(lane_ch, check):
     x = real(2, 150, 128) * 2 ** (torch.arange(128) % 64 / 4 - 6)
     x[:, 5::17] *= 2 ** torch.arange(9.0)[:, None]
     check(KVCache([x]), max_error=0.5, lane_ch=lane_ch)
+
+
+def test_the_costliest_values(check):
+    x = torch.zeros(6, 2000, 32)  # Its classes stay low, so each value below is a surprise.
+    x[:, 40:120] = 2 ** torch.arange(6.0)[:, None, None] // 2
+    x[:, 20:128:9, ::7] = torch.randint(-40, 41, (6, 12, 5)).float()
+    check(KVCache([x]), max_error=0.5)
 
 
 def test_a_far_value_and_constant_arrays(check):

@@ -17,7 +17,7 @@ each_layout = pytest.mark.parametrize("gpu", [False, True])
 
 @each_stream
 @pytest.mark.parametrize("threads", [1, 3])
-def test_matches_the_crate_both_ways(case, threads):
+def test_matches_the_crate_both_ways(case, threads, path):
     stream = vector(case["stream"])
     assert tkv1.encode(vector(case["input"]), threads=threads, **case["settings"]) == stream
     decoded = tkv1.decode(stream, threads=threads)
@@ -173,8 +173,8 @@ def test_every_truncation_and_any_extension_is_refused(name):
             tkv1.decode(damaged)
 
 
-@pytest.mark.parametrize("name", ["cpu_v.tkv", "gpu_k.tkv"])
-def test_flipped_bits_in_substreams_are_noticed(name):
+@pytest.mark.parametrize("name", ["cpu_v.tkv", "gpu_k.tkv", "gpu_k_lane16.tkv"])
+def test_flipped_bits_in_substreams_are_noticed(name, path):
     stream, rng = vector(name), random.Random(0)
     for _ in range(200):
         damaged = bytearray(stream)
