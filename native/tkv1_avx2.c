@@ -8,6 +8,7 @@
 
 BEGIN_TARGET("avx2,fma,f16c")
 #define PATH tkv1_avx2
+#define MIN_LANES 9
 #define WIDTH 8
 
 typedef uint32_t Uints __attribute__((vector_size(4 * WIDTH)));

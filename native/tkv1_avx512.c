@@ -8,6 +8,7 @@
 
 BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512cd,fma,f16c")
 #define PATH tkv1_avx512
+#define MIN_LANES 5
 #define WIDTH 16
 
 typedef uint32_t Uints __attribute__((vector_size(4 * WIDTH)));

@@ -104,7 +104,7 @@ int tkv1_decode_lanes(int path, const Tkv1Tables* tables, int64_t first, int64_t
   while (first < end) {
     const uint32_t count =
         vectors ? bundle_size(tables->lanes + first, MIN(end - first, TKV1_BUNDLE_LANES)) : 0;
-    if (count < MIN_BUNDLE_LANES) {
+    if (!vectors || count < vectors->min_lanes) {
       decode_alone(&run, first++);
     } else {
       decode_together(&run, vectors, workspace, first, count);

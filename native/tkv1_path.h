@@ -9,7 +9,6 @@
 #include "tkv1/lane_output.h"
 
 #define MAX_BUNDLE_BYTES (1 << 30)  // in a substream, so that positions in it fit 32 bits
-#define MIN_BUNDLE_LANES 4          // Fewer are faster one after another.
 
 // One lane of a bundle. Its first `sinks` tokens have the scale 1, and the others `sink_div`.
 typedef struct {
@@ -35,6 +34,7 @@ typedef void StoreToken(void* destination, uint32_t member, uint32_t t, const ui
 typedef struct Workspace Workspace;
 
 typedef struct {
+  uint32_t min_lanes;  // Fewer are faster one after another.
   Workspace* (*open)(const uint32_t* prior, uint32_t max_width);
   void (*close)(Workspace* workspace);
   // Gives DONE or DAMAGED. The substreams have at least 4 bytes, which are not trusted.
@@ -59,7 +59,8 @@ static inline const Tkv1Path* vector_path(int path) {
 
 // Gives null also for lanes that are too wide or too few to make a bundle.
 static inline const Tkv1Path* bundle_path(int path, int64_t width, int64_t lanes) {
-  return width <= TKV1_MAX_WIDTH && lanes >= MIN_BUNDLE_LANES ? vector_path(path) : 0;
+  const Tkv1Path* vectors = vector_path(path);
+  return vectors && width <= TKV1_MAX_WIDTH && lanes >= vectors->min_lanes ? vectors : 0;
 }
 
 // An array of vectors stays in registers only if every loop over it is unrolled.

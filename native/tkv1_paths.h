@@ -1,4 +1,5 @@
-// Defines the Tkv1Path named PATH, from the vector layer that the includer has defined.
+// Defines the Tkv1Path named PATH, with MIN_LANES, from the vector layer that the includer has
+// defined.
 #include "tkv1_bundle_decoder.h"
 #include "tkv1_rows.h"
 #include "tkv1_sums.h"
@@ -8,5 +9,5 @@
 #include "tkv1_bundle_encoder.h"
 #endif
 
-const Tkv1Path PATH = {open_workspace,   close_workspace, decode_bundle,
-                       store_to_outputs, encode_bundle,   sum_head};
+const Tkv1Path PATH = {MIN_LANES,        open_workspace, close_workspace, decode_bundle,
+                       store_to_outputs, encode_bundle,  sum_head};

@@ -90,7 +90,7 @@ INLINE void store_if(uint32_t flag, uint32_t* at, uint32_t word) { *at = choose(
 INLINE uint32_t swap_bytes(uint32_t word) { return __builtin_bswap32(word); }
 
 INLINE uint32_t funnel_left(uint32_t high, uint32_t low, uint32_t bits) {
-  return ((uint64_t)high << 32 | low) << bits >> 32;
+  return ((uint64_t)high << 32 | low) << bits % 32 >> 32;
 }
 
 INLINE uint32_t leading_zeros(uint32_t word) { return __builtin_clz(word); }

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from kvcodec.bench.timing import Call, Result, gpu_memory, gpu_time, wall_time
 from kvcodec.bench.kernel_time import kernel_time
+from kvcodec.bench.timing import Call, Result, gpu_memory, gpu_time, wall_time
 from kvcodec.bench.workload import require, require_sound, stacked
 from kvcodec.cache import KVCache
 from kvcodec.codec import compress, compress_into, decompress, decompress_into, plan

@@ -29,7 +29,8 @@ def decode(
         ) from None
     if t0 == t1:
         return out
-    given = (chosen_path(), s.for_c(header.channels), *map(pointer, (data, offsets, lengths)))
+    substreams = (pointer(data), pointer(offsets), pointer(lengths))
+    given = (chosen_path(), s.for_c(header.channels), *substreams)
 
     def run(job: tuple[int, int]) -> None:
         if checked(lib.tkv1_decode(*given, *job, header.tokens, t0, t1, pointer(out))):

@@ -69,7 +69,7 @@ class Settings:
             raise KVCodecError(f"step {self.step:g} is too large: step / sink_div must fit f32")
 
     def with_step(self, step: float, sink_div: int) -> "Settings":
-        """Works like `replace` for two values that are known to be valid, but many times as fast."""
+        """Works like `replace` for two values that are known to be valid, in far less time."""
         changed = object.__new__(Settings)
         vars(changed).update(vars(self), step=step, sink_div=sink_div)
         return changed

@@ -29,13 +29,13 @@ def case(decoder, x, flags, dtype=0, out_dtype=0, table_words=0):
 
 def seeds():
     """Yields valid inputs. `number & 25` varies the flags ROTATED, DECODE_ONLY and PAGED."""
-    shapes = [(1, 9, 4), (3, 12, 48), (1, 260, 8), (2, 6, 64)]
+    shapes = [(1, 9, 4), (3, 12, 48), (1, 260, 8), (3, 6, 64)]
     for number, shape in enumerate(shapes * 5):
         x = real(*shape) * 4 ** (torch.arange(shape[2]) % (1 + number % 7))
         x[:, 5] *= 50
         x[-1, 2] *= number % 3 / 100  # zero rows, and small ones
         for decoder, gpu in [(0, False), (0, True), (1, True)]:
-            groups = 1 + gpu * (number // 4 % 2)
+            groups = min(4, shape[2] // 2) if gpu and number // 4 % 2 else 1
             stream = tkv1.encode(x, kind="v", step=0.5, gpu=gpu, lane_ch=shape[2] // groups)
             channels_at = 28 + (shape[1] > 127) + (groups > 1)  # the size of the settings
             flags = 4 | 2 * gpu | number & 25

@@ -69,3 +69,13 @@ void tkv1_small_rows(const Grid* grid, const Tkv1SmallRowsLaunch* launch, const 
       read_small_row(small, places + place, launch->slots, launch->multiples, thread, 32);
   }
 }
+
+// Applies moves to a range encoder, and gives the length of the substream that it writes to `out`.
+uint32_t encode_moves(const Move* moves, uint32_t count, uint8_t* out) {
+  uint32_t words[64];
+  RangeEncoder encoder = open_encoder(words, 64);
+  for (uint32_t i = 0; i < count; i++) apply_move(&encoder, moves[i]);
+  const uint32_t length = close_encoder(&encoder);
+  for (uint32_t i = 0; i < length; i++) out[i] = coded_byte(words, i);
+  return length;
+}

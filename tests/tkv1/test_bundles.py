@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support.caches import real, same_bits
+from support.caches import INDEX, real, same_bits, vector
 
 import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope, tkv1
@@ -44,11 +44,31 @@ def surprising(heads, tokens):
     )
 
 
+def substreams(stream):
+    _, data, _, offsets, lengths = parse(stream)
+    return [data[at:][:length].tobytes() for at, length in zip(offsets, lengths, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in INDEX["streams"] if c["settings"].get("gpu")], ids=lambda c: c["stream"]
+)
+def test_the_crates_streams_with_enough_heads_to_fill_a_bundle(case, device):
+    expected, copies = vector(case["stream"]), (33, 1, 1)
+    x = np.tile(vector(case["input"]), copies)
+    stream, own = tkv1.encode(x, **case["settings"]), substreams(expected)
+    in_block = parse(expected).header.settings.substreams_per_block
+    blocks = [own[first : first + in_block] for first in range(0, len(own), in_block)]
+    assert substreams(stream) == [each for block in blocks for each in block * copies[0]]
+    values = np.tile(plainly(tkv1.decode, expected), copies)
+    assert np.array_equal(tkv1.decode(stream), values)
+    assert np.array_equal(through_a_batch(stream, x.shape, device), values)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_streams_of_any_shape_and_setting(seed, path):
     rng = random.Random(seed)
     hd, lane_ch = rng.choice([(2, 2), (12, 6), (48, 24), (64, 16), (80, 80), (128, 128), (256, 32)])
-    x = real(rng.randint(1, 9), rng.randint(1, 300), hd, skip=seed).numpy()
+    x = real(rng.randint(1, 12), rng.randint(1, 300), hd, skip=seed).numpy()
     x *= np.float32(2) ** np.random.default_rng(seed).integers(0, rng.choice([1, 12]), hd)
     x = x.astype(np.float32)
     settings = Settings(
@@ -75,6 +95,13 @@ def test_streams_of_any_shape_and_setting(seed, path):
     assert np.array_equal(tkv1.decode(stream, t0, t1), plainly(tkv1.decode, stream)[:, t0:t1])
 
 
+@pytest.mark.parametrize("sink_div", [2, 98])
+def test_ties_round_as_in_a_division(sink_div, path):
+    x = 49 * torch.randint(-20, 21, (11, 60, 8))  # 49 times its rounded reciprocal is not 1.
+    x, options = torch.cat([x, -x], 1), {"kind": "v", "gpu": True, "step": 98, "sink_div": sink_div}
+    assert tkv1.encode(x, **options) == plainly(tkv1.encode, x, **options)
+
+
 def test_the_costliest_values(device):
     x, options = surprising(12, 200), {"step": 1, "sink_div": 1, "prefill": 8, "block": 200}
     stream = plainly(tkv1.encode, x, kind="v", gpu=True, **options)
@@ -85,7 +112,7 @@ def test_the_costliest_values(device):
 
 @pytest.mark.parametrize("far", [2**24 - 1, 1 - 2**24, 2**24, -(2**24), 2**32, 1e30])
 def test_the_limit_of_the_integers(far, device):
-    x = np.zeros((5, 9, 4), np.float32)
+    x = np.zeros((11, 9, 4), np.float32)
     x[3, 6, 1] = far
     options = {"kind": "v", "gpu": True, "step": 1, "sink_div": 1, "prefill": 4}
     if abs(far) < 2**24:
@@ -97,7 +124,7 @@ def test_the_limit_of_the_integers(far, device):
 
 @pytest.mark.parametrize("residual", [2**10, 2**18], ids=["beyond 24 bits", "wraps 32 bits"])
 def test_an_integer_that_is_too_far_is_damage(residual, device):
-    x = np.zeros((5, 9, 4), np.float32)
+    x = np.zeros((11, 9, 4), np.float32)
     x[3, 6, 1] = residual
     stream = tkv1.encode(x, kind="v", gpu=True, step=1, sink_div=1, prefill=4, ar=False)
     at = 24  # of `sink_div`, which becomes 2^14
@@ -110,7 +137,7 @@ def test_an_integer_that_is_too_far_is_damage(residual, device):
 
 @pytest.mark.parametrize("change", [-1, 1])
 def test_a_substream_of_another_length_is_damage(change, device):
-    x = real(6, 5, 8)
+    x = real(11, 5, 8)
     stream = tkv1.encode(x, kind="v", gpu=True, step=0.3)
     for at, length in zip(parse(stream).offsets, parse(stream).lengths, strict=True):
         own = (stream[at : at + length] + b"\0")[: length + change]

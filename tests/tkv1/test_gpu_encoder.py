@@ -94,7 +94,9 @@ def on_gpu(request):
 
 
 @pytest.fixture
-def check(on_gpu):
+def check(on_gpu, monkeypatch):
+    monkeypatch.setenv("KVCODEC_CPU", "portable")  # The plain encoder is the reference.
+
     def same_bytes(cache, **options):
         assert on_gpu(cache, **options) == kvcodec.compress(cache, codec="tkv1", **options)
 
@@ -183,6 +185,27 @@ def test_the_costliest_values(check):
     x[:, 40:120] = 2 ** torch.arange(6.0)[:, None, None] // 2
     x[:, 20:128:9, ::7] = torch.randint(-40, 41, (6, 12, 5)).float()
     check(KVCache([x]), max_error=0.5)
+
+
+def test_long_substreams(check):
+    check(KVCache([real(2, 130, 128)]), error=1e-3, lane_ch=128)
+
+
+@pytest.mark.parametrize("sink_div", [2, 98])
+def test_ties_round_as_in_a_division(sink_div, check, monkeypatch):
+    monkeypatch.setattr(steps, "_step", lambda *_: (98.0, sink_div))
+    x = 49 * torch.randint(-20, 21, (2, 60, 32))  # 49 times its rounded reciprocal is not 1.
+    check(KVCache([torch.cat([x, -x], 1).half()]))
+
+
+@pytest.mark.parametrize("ones", range(14))
+def test_a_carry_runs_through_any_number_of_words(ones, twins):
+    moves, number = [(0x7FFFFFFF, 8), *[(0xFF, 8)] * ones, (0x100, 16), (5, 24), (7, 16)], 0
+    for addend, bits in moves:
+        number = number + addend << bits
+    table, out = np.array(moves, np.uint32), ctypes.create_string_buffer(256)
+    length = twins.encode_moves(ctypes.c_void_p(table.ctypes.data), len(moves), out)
+    assert out[:length] == number.to_bytes(4 + sum(bits for _, bits in moves) // 8, "big")
 
 
 def test_a_far_value_and_constant_arrays(check):
