@@ -1,8 +1,8 @@
 // Small operations on words that TKV1's coders need as single instructions, in C and in CUDA.
 //
 // A flag is 0 or 1. The functions that end in `_if` change nothing unless theirs is 1, though in C
-// they touch their memory either way. They must not
-// branch, since coded bits are unpredictable, but compilers would: hence the masks, and the PTX.
+// they touch their memory either way. They must not branch, since coded bits are unpredictable, but
+// compilers would: hence the masks, and the PTX.
 #pragma once
 #include "common/portable.h"
 
@@ -40,7 +40,7 @@ INLINE void store_if(uint32_t flag, uint32_t* at, uint32_t word) {
   if (flag) *at = word;
 }
 
-// Gives `sum + ((~word & MASK) >> BITS)`. The compiler would shift first, which takes one more.
+// Adds `(~word & MASK) >> BITS` in two instructions, where the compiler would take three.
 #define ADD_COMPLEMENT(sum, word, MASK, BITS)                                            \
   asm("{.reg .b32 t; lop3.b32 t, %1, %2, 0, 0x0c; shr.u32 t, t, %3; add.u32 %0, %0, t;}" \
       : "+r"(sum)                                                                        \

@@ -20,12 +20,13 @@ INLINE uint32_t magnitude_of(int32_t number) { return number < 0 ? -(uint32_t)nu
 INLINE void narrow_small(uint32_t* range, uint32_t magnitude, uint32_t negative, uint32_t* context,
                          Move moves[SMALL_MOVES]) {
   const uint32_t zeros = leading_zeros(magnitude | 1), level = 31 - zeros;
-  const uint32_t below = magnitude
-                         << zeros;  // the bits under the leading one follow it, at the top
+  // The leading one is at the top of this, and the bits under it follow.
+  const uint32_t below = magnitude << zeros;
   *moves++ = narrow_by(range, context, !magnitude, 1);
   *moves++ = narrow_evenly(range, negative, magnitude != 0);
-  UNROLL for (int i = 0; i < TKV1_EAGER_LEVELS; i++)* moves++ =
-      narrow_by(range, hot_unary(context, i), magnitude >= 2u << i, magnitude >= 1u << i);
+  UNROLL for (int i = 0; i < TKV1_EAGER_LEVELS; i++) {
+    *moves++ = narrow_by(range, hot_unary(context, i), magnitude >= 2u << i, magnitude >= 1u << i);
+  }
   uint32_t* mant = hot_mant(context, MIN(level, TKV1_EAGER_LEVELS - 1));
   UNROLL for (int i = 0; i < TKV1_EAGER_LEVELS - 1; i++) {
     const uint32_t active = (magnitude >= 2u << i) & (level < TKV1_EAGER_LEVELS);
@@ -41,18 +42,21 @@ INLINE void encode_large(RangeEncoder* encoder, uint32_t magnitude, uint32_t fir
   uint32_t* range = &encoder->range;
   const uint32_t level = 31 - leading_zeros(magnitude);
   const uint32_t mant_bit = 2 * magnitude >> level & 1;
-  NO_UNROLL for (uint32_t i = first; i <= level && i < depth; i++)
-      apply_move(encoder, narrow_by(range, hot_unary(context, i), i < level, 1));
+  NO_UNROLL for (uint32_t i = first; i <= level && i < depth; i++) {
+    apply_move(encoder, narrow_by(range, hot_unary(context, i), i < level, 1));
+  }
   if (UNLIKELY(level >= depth)) {
     uint32_t* models = cold_context(cold, c, activity);
-    NO_UNROLL for (uint32_t i = depth; i <= level; i++)
-        apply_move(encoder, narrow_by(range, models + 1 + i, i < level, 1));
+    NO_UNROLL for (uint32_t i = depth; i <= level; i++) {
+      apply_move(encoder, narrow_by(range, models + 1 + i, i < level, 1));
+    }
     apply_move(encoder, narrow_by(range, models + 1 + TKV1_LEVELS + level, mant_bit, 1));
   } else if (level) {
     apply_move(encoder, narrow_by(range, hot_mant(context, level), mant_bit, 1));
   }
-  NO_UNROLL for (uint32_t i = 2; i <= level; i++)
-      apply_move(encoder, narrow_evenly(range, magnitude >> (level - i) & 1, 1));
+  NO_UNROLL for (uint32_t i = 2; i <= level; i++) {
+    apply_move(encoder, narrow_evenly(range, magnitude >> (level - i) & 1, 1));
+  }
 }
 
 // Encodes one token's residuals, whose words are as in LaneChannels. `eager` is a constant.

@@ -1,5 +1,6 @@
-// Rounds a value to an integer of TKV1's GPU layout, without the two f64 divisions of the format
-// but with their results. The reference is `quantise_integers` in native/tkv1_encode.c.
+// Rounds a value to an integer of TKV1's GPU layout, mostly without the two f64 divisions of the
+// format but with their results, and checks integers against their limit. The reference is
+// `quantise_integers` in native/tkv1_encode.c.
 #pragma once
 #include "tkv1/tables.h"
 

@@ -17,7 +17,8 @@ enum {
   TKV1_CLASS_WORDS = 147,
   TKV1_CLASSES = 48,     // a class is how wide a channel's residuals are, in quarters of an octave
   TKV1_MAX_WIDTH = 128,  // the channels in a lane of a batch
-  // A lane's coders take residuals of these first levels without a branch (tkv1/lane.h).
+  // A lane's coders take residuals of these first levels without a branch (tkv1/lane.h). Their
+  // bursts are laid out for this number.
   TKV1_EAGER_LEVELS = 4,
   // Beside its hot models, a lane keeps so many words for each channel.
   TKV1_DECODER_STATE_WORDS = 1,

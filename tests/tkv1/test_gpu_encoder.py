@@ -270,6 +270,14 @@ def test_pieces_of_every_length_and_alignment_get_their_checksums():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("pages", "slot"), [(2, 32), (2, -1), (2, 2**40), (0, 0)])
+def test_a_slot_that_does_not_exist_is_refused(pages, slot):
+    pool, slots = real(2, 3, 16, 32)[:pages].cuda(), torch.tensor([0, slot, 1], device="cuda")
+    with pytest.raises(KVCodecError, match="slot does not exist"):
+        kvcodec.compress(KVCache([pool]), codec="tkv1", slots=slots)
+
+
+@pytest.mark.gpu
 def test_a_cache_on_two_devices_and_every_kind_of_output(small):
     expected = kvcodec.compress(small, codec="tkv1")
     keys = [small.keys[0], *(x.cuda() for x in small.keys[1:])]
