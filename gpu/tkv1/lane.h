@@ -65,8 +65,7 @@ INLINE uint32_t decode_large(RangeDecoder* decoder, uint32_t level, uint32_t* co
   } else if (level) {
     magnitude = 2 + decode_bit_alone(decoder, hot_mant(context, level));
   }
-  NO_UNROLL for (; level > 1; level--) magnitude = 2 * magnitude + decode_bypass_alone(decoder);
-  return magnitude;
+  return append_bypass_bits(decoder, magnitude, MAX(level, 1) - 1);
 }
 
 // Decodes one token, and gives the faults. A channel's `state` is its last integer << 2 | activity.

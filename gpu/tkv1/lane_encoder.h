@@ -54,9 +54,7 @@ INLINE void encode_large(RangeEncoder* encoder, uint32_t magnitude, uint32_t fir
   } else if (level) {
     apply_move(encoder, narrow_by(range, hot_mant(context, level), mant_bit, 1));
   }
-  NO_UNROLL for (uint32_t i = 2; i <= level; i++) {
-    apply_move(encoder, narrow_evenly(range, magnitude >> (level - i) & 1, 1));
-  }
+  encode_bypass_bits(encoder, magnitude, MAX(level, 1) - 1);
 }
 
 // Encodes one token's residuals, whose words are as in LaneChannels. `eager` is a constant.

@@ -34,5 +34,6 @@ INLINE uint32_t renormalising_shift(uint32_t range) { return leading_zeros(range
 INLINE uint32_t bypass_shift(uint32_t range) { return choose(range < RANGE_MIN, 8, 0); }
 
 // An adaptive bit narrows the range by a factor of under 2^10.8, and a bypass bit by about 2. So a
-// "burst" of up to two of each kind shifts it by at most this many bits.
+// "burst" of up to two of each kind, or of a residual's 22 bypass bits, shifts it by at most this
+// many bits.
 #define BURST_BITS 24

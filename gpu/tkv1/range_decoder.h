@@ -108,8 +108,7 @@ INLINE uint32_t decode_bit(RangeDecoder* decoder, uint32_t* model, uint32_t acti
   return bit;
 }
 
-// These two decode a bit as a burst of its own.
-
+// Decodes a bit as a burst of its own.
 INLINE uint32_t decode_bit_alone(RangeDecoder* decoder, uint32_t* model) {
   take_word(decoder);
   start_bursts(decoder);
@@ -118,10 +117,11 @@ INLINE uint32_t decode_bit_alone(RangeDecoder* decoder, uint32_t* model) {
   return bit;
 }
 
-INLINE uint32_t decode_bypass_alone(RangeDecoder* decoder) {
+// Appends `count` bypass bits to a number, as one burst.
+INLINE uint32_t append_bypass_bits(RangeDecoder* decoder, uint32_t number, uint32_t count) {
   take_word(decoder);
   start_bursts(decoder);
-  const uint32_t bit = decode_bypass(decoder, 1);
+  NO_UNROLL for (; count; count--) number = 2 * number + decode_bypass(decoder, 1);
   end_burst(decoder);
-  return bit;
+  return number;
 }

@@ -50,14 +50,9 @@ INLINE RangeEncoder open_encoder(uint32_t* words, uint32_t room) {
   return encoder;
 }
 
-// Applies moves that shift by at most BURST_BITS together, and puts a word out if one is finished.
-INLINE void apply_moves(RangeEncoder* encoder, const Move* moves, int count) {
-  uint64_t low = encoder->low;
-  uint32_t bits = 0;
-  UNROLL for (int i = 0; i < count; i++) {
-    low = (low + moves[i].addend) << moves[i].bits;
-    bits += moves[i].bits;
-  }
+// Takes the encoder's `low` after moves that shifted it by at most BURST_BITS together, and puts a
+// word out if one is finished.
+INLINE void finish_moves(RangeEncoder* encoder, uint64_t low, uint32_t bits) {
   const uint64_t high = ((uint64_t)encoder->high << bits) + (low >> 32);
   const uint32_t is_full = encoder->pending + bits >= 32, pending = (encoder->pending + bits) % 32;
   const uint64_t finished = high >> pending;  // if it is full, a word and its carry
@@ -75,7 +70,29 @@ INLINE void apply_moves(RangeEncoder* encoder, const Move* moves, int count) {
   encoder->low = low, encoder->pending = pending;
 }
 
+INLINE void apply_moves(RangeEncoder* encoder, const Move* moves, int count) {
+  uint64_t low = encoder->low;
+  uint32_t bits = 0;
+  UNROLL for (int i = 0; i < count; i++) {
+    low = (low + moves[i].addend) << moves[i].bits;
+    bits += moves[i].bits;
+  }
+  finish_moves(encoder, low, bits);
+}
+
 INLINE void apply_move(RangeEncoder* encoder, Move move) { apply_moves(encoder, &move, 1); }
+
+// Encodes the lowest `count` bits of a number as bypass bits, highest first, in one burst.
+INLINE void encode_bypass_bits(RangeEncoder* encoder, uint32_t number, uint32_t count) {
+  uint64_t low = encoder->low;
+  uint32_t bits = 0;
+  NO_UNROLL while (count--) {
+    const Move move = narrow_evenly(&encoder->range, number >> count & 1, 1);
+    low = (low + move.addend) << move.bits;
+    bits += move.bits;
+  }
+  finish_moves(encoder, low, bits);
+}
 
 // Writes the rest, and gives the substream's length in bytes.
 INLINE uint32_t close_encoder(RangeEncoder* encoder) {

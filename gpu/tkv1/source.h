@@ -1,7 +1,7 @@
 // Reads a head of a cache as TKV1 codes it: pair by pair, in f32, with RoPE undone.
 //
 // The values must have the same bits as those of native/gather.c. The survey of the cache refuses
-// bad slots. Here they read as slot 0, which must exist.
+// bad slots. Here they read as slot 0, which every pool has.
 #pragma once
 #include "common/rope.h"
 #include "common/rows.h"

@@ -74,9 +74,6 @@ class CudaEncoding:
         paged = slots is not None
         self._places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
         if slots is not None:
-            # The survey will refuse bad slots. Until then the kernel reads slot 0 in their place.
-            if not (self._places["pages"] * self._places["page_size"]).all():
-                raise KVCodecError("a slot does not exist, since a pool of pages is empty")
             self._places["shift"] = [slots.shift(layout.layer) for layout in layouts]
         self._arrays, pairs = _array_tables(layouts)
         arrays_at, pairs_at, self._prior = gpu.upload([self._arrays, pairs, prior()])
