@@ -103,7 +103,7 @@ static uint64_t checksum_of(const uint8_t* piece, uint64_t words) {
   accumulate((const Words*)piece, (words - 1) / 8, accumulators);
   memcpy(aligned, piece + 8 * (words - 8), 64);
   for (int i = 0; i < 8; i++) accumulators[i] += last_stripe_term(aligned, i);
-  return merge_accumulators(accumulators, words);
+  return merge_accumulators(accumulators, 8 * words);
 }
 
 typedef struct {

@@ -1,5 +1,6 @@
 // The rest of the CPU's vector layer, on top of an instruction set's operations (vectors.h). Above
-// all, it reads and writes the 16-bit words of interleaved rANS (gpu/common/rans.h).
+// all, it takes the steps of interleaved rANS (gpu/common/rans.h), and reads and writes their
+// words.
 //
 // A reader never touches memory outside its tile, however damaged the words are, and a writer never
 // leaves its room. Both check only in `ensure_words` and `ensure_room`, which must be called before

@@ -9,9 +9,7 @@ __constant__ uint32_t UP_TO_CUMULATIVE = 1 << 11;
 // The frequency tables, by their address in shared memory.
 typedef uint32_t Family;
 
-INLINE Family family_at(const void* tables) {
-  return same_in_all_lanes(shared_address(tables));
-}
+INLINE Family family_at(const void* tables) { return same_in_all_lanes(shared_address(tables)); }
 
 // A table is given by its offset in bytes, which saves an instruction for each symbol.
 #define OFFSETS_PER_CELL 4

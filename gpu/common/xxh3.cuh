@@ -1,6 +1,6 @@
 // XXH3 (64 bits, seed 0), computed by one thread block of XXH3_THREADS threads.
 //
-// The input is aligned to 8 bytes, and is as common/xxh3.h describes.
+// The input is two or more whole, aligned 8-byte words. common/xxh3.h explains the terms.
 //
 // What a block adds to the eight accumulators does not depend on their state, so the warps take
 // blocks side by side. Only the scrambling between blocks is serial. The first warp does that for
@@ -61,7 +61,7 @@ INLINE uint64_t xxh3(const uint64_t* data, uint64_t words) {
   }
   if (threadIdx.x < 8) sums[turn][i] = accumulator + last_stripe_term(data + words - 8, i);
   __syncthreads();
-  const uint64_t hash = threadIdx.x == 0 ? merge_accumulators(sums[turn], words) : 0;
+  const uint64_t hash = threadIdx.x == 0 ? merge_accumulators(sums[turn], 8 * words) : 0;
   __syncthreads();
   return hash;
 }

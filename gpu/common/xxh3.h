@@ -1,9 +1,10 @@
 // The parts of XXH3 (64 bits, seed 0) that the GPU (common/xxh3.cuh) and the CPU share.
 //
-// The input is two or more whole 8-byte words. The reference is the xxhash package. All constants,
-// offsets into the secret and length limits are those of the XXH3 specification, and so are the
-// words "stripe" (64 bytes) and "block". A long input's stripes are added to eight accumulators,
-// which are scrambled after each block. Its last 64 bytes come at the end, with keys of their own.
+// A short input is two or more whole 8-byte words. The reference is the xxhash package. All
+// constants, offsets into the secret and length limits are those of the XXH3 specification, and so
+// are the words "stripe" (64 bytes) and "block". A long input's stripes are added to eight
+// accumulators, which are scrambled after each block. Its last 64 bytes come at the end, with keys
+// of their own.
 #pragma once
 #include "common/portable.h"
 
@@ -85,8 +86,8 @@ INLINE uint64_t last_stripe_term(const uint64_t* stripe, uint32_t i) {
   return stripe[i ^ 1] + keyed_product(stripe[i], secret_at(121 + 8 * i));
 }
 
-INLINE uint64_t merge_accumulators(const uint64_t* accumulators, uint64_t words) {
-  uint64_t hash = 8 * words * PRIME64_1;
+INLINE uint64_t merge_accumulators(const uint64_t* accumulators, uint64_t bytes) {
+  uint64_t hash = bytes * PRIME64_1;
   for (uint32_t pair = 0; pair < 4; pair++) hash += mix16(accumulators + 2 * pair, 11 + 16 * pair);
   return avalanche(hash);
 }

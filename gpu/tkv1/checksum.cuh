@@ -17,7 +17,6 @@ INLINE uint64_t xxh3_of_bytes(const uint8_t* data, uint64_t size) {
   __shared__ uint64_t sums[XXH3_THREADS];
   const uint32_t i = threadIdx.x % 8;  // the thread's accumulator
   const uint64_t stripes = (size - 1) / 64, whole_blocks = stripes / 16;
-  const uint64_t scramble_key = XXH3_SECRET[16 + i];
   uint64_t accumulator = XXH3_STARTS[i];
   for (uint64_t first = 0; first <= whole_blocks; first += BLOCKS) {
     const uint64_t stripe = 16 * (first + threadIdx.x / 8);
@@ -30,17 +29,14 @@ INLINE uint64_t xxh3_of_bytes(const uint8_t* data, uint64_t size) {
     __syncthreads();
     for (uint32_t b = 0; threadIdx.x < 8 && b < BLOCKS && first + b <= whole_blocks; b++) {
       accumulator += sums[8 * b + i];
-      if (first + b < whole_blocks)
-        accumulator = (accumulator ^ accumulator >> 47 ^ scramble_key) * PRIME32_1;
+      if (first + b < whole_blocks) accumulator = scrambled(accumulator, i);
     }
     __syncthreads();
   }
-  const uint8_t* last = data + size - 64;  // The last stripe may overlap the one before.
-  if (threadIdx.x < 8)
-    sums[i] = accumulator + unaligned_word(last + 8 * (i ^ 1)) +
-              keyed_product(unaligned_word(last + 8 * i), secret_at(121 + 8 * i));
+  __shared__ uint64_t last_stripe[8];  // It may overlap the one before.
+  if (threadIdx.x < 8) last_stripe[i] = unaligned_word(data + size - 64 + 8 * i);
   __syncthreads();
-  uint64_t hash = size * PRIME64_1;
-  for (uint32_t pair = 0; pair < 4; pair++) hash += mix16(sums + 2 * pair, 11 + 16 * pair);
-  return avalanche(hash);
+  if (threadIdx.x < 8) sums[i] = accumulator + last_stripe_term(last_stripe, i);
+  __syncthreads();
+  return merge_accumulators(sums, size);
 }

@@ -19,7 +19,7 @@ from kvcodec.tkv1.settings import Settings
 BLOCK: int = lib.TKV1_BLOCK
 PIECE_BLOCKS: int = lib.TKV1_PIECE_BLOCKS
 LANE_CH = 32  # a trade of decoding speed against size (docs/benchmarks.md)
-_ALLOWED_EXCESS = 1.015  # of the RMS error over `error`, as in gpu/tkv2/encode.h
+_ALLOWED_EXCESS = 1.015  # of the RMS error over `error`, as in gpu/tkv2/encode_tile.h
 _F32_ROUNDING = 0.7 * 2**-23  # bounds the RMS error of decoding and RoPE, as a share of the values
 _STEP_MARGIN = 0.98  # a retry aims a little under the allowed error, so that one mostly suffices
 _PEAK_MARGIN = 1.001  # rounding may carry a value this far past the peak

@@ -1,6 +1,7 @@
 """The GPU's encoder must write the CPU's bytes. Without a GPU, its kernels' C twins stand in."""
 
 import ctypes
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
@@ -68,6 +69,8 @@ def stand_in(monkeypatch, twins):
     monkeypatch.setattr(coder, "_encoding", encoding)
     monkeypatch.setattr(cuda, "kernel", kernel)
     monkeypatch.setattr(cuda, "copy", copy)
+    monkeypatch.setattr(cuda, "Current", nullcontext)
+    monkeypatch.setattr(cuda, "is_pageable", lambda *_: False)
     monkeypatch.setattr(cuda, "gpu", lambda _: cuda.Gpu(None, 86, 3, 100 << 10, 99 << 10))
     for module in (device, outputs):
         monkeypatch.setattr(module, "pinned", lambda count, dtype: torch.empty(count, dtype=dtype))
