@@ -29,6 +29,11 @@ def case(decoder, x, flags, dtype=0, out_dtype=0, table_words=0):
 
 def seeds():
     """Yields valid inputs. `number & 25` varies the flags ROTATED, DECODE_ONLY and PAGED."""
+    for flags in (0, 1, 8, 17):  # a full tile of bf16, which has loops of its own
+        x, bf16 = real(2, 64, 64), DTYPE_CODES["bfloat16"]
+        x[:, 40, ::9] *= 40
+        table, piece = pieces_of(compress(KVCache([x.bfloat16()], rope=Rope(1e4))))[1]
+        yield case(2, x, flags, bf16, bf16, len(table) // 8) + table + piece
     shapes = [(1, 9, 4), (3, 12, 48), (1, 260, 8), (3, 6, 64)]
     for number, shape in enumerate(shapes * 5):
         x = real(*shape) * 4 ** (torch.arange(shape[2]) % (1 + number % 7))

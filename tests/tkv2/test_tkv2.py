@@ -45,6 +45,12 @@ def cases():
         KVCache([rotated(shifted, rope).bfloat16()], [real(3, 300, 64).half()], rope=rope),
         {},
     )
+    # Full tiles of bf16 have loops of their own, which are left for escapes and raw bits.
+    jumpy = real(2, 96, 64)
+    jumpy[:, [33, 63, 64, 95], ::9] *= 40
+    yield "full tiles", KVCache([jumpy.bfloat16()], [jumpy.bfloat16()], rope=rope, start=64), {}
+    yield "full tiles with sinks", KVCache([jumpy.bfloat16()], rope=crossed), {"max_error": 0.05}
+    yield "full tiles with raw bits", KVCache([spiky(1, 64, 128).bfloat16()]), {"max_error": 16}
     yield "two pieces", KVCache([real(1, 1030, 8)], start=2), {"error": 0.02}
     yield "interleaved", KVCache([real(5, 40, 80).bfloat16()], rope=crossed, start=10**6), {}
     yield "odd", KVCache([real(2, 2, 35, 13).half()], rope=partial), {"max_error": 0.1}
@@ -146,6 +152,27 @@ def test_the_digest_is_that_of_what_would_be_stored(cache, options, engine):
     ready.check()
 
 
+@pytest.mark.parametrize("tokens", [(0, 320), (31, 257), (64, 96), (300, 301)], ids=str)
+def test_full_tiles_store_only_the_rows_that_have_slots(tokens, engine):
+    x = real(2, 320, 64).bfloat16()
+    x[:, 40::50, 3] *= 40
+    data = compress(KVCache([x], [x], rope=Rope(1e4)))
+    slots = torch.randperm(320, generator=torch.Generator().manual_seed(0))[: tokens[1] - tokens[0]]
+    slots[5:99:7] = slots[128:160] = -1
+    pages = torch.zeros(2, 1, 20, 2, 16, 64, dtype=torch.bfloat16, device=engine)
+    kvcodec.decompress_into(data, *pages, tokens=tokens, slots=slots)
+    wide = torch.stack(arrays(decompress(data, tokens=tokens, dtype="f32")))
+    expected = torch.zeros(2, 2, 320, 64, dtype=torch.bfloat16)
+    expected[:, :, slots[slots >= 0]] = wide[:, :, slots >= 0].bfloat16()
+    assert same_bits(pages[:, 0].transpose(1, 2).flatten(2, 3), expected)
+
+
+def test_a_full_tile_near_the_largest_bf16_stays_finite(engine):
+    x = (torch.finfo(torch.bfloat16).max * real(1, 64, 128).clamp(-1, 1)).bfloat16()
+    back = decompress(compress(KVCache([x]), error=0.2), device=engine).keys[0].cpu()
+    assert back.isfinite().all() and back.abs().max() == x.abs().max()
+
+
 def test_the_frequency_tables_never_change():
     tables = b"".join(family.decoding_table(lossless).tobytes() for lossless in (False, True))
     assert xxhash.xxh3_64_hexdigest(tables) == "ca423ee228047870"
@@ -199,9 +226,11 @@ def test_sizes_on_a_real_cache(sample):
     assert len(compress(widened, lossless=True)) < 1.01 * lossless
 
 
-@pytest.mark.parametrize("lossless", [False, True])
-def test_damage_is_noticed_and_stays_in_bounds(lossless, engine):
-    x = spiky(3, 270, 48).bfloat16()
+@pytest.mark.parametrize(
+    ("shape", "lossless"), [((3, 270, 48), False), ((3, 270, 48), True), ((4, 288, 64), False)]
+)
+def test_damage_is_noticed_and_stays_in_bounds(shape, lossless, engine):
+    x = spiky(*shape).bfloat16()
     x[1, 260:263], x[2, 264:267] = 0, x[2, 264:267] * 1e-4
     header, pieces = pieces_of(compress(KVCache([x], rope=Rope(1e4)), lossless=lossless))
     rng, refused = np.random.default_rng(0), 0
