@@ -1,7 +1,7 @@
 """Times TKV2 beside nvCOMP's ANS, on the same GPU and the same cache.
 
 nvCOMP is handed ready-made bytes, the rounded values less their means, and gives bytes back. TKV2
-also measures, un-rotates, rounds and predicts, and restores rotated bf16.
+also measures, un-rotates, rounds and predicts, and restores rotated bf16 into pages.
 
 Needs the wheel nvidia-libnvcomp-cu13, version 6. Usage: python benchmarks/nvcomp_ans.py
 """
@@ -14,6 +14,7 @@ import nvidia.libnvcomp
 import torch
 
 import kvcodec
+from kvcodec.bench.gpu import GpuBench
 from kvcodec.bench.timing import Result, gpu_time
 from kvcodec.bench.workload import grown, require_sound
 from kvcodec.codec.compression import Compression
@@ -54,7 +55,7 @@ def residuals(x):
 
 
 def nvcomp(symbols):
-    """Returns a call that encodes, one that decodes, and the compressed size."""
+    """Returns the seconds of encoding and of decoding, and the compressed size."""
     chunks, total, stream = len(symbols), symbols.numel(), torch.cuda.current_stream().cuda_stream
     room = round_up(size_from("CompressGetMaxOutputChunkSize", CHUNK), 16)
     needs = (
@@ -74,27 +75,27 @@ def nvcomp(symbols):
     decode = partial(
         call, "DecompressAsync", middles, sizes, full, got, chunks, *common, targets, *last
     )
-    encode()
-    decode()
+    seconds = gpu_time(encode), gpu_time(decode)
     assert torch.equal(back, symbols)
-    return encode, decode, sizes.sum().item(), (packed, back)
+    return *seconds, sizes.sum().item()
 
 
 def tkv2(cache):
-    data = kvcodec.compress(cache)
+    bench, data = GpuBench(cache), kvcodec.compress(cache)
     require_sound(cache, data)
-    out, ready = kvcodec.decompress(data, device="cuda"), kvcodec.plan(data)
+    decode = partial(kvcodec.plan(data).run, *bench.pages, slots=bench.slots)
+    bench.require_restored(data, decode)
     compression = Compression(cache)
 
     def encode():
         return sum(sum(run.sizes) for run in compression.coding()[1])
 
-    return encode, partial(ready.run, out.keys, out.values), len(data)
+    return gpu_time(encode), gpu_time(decode), len(data)
 
 
 cache = grown(kvcodec.load(SAMPLE), 32, 8192, "cuda")
 symbols = torch.stack([residuals(x) for x in cache.keys + cache.values]).view(-1, CHUNK)
 print(torch.cuda.get_device_name())
 for name, (encode, decode, size) in {"nvCOMP ANS": nvcomp(symbols), "tkv2": tkv2(cache)}.items():
-    for way, run in (("encode", encode), ("decode", decode)):
-        print(Result("", f"{name} {way}", gpu_time(run), symbols.numel(), size))
+    for way, seconds in (("encode", encode), ("decode", decode)):
+        print(Result("", f"{name} {way}", seconds, symbols.numel(), size))

@@ -1,5 +1,7 @@
 """Times coding on the GPU, beside copying the uncompressed cache across the bus."""
 
+import mmap
+import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -20,7 +22,7 @@ PAGE_SIZE, CHUNK = 16, 256  # in tokens
 
 def run(cache: KVCache[torch.Tensor], device: str, codecs: Sequence[str]) -> Iterator[Result]:
     with torch.cuda.device(device):
-        bench = _Bench(cache)
+        bench = GpuBench(cache)
         yield from bench.raw_copies()
         if "tkv2" in codecs:
             yield from bench.tkv2("tkv2", lossless=False)
@@ -30,7 +32,7 @@ def run(cache: KVCache[torch.Tensor], device: str, codecs: Sequence[str]) -> Ite
             yield from bench.tkv1()
 
 
-class _Bench:
+class GpuBench:
     """A cache on the GPU, its raw copy in pinned memory, and a pool of pages to decode into."""
 
     def __init__(self, cache: KVCache[torch.Tensor]) -> None:
@@ -65,7 +67,7 @@ class _Bench:
             yield self.result("  decode only", gpu_time(partial(ready.run, decode_only=True)))
         ready.check()
 
-    def require_restored(self, data: torch.Tensor, restore: Call) -> None:
+    def require_restored(self, data: torch.Tensor | bytes, restore: Call) -> None:
         """Compares the first and last layers with the CPU's, and looks for unwritten rows."""
         self.pool.fill_(torch.nan)
         restore()
@@ -93,6 +95,26 @@ class _Bench:
             restore = partial(decompress_into, data, *self.pages, slots=self.slots, verify=verify)
             self.require_restored(data, restore)
             yield self.whole_call(f"  decompress_into from pinned memory, {verify=}", restore)
+        yield from self.pageable(lossless=lossless)
+
+    def pageable(self, *, lossless: bool) -> Iterator[Result]:
+        """Times the calls for ordinary host memory, which a GPU cannot reach by itself."""
+        save = partial(compress, self.cache, lossless=lossless)
+        data = save()
+        yield self.whole_call("  compress to bytes", save)
+        restore = partial(
+            decompress_into, keys=self.pages[0], values=self.pages[1], slots=self.slots
+        )
+        with tempfile.TemporaryFile() as file:
+            file.write(data)
+            file.flush()
+
+            def from_new_mapping() -> None:
+                restore(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+            for name, call in (("bytes", partial(restore, data)), ("an mmap", from_new_mapping)):
+                self.require_restored(data, call)
+                yield self.whole_call(f"  decompress_into from {name}, verify=True", call)
 
     def chunk(self) -> Iterator[Result]:
         """Times one chunk, where the host's overhead matters most, beside its raw copy."""
