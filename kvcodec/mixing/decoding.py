@@ -12,7 +12,7 @@ from kvcodec.coding.decoder import Decoder, Destination
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.pieces import HostPieces, PieceUploads
 from kvcodec.coding.placement import slot_map
-from kvcodec.coding.uploads import cut_uploads, held_bytes
+from kvcodec.coding.uploads import Upload, cut_uploads, held_bytes
 from kvcodec.container.pieces import piece_sizes
 from kvcodec.container.selection import Selection
 from kvcodec.container.transforms import MixRecord
@@ -109,12 +109,16 @@ class BlockDecoder(Decoder):
         options = options._replace(gpu_bytes=options.gpu_bytes // 2)  # The matrices need the rest.
         # Decoding takes about as long as the upload, so it gains little by starting just before
         # that ends, and large batches are faster.
-        held = held_bytes(selection.result(None).nbytes, options.gpu_bytes)
-        is_held = options.verify and size <= held
-        cut = partial(cut_uploads, block_offsets, size, 1 if is_held else _MAX_UPLOADS)
+        if options.verify and size <= held_bytes(selection.result(None).nbytes, options.gpu_bytes):
+            cut = partial(cut_uploads, block_offsets, size, max_uploads=1)
+        else:
+            cut = partial(self._cut, block_offsets, size)
         self._pieces = pieces = PieceUploads(gpu, selection, needed, offsets, cut, blocks, options)
         self._ranges = [range(each.first_job, each.end_job) for each in pieces.uploads]
         return offsets[:-1]
+
+    def _cut(self, block_offsets: Integers, size: int) -> list[Upload]:
+        return cut_uploads(block_offsets, size, _MAX_UPLOADS)
 
     def _make_room(self, selection: Selection, most_blocks: int, budget: int) -> int:
         """Sets `groups`, and makes the matrices. Returns how many blocks a batch can have.
