@@ -73,7 +73,8 @@ def cut_uploads(job_offsets: Integers, size: int, max_uploads: int) -> list[Uplo
 def uploads_from(first_jobs: Iterable[int], job_offsets: Integers, size: int) -> list[Upload]:
     """Returns the uploads that start with these jobs, of which one must be job 0."""
     cuts = sorted({*first_jobs, len(job_offsets)})
-    bounds = [*job_offsets[cuts[:-1]].tolist(), size]
+    # Pieces before the first job's, such as an empty array's table, are needed for their checksums.
+    bounds = [0, *job_offsets[cuts[1:-1]].tolist(), size]
     return list(map(Upload, cuts, cuts[1:], bounds, bounds[1:]))
 
 

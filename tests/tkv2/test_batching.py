@@ -23,7 +23,7 @@ MB = 1 << 20
 
 def arrays_of(rng, count, max_piece):
     """For each job, the offsets of its table and of its piece's end. Arrays have 1 to 5 pieces."""
-    tables, ends, size = [], [], 0
+    tables, ends, size = [], [], 16  # An empty array comes first, which has a table and no job.
     for _ in range(count):
         table, size = size, size + 16
         for _ in range(rng.integers(1, 6)):
