@@ -1,7 +1,7 @@
 // Computes the XXH3 checksums of a container's pieces, one thread block to a piece.
 //
-// `spans` has two words for each piece: its address, and its size. The kernel replaces
-// the size with the checksum. A piece is aligned to 8 bytes, and its size is a multiple of 8 and at
+// `spans` has two words for each piece: its address, and its size. The kernel replaces the size
+// with the checksum. A piece is aligned to 8 bytes, and its size is a multiple of 8 and at
 // least 16. The reference is the xxhash package.
 #include "common/xxh3.cuh"
 

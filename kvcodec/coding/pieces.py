@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvcodec.coding.checksums import checksums_in_transit, checksums_on_gpu
+from kvcodec.coding.checksums import checksums_on_gpu, last_checksums
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.uploads import Upload, buffers_for, copies_of, held_bytes, is_one_upload
 from kvcodec.container.pieces import NeededPieces, StoredRun, require_checksums, verify_pieces
@@ -118,13 +118,13 @@ class PieceUploads:
             if self._options.reusable:
                 gpu.wait()
             return
-        if len(self.uploads) == 1:
-            require_checksums(selection, needed, checksums_on_gpu(gpu, self._base(0), offsets))
-        elif all(stored.is_on_host for stored in selection.containers):
+        if len(self.uploads) > 1 and all(stored.is_on_host for stored in selection.containers):
             require_checksums(selection, needed, self._checksums_in_transit())
         elif len(self._ring) == len(self.uploads):
-            gpu.stream.wait_event(self._arrived[-1])
-            require_checksums(selection, needed, checksums_on_gpu(gpu, self._base(0), offsets))
+            if self._arrived:
+                gpu.stream.wait_event(self._arrived[-1])
+            found = checksums_on_gpu(gpu, self._base(0) + offsets[:-1], np.diff(offsets))
+            require_checksums(selection, needed, found)
         else:
             verify_pieces(selection, needed, self._options.threads)
 
@@ -187,14 +187,21 @@ class PieceUploads:
 
     def _checksums_in_transit(self) -> Records:
         offsets, held = self._offsets, range(len(self._ring))
+        # The number of each held upload's first piece, and of the piece after them.
+        firsts = offsets.searchsorted([0, *(self.uploads[index].end for index in held)]).tolist()
         shifts = np.array(self._sources) - self._run_offsets[:-1]
-        firsts = offsets.searchsorted([0, *(self.uploads[index].end for index in held)])
-        bases = np.repeat([self._base(index) for index in held], np.diff(firsts))
-        return checksums_in_transit(
-            self._gpu,
+        on_host = offsets[:-1] + np.repeat(shifts, np.diff(self._needed.run_starts))
+        last = last_checksums(
+            on_host,
             offsets,
-            on_host=offsets[:-1] + np.repeat(shifts, np.diff(self._needed.run_starts)),
-            on_gpu=offsets[: len(bases)] + bases,
-            arrived=lambda: int(firsts[self._count_arrived()]),
-            threads=self._options.threads,
+            firsts[-1],
+            lambda: firsts[self._count_arrived()],
+            self._options.threads,
         )
+        count = len(on_host) - len(last)
+        bases = np.repeat([self._base(index) for index in held], np.diff(firsts))
+        self._gpu.stream.wait_event(self._arrived[bisect_left(firsts, count) - 1])
+        first = checksums_on_gpu(
+            self._gpu, bases[:count] + offsets[:count], np.diff(offsets)[:count]
+        )
+        return np.concatenate([first, last])

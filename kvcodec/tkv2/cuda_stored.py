@@ -97,8 +97,9 @@ def stored_batches(
         for first in range(0, len(starts), count):
             batch = buffer[: len(starts) - first]
             chunks.gather(first, batch)
-            offsets = np.cumsum([0, *chunks.sizes * len(batch)])
-            checksums = checksums_on_gpu(gpu, batch.data_ptr(), offsets).reshape(len(batch), -1)
+            sizes = np.tile(chunks.sizes, len(batch))
+            addresses = batch.data_ptr() + sizes.cumsum() - sizes
+            checksums = checksums_on_gpu(gpu, addresses, sizes).reshape(len(batch), -1)
             yield [
                 Run(DeviceBytes(buffer, size, gpu.stream, number * size), chunks.sizes, own)
                 for number, own in enumerate(checksums.tolist())

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import threading
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -27,6 +28,24 @@ def test_the_hosts_checksums_are_xxh3_at_any_address(threads):
     found = checksums.checksums_on_host(data.ctypes.data + starts, sizes, threads)
     pieces = (data[start : start + size] for start, size in zip(starts, sizes, strict=True))
     assert found.tolist() == list(map(xxhash.xxh3_64_intdigest, pieces))
+
+
+@pytest.mark.parametrize(
+    ("held", "arrivals", "expected"),
+    [
+        (100, [0] * 9, 30),  # enough for decoding to start early
+        (100, [0, 10, 95], 8),  # two turns, after which the rest had arrived
+        (100, [100], 0),
+        (30, [0], 70),  # all that the GPU has no room for
+    ],
+)
+def test_the_host_checks_the_last_pieces_of_an_upload(held, arrivals, expected, monkeypatch):
+    monkeypatch.setattr(checksums, "_TURN_BYTES", 128)
+    pieces = np.random.default_rng(0).integers(0, 256, (100, 64), np.uint8)
+    offsets = 64 * np.arange(101)
+    addresses = pieces.ctypes.data + offsets[:-1]
+    found = checksums.last_checksums(addresses, offsets, held, iter(arrivals).__next__, threads=2)
+    assert found.tolist() == list(map(xxhash.xxh3_64_intdigest, pieces[100 - expected :]))
 
 
 class LazyDriver:
@@ -133,10 +152,8 @@ def test_no_row_is_written_if_any_piece_is_damaged(memory, lossless, gpu_bytes, 
 @pytest.mark.parametrize("threads", [1, 3, 64])
 def test_chunks_in_several_kinds_of_memory_pass_to_and_from_a_gpu(threads, sample):
     kinds, stored = ["bytes", "pinned", "mmap", "pinned"], []
-    for start in range(0, 256, 64):
-        keys, values = (
-            [x[:, start : start + 64] for x in kind] for kind in (sample.keys, sample.values)
-        )
+    for start, end in pairwise([0, 0, 64, 128, 256]):  # The first has tables, but no tokens.
+        keys, values = ([x[:, start:end] for x in kind] for kind in (sample.keys, sample.values))
         chunk = kvcodec.KVCache(keys, values, rope=sample.rope, start=start)
         stored.append(compress(moved(chunk, "cuda"), threads=threads))
         assert stored[-1] == compress(chunk)
