@@ -167,10 +167,11 @@ def test_full_tiles_store_only_the_rows_that_have_slots(tokens, engine):
     assert same_bits(pages[:, 0].transpose(1, 2).flatten(2, 3), expected)
 
 
-def test_a_full_tile_near_the_largest_bf16_stays_finite(engine):
-    x = (torch.finfo(torch.bfloat16).max * real(1, 64, 128).clamp(-1, 1)).bfloat16()
-    back = decompress(compress(KVCache([x]), error=0.2), device=engine).keys[0].cpu()
-    assert back.isfinite().all() and back.abs().max() == x.abs().max()
+def test_a_forged_step_cannot_make_a_full_tile_infinite(engine):
+    header, (table, piece) = pieces_of(compress(KVCache([real(1, 64, 128).bfloat16()], start=9)))
+    table[:4] = np.float32(2**126).tobytes()
+    back = decompress(resealed(header, [table, piece]), device=engine).keys[0]
+    assert back.abs().max() == torch.finfo(torch.bfloat16).max
 
 
 def test_the_frequency_tables_never_change():
