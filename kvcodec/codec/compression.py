@@ -1,7 +1,7 @@
 """One cache on its way into a container: its coder, the search for a rate, and its pieces."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -82,15 +82,25 @@ class Compression:
         container.write(out, header, extrapolated())
         return out.result()
 
-    def write_framed(self, out: Output, origin: Origin, frame: HostBytes) -> None:
-        """Writes the cache, and behind it the rest of the file that it came from."""
+    def write_framed(
+        self,
+        out: Output,
+        origin: Origin,
+        frame: HostBytes,
+        watch: Callable[[Header, Iterator[Run]], Iterator[Run]] = lambda _, runs: runs,
+    ) -> None:
+        """Writes the cache, and behind it the rest of the file that it came from.
+
+        The runs pass through `watch` on their way. Afterwards, `encoder` is what coded them.
+        """
         self._header = replace(self._header, origin=origin)
-        out.write(self.write(out), frame)
+        header, runs = self.coding()
+        out.write(container.write(out, header, watch(header, runs)), frame)
         out.finish()
 
     def coding(self) -> tuple[Header, Iterator[Run]]:
         """Returns the header, and the pieces on the device that codes them."""
-        encoder = self._coder.encoder(self._header, self._sources, self._options)
+        self.encoder = encoder = self._coder.encoder(self._header, self._sources, self._options)
         setting, coarseness = self._options.setting, None
         if setting.name == "bits":
             size_at, values = partial(self._size_at, encoder), self._header.layout.size

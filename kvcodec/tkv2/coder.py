@@ -60,6 +60,10 @@ class Encoder:
         setting = self._setting.at(coarseness)
         return self._header, (run for each in self._encodings for run in each.runs(setting))
 
+    def spreads(self) -> list[float]:
+        """Returns each array's spread. It remakes the tables, so no runs may be under way."""
+        return [spread for each in self._encodings for spread in each.spreads()]
+
 
 encoder = Encoder
 
