@@ -1,14 +1,16 @@
 """Measures the error that compression made, by decoding the bytes again."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvcodec.cache import KVCache
-from kvcodec.codec.sections import sections
+from kvcodec.codec.sections import Section, decode_sections
 from kvcodec.coding.protocols import ModelTransform
 from kvcodec.coding.sources import sources_of
 from kvcodec.container.describe import info
 from kvcodec.errors import KVCodecError
+from kvcodec.layout import ArrayLayout
 from kvcodec.runtime.arrays import Buffer, as_tensor, device_of
 from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.tkv2.coder import spreads
@@ -23,6 +25,27 @@ class Errors(NamedTuple):
     worst_relative: float  # that of the worst array
     largest: float  # absolute, of any value
 
+    @staticmethod
+    def of(
+        arrays: Sequence[ArrayLayout],
+        spreads: Sequence[float],
+        squares: Sequence[float],
+        largest: Sequence[float],
+    ) -> "Errors":
+        """Takes each array's spread, its sum of squared errors, and its largest unscaled error."""
+        shares = [
+            math.sqrt(total / array.size) / spread
+            for array, spread, total in zip(arrays, spreads, squares, strict=True)
+            if spread and array.size
+        ]
+        relative = math.sqrt(sum(share**2 for share in shares) / max(len(shares), 1))
+        scaled = (own * (array.scale or 1) for array, own in zip(arrays, largest, strict=True))
+        return Errors(relative, max(shares, default=0.0), max(scaled))
+
+
+def not_exact(array: ArrayLayout) -> KVCodecError:
+    return KVCodecError(f"{array.name} did not come back bit for bit; this is a bug")
+
 
 def measure_errors(
     cache: KVCache,
@@ -35,15 +58,15 @@ def measure_errors(
     """Decodes `data` and compares it with `cache`. Lossless bytes must match bit for bit."""
     import torch
 
-    _, sources = sources_of(cache, None)
+    layout, sources = sources_of(cache, None)
     lossless = "lossless" in info(data).setting
     scales = [0.0] * len(sources) if lossless else spreads(sources, thread_count(threads))
-    squares, largest = dict.fromkeys((source.layout.name for source in sources), 0.0), 0.0
-    device = device_of(sources[0].array)
-    decoded_sections = sections(
-        data, progress=progress, profile=profile, threads=threads, device=device
-    )
-    for array, first, rows in decoded_sections:
+    # Threads add to these lists in any order, which changes neither an exact sum nor a maximum.
+    squares: dict[str, list[float]] = {array.name: [] for array in layout.arrays}
+    largest = {array.name: [0.0] for array in layout.arrays}
+
+    def compare(section: Section) -> None:
+        array, first, rows = section.array, section.first, as_tensor(section.rows)
         originals = as_tensor(cache.array(array)[..., first : first + rows.shape[-2], :])
         step = max(_VALUES_AT_A_TIME // (array.heads * array.dim), 1)
         for decoded, original in zip(rows.split(step, -2), originals.split(step, -2), strict=True):
@@ -51,15 +74,15 @@ def measure_errors(
             if lossless:
                 bits = getattr(torch, f"int{8 * decoded.itemsize}")
                 if not torch.equal(decoded.view(bits), original.view(bits)):
-                    raise KVCodecError(f"{array.name} did not come back bit for bit; this is a bug")
+                    raise not_exact(array)
             else:
                 difference = decoded.double().sub_(original.double()).abs_().flatten()
-                largest = max(largest, difference.max().item() * (array.scale or 1))
-                squares[array.name] += difference.dot(difference).item()
-    shares = [
-        math.sqrt(squares[source.layout.name] / source.layout.size) / spread
-        for source, spread in zip(sources, scales, strict=True)
-        if spread and source.layout.size
-    ]
-    relative = math.sqrt(sum(share**2 for share in shares) / max(len(shares), 1))
-    return Errors(relative, max(shares, default=0.0), largest)
+                largest[array.name].append(difference.max().item())
+                squares[array.name].append(difference.dot(difference).item())
+
+    device = device_of(sources[0].array)
+    decode_sections(
+        data, compare, profile=profile, device=device, threads=threads, progress=progress
+    )
+    sums, maxima = list(map(math.fsum, squares.values())), list(map(max, largest.values()))
+    return Errors.of(layout.arrays, scales, sums, maxima)

@@ -1,24 +1,35 @@
 """Decodes a .kvc of any size a part at a time, in bounded memory."""
 
+import contextlib
+import contextvars
+import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from kvcodec.codec.calls import decompress, plan
+import numpy as np
+
+from kvcodec.cache import keys_and_values
+from kvcodec.codec.planning import Plan
+from kvcodec.coding.destinations import new_tensor
+from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.protocols import ModelTransform
 from kvcodec.container import Container, Header
-from kvcodec.layout import ArrayLayout
-from kvcodec.runtime.arrays import ITEM_SIZES, Buffer
+from kvcodec.container.selection import Selection
+from kvcodec.layout import ArrayLayout, Layout
+from kvcodec.runtime.arithmetic import ceil_div, round_up
+from kvcodec.runtime.arrays import ITEM_SIZES, Array, Buffer, dtype_name, resolve_device
+from kvcodec.runtime.host_arrays import NUMPY_TYPES
 from kvcodec.runtime.mappings import release_mapped_memory
-from kvcodec.runtime.threads import Progress
+from kvcodec.runtime.threads import Progress, in_order, thread_count
 
-if TYPE_CHECKING:
-    import torch
-
-_SECTION_BYTES = 32 << 20
+_SECTION_BYTES = 32 << 20  # of all that are decoded at the same time
 _MIN_TOKENS = 256  # a coder's block; a shorter section would decode all of it anyway
+# Some workers decode while others pass their rows on. With more, the parts would get too small.
+_MAX_WORKERS = 4
+_CACHE_LINE_BYTES = 64
 
 
 class Section(NamedTuple):
@@ -26,7 +37,7 @@ class Section(NamedTuple):
 
     array: ArrayLayout
     first: int  # counted from the array's own first token
-    rows: "torch.Tensor"  # `[..., tokens, dim]`
+    rows: Array  # `[..., tokens, dim]`; on the CPU a NumPy array, if its type is in NUMPY_TYPES
 
 
 class _Cut(NamedTuple):
@@ -36,25 +47,80 @@ class _Cut(NamedTuple):
     layers: list[int]
 
 
-def sections(
+class _Room(threading.local):
+    """A worker's memory for decoded rows. New memory would cost a page fault for every page."""
+
+    def __init__(self) -> None:
+        self._buffer = np.empty(0, np.uint8)
+
+    def arrays_for(self, layout: Layout, device: str) -> dict[str, Array]:
+        """Returns an empty array for each name. They take the place of those before."""
+        on_host = [each for each in layout.arrays if device == "cpu" and each.dtype in NUMPY_TYPES]
+        size = sum(each.nbytes + _CACHE_LINE_BYTES for each in on_host)
+        if size > len(self._buffer):
+            self._buffer = np.empty(size, np.uint8)
+        arrays: dict[str, Array] = {}
+        at = -self._buffer.ctypes.data % _CACHE_LINE_BYTES
+        for each in on_host:
+            own = self._buffer[at : at + each.nbytes]
+            arrays[each.name] = own.view(NUMPY_TYPES[each.dtype]).reshape(each.shape)
+            at += round_up(each.nbytes, _CACHE_LINE_BYTES)
+        for each in layout.arrays:
+            if each.name not in arrays:
+                arrays[each.name] = new_tensor(each.shape, each.dtype, device)
+        return arrays
+
+
+def decode_sections(
     data: Buffer,
+    take: Callable[[Section], None],
     *,
     tokens: tuple[int, int] | None = None,
+    dtype: object = None,
+    profile: ModelTransform | None = None,
+    device: object = "cpu",
+    threads: int | None = None,
     progress: Progress | None = None,
-    **options: Any,
-) -> Iterator[Section]:
-    """Yields every selected row once. `options` are those of `decompress`."""
-    stored = _without_metadata(data)
-    cuts = list(_cuts(stored.header, tokens))
-    arrays = {(array.layer, array.kind): array for array in stored.header.layout.arrays}
-    for done, cut in enumerate(cuts, 1):
-        cache = decompress(stored, **cut._asdict(), **options)
-        for part in cache.layout().arrays:
+) -> None:
+    """Hands every selected row to `take` once. The options are those of `decompress`.
+
+    Several threads may call `take` at once, in any order. The rows last only for that call.
+    """
+    stored, place, threads = _without_metadata(data), resolve_device(device), thread_count(threads)
+    header, room = stored.header, _Room()
+    workers = _worker_count(header, place, threads)
+    cuts = list(_cuts(header, tokens, _SECTION_BYTES // workers))
+    workers = max(min(workers, len(cuts)), 1)
+    options = DecodingOptions(
+        place, verify=True, threads=ceil_div(threads, workers), reusable=False
+    )
+    arrays = {(array.layer, array.kind): array for array in header.layout.arrays}
+
+    def decode(cut: _Cut) -> None:
+        selection = Selection(stored, cut.tokens, cut.layers)
+        layout = selection.result(None if dtype is None else dtype_name(dtype))
+        plan, rows = Plan(selection, profile, options), room.arrays_for(layout, place)
+        plan.run(*keys_and_values(layout, lambda part: rows[part.name]))
+        plan.check()
+        for part in layout.arrays:
             if part.tokens:
                 array = arrays[cut.layers[part.layer], part.kind]
-                yield Section(array, part.start - array.start, cache.array(part))
-        if progress:
-            progress(done, len(cuts))
+                take(Section(array, part.start - array.start, rows[part.name]))
+
+    context = contextvars.copy_context()  # With it, the workers can release mapped memory too.
+    finished = in_order(lambda cut: context.copy().run(decode, cut), cuts, workers)
+    with contextlib.closing(finished):  # No worker may outlive this call, even after Ctrl-C.
+        for done, _ in enumerate(finished, 1):
+            if progress:
+                progress(done, len(cuts))
+
+
+def _worker_count(header: Header, device: str, threads: int) -> int:
+    """Returns how many parts can be decoded side by side, each in its share of the memory."""
+    if device != "cpu" or header.transform:
+        return 1
+    piece_bytes = max(_token_bytes(header.layout)) * min(header.piece_tokens, header.layout.tokens)
+    return max(min(threads, _MAX_WORKERS, _SECTION_BYTES // max(piece_bytes, 1)), 1)
 
 
 def require_decodable(
@@ -65,8 +131,10 @@ def require_decodable(
     Only the coder knows how small a piece can be, so each section's decode is planned, but not run.
     """
     stored = _without_metadata(data)
-    for cut in chain([_Cut((0, 0), [0])], _cuts(stored.header, tokens)):  # even with no tokens
-        plan(stored, device="cpu", profile=profile, verify=False, **cut._asdict())
+    options = DecodingOptions("cpu", verify=False, threads=thread_count(None), reusable=False)
+    cuts = _cuts(stored.header, tokens, _SECTION_BYTES)
+    for cut in chain([_Cut((0, 0), [0])], cuts):  # even with no tokens
+        Plan(Selection(stored, cut.tokens, cut.layers), profile, options)
         release_mapped_memory()
 
 
@@ -80,45 +148,54 @@ def _without_metadata(data: Buffer) -> Container:
     return stored
 
 
-def _cuts(header: Header, tokens: tuple[int, int] | None) -> Iterator[_Cut]:
+def _token_bytes(layout: Layout) -> list[int]:
+    """Returns the size of one token in each layer."""
+    sizes = [0] * len(layout.keys)
+    for array in layout.arrays:
+        sizes[array.layer] += array.heads * array.dim * ITEM_SIZES[array.dtype]
+    return sizes
+
+
+def _cuts(header: Header, tokens: tuple[int, int] | None, max_bytes: int) -> Iterator[_Cut]:
     layout = header.layout
-    t0, t1 = tokens or (0, layout.tokens)
-    token_bytes = [0] * len(layout.keys)
+    wanted, token_bytes = tokens or (0, layout.tokens), _token_bytes(layout)
     alike = defaultdict(list)
     for array in layout.arrays:
-        token_bytes[array.layer] += array.heads * array.dim * ITEM_SIZES[array.dtype]
         if array.kind == "keys" and array.tokens:
             alike[array.start - layout.start, array.tokens].append(array.layer)
 
     # Small layers share a section whatever tokens they hold, since each section has a fixed cost.
     small: list[int] = []
-    room = _SECTION_BYTES
+    room = max_bytes
     for (first, count), layers in alike.items():
         widest = max(token_bytes[layer] for layer in layers)
         size = len(layers) * widest * count
-        if size > _SECTION_BYTES:
-            yield from _cuts_of_alike(header, layers, widest, range(first, first + count), t0, t1)
+        if size > max_bytes:
+            held = range(first, first + count)
+            yield from _cuts_of_alike(header, layers, held, wanted, max_bytes // widest)
             continue
         if size > room:
-            yield _Cut((t0, t1), small)
-            small, room = [], _SECTION_BYTES
+            yield _Cut(wanted, small)
+            small, room = [], max_bytes
         small, room = small + layers, room - size
     if small:
-        yield _Cut((t0, t1), small)
+        yield _Cut(wanted, small)
 
 
 def _cuts_of_alike(
-    header: Header, layers: list[int], widest: int, held: range, t0: int, t1: int
+    header: Header, layers: list[int], held: range, wanted: tuple[int, int], max_tokens: int
 ) -> Iterator[_Cut]:
-    """Cuts up layers that all hold the same tokens, which have at most `widest` bytes each."""
+    """Cuts up layers that all hold the same tokens. `max_tokens` counts each layer's apart."""
     min_layers = len(layers) if header.couples_arrays else 1  # layers in one section
     # Whole pieces where they fit, since a piece's checksum is computed whenever it is read.
-    whole = min_layers * widest * header.piece_tokens <= _SECTION_BYTES
-    unit = header.piece_tokens if whole else _MIN_TOKENS
-    length = max(_SECTION_BYTES // (len(layers) * widest * unit), 1) * unit
-    together = max(_SECTION_BYTES // (widest * min(length, len(held))), min_layers)
-    first, end = max(held.start, t0), min(held.stop, t1)
+    unit = header.piece_tokens if min_layers * header.piece_tokens <= max_tokens else _MIN_TOKENS
+    # Many tokens of few layers make the longest runs of bytes in a file. But the layers of a mixed
+    # block share its basis, which each section would have to build again.
+    preferred_layers = len(layers) if header.transform else 1
+    length = max(max_tokens // (preferred_layers * unit), 1) * unit
+    together = max(max_tokens // min(length, len(held)), min_layers)
+    first, end = max(held.start, wanted[0]), min(held.stop, wanted[1])
     if first < end:
-        for start in range(first - (first - held.start) % length, end, length):
-            for i in range(0, len(layers), together):
+        for i in range(0, len(layers), together):
+            for start in range(first - (first - held.start) % length, end, length):
                 yield _Cut((max(start, first), min(start + length, end)), layers[i : i + together])

@@ -65,18 +65,10 @@ def _holes(regions: list[Region]) -> Integers:
     """
     found, room = [np.empty((0, 2), np.int64)], _MAX_HOLES
     for region in regions:
-        # The axes of the smallest strides join in one run of bytes, which the outer ones repeat.
-        axes = sorted((s, n) for s, n in zip(region.strides, region.shape, strict=True) if s)
-        run, outer = region.itemsize, []
-        for stride, count in axes:
-            if stride == run:
-                run *= count
-            elif count > 1:
-                outer.append((stride, count))
-        if region.nbytes and run >= _MIN_HOLE_BYTES and math.prod(n for _, n in outer) <= room:
-            firsts = np.array([region.offset], np.int64)
-            for stride, count in outer:
-                firsts = np.add.outer(stride * np.arange(count), firsts).ravel()
+        run, outer = region.runs()
+        count = math.prod(region.shape[axis] for axis in outer)
+        if region.nbytes and run >= _MIN_HOLE_BYTES and count <= room:
+            firsts = region.run_offsets(outer)
             found.append(np.stack([firsts, firsts + run], 1))
             room -= len(firsts)
     ranges = np.concatenate(found)

@@ -8,7 +8,8 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.runtime.arrays import ITEM_SIZES, Array, Bytes, as_tensor
+from kvcodec.runtime.arrays import ITEM_SIZES, Array, Bytes, Integers, as_tensor
+from kvcodec.runtime.host_arrays import NUMPY_TYPES
 from kvcodec.runtime.mappings import release_mapped_memory
 from kvcodec.runtime.safetensors_index import DTYPE_SIZES
 
@@ -63,6 +64,28 @@ class Region(NamedTuple):
         if min(numbers) < 0 or (self.nbytes and self.offset + reach + self.itemsize > size):
             raise KVCodecError(f"a tensor of shape {brief(list(self.shape))} lies outside the file")
         return self
+
+    def runs(self) -> tuple[int, list[int]]:
+        """Returns the size of the runs of adjacent bytes, and the axes along which they repeat.
+
+        The axes of the smallest strides join in one run. The others come by rising stride.
+        """
+        size, outer = self.itemsize, []
+        for axis in sorted(range(len(self.shape)), key=lambda axis: self.strides[axis]):
+            if self.strides[axis] == size:
+                size *= self.shape[axis]
+            elif self.strides[axis] and self.shape[axis] > 1:
+                outer.append(axis)
+        return size, outer
+
+    def run_offsets(self, outer: Sequence[int]) -> Integers:
+        """Returns where each run starts. The first of the `outer` axes varies fastest."""
+        offsets = np.array([self.offset], np.int64)
+        for axis in outer:
+            offsets = np.add.outer(
+                self.strides[axis] * np.arange(self.shape[axis]), offsets
+            ).ravel()
+        return offsets
 
     def transposed(self, order: Sequence[int | None]) -> "Region":
         """Reorders the axes. None makes a new one of length 1; any left out stays at index 0."""
@@ -120,14 +143,25 @@ class Region(NamedTuple):
         unmarked = np.asarray(SimpleNamespace(__array_interface__=interface, owner=bits))
         return torch.from_numpy(unmarked).view(getattr(torch, self.dtype))
 
-    def write(self, data: Bytes, rows: "torch.Tensor") -> None:
-        """Stores a tensor of the region's shape in it, converted to the region's type."""
+    def array(self, data: Bytes) -> Array:
+        """Does what `tensor` does, but gives a NumPy view where it can, which needs no torch."""
+        if self.nbytes and self.is_plain and self.dtype in NUMPY_TYPES:
+            return self.bits(data).view(NUMPY_TYPES[self.dtype])
+        return self.tensor(data)
+
+    def bits_of(self, rows: Array) -> np.ndarray:
+        """Converts an array to the region's type, and returns the elements as native integers."""
+        if isinstance(rows, np.ndarray) and rows.dtype.name == self.dtype:
+            return rows.view(f"i{self.itemsize}")
         import torch
 
-        if not self.nbytes:
-            return
-        converted = rows.cpu().to(getattr(torch, self.dtype))
-        self.bits(data)[...] = converted.view(getattr(torch, f"int{8 * self.itemsize}")).numpy()
+        converted = as_tensor(rows).cpu().to(getattr(torch, self.dtype))
+        return converted.view(getattr(torch, f"int{8 * self.itemsize}")).numpy()
+
+    def write(self, data: Bytes, rows: Array) -> None:
+        """Stores an array of the region's shape in it, converted to the region's type."""
+        if self.nbytes:
+            self.bits(data)[...] = self.bits_of(rows)
 
     def integer(self, data: Bytes) -> int:
         """Reads a tensor that holds a single count."""

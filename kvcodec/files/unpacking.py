@@ -1,13 +1,14 @@
 """Turns a .kvc of any size back into the file that it came from, or into another type of file."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 from kvcodec.codec import verify
 from kvcodec.codec.exact import ExactSelection
-from kvcodec.codec.sections import Section, require_decodable, sections
+from kvcodec.codec.sections import Section, decode_sections, require_decodable
 from kvcodec.coding.destinations import new_tensor
 from kvcodec.coding.options import DecodingOptions
 from kvcodec.coding.profile_argument import ProfileArgument, checked_transform
@@ -20,15 +21,17 @@ from kvcodec.files.contents import Contents
 from kvcodec.files.digests import digest_of
 from kvcodec.files.frames import Frame
 from kvcodec.files.kvc_inputs import require_kvc
+from kvcodec.files.region_writer import RegionWriter
 from kvcodec.files.regions import Parts, Region, short_runs
 from kvcodec.layout import ExactLayout, Layout
-from kvcodec.runtime.arrays import Bytes, dtype_name
+from kvcodec.runtime.arrays import Array, Bytes, dtype_name
 from kvcodec.runtime.atomic import check_output, protect_inputs
 from kvcodec.runtime.paths import STREAM, StrPath, naming
 from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.runtime.workspace import Workspace
 
 ORIGINAL = "original"
+_Decode: TypeAlias = Callable[[Callable[[Section], None]], None]  # `decode_sections`, set up
 
 
 class Unpacked(NamedTuple):
@@ -78,17 +81,25 @@ def decompress_file(
             require_decodable(data, tokens=span, profile=profile)
             if restored := format == ORIGINAL:
                 _require_sound_frame(stored)
-        options = {"dtype": dtype, "profile": profile, "device": device, "threads": threads}
-        decoded = sections(data, tokens=span, progress=progress, **options)
+        decode = partial(
+            decode_sections,
+            data,
+            tokens=span,
+            dtype=dtype,
+            profile=profile,
+            device=device,
+            threads=threads,
+            progress=progress,
+        )
         fill_exact = partial(_fill_exact, exact, thread_count(threads))
         with workspace.output(out, overwrite) as file, naming(source):
             if origin and restored:
-                _restore(stored, origin, decoded, fill_exact, file, workspace)
+                _restore(stored, origin, decode, fill_exact, file, workspace, kept=out != STREAM)
                 format = origin.format
             else:
                 blank = Contents.blank(layout, workspace, exact.arrays)
                 places = {array.name: blank.parts(array) for array in layout.arrays}
-                _fill(decoded, layout, places, blank.data)
+                _fill(decode, layout, places, lambda run, rows: run.write(blank.data, rows))
                 fill_exact(blank.exact, blank.data)
                 formats.WRITERS[format](blank.cache(), file)
             size = file.seek(0, os.SEEK_END)
@@ -105,7 +116,8 @@ def restored_digest(source: StrPath, *, threads: int | None) -> bytes:
             if not (origin := stored.header.origin):
                 raise KVCodecError("it was not made from a file")
             fill_exact = partial(_fill_exact, ExactSelection(selection), thread_count(threads))
-            _restore(stored, origin, sections(data, threads=threads), fill_exact, file, workspace)
+            decode = partial(decode_sections, data, threads=threads)
+            _restore(stored, origin, decode, fill_exact, file, workspace, kept=False)
             return digest_of(file)
 
 
@@ -162,33 +174,49 @@ def _output_format(format: str | None, out: StrPath, origin: Origin | None, *, w
 def _restore(
     stored: Container,
     origin: Origin,
-    decoded: Iterator[Section],
+    decode: _Decode,
     fill_exact: Callable[[Mapping[ExactLayout, Region], Bytes], None],
     file: BinaryIO,
     space: Workspace,
+    *,
+    kept: bool,
 ) -> None:
-    """Writes the frame's bytes to their places in the file, and the decoded rows between them."""
+    """Writes the frame's bytes to their places in the file, and the decoded rows between them.
+
+    `kept` tells that the file is to stay on its disk, unlike a temporary one.
+    """
     if origin.format not in formats.SUFFIXES:
         raise KVCodecError(f"a newer kvcodec is needed to write {brief(origin.format)} files")
     frame = Frame(stored, origin.size)
-    out = space.scratch(origin.size) if origin.deflated else space.reserve(file, origin.size)
-    for offset, kept in frame.kept_bytes():
-        out.data[offset : offset + len(kept)] = kept
-    _fill(decoded, stored.header.layout, frame.places, out)
-    fill_exact(frame.exact_places, out)
-    if origin.format in formats.ZIPPED:
-        zips.renew_crcs(out)
+    is_zip = origin.format in formats.ZIPPED  # which is read again, for its CRCs
+    with space.temporary() if origin.deflated else contextlib.nullcontext(file) as target:
+        out = RegionWriter(target, origin.size, space, write_behind=kept and not is_zip)
+        for offset, between in frame.kept_bytes():
+            out.mapped.data[offset : offset + len(between)] = between
+        _fill(decode, stored.header.layout, frame.places, out.write)
+    fill_exact(frame.exact_places, out.mapped)
+    if is_zip:
+        zips.renew_crcs(out.mapped)
     if origin.deflated:
-        zips.repack(out, file, deflate=True)
+        zips.repack(out.mapped, file, deflate=True)
 
 
-def _fill(decoded: Iterator[Section], layout: Layout, places: dict[str, Parts], out: Bytes) -> None:
+def _fill(
+    decode: _Decode,
+    layout: Layout,
+    places: dict[str, Parts],
+    write: Callable[[Region, Array], None],
+) -> None:
     """Writes decoded rows to their arrays' `places`. `layout` is that of the selected tokens."""
     starts = {array.name: array.start for array in layout.arrays}
-    for array, first, rows in decoded:
+
+    def take(section: Section) -> None:
+        array, first, rows = section
         first += array.start - starts[array.name]
         for token, run in short_runs(places[array.name], first, first + rows.shape[-2]):
-            run.write(out, rows[..., token - first : token - first + run.tokens, :])
+            write(run, rows[..., token - first : token - first + run.tokens, :])
+
+    decode(take)
 
 
 def _fill_exact(
