@@ -32,7 +32,9 @@ from kvcodec.rope import Rope
 from kvcodec.rope.config import Ropes as Ropes
 from kvcodec.rope.families import Settings
 from kvcodec.rope.layers import each_layer, one_if_alike
-from kvcodec.runtime.arrays import Array, Doubles, Floats, Integers, as_tensor, is_tensor
+from kvcodec.runtime.arrays import Array, Doubles, Floats, Integers, is_tensor
+from kvcodec.runtime.host_arrays import as_doubles
+from kvcodec.runtime.mappings import release_mapped_memory
 
 _Complex = npt.NDArray[np.complex64]
 
@@ -77,7 +79,8 @@ def _gathered(array: Array, tokens: Integers) -> Doubles:
         array = array.view(sys.modules["torch"].uint8)[:, tokens].view(array.dtype)
     else:
         array = array[:, tokens]
-    return as_tensor(array).cpu().double().numpy()
+    release_mapped_memory()  # In a mapped file, each scattered row brings its neighbours with it.
+    return as_doubles(array)
 
 
 class _Sample(NamedTuple):
@@ -109,7 +112,8 @@ class _Sample(NamedTuple):
         """Returns complex `[heads, pairs, tokens]` of mean square 1, and the pairs' frequencies."""
         first, second, frequencies = rope.pairs(self.rows.shape[2])
         z = (self.rows[..., first] + 1j * self.rows[..., second]).transpose(0, 2, 1)
-        return z / np.sqrt(np.mean(np.abs(z) ** 2, 2, keepdims=True) + 1e-30), frequencies
+        rms = np.sqrt(np.mean(np.abs(z) ** 2, 2, keepdims=True) + 1e-30)
+        return z * (1 / rms), frequencies  # NumPy divides complex numbers slowly.
 
     def gain(self, rope: Rope | None) -> float:
         if rope is None:
@@ -122,7 +126,7 @@ class _Sample(NamedTuple):
     def scan(self, pairing: Rope) -> Doubles:
         """Returns rough gains as `[linear factors, bases]`. The tokens must be consecutive."""
         z, _ = self.pairs(pairing)
-        spectra = _log_shrink(np.fft.fft(z, _BINS) / z.shape[2]).sum(0)
+        spectra = _log_shrink(np.fft.fft(z, _BINS) * (1 / z.shape[2])).sum(0)
         return (spectra.take(_bins(len(spectra))).sum(2) - spectra[:, 0].sum()) / self.pair_count
 
     @property

@@ -16,6 +16,7 @@ INTERFACE = [
     "native/api.h",
     "native/launch.h",
     "native/lease.h",
+    "native/round_trip.h",
     "native/transfers.h",
 ]
 
@@ -24,7 +25,7 @@ for header in INTERFACE:
     builder.cdef(re.sub(r"(?m)^#.*$", "", Path(header).read_text()))
 builder.set_source(
     "kvcodec._c",
-    '#include "api.h"\n#include "launch.h"\n#include "lease.h"\n#include "transfers.h"',
+    "\n".join(f'#include "{Path(header).name}"' for header in INTERFACE if "native/" in header),
     sources=sorted(map(str, Path("native").glob("*.c"))),
     depends=sorted(str(path) for folder in ("gpu", "native") for path in Path(folder).rglob("*.h")),
     include_dirs=["native", "gpu"],

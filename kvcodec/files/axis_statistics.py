@@ -19,6 +19,7 @@ import numpy as np
 from kvcodec.files.regions import Region
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Bytes, Floats
+from kvcodec.runtime.host_arrays import as_doubles
 
 KEY_LIKENESS = 0.3  # Along the tokens, keys have more than this, and most values less.
 _MIN_LIKENESS = 0.04  # Heads have about this much by chance, however many tokens they have.
@@ -39,7 +40,8 @@ class Sample(NamedTuple):
         """Samples evenly spaced tensors. Numbers that are not finite count as zeros."""
         filled = [region for region in regions if region.nbytes]
         some = filled[:: max(ceil_div(len(filled), _MAX_TENSORS), 1)]
-        corners = (_corner(region).tensor(data).float().numpy() for region in some)
+        with np.errstate(over="ignore"):  # f64 may be beyond the range of f32
+            corners = [as_doubles(_corner(each).array(data)).astype(np.float32) for each in some]
         return Sample([np.where(np.isfinite(corner), corner, 0) for corner in corners])
 
     def at(self, axis: int, index: int) -> "Sample":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvcodec.cache import KVCache
+from kvcodec.cache import KVCache, Made
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.files.name_matching import Match
 from kvcodec.files.regions import Parts, Region, short_runs
@@ -13,7 +13,7 @@ from kvcodec.layout import ArrayLayout, Attributes, ExactLayout, Form, Layout
 from kvcodec.rope import MAX_DIM
 from kvcodec.rope.layers import MAX_LAYERS, one_if_alike
 from kvcodec.runtime.arithmetic import round_up
-from kvcodec.runtime.arrays import Bytes
+from kvcodec.runtime.arrays import Array, Bytes
 from kvcodec.runtime.mappings import release_mapped_memory
 from kvcodec.runtime.workspace import Workspace
 
@@ -160,7 +160,7 @@ class Contents:
             return self
         copy = self.blank(layout, workspace)
         for source, target in self.paired_runs(copy):
-            target.write(copy.data, source.tensor(self.data))
+            target.write(copy.data, source.array(self.data))
         return replace(
             self, data=copy.data, layers=copy.layers, stacks=[], dtypes={}, unstaged=self.data
         )
@@ -198,10 +198,18 @@ class Contents:
                 view.new_empty(view.shape, device=device).copy_(view) if copy else view.to(device)
             )
 
-        cache = KVCache.assemble(
-            self.layout(), lambda array: tensor(self.parts(array)[0], self.data)
-        )
+        return self._assembled(tensor)
+
+    def host_cache(self) -> KVCache[Array]:
+        """Returns that cache as read-only views, which are NumPy's where that has the type.
+
+        They serve plain TKV2 and the search for RoPE, without an import of torch.
+        """
+        return self._assembled(Region.array)
+
+    def _assembled(self, make: Callable[[Region, Bytes], Made]) -> KVCache[Made]:
+        cache = KVCache.assemble(self.layout(), lambda array: make(self.parts(array)[0], self.data))
         for array, region in self.exact.items():
             data = self.data if self.unstaged is None else self.unstaged
-            getattr(cache, array.kind)[array.name] = tensor(region, data)
+            getattr(cache, array.kind)[array.name] = make(region, data)
         return cache

@@ -53,10 +53,10 @@ def settle(
 def _search(staged: Contents) -> Geometry:
     """Finds RoPE in the keys. Merged heads get the width at which it fits best."""
     if not staged.merged_heads:
-        return Geometry(find_rope(staged.cache()).rope, "keys")
+        return Geometry(find_rope(staged.host_cache()).rope, "keys")
     widths = {layer.keys[0].shape[-1] for layer in staged.layers}
     dims = [dim for dim in _HEAD_DIMS if any(not width % dim for width in widths)] or [min(widths)]
-    fits = {dim: find_rope(staged.with_head_dim(dim).cache()) for dim in dims}
+    fits = {dim: find_rope(staged.with_head_dim(dim).host_cache()) for dim in dims}
     dim = max(fits, key=lambda dim: fits[dim].gain)
     if fits[dim].rope is None:
         doubt = "the file does not tell its heads apart, so they count as one; --heads settles it"
@@ -96,6 +96,6 @@ def _of_profile(staged: Contents, profile: ModelTransform) -> Geometry:
 
 def _checked(staged: Contents, geometry: Geometry) -> Geometry:
     """Holds a RoPE against the keys, whose pairing wins, and adds a doubt if it does not fit."""
-    rope, fits = checked_rope(geometry.applied(staged).cache(), geometry.rope)
+    rope, fits = checked_rope(geometry.applied(staged).host_cache(), geometry.rope)
     doubt = "" if fits else "the keys do not look turned by this RoPE; is it their model's?"
     return geometry._replace(rope=rope, doubt=doubt)

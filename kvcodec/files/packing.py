@@ -3,23 +3,29 @@
 import json
 from typing import NamedTuple, Unpack
 
+from kvcodec.cache import KVCache
 from kvcodec.codec.compression import Compression, Options
 from kvcodec.codec.quality import Errors, measure_errors
+from kvcodec.codec.round_trip import RoundTrip
 from kvcodec.coding.outputs import FileOutput
 from kvcodec.coding.profile_argument import checked_transform
 from kvcodec.container import checksum
 from kvcodec.container.describe import Info, info
 from kvcodec.container.origin import Origin
+from kvcodec.container.writer import Payload
 from kvcodec.errors import KVCodecError, whole_number
 from kvcodec.files import formats, frames
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.geometry import Geometry, RopeChoice, settle
 from kvcodec.layout import MAX_CHANNELS, Layout
-from kvcodec.runtime.arrays import resolve_device
+from kvcodec.runtime.arrays import HostBytes, resolve_device
 from kvcodec.runtime.atomic import check_output, protect_inputs
-from kvcodec.runtime.paths import StrPath, naming
-from kvcodec.runtime.threads import Progress
+from kvcodec.runtime.device import DeviceBytes
+from kvcodec.runtime.large_outputs import LargeOutput
+from kvcodec.runtime.paths import STREAM, StrPath, naming
+from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.runtime.workspace import Workspace
+from kvcodec.tkv2 import coder as tkv2
 
 _MAX_METADATA_BYTES = 1 << 20  # More is left out of the header. The frame has all of it anyway.
 
@@ -79,7 +85,9 @@ def compress_file(
                 geometry = settle(staged, rope, config, profile)
             else:  # There is only a frame, and an empty layer.
                 options, profile, threads = Options(lossless=True), None, None
-            contents, cache = geometry.applied(contents), geometry.applied(staged).cache(device)
+            contents, staged = geometry.applied(contents), geometry.applied(staged)
+            in_one_pass = device == "cpu" and _is_plain_tkv2(options)
+            cache = staged.host_cache() if in_one_pass else staged.cache(device)
             with workspace.temporary() as file:
                 frames.write(contents, file)
         frame = workspace.map(file)
@@ -94,15 +102,52 @@ def compress_file(
             caveat=contents.caveat,
         )
         with workspace.output(out, overwrite) as file:
-            with naming(source):
-                coding = Compression(cache, **options | Options(progress=_half(progress, 0)))
-                coding.write_framed(FileOutput(file), origin, frame.data)
-            packed = workspace.map(file)
-            described = info(packed)
-            errors = measure_errors(
-                cache, packed, profile=profile, threads=threads, progress=_half(progress, 1)
-            )
+            if in_one_pass:
+                output = _HostOutput(LargeOutput(file, write_behind=out != STREAM))
+                with naming(source):
+                    errors = _write_and_measure(cache, options, output, origin, frame.data)
+            else:
+                with naming(source):
+                    coding = Compression(cache, **options | Options(progress=_half(progress, 0)))
+                    coding.write_framed(FileOutput(file), origin, frame.data)
+                packed, second = workspace.map(file), _half(progress, 1)
+                errors = measure_errors(
+                    cache, packed, profile=profile, threads=threads, progress=second
+                )
+            described = info(workspace.map(file))
     return Packed(described, errors, contents.reading, geometry.source, contents.doubts)
+
+
+def _is_plain_tkv2(options: Options) -> bool:
+    is_transformed = options.get("mix") or options.get("profile")
+    is_paged = options.get("slots") is not None
+    return options.get("codec", "tkv2") == "tkv2" and not is_transformed and not is_paged
+
+
+class _HostOutput(NamedTuple):
+    """Makes an `Output` of a large file, for bytes that were coded on the CPU."""
+
+    file: LargeOutput
+
+    def write(self, offset: int, data: Payload) -> None:
+        assert not isinstance(data, DeviceBytes)
+        self.file.write(offset, data)
+
+    def finish(self) -> None:
+        """Nothing is buffered."""
+
+
+def _write_and_measure(
+    cache: KVCache, options: Options, out: _HostOutput, origin: Origin, frame: HostBytes
+) -> Errors:
+    """Codes with plain TKV2 on the CPU, and decodes each piece again before it is written."""
+    coding = Compression(cache, **options)
+    round_trip = RoundTrip(cache, thread_count(options.get("threads")))
+    coding.write_framed(out, origin, frame, round_trip.watch)
+    if options.get("lossless"):
+        return Errors(relative=0.0, worst_relative=0.0, largest=0.0)
+    assert isinstance(coding.encoder, tkv2.Encoder)
+    return round_trip.errors(coding.encoder.spreads())
 
 
 def _require_few_channels(layout: Layout, file_bytes: int) -> None:

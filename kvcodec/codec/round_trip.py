@@ -1,0 +1,87 @@
+"""Measures the error of plain TKV2 on the CPU as its pieces are coded, by decoding each again.
+
+It gives the figures of `quality.measure_errors`, which is its reference and serves all other ways
+of coding. But it needs neither torch nor another pass over the cache and the bytes.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvcodec.cache import KVCache
+from kvcodec.codec.quality import Errors, not_exact
+from kvcodec.coding.placement import PLACE, place_of
+from kvcodec.container import Header, Run
+from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arrays import as_bytes
+from kvcodec.runtime.device import DeviceBytes
+from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.runtime.threads import Crew, Job, split
+from kvcodec.tkv2 import family
+from kvcodec.tkv2.cpu import chosen_path
+from kvcodec.tkv2.jobs import TILE_VALUES, make_jobs
+
+_DIFFERENCE = struct_dtype("Difference")
+
+
+class RoundTrip:
+    """Compares a cache, whose arrays are on the host and aligned, with its coded pieces."""
+
+    def __init__(self, cache: KVCache, threads: int) -> None:
+        self._cache, self._threads = cache, threads  # C reads the cache by its addresses.
+        self._arrays = cache.layout().arrays
+        self._originals = np.array([place_of(cache.array(each)) for each in self._arrays], PLACE)
+        self._squares, self._largest = np.zeros((2, len(self._arrays)))
+
+    def watch(self, header: Header, runs: Iterator[Run]) -> Iterator[Run]:
+        """Passes all of the cache's runs on, each after it has been decoded and compared."""
+        self._jobs = jobs = make_jobs(header.spans, with_tables=False, rotate=True)
+        self._differences = np.zeros(len(jobs.table), _DIFFERENCE)
+        lossless = "lossless" in header.setting
+        self._work = new_struct(
+            "Tkv2Work",
+            jobs=jobs.table.ctypes.data,
+            pairs=jobs.pairs.ctypes.data,
+            family=family.decoding_table(lossless).ctypes.data,
+            setting={"lossless": lossless},
+        )
+        # For each job, the numbers of its table piece and of its own piece.
+        tables = header.spans.table["table_piece"][jobs.spans]
+        pieces = tables + jobs.numbers
+        addresses, sizes = np.zeros((2, header.piece_count), np.int64)
+        crew, end = Crew(self._threads), 0
+        with crew:
+            for run in runs:
+                assert not isinstance(run.data, DeviceBytes)
+                data, first, end = as_bytes(run.data), end, end + len(run.sizes)
+                base, starts = data.ctypes.data, np.cumsum([0, *run.sizes[:-1]])
+                addresses[first:end], sizes[first:end] = base + starts, run.sizes
+                own = slice(*np.searchsorted(pieces, [first, end]).tolist())
+                if own.start < own.stop:
+                    fill(self._work, bytes=base)
+                    for name, numbers in (("piece", pieces[own]), ("table", tables[own])):
+                        jobs.table[name][own] = addresses[numbers] - base
+                        jobs.table[f"{name}_bytes"][own] = sizes[numbers]
+                    tiles = int(jobs.first_tiles[own.stop] - jobs.first_tiles[own.start])
+                    shares = split(own.start, own.stop, tiles * TILE_VALUES, self._threads)
+                    crew.run(self._compare, shares)
+                    # The last array may go on in the next run, when these bytes are gone.
+                    if (last := tables[own.stop - 1]) >= first:
+                        kept_table = data[starts[last - first] :][: sizes[last]].copy()
+                        addresses[last] = kept_table.ctypes.data
+                yield run
+        np.add.at(self._squares, jobs.spans, self._differences["squares"])
+        np.maximum.at(self._largest, jobs.spans, self._differences["largest"])
+
+    def _compare(self, share: Job) -> None:
+        work, originals, differences = map(
+            pointer, (self._work, self._originals, self._differences)
+        )
+        if checked(lib.tkv2_round_trip(chosen_path(), work, originals, *share, differences)):
+            raise KVCodecError("a piece that was just coded does not decode; this is a bug")
+        for index in np.flatnonzero(self._differences["changed"][slice(*share)]):
+            raise not_exact(self._arrays[self._jobs.spans[share[0] + index]])
+
+    def errors(self, spreads: Sequence[float]) -> Errors:
+        """Returns the figures, once `watch` has ended. `spreads` has one for each array."""
+        return Errors.of(self._arrays, spreads, self._squares.tolist(), self._largest.tolist())
