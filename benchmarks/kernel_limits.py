@@ -1,6 +1,9 @@
 """Prints how much of the GPU's limits each of the coders' kernels uses, from Nsight Compute.
 
 Needs `ncu`, and the right to read the GPU's counters. Usage: python benchmarks/kernel_limits.py
+
+Times and instructions are sums over all launches. Both codecs run `tkv2_measure` and
+`tkv2_tabulate`, so those count twice.
 """
 
 import csv
