@@ -210,7 +210,14 @@ def test_the_whole_is_the_cache_that_went_in(path, device, several_threads, data
         make_buffers_small(patch, data.draw)
         coded = draw_coded(data.draw, path, device)
         chunk = data.draw(st.sampled_from(coded.chunks))
-        parts = list(sections.sections(chunk, profile=coded.profile, device=device, dtype="f32"))
+        parts = []
+        sections.decode_sections(
+            chunk,
+            lambda part: parts.append(part._replace(rows=torch.as_tensor(part.rows).clone())),
+            profile=coded.profile,
+            device=device,
+            dtype="f32",
+        )
     for original, back in zip(arrays(coded.cache), whole_of(coded), strict=True):
         if path == "lossless":
             assert same_bits(back, original.float())

@@ -291,12 +291,13 @@ def test_layers_with_different_tokens_share_windows(
 
 
 def test_windows_carry_no_metadata(monkeypatch):
-    made = []
+    made, plan = [], sections.Plan
     monkeypatch.setattr(
-        sections, "decompress", lambda *a, **k: made.append(kvcodec.decompress(*a, **k)) or made[-1]
+        sections, "Plan", lambda own, *rest: made.append(own.whole) or plan(own, *rest)
     )
-    list(sections.sections(kvcodec.compress(KVCache([X], rope=Rope(1e4), metadata={"a": 1}))))
-    assert [(cache.rope, cache.metadata) for cache in made] == [(Rope(1e4), {})]
+    data = kvcodec.compress(KVCache([X], rope=Rope(1e4), metadata={"a": 1}))
+    sections.decode_sections(data, take=lambda _: None)
+    assert [(each.arrays[0].rope, each.attributes.metadata) for each in made] == [(Rope(1e4), {})]
 
 
 def test_a_batch_refuses_a_stream_of_far_more_rows_than_bytes():

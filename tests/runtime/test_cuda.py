@@ -91,7 +91,7 @@ def test_bound_launches_run_in_their_context_and_stop_at_an_error(monkeypatch):
     monkeypatch.setattr(
         driver, "cuGetProcAddress", lambda name, *_: (0, address(functions[name]), 0)
     )
-    monkeypatch.setattr(cuda, "_driver_fields", cuda._driver_fields.__wrapped__)
+    monkeypatch.setattr(cuda, "driver_fields", cuda.driver_fields.__wrapped__)
     monkeypatch.setattr(cuda, "gpu", lambda _: cuda.Gpu(99, 90, 1, 1, 1))
     monkeypatch.setattr(
         cuda, "kernel", lambda *x: SimpleNamespace(handle=ffi.cast("void*", len(x[2])))
