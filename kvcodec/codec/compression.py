@@ -76,7 +76,8 @@ class Compression:
             size = pieces = 0
             for run in runs:
                 size, pieces = size + sum(run.sizes), pieces + len(run.sizes)
-                out.expected = size * header.piece_count // max(pieces, 1)
+                # The first pieces may be far larger than the rest.
+                out.expected = min(size * header.piece_count // max(pieces, 1), header.raw_bytes)
                 yield run
 
         container.write(out, header, extrapolated())

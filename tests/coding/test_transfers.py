@@ -3,13 +3,14 @@
 import ctypes
 import mmap
 import threading
+import tracemalloc
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 import xxhash
-from support.caches import assert_same, moved
+from support.caches import assert_same, moved, real
 
 import kvcodec
 from kvcodec import KVCodecError, compress, container, decompress
@@ -106,6 +107,18 @@ def test_new_bytes_hold_what_was_written_whatever_size_was_expected(expected):
         out.write(start, data[start : start + 100])
     out.finish()
     assert type(out.result()) is bytes and out.result() == data
+
+
+def test_many_small_pieces_after_a_large_one_take_little_room():
+    states = {f"state{number}": torch.zeros(4) for number in range(300)}
+    cache = kvcodec.KVCache([real(8, 1024, 128)], states=states)
+    compress(cache)
+    tracemalloc.start()
+    try:
+        compress(cache, threads=2)
+        assert tracemalloc.get_traced_memory()[1] < 4 * cache.keys[0].nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.fixture
