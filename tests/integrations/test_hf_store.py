@@ -71,7 +71,7 @@ def test_an_undeclared_window_needs_all_its_entries(lost, hit, tmp_path):
         for length in (24, 45):
             cache = undeclared(model, feed(model, ids[:, :length])[1])
             store.put(ids[:, :length], cache)
-        store.flush()
+            store.flush()  # A file that is still queued would keep the first put's time of use.
         flip(files(tmp_path)[{"first part": 0, "part": 4, "window": 6}[lost]])
         back = store.get(ids)
         assert (back.tokens if back else 0) == store.lookup(ids) == hit
