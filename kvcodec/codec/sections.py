@@ -81,14 +81,16 @@ def decode_sections(
     device: object = "cpu",
     threads: int | None = None,
     progress: Progress | None = None,
+    in_turn: bool = False,
 ) -> None:
     """Hands every selected row to `take` once. The options are those of `decompress`.
 
-    Several threads may call `take` at once, in any order. The rows last only for that call.
+    Several threads may call `take` at once, in any order. With `in_turn`, one does, and always in
+    the same order. The rows last only for that call.
     """
     stored, place, threads = _without_metadata(data), resolve_device(device), thread_count(threads)
     header, room = stored.header, _Room()
-    workers = _worker_count(header, place, threads)
+    workers = 1 if in_turn else _worker_count(header, place, threads)
     cuts = list(_cuts(header, tokens, _SECTION_BYTES // workers))
     workers = max(min(workers, len(cuts)), 1)
     options = DecodingOptions(

@@ -1,7 +1,8 @@
 """Tensors as places in a file's bytes. Reading a cache and restoring one both go through these."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, NamedTuple
 
@@ -57,11 +58,16 @@ class Region(NamedTuple):
         """Returns the strides, with 0 for an axis of length 1, whose own may be anything."""
         return [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
 
+    @property
+    def end(self) -> int:
+        """The offset after its last byte, if it has any."""
+        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + reach + self.itemsize
+
     def within(self, size: int) -> "Region":
         """Returns this region, unless it reaches outside a file of `size` bytes."""
-        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         numbers = (self.offset, *self.shape, *self.strides)
-        if min(numbers) < 0 or (self.nbytes and self.offset + reach + self.itemsize > size):
+        if min(numbers) < 0 or (self.nbytes and self.end > size):
             raise KVCodecError(f"a tensor of shape {brief(list(self.shape))} lies outside the file")
         return self
 
@@ -173,6 +179,12 @@ class Region(NamedTuple):
 # One array of a cache, as its runs of tokens from the oldest on. A ring buffer that has wrapped has
 # more than one.
 Parts = tuple[Region, ...]
+
+
+def may_share_bytes(regions: Iterable[Region]) -> bool:
+    """Tells whether any begins before another ends. They may then also just be interleaved."""
+    spans = sorted((region.offset, region.end) for region in regions if region.nbytes)
+    return any(start < end for (_, end), (start, _) in pairwise(spans))
 
 
 def short_runs(parts: Parts, first: int, end: int) -> Iterator[tuple[int, Region]]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from kvcodec.codec import verify
@@ -22,7 +23,7 @@ from kvcodec.files.digests import digest_of
 from kvcodec.files.frames import Frame
 from kvcodec.files.kvc_inputs import require_kvc
 from kvcodec.files.region_writer import RegionWriter
-from kvcodec.files.regions import Parts, Region, short_runs
+from kvcodec.files.regions import Parts, Region, may_share_bytes, short_runs
 from kvcodec.layout import ExactLayout, Layout
 from kvcodec.runtime.arrays import Array, Bytes, dtype_name
 from kvcodec.runtime.atomic import check_output, protect_inputs
@@ -31,7 +32,7 @@ from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.runtime.workspace import Workspace
 
 ORIGINAL = "original"
-_Decode: TypeAlias = Callable[[Callable[[Section], None]], None]  # `decode_sections`, set up
+_Decode: TypeAlias = Callable[..., None]  # `decode_sections`, set up
 
 
 class Unpacked(NamedTuple):
@@ -188,6 +189,9 @@ def _restore(
     if origin.format not in formats.SUFFIXES:
         raise KVCodecError(f"a newer kvcodec is needed to write {brief(origin.format)} files")
     frame = Frame(stored, origin.size)
+    # Views of one tensor decode to slightly different values, and the last one written stays.
+    if may_share_bytes(chain(*frame.places.values())):
+        decode = partial(decode, in_turn=True)
     is_zip = origin.format in formats.ZIPPED  # which is read again, for its CRCs
     with space.temporary() if origin.deflated else contextlib.nullcontext(file) as target:
         out = RegionWriter(target, origin.size, space, write_behind=kept and not is_zip)

@@ -127,3 +127,13 @@ for flags in ([], ["--lossless"]):
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_overlapping_tensors_are_restored_alike_by_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr("kvcodec.codec.sections._SECTION_BYTES", 4 << 20)
+    x = real(2, 1, 2, 6000, 32).bfloat16()
+    torch.save([tuple(x[..., at : at + 4000, :]) for at in range(0, 800, 100)], "in.pt")
+    compress_file("in.pt", "a.kvc")
+    for threads in (1, 2, 4):
+        decompress_file("a.kvc", f"{threads}.pt", threads=threads)
+    assert len({Path(f"{threads}.pt").read_bytes() for threads in (1, 2, 4)}) == 1
