@@ -25,7 +25,7 @@ from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Bytes, Integers, Records, from_bf16
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import copied, ffi, fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.runtime.native import copied, ffi, fill, joined, lib, new_struct, pointer, struct_dtype
 
 # A row in a piece. `token` counts from the piece's first, and `peak` is the bits of a bf16.
 _STORED_ROW = np.dtype([("array", "<u2"), ("token", "<u2"), ("head", "<u4"), ("peak", "<u2")])
@@ -100,7 +100,7 @@ def _chosen(arrays: Sequence[SurveyedArray], steps: Sequence[float]) -> tuple[Re
 
     The rules are those of gpu/tkv2/marking.h.
     """
-    found = np.concatenate([array.candidates.view(np.uint8) for array in arrays]).view(_CANDIDATE)
+    found = joined([array.candidates for array in arrays])
     index = np.repeat(np.arange(len(arrays)), [len(array.candidates) for array in arrays])
     step = np.array(steps, np.float64)[index]
     spread = np.array([array.survey.spread for array in arrays])[index]

@@ -56,6 +56,11 @@ def copied(structs: Records) -> Records:
     return np.frombuffer(bytearray(structs.view(np.uint8).data), structs.dtype)
 
 
+def joined(parts: list[Records]) -> Records:
+    """Joins them as bytes, because NumPy would copy records field by field."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+
+
 def fill(structs: Records, /, **fields: object) -> Records:
     """Sets fields by name, and returns `structs`. A dict sets those of a nested struct."""
     for name, value in fields.items():

@@ -22,7 +22,7 @@ from kvcodec.runtime import cuda
 from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Bytes, Records
 from kvcodec.runtime.device import DeviceWork
-from kvcodec.runtime.native import fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.runtime.native import fill, joined, lib, new_struct, pointer, struct_dtype
 from kvcodec.tkv1.blocks import TALLIES_PER_SQUARED_STEP, BlockEncoder
 from kvcodec.tkv1.cuda_batch import (
     KERNELS,
@@ -33,7 +33,7 @@ from kvcodec.tkv1.cuda_batch import (
     PieceBuffer,
     warp_for_each,
 )
-from kvcodec.tkv1.layout import in_runs, joined
+from kvcodec.tkv1.layout import in_runs
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.statistics import Statistics
 from kvcodec.tkv1.steps import BLOCK, PIECE_BLOCKS, Request, StepChoice

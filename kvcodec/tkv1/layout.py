@@ -46,11 +46,6 @@ class Groups(NamedTuple):
         return groups
 
 
-def joined(parts: list[Records]) -> Records:
-    """Joins them as bytes, because NumPy would copy records field by field."""
-    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
-
-
 class ThreadBlocks(NamedTuple):
     """How a kernel shares a processor out."""
 

@@ -9,8 +9,8 @@ from kvcodec.coding.placement import PAIR
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arithmetic import round_up
 from kvcodec.runtime.arrays import Bytes, Integers, Records, Words
-from kvcodec.runtime.native import lib, struct_dtype
-from kvcodec.tkv1.layout import CHAN, HOT, Groups, in_runs, joined
+from kvcodec.runtime.native import joined, lib, struct_dtype
+from kvcodec.tkv1.layout import CHAN, HOT, Groups, in_runs
 from kvcodec.tkv1.prior import prior
 from kvcodec.tkv1.settings import MAX_TOKENS
 from kvcodec.tkv1.stream import Header, Stream
