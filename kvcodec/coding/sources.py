@@ -1,6 +1,7 @@
 """A cache's arrays as the encoders read them."""
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
@@ -128,6 +129,15 @@ class Source(NamedTuple):
             f"NaN or infinity in layer {self.layout.layer}, {where}head {head}, token {token} of "
             f"the {self.layout.kind}; only lossless mode keeps those"
         )
+
+
+def source_places(sources: Sequence[Source]) -> Records:
+    """Returns the Place structs of sources on one device, for use with their common `slots`."""
+    slots = sources[0].slots
+    places = np.array([place_of(each.array, paged=slots is not None) for each in sources], PLACE)
+    if slots is not None and slots.layers:
+        places["shift"] = [slots.shift(each.layout.layer) for each in sources]
+    return places
 
 
 def sources_of(cache: KVCache, slots: SlotMap | None) -> tuple[Layout, list[Source]]:

@@ -12,9 +12,9 @@ from itertools import compress
 
 import numpy as np
 
-from kvcodec.coding.placement import PLACE, pairs_of, place_of, slot_map
+from kvcodec.coding.placement import pairs_of, slot_map
 from kvcodec.coding.small_rows import SurveyedArray
-from kvcodec.coding.sources import Source
+from kvcodec.coding.sources import Source, source_places
 from kvcodec.container import Run
 from kvcodec.errors import KVCodecError
 from kvcodec.layout import ArrayLayout
@@ -70,11 +70,7 @@ class CudaEncoding:
     def __init__(self, sources: Sequence[Source], device: str) -> None:
         self.sources, layouts = sources, [source.layout for source in sources]
         self._gpu = gpu = DeviceWork(device, len(sources))
-        slots = sources[0].slots
-        paged = slots is not None
-        self._places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
-        if slots is not None:
-            self._places["shift"] = [slots.shift(layout.layer) for layout in layouts]
+        self._places, slots = source_places(sources), sources[0].slots
         self._arrays, pairs = _array_tables(layouts)
         arrays_at, pairs_at, self._prior = gpu.upload([self._arrays, pairs, prior()])
         self._fields = {"arrays": arrays_at, "pairs": pairs_at, "slots": slot_map(slots)}

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcodec.coding.placement import PLACE, Slots, place_of
+from kvcodec.coding.placement import Slots
 from kvcodec.coding.rate import DEFAULT_SETTING, SINKS, Setting, step_for_error
-from kvcodec.coding.sources import Source, Survey
+from kvcodec.coding.sources import Source, Survey, source_places
 from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.container.spans import Spans
 from kvcodec.errors import KVCodecError
@@ -114,11 +114,8 @@ class EncodingWork:
         if chunks > 1:
             spans = spans._replace(table=Spans.stacked([spans] * chunks).table.ravel())
         self.jobs = make_jobs(spans, with_tables=True, rotate=not lossless)
-        paged = self.slots is not None
-        self.places = np.array([place_of(source.array, paged=paged) for source in sources], PLACE)
+        self.places = source_places(sources)
         self.places["gain"] = [array.scale or 1 for array in arrays]
-        if self.slots is not None and self.slots.layers:
-            self.places["shift"] = [self.slots.shift(array.layer) for array in arrays]
         self.table_jobs = np.flatnonzero(self.jobs.numbers == 0)  # one for each array
         heads, quads = spans.table["heads"], ceil_div(spans.table["dim"], QUAD)
         lanes, parts, owners = heads * quads, row_parts(quads), self.jobs.spans
