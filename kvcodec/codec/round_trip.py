@@ -15,10 +15,9 @@ from kvcodec.container import Header, Run
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import as_bytes
 from kvcodec.runtime.device import DeviceBytes
-from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer, struct_dtype
+from kvcodec.runtime.native import checked, fill, lib, pointer, struct_dtype
 from kvcodec.runtime.threads import Crew, Job, split
-from kvcodec.tkv2 import family
-from kvcodec.tkv2.cpu import chosen_path
+from kvcodec.tkv2.cpu import chosen_path, decoding_work
 from kvcodec.tkv2.jobs import TILE_VALUES, make_jobs
 
 _DIFFERENCE = struct_dtype("Difference")
@@ -31,20 +30,12 @@ class RoundTrip:
         self._cache, self._threads = cache, threads  # C reads the cache by its addresses.
         self._arrays = cache.layout().arrays
         self._originals = np.array([place_of(cache.array(each)) for each in self._arrays], PLACE)
-        self._squares, self._largest = np.zeros((2, len(self._arrays)))
 
     def watch(self, header: Header, runs: Iterator[Run]) -> Iterator[Run]:
         """Passes all of the cache's runs on, each after it has been decoded and compared."""
         self._jobs = jobs = make_jobs(header.spans, with_tables=False, rotate=True)
         self._differences = np.zeros(len(jobs.table), _DIFFERENCE)
-        lossless = "lossless" in header.setting
-        self._work = new_struct(
-            "Tkv2Work",
-            jobs=jobs.table.ctypes.data,
-            pairs=jobs.pairs.ctypes.data,
-            family=family.decoding_table(lossless).ctypes.data,
-            setting={"lossless": lossless},
-        )
+        self._work = decoding_work(jobs, "lossless" in header.setting)
         # For each job, the numbers of its table piece and of its own piece.
         tables = header.spans.table["table_piece"][jobs.spans]
         pieces = tables + jobs.numbers
@@ -70,8 +61,6 @@ class RoundTrip:
                         kept_table = data[starts[last - first] :][: sizes[last]].copy()
                         addresses[last] = kept_table.ctypes.data
                 yield run
-        np.add.at(self._squares, jobs.spans, self._differences["squares"])
-        np.maximum.at(self._largest, jobs.spans, self._differences["largest"])
 
     def _compare(self, share: Job) -> None:
         work, originals, differences = map(
@@ -84,4 +73,7 @@ class RoundTrip:
 
     def errors(self, spreads: Sequence[float]) -> Errors:
         """Returns the figures, once `watch` has ended. `spreads` has one for each array."""
-        return Errors.of(self._arrays, spreads, self._squares.tolist(), self._largest.tolist())
+        squares, largest = np.zeros((2, len(self._arrays)))
+        np.add.at(squares, self._jobs.spans, self._differences["squares"])
+        np.maximum.at(largest, self._jobs.spans, self._differences["largest"])
+        return Errors.of(self._arrays, spreads, squares.tolist(), largest.tolist())

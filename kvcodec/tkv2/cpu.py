@@ -95,6 +95,17 @@ class CpuEncoding(Encoding):
         return Run(out[: bounds[-1]], sizes.tolist(), checksums)
 
 
+def decoding_work(jobs: Jobs, lossless: bool) -> Records:
+    """Returns a decoder's Tkv2Work, without its `bytes`. It points into `jobs`."""
+    return new_struct(
+        "Tkv2Work",
+        jobs=jobs.table.ctypes.data,
+        pairs=jobs.pairs.ctypes.data,
+        family=family.decoding_table(lossless).ctypes.data,
+        setting={"lossless": lossless},
+    )
+
+
 class CpuTileDecoder(CpuDecoder):
     """Decodes the pieces where they lie, which jobs give as offsets from the first."""
 
@@ -106,14 +117,7 @@ class CpuTileDecoder(CpuDecoder):
             selection, needed, checked_offsets(sizes, decoding.min_sizes), options
         )
         self._jobs = decoding.jobs._replace(table=decoding.table_for(pieces.offsets, sizes))
-        self._work = new_struct(
-            "Tkv2Work",
-            bytes=pieces.base,
-            jobs=self._jobs.table.ctypes.data,
-            pairs=self._jobs.pairs.ctypes.data,
-            family=family.decoding_table(decoding.lossless).ctypes.data,
-            setting={"lossless": decoding.lossless},
-        )
+        self._work = fill(decoding_work(self._jobs, decoding.lossless), bytes=pieces.base)
 
     def run(self, destination: Destination, progress: Progress | None = None) -> None:
         (places, slots, decode_only), path = destination, chosen_path()
