@@ -15,7 +15,6 @@ from kvcodec.runtime.arrays import (
     Array,
     Floats,
     Halves,
-    Integers,
     Records,
     SlotMap,
     as_tensor,
@@ -97,23 +96,16 @@ class Source(NamedTuple):
         """Returns tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
         import torch
 
-        if self.slots is None:
-            rows = self.array[..., t0:t1, :]
-        else:
-            rows = self._gathered(np.arange(self.layout.heads)[:, None], np.arange(t0, t1))
+        own = self.own_slots
+        rows = self.array[..., t0:t1, :] if own is None else self._gathered(own, t0, t1)
         return as_tensor(rows).cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
 
-    def _gathered(self, heads: Integers, tokens: Integers) -> Array:
-        """Copies rows to the host. The slots were checked when the array was measured."""
+    def _gathered(self, own: Slots, t0: int, t1: int) -> Array:
+        """Copies rows of pages to the host. The slots were checked when the array was measured."""
         array = self.array if isinstance(self.array, np.ndarray) else self.array.detach()
-        if (own := self.own_slots) is None:
-            array = array if array.ndim == 4 else array[None]
-            outer, heads = np.divmod(heads, array.shape[1])
-        else:
-            slots = own.array
-            slots = slots if isinstance(slots, np.ndarray) else slots.cpu().numpy()
-            outer, tokens = np.divmod(slots[tokens].astype(np.int64), array.shape[2])
-        indices = np.stack(np.broadcast_arrays(outer, heads, tokens))
+        slots = own.array if isinstance(own.array, np.ndarray) else own.array.cpu().numpy()
+        pages, rows = np.divmod(slots[t0:t1].astype(np.int64), array.shape[2])
+        indices = np.stack(np.broadcast_arrays(pages, np.arange(self.layout.heads)[:, None], rows))
         if isinstance(array, np.ndarray):
             return array[tuple(indices)]
         import torch
