@@ -51,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(XXH3_THREADS)
   Tkv1Piece* piece = launch.pieces + blockIdx.x;
   const uint64_t size = piece[1].start - piece->start;
   if (size <= TKV1_SHORT_PIECE_BYTES) return;
-  const uint64_t checksum = xxh3_of_bytes(launch.packed + piece->start, size);
+  const uint8_t* data = launch.packed + piece->start;
+  const uint64_t checksum = xxh3_long(UnalignedBytes{data, data + size}, size);
   if (threadIdx.x == 0) piece->checksum = checksum;
 }
 
