@@ -140,12 +140,13 @@ INLINE void round_lanes(Floats values[4][VECS], int k, Uints lattice, Uints n[4]
   const Floats upper = where_floats(is_3, errors[3], errors[2]);
   const Mask is_upper = at_least(magnitude(upper), magnitude(lower));
   const Floats worst = where_floats(is_upper, upper, lower);
-  const Uints odd = ((n[0][k] + n[1][k] + n[2][k]) ^ n[3][k]) & lattice;
-  const Uints nudge = ((Uints)((Ints)as_uints(worst) >> 31) | 1) * odd;
+  const Mask odd = less_than(splat(0), ((n[0][k] + n[1][k] + n[2][k]) ^ n[3][k]) & lattice);
+  const Uints nudge = where(odd, (Uints)((Ints)as_uints(worst) >> 31) | 1, splat(0));
   const Uints upper_nudge = where(is_upper, nudge, splat(0));
   add_to_either(is_1, &n[1][k], &n[0][k], nudge - upper_nudge);
   add_to_either(is_3, &n[3][k], &n[2][k], upper_nudge);
   // An error of e becomes one of 1 - e, whose square is larger by 1 - 2e.
-  const Floats growth = fmadd(magnitude(worst), splat_float(-2), splat_float(1));
-  *squared_error = fmadd(as_floats(odd * bits_of(1)), growth, *squared_error);
+  const Floats half_growth = 0.5f - magnitude(worst);
+  *squared_error =
+      where_floats(odd, fmadd(half_growth, splat_float(2), *squared_error), *squared_error);
 }
