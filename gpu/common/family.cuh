@@ -1,15 +1,21 @@
 // The arithmetic of a rANS step (common/rans.h), with the frequency tables in shared memory. It is
 // part of common/warp.cuh, and native/words.h has its plainer twin for the CPU.
 #pragma once
+#include "tkv2/jobs.h"
 
 // These are variables, for the reason given at BYTES_PER_WORD.
 __constant__ int32_t SYMBOL_WEIGHTS = 1 << 24, OFFSET_WEIGHTS = 9 << 16 | 1 << 8;
-__constant__ uint32_t UP_TO_CUMULATIVE = 1 << 11;
+__constant__ int32_t CUMULATIVE_WEIGHTS = 1 << 16 | 16 << 8;
 
-// The frequency tables, by their address in shared memory.
-typedef uint32_t Family;
+typedef struct {
+  uint32_t address;  // of the frequency tables, in shared memory
+  uint32_t addend;   // for encoders: what `push_symbol` adds to its product
+} Family;
 
-INLINE Family family_at(const void* tables) { return same_in_all_lanes(shared_address(tables)); }
+INLINE Family family_at(const void* tables, uint32_t lossless = 0) {
+  return {same_in_all_lanes(shared_address(tables)),
+          (uint32_t)(lossless ? TKV2_LOSSLESS_ADDEND : TKV2_LOSSY_ADDEND)};
+}
 
 // A table is given by its offset in bytes, which saves an instruction for each symbol.
 #define OFFSETS_PER_CELL 4
@@ -20,7 +26,7 @@ INLINE Uints look_up_cell(Family family, Uints table, Uints state) {
   uint32_t cell;
   asm("ld.shared.u32 %0, [%1];"
       : "=r"(cell)
-      : "r"(family + (table | (4 * state & (4 << SCALE_BITS) - 1))));
+      : "r"(family.address + (table | (4 * state & (4 << SCALE_BITS) - 1))));
   return cell;
 }
 
@@ -38,30 +44,35 @@ INLINE Uints pop_symbol(Uints state, Uints cell) {
 // a compromise: every word more costs three cycles of bank conflicts, and every word less
 // instructions. `cuda_encoding_table` in kvcodec/tkv2/family.py makes these.
 typedef struct {
-  uint32_t reciprocal;  // the low 32 bits of ceil(2^42 / f)
-  // From the top: 2^SCALE_BITS - f in 10 bits, 1 for the escape, c in 10, and the reciprocal's
-  // rest.
+  uint32_t reciprocal;  // 2^(32 + shift) / f, rounded up or down
+  // The top 10 bits are 2^SCALE_BITS - f, bit 7 marks the escape, and the lowest 5 are the shift.
+  // The bits between are chosen so that 16 times byte 1, plus byte 2, is c.
   uint32_t fields;
+  uint32_t addend;  // the family's, which is not in the table
 } Entry;
 
+#define FAMILY_ENTRY_WORDS ((TKV2_TABLES + 1) * TKV2_ENTRIES * OFFSETS_PER_ENTRY / 4)
+
 INLINE Entry look_up_entry(Family family, Uints table, Uints index) {
-  Entry entry;  // In C++, the compiler would add `family` to `table` first, in an instruction more.
+  // In C++, the compiler would add the address to `table` first, in an instruction more.
+  Entry entry = {0, 0, family.addend};
   asm volatile(
       "{ .reg .u32 at; mad.lo.u32 at, %4, 8, %3; add.u32 at, at, %2;"
       "  ld.shared.v2.u32 {%0, %1}, [at]; }"
       : "=r"(entry.reciprocal), "=r"(entry.fields)
-      : "r"(family), "r"(table), "r"(index));
+      : "r"(family.address), "r"(table), "r"(index));
   return entry;
 }
 
-INLINE Uints escape_mark(Entry entry) { return entry.fields & 1 << 21; }
+INLINE Uints escape_mark(Entry entry) { return entry.fields & 1 << 7; }
 INLINE Uints highest_state(Entry entry) { return ~(entry.fields & 0xffc00000); }
 
 // Takes the step x / f * M + x % f + c, as x + c + x / f * (M - f). It divides by multiplying with
-// the reciprocal, in 32-bit halves. That is exact, since the reciprocal is under 1 too large, which
-// adds under x / 2^42 <= 1 / f.
+// the reciprocal. In general that takes one of 33 bits. But a family has few frequencies, and with
+// the right addend, 32 bits are exact for all of them. tests/tkv2/test_family.py proves it.
 INLINE Uints push_symbol(Uints state, Entry entry) {
-  const uint32_t quotient =
-      (state * (entry.fields & 0x7ff) + __umulhi(state, entry.reciprocal)) >> 10;
-  return quotient * (entry.fields >> 22) + (state + (entry.fields * UP_TO_CUMULATIVE >> 22));
+  const uint32_t scaled = ((uint64_t)state * entry.reciprocal + entry.addend) >> 32;
+  const uint32_t quotient = __funnelshift_r(scaled, 0, entry.fields);
+  return quotient * (entry.fields >> 22) +
+         __dp4a((Ints)entry.fields, CUMULATIVE_WEIGHTS, (Ints)state);
 }

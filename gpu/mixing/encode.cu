@@ -34,11 +34,10 @@ KERNEL(mix_quantise, 32 * WARPS, 2) {
 }
 
 KERNEL(mix_encode_tiles, 32 * WARPS, 4) {
-  constexpr uint32_t FAMILY_WORDS = (TKV2_TABLES + 1) * TKV2_ENTRIES * sizeof(Entry) / 4;
-  __shared__ __align__(16) uint32_t family[FAMILY_WORDS];
+  __shared__ __align__(16) uint32_t family[FAMILY_ENTRY_WORDS];
   __shared__ uint8_t row_classes[WARPS][MIX_BLOCK];
   __shared__ __align__(8) uint8_t buffers[WARPS][WRITER_BYTES];
-  copy_to_shared(family, launch.work.family, FAMILY_WORDS);
+  copy_to_shared(family, launch.work.family, FAMILY_ENTRY_WORDS);
   EACH_TASK(number, launch) {
     const Task task = task_of(&launch, number);
     encode_mixed_tile(&task, family_at(family), launch.scratch + (uint64_t)number * launch.room,

@@ -16,6 +16,9 @@ enum {
   // each symbol up to there, and a last one for all that are further out.
   TKV2_MAX_SYMBOL = 55,
   TKV2_ENTRIES = 112,
+  // A GPU's encoder divides by each family's frequencies with these (common/family.cuh).
+  TKV2_LOSSY_ADDEND = 0x18000000,
+  TKV2_LOSSLESS_ADDEND = 0x40000000,
   // A class is how wide a channel's residuals are. Those beyond the tables add 1 to 16 raw bits.
   TKV2_CLASSES = 68,
   // A row is small if its size is under this share of the spread. An ordinary row's size is about

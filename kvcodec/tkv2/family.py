@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from kvcodec.runtime.arithmetic import ceil_div
 from kvcodec.runtime.arrays import Floats, Words
 from kvcodec.runtime.native import lib
 from kvcodec.runtime.threads import made_once
@@ -111,10 +110,17 @@ def cuda_encoding_table(lossless: bool) -> Words:
     """Returns the same entries as a GPU takes them, each an `Entry` of gpu/common/family.cuh."""
     entries = encoding_table(lossless).astype(np.int64)
     frequency, cumulative = entries >> 16, entries & 0xFFFF
-    reciprocal = ceil_div(np.full_like(frequency, 2**42), frequency)
+    addend = lib.TKV2_LOSSLESS_ADDEND if lossless else lib.TKV2_LOSSY_ADDEND
+    shift = np.maximum(np.ceil(np.log2(frequency)).astype(np.int64) - 1, 0)
+    # Rounded down, a reciprocal is exact if the addend covers what the largest quotient loses.
+    rounded_down = (2 ** (32 + shift) - 1) // frequency
+    loss = (2 ** (32 + shift) - rounded_down * frequency) * (2**32 // CELLS - 1)
+    reciprocal = rounded_down + (loss > addend)
     is_escape = (frequency == 1) & (cumulative == 0)
-    fields = (CELLS - frequency) << 22 | is_escape << 21 | cumulative << 11 | reciprocal >> 32
-    return np.stack([reciprocal % 2**32, fields], 1).astype(np.uint32)
+    fields = (CELLS - frequency) << 22 | (cumulative % 16) << 16 | is_escape << 7 | shift
+    signed_byte_2 = (fields >> 16).astype(np.int8)
+    fields |= (cumulative - signed_byte_2) // 16 % 256 << 8
+    return np.stack([reciprocal, fields], 1).astype(np.uint32)
 
 
 @made_once

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from kvcodec.runtime.native import lib
 from kvcodec.tkv2 import family
 
 pytestmark = pytest.mark.parametrize("lossless", [False, True])
@@ -24,11 +25,16 @@ def test_a_gpus_entry_divides_exactly_up_to_the_highest_state(lossless):
     reciprocal, fields = family.cuda_encoding_table(lossless)[first].astype(np.uint64).T[..., None]
     highest = (frequency << 22) - 1
     assert np.array_equal(fields & 0xFFC00000 ^ 0xFFFFFFFF, highest)
-    assert np.array_equal(fields >> 21 & 1, (frequency == 1) & (cumulative == 0))
-    # A reciprocal that is too large shows first in the highest states, just below a multiple.
-    state = highest - np.arange(2 * family.CELLS, dtype=np.uint64)
-    quotient = (state * (fields & 0x7FF) + (state * reciprocal >> 32)) % 2**32 >> 10
-    stepped = quotient * (fields >> 22) + state + ((fields << 11) % 2**32 >> 22)
+    assert np.array_equal(fields >> 7 & 1, (frequency == 1) & (cumulative == 0))
+    # The product is linear in the state. So if the lowest and the highest states with each
+    # remainder give the right quotient, so do all between.
+    run = np.arange(family.CELLS, dtype=np.uint64)
+    state = np.hstack([64 * frequency + run, highest - run])
+    addend = lib.TKV2_LOSSLESS_ADDEND if lossless else lib.TKV2_LOSSY_ADDEND
+    quotient = (state * reciprocal + addend) >> 32 >> (fields & 31)
+    signed_bytes = fields.astype(np.uint32).view(np.int8).astype(int)
+    assert np.array_equal(signed_bytes @ [0, 16, 1, 0], cumulative[:, 0])
+    stepped = quotient * (fields >> 22) + state + cumulative
     assert np.array_equal(
         stepped, state // frequency * family.CELLS + state % frequency + cumulative
     )
