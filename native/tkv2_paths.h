@@ -44,8 +44,8 @@ static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* p
   memset(out, 0, size);
   char* addresses[GROUP];
   for (uint32_t tile = 0; tile < tiles; tile++) {
-    const uint32_t used =
-        encode_tile(work, work->family, &job, tile, place, addresses, 0, scratch, MAX_TILE_BYTES);
+    const uint32_t used = encode_tile(work, work->family, &job, tile, place, addresses, 0, scratch,
+                                      MAX_TILE_BYTES, 0);
     if (!used || size + padded(used) > room) return free(scratch), used ? NO_ROOM : DAMAGED;
     memcpy(out + size, scratch + MAX_TILE_BYTES - padded(used), padded(used));
     size += padded(used);

@@ -58,7 +58,7 @@ KERNEL(tkv2_encode, 1024, 1) {
     job.table_bytes = launch.work.summaries[job.summary].table_bytes;
     const uint32_t size = encode_tile(&launch.work, family, &job, tile - job.first_tile,
                                       places.at + place, addresses, buffers + warp * WRITER_BYTES,
-                                      launch.scratch + (uint64_t)index * launch.room, launch.room);
+                                      launch.scratch + (uint64_t)index * launch.room, launch.room, 0);
     ONE_LANE launch.tile_bytes[index] = size;
   }
 }

@@ -17,6 +17,14 @@
 // A trailer must leave this many bytes, so that a writer that overflows stays in front of it.
 #define STREAM_ROOM 512
 
+// What a decoder will find in a tile. With it, the CPU measures the error without decoding.
+typedef struct {
+  Model model;
+  Trailer trailer;
+  // Each token's, in the quantised modes. A sink's have SINK_BITS after the binary point.
+  Uints integers[TKV2_BLOCK][4][VECS];
+} TileRecord;
+
 typedef struct {
   const Tkv2Work* work;
   Family family;
@@ -33,7 +41,22 @@ typedef struct {
   Uints zeros[VECS];           // the current group's word of the mask of zero rows
   Floats squared_error[VECS];  // in each lane's own steps
   uint32_t lost_signs;  // whether a zero row had a negative zero that the stream does not keep
+  TileRecord* record;   // null if none is wanted, as always on the GPU
+  uint32_t unrecorded;  // how many of the tile's tokens the record still lacks
 } TileEncoder;
+
+// Takes the tokens' integers one after another, from the tile's last token to its first.
+INLINE void record_integers(TileEncoder* e, Uints n[4][VECS]) {
+  if (!e->record) return;
+  const uint32_t t = --e->unrecorded;
+  EACH_CHANNEL_VEC(i, k) e->record->integers[t][i][k] = n[i][k];
+}
+
+INLINE void record_sink(TileEncoder* e, Floats values[4][VECS]) {
+  Uints fine[4][VECS];
+  EACH_CHANNEL_VEC(i, k) fine[i][k] = round_even(values[i][k] * (float)(1 << SINK_BITS));
+  record_integers(e, fine);
+}
 
 // Sets up the group of token `t`, which is the first there to be read.
 INLINE void open_group(TileEncoder* e, uint32_t t, int rotated, int access) {
@@ -88,6 +111,7 @@ INLINE void next_residuals(TileEncoder* e, uint32_t index, int rotated, int acce
   EACH_CHANNEL_VEC(i, k) residuals[i][k] = n[i][k];
   next_values(e, index, rotated, access, values);
   EACH_VEC(k) round_lanes(values, k, e->model.lattice[k], n, e->squared_error + k);
+  record_integers(e, n);
   EACH_CHANNEL_VEC(i, k) residuals[i][k] += minus_prediction(e->minus_rho[i][k], n[i][k]);
   drop_known_bits(&e->model, access != BY_BF16_WORDS && e->trailer.zeros, residuals);
 }
@@ -154,10 +178,12 @@ INLINE void encode_quantised(int access, TileEncoder* e) {
   Floats values[4][VECS];
   EACH_VEC(k) e->per_step[k] = 1.0f / model->step[k], e->squared_error[k] = splat_float(0);
   if (rotated) set_angles(e->angles.step_cos, e->angles.step_sin, e->work, &e->tile, 1);
+  e->unrecorded = e->tile.tokens;
   open_group(e, last, rotated, access);
   if (last >= sinks) {
     next_values(e, last % GROUP, rotated, access, values);
     EACH_VEC(k) round_lanes(values, k, model->lattice[k], n, e->squared_error + k);
+    record_integers(e, n);
     if (access != BY_WORDS || has_zeros || e->tile.lanes < LANES || !has_bf16_words(&e->rows))
       encode_predicted(access, e, sinks, last, n);
     else if (rotated)
@@ -167,7 +193,7 @@ INLINE void encode_quantised(int access, TileEncoder* e) {
   }
   // The sinks, and the token after them, are not predicted. The encoder's sinks lie in one group.
   NO_UNROLL for (uint32_t t = MIN(sinks, last) + 1; t--;) {
-    if (t < sinks) next_values(e, t, rotated, access, values);
+    if (t < sinks) next_values(e, t, rotated, access, values), record_sink(e, values);
     if (has_zeros) skip_zero_rows(model, e->zeros, t, 0);
     if (t < sinks)
       write_sink_bits(&e->writer, e->states, model, values, n);
@@ -275,11 +301,12 @@ INLINE int try_encoding(TileEncoder* e, uint8_t* buffer, uint8_t* out, uint32_t 
 // Writes the job's tile `number` at the end of `out`, and zeros in front of it up to a multiple of
 // 8 bytes. Gives its size, less HAS_TRAILER if it has a trailer, or 0 if it does not fit. `room` is
 // a multiple of 8, and at least 1024. `addresses` is as for `open_rows`, and `buffer` has room for
-// WRITER_BYTES.
+// WRITER_BYTES. `record` is filled in unless it is null.
 INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* job,
                             uint32_t number, const Place* place, char** addresses, uint8_t* buffer,
-                            uint8_t* out, uint32_t room) {
+                            uint8_t* out, uint32_t room, TileRecord* record) {
   TileEncoder e = {};
+  e.record = record;
   e.work = work, e.family = family, e.tile = tile_of(job, number), e.trailer = no_trailer();
   const Tkv2Moments* moments = work->moments + job->first_tile + number;
   if (!mark_rows(&e.trailer, work, &e.tile, moments, place, out, room, STREAM_ROOM)) return 0;
@@ -290,6 +317,7 @@ INLINE uint32_t encode_tile(const Tkv2Work* work, Family family, const Tkv2Job* 
     EACH_CHANNEL_VEC(i, k) e.minus_rho[i][k] = keep_in_register(-e.model.rho[i][k]);
   }
   while (!try_encoding(&e, buffer, out, room));
+  if (record) record->model = e.model, record->trailer = e.trailer;
 
   const uint32_t first_word = close_writer(&e.writer);
   if (!first_word) return 0;
