@@ -101,6 +101,8 @@ INLINE void use_all_lanes(WordPair* word_pair, int wanted) {
 // before it is loaded, with a hint for each cache line, which holds the words of 16 lanes.
 #define ROWS_IN_FLIGHT 1
 
+INLINE void prefetch_word_pairs(const WordPair* word_pair, char* const* rows) {}
+
 INLINE void prefetch_word_pair(const WordPair* word_pair, const char* row) {
   UNROLL for (uint32_t l = 0; l < 32; l += 16) UNROLL for (int w = 0; w < 2; w++)
       __builtin_prefetch((const void*)((uintptr_t)row + word_pair->at[w][l]));

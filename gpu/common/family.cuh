@@ -6,6 +6,7 @@
 // These are variables, for the reason given at BYTES_PER_WORD.
 __constant__ int32_t SYMBOL_WEIGHTS = 1 << 24, OFFSET_WEIGHTS = 9 << 16 | 1 << 8;
 __constant__ int32_t CUMULATIVE_WEIGHTS = 1 << 16 | 16 << 8;
+__constant__ uint32_t DOWN_FROM_TOP = -(1u << 22);
 
 typedef struct {
   uint32_t address;  // of the frequency tables, in shared memory
@@ -65,7 +66,7 @@ INLINE Entry look_up_entry(Family family, Uints table, Uints index) {
 }
 
 INLINE Uints escape_mark(Entry entry) { return entry.fields & 1 << 7; }
-INLINE Uints highest_state(Entry entry) { return ~(entry.fields & 0xffc00000); }
+INLINE Uints highest_state(Entry entry) { return (entry.fields >> 22) * DOWN_FROM_TOP - 1; }
 
 // Takes the step x / f * M + x % f + c, as x + c + x / f * (M - f). It divides by multiplying with
 // the reciprocal. In general that takes one of 33 bits. But a family has few frequencies, and with

@@ -125,13 +125,24 @@ INLINE const char* word_address(const char* row, int32_t words) {
 
 INLINE void use_all_lanes(WordPair* word_pair, int wanted) { word_pair->present = wanted; }
 
-// Prefetching into L2 costs a GPU more in instructions than it saves in waiting.
+// Prefetching row by row costs a GPU more in instructions than it saves in waiting.
 INLINE void prefetch_word_pair(const WordPair*, const char*) {}
 
+// This brings ROWS_IN_FLIGHT rows into L2 with one instruction. Eight lanes take each row, and
+// their words lie evenly over it.
+INLINE void prefetch_word_pairs(const WordPair* word_pair, char* const* rows) {
+  const int32_t word = FIRST_OWN_LANE & ROWS_IN_FLIGHT ? word_pair->second : word_pair->first;
+  if (word_pair->present)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(
+        word_address(rows[FIRST_OWN_LANE % ROWS_IN_FLIGHT], word)));
+}
+
+// These loads do not say that they are of global memory. The compiler must then start them before
+// the stores to shared memory that follow, and cannot put them off until just before their use.
 INLINE void load_word_pair(const WordPair* word_pair, const char* row, Uints words[2][VECS]) {
   words[0][0] = words[1][0] = 0;
   if (!word_pair->present) return;
-  asm volatile("ld.global.u32 %0, [%2]; ld.global.u32 %1, [%3];"
+  asm volatile("ld.u32 %0, [%2]; ld.u32 %1, [%3];"
                : "=&r"(words[0][0]), "=r"(words[1][0])
                : "l"(word_address(row, word_pair->first)),
                  "l"(word_address(row, word_pair->second)));

@@ -9,6 +9,7 @@
 //
 //   place += 2 * popcount(this ballot's earlier lanes | the last ballot's other lanes)
 #pragma once
+#include "tkv2/jobs.h"
 
 // Gives the bits of `lower` for the lanes before this one, and those of `upper` for the rest.
 INLINE uint32_t join_ballots(uint32_t lower, uint32_t upper, uint32_t lanes_before) {
@@ -108,6 +109,7 @@ INLINE int close_reader(WordReader* reader) {
 #define SPILL_BYTES (2 * RANS_BURST_WORDS)
 #define FLUSH_BYTES (2 * SPILL_BYTES)
 #define WRITER_BYTES (SPILL_BYTES + FLUSH_BYTES)
+static_assert(WRITER_BYTES == TKV2_WRITER_BYTES);
 
 typedef struct {
   uint8_t* out;
@@ -131,10 +133,13 @@ INLINE uint64_t load_shared_pair(uint32_t address) {
 // Copies the buffer's upper part out, except for what would lie before `out`.
 INLINE void flush_words(const WordWriter* writer) {
   __syncwarp();
+  const int32_t own = 8 * FIRST_OWN_LANE, first = writer->end - FLUSH_BYTES + own;
+  const uint8_t* target = writer->out + first;
   UNROLL for (int32_t part = 0; part < FLUSH_BYTES; part += 8 * 32) {
-    const int32_t own = part + 8 * FIRST_OWN_LANE, at = writer->end - FLUSH_BYTES + own;
-    const uint64_t words = load_shared_pair(writer->upper + own);
-    if (at >= 0) asm volatile("st.global.u64 [%0], %1;" ::"l"(writer->out + at), "l"(words));
+    asm volatile(
+        "{ .reg .pred inside; setp.ge.s32 inside, %2, %3; @inside st.global.u64 [%0], %1; }" ::"l"(
+            target + part),
+        "l"(load_shared_pair(writer->upper + own + part)), "r"(first), "r"(-part));
   }
 }
 

@@ -34,11 +34,13 @@ KERNEL(tkv2_measure, 1024, 1) {
   }
 }
 
-// Each job gets a thread block, but only the jobs for table pieces have work.
+// The launch's jobs start with the first array's.
 KERNEL(tkv2_tabulate, 1024) {
-  const Tkv2Job* job = launch.work.jobs + launch.first_job + blockIdx.x;
+  const Tkv2Job* job = last_job(launch, [](const Tkv2Job& job) {
+    return job.summary + (job.tokens != 0) <= blockIdx.x;  // An array's table is its first job.
+  });
   const uint32_t place = job->place - launch.first_place;
-  if (!job->tokens && place < PLACES) tabulate(&launch.work, job, places.at[place].gain);
+  if (place < PLACES) tabulate(&launch.work, job, places.at[place].gain);
 }
 
 // A warp writes its tile at the end of the tile's room in `scratch`.
@@ -56,9 +58,10 @@ KERNEL(tkv2_encode, 1024, 1) {
     const uint32_t place = job.place - launch.first_place, index = tile - launch.first_tile;
     if (place >= PLACES) continue;
     job.table_bytes = launch.work.summaries[job.summary].table_bytes;
-    const uint32_t size = encode_tile(&launch.work, family, &job, tile - job.first_tile,
-                                      places.at + place, addresses, buffers + warp * WRITER_BYTES,
-                                      launch.scratch + (uint64_t)index * launch.room, launch.room, 0);
+    const uint32_t size =
+        encode_tile(&launch.work, family, &job, tile - job.first_tile, places.at + place, addresses,
+                    buffers + warp * WRITER_BYTES, launch.scratch + (uint64_t)index * launch.room,
+                    launch.room, 0);
     ONE_LANE launch.tile_bytes[index] = size;
   }
 }

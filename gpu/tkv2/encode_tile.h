@@ -65,9 +65,10 @@ INLINE void open_group(TileEncoder* e, uint32_t t, int rotated, int access) {
   request_row(&e->rows, t % GROUP, -1, access, &e->pending);
   if (access != BY_BF16_WORDS && e->trailer.zeros)
     load_mask(e->zeros, e->trailer.zeros, &e->tile, t);
-  if (rotated)
-    set_angles(e->angles.cos, e->angles.sin, e->work, &e->tile,
-               -(e->tile.job->start + e->tile.first + t));
+  if (!rotated) return;
+  set_angles(e->angles.cos, e->angles.sin, e->work, &e->tile,
+             -(e->tile.job->start + e->tile.first + t));
+  scale_angles(&e->angles, e->per_step);
 }
 
 // Loads row `index` of the group, un-rotated and in steps from the mean. A zero row counts as lying
@@ -76,9 +77,9 @@ INLINE void next_values(TileEncoder* e, uint32_t index, int rotated, int access,
                         Floats values[4][VECS]) {
   load_values(&e->rows, index, access, &e->pending, values);
   request_row(&e->rows, (index - 1) % GROUP, -1, access, &e->pending);
-  if (rotated) rotate_row(&e->angles, values);
-  EACH_CHANNEL_VEC(i, k)
-    values[i][k] = fmadd(values[i][k], e->per_step[k], -as_floats(e->model.mean[i][k]));
+  Floats means[4][VECS];
+  EACH_CHANNEL_VEC(i, k) means[i][k] = as_floats(e->model.mean[i][k]);
+  centre_row(rotated, &e->angles, e->per_step, means, values);
   if (access != BY_BF16_WORDS && e->trailer.zeros)
     EACH_CHANNEL_VEC(i, k) values[i][k] = zero_where(is_marked(e->zeros[k], index), values[i][k]);
 }

@@ -26,7 +26,9 @@ enum {
   TKV2_SMALL_PERCENT = 42,
   TKV2_COARSE_STEP = 2,  // in spreads; at steps beyond it, fewer and fewer rows count as small
   TKV2_STORED_HEAD = 8,  // the zero bytes that begin a stored piece, whose elements are not coded
-  TKV2_MEASURE_BYTES = 4224,  // the shared memory that a warp needs for measuring
+  TKV2_MEASURE_BYTES = 4608,  // the shared memory that a warp needs for measuring
+  TKV2_WRITER_BYTES = 768,    // and for gathering its rANS words (common/words.cuh)
+  TKV2_TILE_SET = 4,  // a thread block gets so many neighbouring tiles at a time (tkv2/launch.cuh)
   // The modes of a table. The first two are "quantised", and the last two "exact".
   TKV2_PLAIN = 0,     // values are rounded to multiples of the step
   TKV2_LATTICE = 1,   // likewise, but wide lanes are rounded to the D4 lattice

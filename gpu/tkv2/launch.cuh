@@ -11,10 +11,12 @@
 
 INLINE uint32_t warp_in_block() { return same_in_all_lanes(threadIdx.x / 32); }
 
-// Gives the thread block's tile `number`, which may lie beyond the launch's. Neighbouring tiles go
-// to different thread blocks, so that a small launch still uses every SM.
+// Gives the thread block's tile `number`, which may lie beyond the launch's. Tiles are dealt out in
+// sets of neighbours, one for each of an SM's warp schedulers. Neighbours take about equally long,
+// which keys and values do not, so the schedulers finish together.
 INLINE uint32_t tile_at(const Tkv2Launch& launch, uint32_t number) {
-  return launch.first_tile + number * gridDim.x + blockIdx.x;
+  const uint32_t set = number / TKV2_TILE_SET * gridDim.x + blockIdx.x;
+  return launch.first_tile + set * TKV2_TILE_SET + number % TKV2_TILE_SET;
 }
 
 // Gives the thread block's next tile that no warp has taken yet.
@@ -32,16 +34,22 @@ INLINE uint32_t take_tile(const Tkv2Launch& launch, uint32_t* taken) {
   for (uint32_t tile = tile_at(launch, warp_in_block()); tile < launch.end_tile; \
        tile = take_tile(launch, &taken))
 
-// Finds the last job that starts at or before `tile`, by a 32-way search with a probe to a lane.
-INLINE const Tkv2Job* job_of(const Tkv2Launch& launch, uint32_t tile) {
+// Finds the launch's last job that `is_reached`, which its first one is. This is a 32-way search,
+// with a probe to a lane.
+template <typename Condition>
+INLINE const Tkv2Job* last_job(const Tkv2Launch& launch, Condition is_reached) {
   uint32_t first = launch.first_job, count = launch.end_job - first;
   while (count > 1) {
     const uint32_t stride = (count + 31) / 32, probe = FIRST_OWN_LANE * stride;
-    const bool reached = probe < count && launch.work.jobs[first + probe].first_tile <= tile;
+    const bool reached = probe < count && is_reached(launch.work.jobs[first + probe]);
     const uint32_t skipped = (__popc(__ballot_sync(ALL_LANES, reached)) - 1) * stride;
     first += skipped, count = min(stride, count - skipped);
   }
   return launch.work.jobs + first;
+}
+
+INLINE const Tkv2Job* job_of(const Tkv2Launch& launch, uint32_t tile) {
+  return last_job(launch, [=](const Tkv2Job& job) { return job.first_tile <= tile; });
 }
 
 // The whole thread block copies, and waits. Both addresses and the size are multiples of 16 bytes.

@@ -32,8 +32,9 @@ typedef struct {
   MeasuredHead heads[LANES];
   uint32_t jumps[TKV2_BLOCK];   // each counted token's jump, as f32 bits
   uint8_t counted[TKV2_BLOCK];  // 1 for each token that counts
-  // These are bf16. Two spare entries start each token in a bank of shared memory of its own.
-  uint16_t lane_peaks[GROUP][LANES + 2];
+  // These are bf16. With the spare entries, neighbouring tokens are in different banks of shared
+  // memory when each is read 16 bytes at a time.
+  uint16_t __attribute__((aligned(16))) lane_peaks[GROUP][LANES + 8];
 } MeasureScratch;
 
 typedef struct {
@@ -71,13 +72,15 @@ INLINE void record_row_sizes(TileMeasurer* m, uint32_t group) {
   NO_UNROLL for (uint32_t h = 0; h < m->heads; h++) {
     const MeasuredHead head = m->scratch->heads[h];
     EACH_LANE(l) {
-      if (l >= m->rows.count) continue;
-      const uint16_t* peaks = m->scratch->lane_peaks[l] + head.first_lane;
-      // A count that the compiler knows lets it unroll the usual case whole.
-      head.row_sizes[group + l] =
-          head.lanes == LANES ? row_size_from(peaks, LANES) : row_size_from(peaks, head.lanes);
+      if (group + l >= m->tile.tokens) continue;
+      const uint16_t* peaks = m->scratch->lane_peaks[l];
+      // With a start and a count that the compiler knows, the usual case takes wide loads.
+      head.row_sizes[group + l] = head.lanes == LANES
+                                      ? row_size_from(peaks, LANES)
+                                      : row_size_from(peaks + head.first_lane, head.lanes);
     }
   }
+  sync_lanes();
 }
 
 // What a pass over a tile has found so far. Sums are of the counted tokens times `scale`. They are
@@ -86,12 +89,12 @@ typedef struct {
   Floats base[4][VECS], last[4][VECS], sum[4][VECS], squares[4][VECS], changes[4][VECS], peak;
   Uints used_bits;
   Angles angles;
-  float scale;
+  Floats scale[VECS];
   uint32_t rows;  // how many were counted
 } Sums;
 
-// Loads row `index` of the group, notes its lanes' peaks, and gives its values with RoPE undone.
-INLINE void inspect_row(int access, int rotated, const TileMeasurer* m, Sums* s, uint32_t index,
+// Loads row `index` of the group, notes its lanes' peaks, and gives its deviations from the base.
+INLINE void inspect_row(int access, int rotated, const TileMeasurer* m, Sums* s, int32_t index,
                         const PendingRow* pending, Floats values[4][VECS]) {
   load_values(&m->rows, index, access, pending, values);
   Uints lane_peaks[VECS];
@@ -105,15 +108,14 @@ INLINE void inspect_row(int access, int rotated, const TileMeasurer* m, Sums* s,
   EACH_LANE(l) m->scratch->lane_peaks[index][l] = LANE(lane_peaks, l) >> 16;
   if (access == BY_ELEMENTS)  // which f32 sources always are
     EACH_CHANNEL_VEC(i, k) s->used_bits |= as_uints(values[i][k]);
-  if (rotated) rotate_row(&s->angles, values);
+  centre_row(rotated, &s->angles, s->scale, s->base, values);
 }
 
 // Adds a token to the sums, and gives its jump.
-INLINE uint32_t count_row(Sums* s, Floats values[4][VECS]) {
+INLINE uint32_t count_row(Sums* s, Floats deviations[4][VECS]) {
   Floats jump = splat_float(0);
   EACH_CHANNEL_VEC(i, k) {
-    const Floats deviation = fmadd(values[i][k], splat_float(s->scale), s->base[i][k]),
-                 change = deviation - s->last[i][k];
+    const Floats deviation = deviations[i][k], change = deviation - s->last[i][k];
     s->last[i][k] = deviation;
     s->sum[i][k] += deviation;
     s->squares[i][k] = fmadd(deviation, deviation, s->squares[i][k]);
@@ -134,25 +136,31 @@ INLINE uint32_t counted_in(const MeasureScratch* scratch, uint32_t group) {
 
 INLINE void accumulate_group(int access, int rotated, const TileMeasurer* m, Sums* s,
                              uint32_t group) {
-  const uint32_t counted = counted_in(m->scratch, group), all = (1u << ROWS_IN_FLIGHT) - 1;
+  const uint32_t counted = counted_in(m->scratch, group);
   uint32_t* jumps = m->scratch->jumps + group;  // all lanes store the same there
   PendingRow pending[ROWS_IN_FLIGHT];
   Floats values[4][VECS];
-  NO_UNROLL for (uint32_t index = 0; index < m->rows.count;) {
-    if (access != BY_ELEMENTS && ROWS_IN_FLIGHT > 1 && s->rows && (counted >> index & all) == all) {
-      EACH_IN_FLIGHT(r) request_row(&m->rows, index + r, 1, access, pending + r);
-      EACH_IN_FLIGHT(r) {
-        inspect_row(access, rotated, m, s, index + r, pending + r, values);
-        jumps[index + r] = count_row(s, values);
+  // The index is signed, so that the compiler need not allow for `index + r` to wrap around.
+  NO_UNROLL for (int32_t index = 0, count = m->rows.count; index < count;) {
+    if (access != BY_ELEMENTS && ROWS_IN_FLIGHT > 1 && s->rows) {
+      // The counted rows that follow without a gap are taken several at a time.
+      const uint32_t run = count_ones(counted >> index & ~((counted >> index) + 1));
+      const int32_t end = index + run / ROWS_IN_FLIGHT * ROWS_IN_FLIGHT;
+      NO_UNROLL for (; index < end; index += ROWS_IN_FLIGHT) {
+        EACH_IN_FLIGHT(r) request_row(&m->rows, index + r, 1, access, pending + r);
+        prefetch_in_group(&m->rows, index + ROWS_AHEAD, access);
+        EACH_IN_FLIGHT(r) {
+          inspect_row(access, rotated, m, s, index + r, pending + r, values);
+          jumps[index + r] = count_row(s, values);
+        }
       }
-      index += ROWS_IN_FLIGHT;
-      continue;
+      if (index == count) break;
     }
     request_row(&m->rows, index, 1, access, pending);
     inspect_row(access, rotated, m, s, index, pending, values);
     if (counted >> index & 1) {
-      if (UNLIKELY(!s->rows))
-        EACH_CHANNEL_VEC(i, k) s->base[i][k] = values[i][k] * -s->scale;
+      if (UNLIKELY(!s->rows))  // The base was 0 until now.
+        EACH_CHANNEL_VEC(i, k) s->base[i][k] = values[i][k], values[i][k] = splat_float(0);
       jumps[index] = count_row(s, values);
     }
     index++;
@@ -163,20 +171,28 @@ INLINE void accumulate_group(int access, int rotated, const TileMeasurer* m, Sum
 INLINE void accumulate(int access, int rotated, TileMeasurer* m, float scale, Tkv2Moments* out) {
   const Tkv2Job* job = m->tile.job;
   Sums s = {};
-  s.scale = scale;
+  EACH_VEC(k) s.scale[k] = splat_float(scale);
   if (rotated) set_angles(s.angles.step_cos, s.angles.step_sin, m->work, &m->tile, -(uint64_t)1);
-  for (uint32_t group = 0; group < m->tile.tokens; group += GROUP) {
-    find_source_rows(&m->rows, m->work, &m->tile, group, &m->faults);
-    if (rotated)
+  for (uint32_t group = 0;; group += GROUP) {
+    // A group's first rows are on their way while the one before is finished.
+    if (group < m->tile.tokens) {
+      find_source_rows(&m->rows, m->work, &m->tile, group, &m->faults);
+      UNROLL for (int r = 0; r < ROWS_AHEAD; r += ROWS_IN_FLIGHT)
+          prefetch_in_group(&m->rows, r, access);
+    }
+    if (group) record_row_sizes(m, group - GROUP);
+    if (group >= m->tile.tokens) break;
+    if (rotated) {
       set_angles(s.angles.cos, s.angles.sin, m->work, &m->tile,
                  -(job->start + m->tile.first + group));
+      scale_angles(&s.angles, s.scale);
+    }
     accumulate_group(access, rotated, m, &s, group);
-    record_row_sizes(m, group);
   }
   const uint32_t peak_bits = reduce_max(as_uints(s.peak)), all_bits = reduce_or(s.used_bits);
   EACH_CHANNEL_LANE(i, l) {
     const float mean = LANE(s.sum[i], l) / (float)MAX(s.rows, 1);
-    out->mean[i][l] = (mean - LANE(s.base[i], l)) / scale;
+    out->mean[i][l] = (mean + LANE(s.base[i], l)) * reciprocal_of_power(scale);
     out->squares[i][l] = LANE(s.squares[i], l) - mean * LANE(s.sum[i], l);
     out->changes[i][l] = LANE(s.changes[i], l);
   }
@@ -228,7 +244,8 @@ INLINE void find_median_jump(Uints jumps[JUMPS_EACH][VECS], Tkv2Moments* out) {
   NO_UNROLL for (uint32_t bit = 1u << 30; bit >= 1u << 20; bit >>= 1) {
     if (2 * count_jumps(jumps, median | bit) > moving) median |= bit;
   }
-  ONE_LANE out->median_jump = float_of(median) / out->scale, out->moving = moving;
+  ONE_LANE out->median_jump = float_of(median) * reciprocal_of_power(out->scale),
+           out->moving = moving;
 }
 
 // Stops counting the tokens on both sides of each outlying jump, if at least three tokens remain.

@@ -57,7 +57,8 @@ INLINE void write_directory(uint32_t* directory, uint32_t size, const uint32_t* 
 INLINE void pack_piece(const Tkv2Launch& launch, uint32_t number) {
   const Tkv2Job *jobs = launch.work.jobs + launch.first_job, *job = jobs + number;
   const uint32_t first_tile = job->first_tile - launch.first_tile, tiles = tiles_of(job);
-  const uint32_t *tile_bytes = launch.tile_bytes + first_tile, front = front_bytes(launch.work, job);
+  const uint32_t *tile_bytes = launch.tile_bytes + first_tile,
+                 front = front_bytes(launch.work, job);
   // A double counts bytes exactly up to 2^53. A tile that did not fit makes `own` negative.
   double before = 0, own = 0;
   EACH_OF(earlier, number) before += front_bytes(launch.work, jobs + earlier);

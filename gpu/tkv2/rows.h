@@ -81,12 +81,14 @@ INLINE int has_bf16_words(const Rows* rows) {
 INLINE void find_rows(Rows* rows, const Tkv2Work* work, const Tile* tile, uint32_t t,
                       uint32_t* faults) {
   const Tkv2Job* job = tile->job;
+  const uint32_t t0 = job->t0, t1 = job->t1;  // all at once, so that the loads overlap
+  const int64_t row = job->row;
   sync_lanes();
   EACH_LANE(l) {
     const uint32_t token = tile->first + t + l;
-    const int wanted = token >= job->t0 && token < job->t1 && !work->decode_only;
+    const int wanted = (token >= t0) & (token < t1) & !work->decode_only;
     rows->addresses[l] = wanted ? row_address(rows->place, work->slots, (char*)rows->place->data,
-                                              (int64_t)job->row + token, faults)
+                                              row + token, faults)
                                 : 0;
   }
   sync_lanes();
@@ -129,7 +131,7 @@ typedef struct {
 
 // Any row of the group may be requested, also one beyond its `count`. Those after it are to follow
 // in `direction`, which is 1 or -1.
-INLINE void request_row(const Rows* rows, uint32_t index, int direction, int access,
+INLINE void request_row(const Rows* rows, int32_t index, int direction, int access,
                         PendingRow* pending) {
   if (access == BY_ELEMENTS) return;
   const uint32_t later = index + direction * ROWS_AHEAD;
@@ -138,6 +140,12 @@ INLINE void request_row(const Rows* rows, uint32_t index, int direction, int acc
       (uint64_t)rows->addresses[index] + direction * ROWS_AHEAD * rows->place->token_stride;
   prefetch_word_pair(&rows->word_pair, later < GROUP ? rows->addresses[later] : (const char*)guess);
   load_word_pair(&rows->word_pair, rows->addresses[index], pending->words);
+}
+
+// A GPU's way to prefetch: ROWS_IN_FLIGHT rows of the group from `first` on, or else its last ones.
+INLINE void prefetch_in_group(const Rows* rows, int32_t first, int access) {
+  if (access == BY_ELEMENTS) return;
+  prefetch_word_pairs(&rows->word_pair, rows->addresses + MIN(first, GROUP - ROWS_IN_FLIGHT));
 }
 
 // Changes the order of the channels in the words to that in the lane, or back.
@@ -267,14 +275,44 @@ INLINE void set_angles(Floats cos[2][VECS], Floats sin[2][VECS], const Tkv2Work*
   }
 }
 
-// Rotates a row by the current angles, and then moves those on by one token.
+// Moves the angles on by one token.
+INLINE void advance_angles(Angles* angles, int p, int k) {
+  const Floats cos = angles->cos[p][k], sin = angles->sin[p][k];
+  angles->cos[p][k] = fmadd(cos, angles->step_cos[p][k], -(sin * angles->step_sin[p][k]));
+  angles->sin[p][k] = fmadd(sin, angles->step_cos[p][k], cos * angles->step_sin[p][k]);
+}
+
+// Rotates a row by the current angles, and then advances those.
 INLINE void rotate_row(Angles* angles, Floats values[4][VECS]) {
   UNROLL for (int p = 0; p < 2; p++) EACH_VEC(k) {
     const Floats a = values[p][k], b = values[p + 2][k], cos = angles->cos[p][k],
                  sin = angles->sin[p][k];
     values[p][k] = fmadd(a, cos, -(b * sin));
     values[p + 2][k] = fmadd(b, cos, a * sin);
-    angles->cos[p][k] = fmadd(cos, angles->step_cos[p][k], -(sin * angles->step_sin[p][k]));
-    angles->sin[p][k] = fmadd(sin, angles->step_cos[p][k], cos * angles->step_sin[p][k]);
+    advance_angles(angles, p, k);
+  }
+}
+
+// Makes the current angles, and all that follow from them, scale a row as they rotate it.
+INLINE void scale_angles(Angles* angles, const Floats* scale) {
+  UNROLL for (int p = 0; p < 2; p++) EACH_VEC(k) {
+    angles->cos[p][k] *= scale[k], angles->sin[p][k] *= scale[k];
+  }
+}
+
+// Turns a row into its values times `scale`, less `centre`. If it is `rotated`, it is also rotated
+// as by `rotate_row`, and the angles must have that scale in them.
+INLINE void centre_row(int rotated, Angles* angles, const Floats* scale, Floats centre[4][VECS],
+                       Floats values[4][VECS]) {
+  if (!rotated) {
+    EACH_CHANNEL_VEC(i, k) values[i][k] = fmadd(values[i][k], scale[k], -centre[i][k]);
+    return;
+  }
+  UNROLL for (int p = 0; p < 2; p++) EACH_VEC(k) {
+    const Floats a = values[p][k], b = values[p + 2][k], cos = angles->cos[p][k],
+                 sin = angles->sin[p][k];
+    values[p][k] = fmadd(a, cos, fmadd(-b, sin, -centre[p][k]));
+    values[p + 2][k] = fmadd(b, cos, fmadd(a, sin, -centre[p + 2][k]));
+    advance_angles(angles, p, k);
   }
 }

@@ -49,7 +49,7 @@ INLINE int channel_exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) 
   return channel_of(pairs_of(work, job, c / 4), c % 4) >= 0;
 }
 
-#define BLOCKS_AT_ONCE (2 * ROWS_IN_FLIGHT)
+#define BLOCKS_AT_ONCE ROWS_IN_FLIGHT
 
 // Merges the moments of channel `i` of lane `l` over all blocks, by Chan's formula for variances.
 // The correlation is 1 - mean(change^2) / (2 * variance). With a single token there is no
@@ -69,9 +69,10 @@ INLINE Tkv2Channel merge_moments(const Tkv2Moments* tiles, uint32_t blocks, uint
       loaded[b].rows = tile->rows;
     }
     UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
-      if (first + b >= blocks) break;
-      const double unscale = (double)(1 / loaded[b].scale) * (1 / loaded[b].scale),
-                   gap = loaded[b].mean - mean;
+      // An empty block adds nothing. With a branch here, the compiler would put the loads off.
+      if (first + b >= blocks) loaded[b].rows = 0, loaded[b].squares = loaded[b].changes = 0;
+      const double reciprocal = reciprocal_of_power(loaded[b].scale);
+      const double unscale = reciprocal * reciprocal, gap = loaded[b].mean - mean;
       const double share = loaded[b].rows / MAX(rows + loaded[b].rows, 1);
       squares += MAX(loaded[b].squares, 0) * unscale + gap * gap * rows * share;
       // The gap between the means stands in for the jump from one tile to the next.
@@ -199,7 +200,9 @@ INLINE ChannelModel choose_quantised(const Tkv2Work* work, Tkv2Channel channel, 
   // The residual x[t] - a * x[t - 1] has this variance. The last term is the prediction's rounding.
   const float residual = rounded * (1 + a * a) - 2 * a * covariance +
                          (model.rho ? MIN(rounded / 4, ROUNDING_VARIANCE) : 0);
-  while (model.cls < TKV2_CLASSES - 1 && residual > work->class_bounds[model.cls]) model.cls++;
+  for (uint32_t leap = 64; leap; leap /= 2)  // a bisection, which counts the bounds below it
+    if (model.cls + leap < TKV2_CLASSES && residual > work->class_bounds[model.cls + leap - 1])
+      model.cls += leap;
   if (model.cls) model.cls = MIN(MAX(model.cls, offset + 1), offset + MAX_CLASS_CODE);
   return model;
 }
@@ -297,10 +300,6 @@ INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
   const float spread = cap_by_jumps(spread_of(channels, 4 * lanes, real_count), channels, 4 * lanes,
                                     real_count, moments, blocks * strips);
 
-  EACH_OF(h, job->heads)
-    work->small_limits[job->first_channel / 4 + h] =
-        small_limit_of(job, channels + 4 * job->quads * h, spread);
-
   const Tkv2Setting* setting = &work->setting;
   // In exact modes, a mean is an exponent, which takes one byte.
   Tkv2Table header = {setting->lossless ? 0 : step_of(setting, job, gain, spread, float_of(peak)),
@@ -321,11 +320,18 @@ INLINE void tabulate(const Tkv2Work* work, const Tkv2Job* job, float gain) {
     *(Tkv2Table*)table = header, work->summaries[job->summary] = summary;
     for (uint8_t* pad = bytes + 4 * lanes; pad < table + summary.table_bytes; pad++) *pad = 0;
   }
-  EACH_OF(lane, lanes) {
+  // The lanes and the heads share one loop, so that different threads take them side by side.
+  EACH_OF(task, lanes + job->heads) {
+    if (task >= lanes) {
+      const uint32_t head = task - lanes;
+      work->small_limits[job->first_channel / 4 + head] =
+          small_limit_of(job, channels + 4 * job->quads * head, spread);
+      continue;
+    }
     ChannelModel models[4];
-    choose_lane(work, job, &header, channels, lane, models);
+    choose_lane(work, job, &header, channels, task, models);
     EACH_CHANNEL(i) {
-      const uint32_t c = 4 * lane + i;
+      const uint32_t c = 4 * task + i;
       for (uint32_t b = 0; b < width; b++) means[c * width + b] = models[i].mean >> 8 * b;
       bytes[c] = (models[i].cls ? models[i].cls - header.class_offset : 0) |
                  (models[i].rho << CLASS_CODE_BITS);

@@ -101,6 +101,9 @@ INLINE Tkv2RowSize* row_sizes_of(const Tkv2Work* work, const Tile* tile, uint32_
   return work->row_sizes + job->first_row_size + line * job->array_tokens + tile->first;
 }
 
+// Gives 1 / x for a power of two from 2^-126 to 2^126, by negating its exponent.
+INLINE float reciprocal_of_power(float x) { return float_of(2 * bits_of(1) - bits_of(x)); }
+
 INLINE int is_zero_row(Tkv2RowSize size) { return !(size & 0xffff); }
 INLINE float peak_of(Tkv2RowSize size) { return float_of(size << 16); }
 INLINE float sum_of_peaks(Tkv2RowSize size) { return float_of(size & 0xffff0000); }
@@ -169,20 +172,22 @@ INLINE int read_model(Model* model, const Tkv2Work* work, const Tile* tile, uint
   EACH_LANE(l) {
     const uint32_t lane = tile->first_lane + (l < tile->lanes ? l : 0);
     const Pair* pairs = pairs_of(work, job, lane);
-    uint32_t classes[4], narrowest = TKV2_CLASSES, present = 0;
+    uint32_t classes[4], narrowest = TKV2_CLASSES, present = 0, mean_words[4];
+    // Whole words are loaded, without a branch, so that all loads overlap.
+    const uint32_t model_bytes = ((const uint32_t*)bytes)[lane];
+    EACH_CHANNEL_SELDOM(i) mean_words[i] = ((const uint32_t*)means)[(4 * lane + i) * width / 4];
     EACH_CHANNEL_SELDOM(i) {
-      const uint32_t c = 4 * lane + i, code = bytes[c] & MAX_CLASS_CODE;
-      const int32_t mean = width == 1   ? ((const int8_t*)means)[c]
-                           : width == 2 ? ((const int16_t*)means)[c]
-                                        : ((const int32_t*)means)[c];
-      const uint32_t here = l < tile->lanes && channel_of(pairs, i) >= 0;
+      const uint32_t byte = model_bytes >> 8 * i & 255, code = byte & MAX_CLASS_CODE;
+      const uint32_t spare = 32 - 8 * width;
+      const int32_t mean = (int32_t)(mean_words[i] >> 8 * (i * width % 4) << spare) >> spare;
+      const uint32_t here = (l < tile->lanes) & (channel_of(pairs, i) >= 0);
       present |= here << i;
       classes[i] = here && code ? header.class_offset + code : 0;
       narrowest = MIN(narrowest, classes[i]);
       LANE(model->mean[i], l) = !here       ? 0
                                 : quantised ? bits_of((float)mean * fraction)
-                                            : 2 * (mean + bias) + (bytes[c] >> CLASS_CODE_BITS & 1);
-      LANE(model->rho[i], l) = rho_of(bytes[c] >> CLASS_CODE_BITS);
+                                            : 2 * (mean + bias) + (byte >> CLASS_CODE_BITS & 1);
+      LANE(model->rho[i], l) = rho_of(byte >> CLASS_CODE_BITS);
     }
     const uint32_t lattice = header.mode == TKV2_LATTICE && narrowest >= LATTICE_CLASS;
     classes[3] -= CLASSES_PER_OCTAVE * lattice;  // this channel's residuals are halved

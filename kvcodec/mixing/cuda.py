@@ -16,7 +16,7 @@ from kvcodec.runtime.arrays import Records, address_of, as_tensor
 from kvcodec.runtime.device import DeviceBytes, DeviceWork
 from kvcodec.runtime.native import lib
 from kvcodec.tkv2 import family
-from kvcodec.tkv2.batching import decoding_grid
+from kvcodec.tkv2.batching import mixed_decoding_grid
 
 _KERNELS = {
     lib.MIX_GATHER: ("encode", "gather"),
@@ -96,7 +96,7 @@ class CudaStages(Stages):
         elif stage == lib.MIX_UNMIX_AND_STORE:
             grid = cuda.Grid(tasks // _WARPS, _WARPS * cuda.WARP_THREADS, _SHARED_TILE_BYTES)
         elif stage == lib.MIX_DECODE_TILES:
-            grid = decoding_grid(tasks, family.decoding_table(False).nbytes, self._card)
+            grid = mixed_decoding_grid(tasks, family.decoding_table(False).nbytes, self._card)
         else:  # Few tasks are spread over all processors, since each is bound by its latency.
             blocks = max(ceil_div(tasks, _WARPS), min(tasks, self._card.processors))
             grid = cuda.Grid(blocks, _WARPS * cuda.WARP_THREADS)

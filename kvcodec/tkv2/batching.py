@@ -19,7 +19,6 @@ MIN_WORKING_BYTES = 32 << 20
 _WORKING_SHARE = 0.21
 # A warp reads its rANS words through two windows (gpu/common/words.cuh). Larger ones are faster.
 _MIN_WINDOW_BYTES, _MAX_WINDOW_BYTES = 512, 1024
-_WRITER_BYTES = 768  # in which an encoding warp gathers its words
 _ADDRESS_BYTES = 8 * WARP_THREADS  # A warp holds a row's address for each of its threads.
 _STATIC_SHARED_BYTES = 16  # of a thread block, for its count of tiles
 _STATISTICS_BYTES = 6 << 10  # about what measuring and tabulating keep for each tile
@@ -30,11 +29,14 @@ def _fitting_warps(table_bytes: int, warp_bytes: int, gpu: Gpu) -> int:
     return (gpu.shared_per_block - _STATIC_SHARED_BYTES - table_bytes) // warp_bytes
 
 
-def _tile_grid(tiles: int, table_bytes: int, warp_bytes: int, gpu: Gpu) -> Grid:
-    """Gives each processor a thread block, with a warp for each tile while shared memory lasts."""
-    blocks = min(tiles, gpu.processors)
+def _tile_grid(
+    tiles: int, table_bytes: int, warp_bytes: int, gpu: Gpu, set_size: int = lib.TKV2_TILE_SET
+) -> Grid:
+    """Gives a processor one thread block, with a warp for each tile while shared memory lasts."""
+    sets = ceil_div(tiles, set_size)
+    blocks = min(sets, gpu.processors)
     max_warps = min(_fitting_warps(table_bytes, warp_bytes, gpu), _MAX_WARPS)
-    warps = min(max(ceil_div(tiles, max(blocks, 1)), _MIN_WARPS), max_warps)
+    warps = min(max(set_size * ceil_div(sets, max(blocks, 1)), _MIN_WARPS), max_warps)
     return Grid(blocks, WARP_THREADS * warps, shared=table_bytes + warps * warp_bytes)
 
 
@@ -44,8 +46,13 @@ def window_bytes(table_bytes: int, gpu: Gpu) -> int:
     return _MAX_WINDOW_BYTES if warps >= _MAX_WARPS else _MIN_WINDOW_BYTES
 
 
-def decoding_grid(tiles: int, table_bytes: int, gpu: Gpu, window: int = _MIN_WINDOW_BYTES) -> Grid:
+def decoding_grid(tiles: int, table_bytes: int, gpu: Gpu, window: int) -> Grid:
     return _tile_grid(tiles, table_bytes, 2 * window + _ADDRESS_BYTES, gpu)
+
+
+def mixed_decoding_grid(tasks: int, table_bytes: int, gpu: Gpu) -> Grid:
+    """A mix's decoder (gpu/mixing/decode.cu) deals its tasks out one by one."""
+    return _tile_grid(tasks, table_bytes, 2 * _MIN_WINDOW_BYTES + _ADDRESS_BYTES, gpu, set_size=1)
 
 
 def measuring_grid(tiles: int, gpu: Gpu) -> Grid:
@@ -53,7 +60,7 @@ def measuring_grid(tiles: int, gpu: Gpu) -> Grid:
 
 
 def encoding_grid(tiles: int, table_bytes: int, gpu: Gpu) -> Grid:
-    return _tile_grid(tiles, table_bytes, _WRITER_BYTES + _ADDRESS_BYTES, gpu)
+    return _tile_grid(tiles, table_bytes, lib.TKV2_WRITER_BYTES + _ADDRESS_BYTES, gpu)
 
 
 def encoding_batches(first_tiles: Integers, first_job: int, room: int, raw_size: int) -> list[Job]:

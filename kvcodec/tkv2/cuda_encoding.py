@@ -91,7 +91,7 @@ class CudaStages(EncodingWork):
         if stage == "measure":
             grid = measuring_grid(tiles, card)
         elif stage == "tabulate":
-            grid = cuda.Grid(end_job - first_job, _TABULATE_THREADS)
+            grid = cuda.Grid(int(self.jobs.spans[end_job - 1]) + 1, _TABULATE_THREADS)
         else:
             grid = encoding_grid(tiles, self._buffers["family"].nbytes, card)
         self._gpu.launch_for(self.places, kernel, grid, stream, launch)
@@ -155,10 +155,11 @@ class CudaEncoding(CudaStages, Encoding):
                     self._start("encode", *following)
                 if not first:  # they are looked at only now, so that the GPU has not had to wait
                     self._summaries(*summaries)
-                piece_sizes, checksums = index.result().view(np.uint64).reshape(-1, 2).T
-                if not self.checked_sizes(piece_sizes).all():
+                summaries.clear()  # Freeing pinned memory takes time, which here is spare.
+                words = index.result().view(np.uint64)
+                sizes, checksums = self.checked_sizes(words[::2]).tolist(), words[1::2].tolist()
+                if not all(sizes):
                     return
-                data = DeviceBytes(buffers["packed"], int(piece_sizes.sum()), gpu.stream)
-                yield Run(data, piece_sizes.tolist(), checksums.tolist())
+                yield Run(DeviceBytes(buffers["packed"], sum(sizes), gpu.stream), sizes, checksums)
         finally:
             gpu.stream.synchronize()

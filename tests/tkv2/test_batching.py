@@ -91,7 +91,7 @@ def test_a_quarter_of_the_raw_cache_may_always_be_held_for_its_checksums():
 
 
 @pytest.mark.parametrize("shared", [99 << 10, 163 << 10, 227 << 10])
-@pytest.mark.parametrize("tiles", [1, 131, 133, 5000, 2**31 - 1])
+@pytest.mark.parametrize("tiles", [1, 131, 527, 529, 5000, 2**31 - 1])
 def test_each_grid_fits_its_gpu(tiles, shared):
     gpu = Gpu(None, 90, 132, shared + 1024, shared)
     decoding, encoding = decoding_table(False).nbytes, cuda_encoding_table(False).nbytes
@@ -102,7 +102,7 @@ def test_each_grid_fits_its_gpu(tiles, shared):
         (encoding_grid(tiles, encoding, gpu), encoding, 768),
         (measuring_grid(tiles, gpu), 0, lib.TKV2_MEASURE_BYTES),
     ]:
-        assert grid.blocks == min(tiles, gpu.processors)
+        assert grid.blocks == min(-(-tiles // 4), gpu.processors)  # tiles are dealt out in fours
         assert grid.threads in range(32, 1025, 32)
         assert table_bytes + grid.threads // 32 * warp_bytes <= grid.shared < shared
 
