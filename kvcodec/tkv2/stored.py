@@ -1,5 +1,6 @@
 """Stored pieces, which hold elements as they are, in place of those that coding made larger."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
@@ -11,7 +12,7 @@ from kvcodec.container import EMPTY_TABLE, Run
 from kvcodec.runtime.arrays import ITEM_SIZES, Integers, Records, as_bytes
 from kvcodec.runtime.device import DeviceBytes
 from kvcodec.runtime.native import lib
-from kvcodec.tkv2.jobs import Jobs, padded
+from kvcodec.tkv2.jobs import Jobs, max_table_bytes, padded
 
 _ITEM_SIZES = np.array(list(ITEM_SIZES.values()))
 
@@ -41,8 +42,15 @@ def never_larger(runs: Iterable[Run], jobs: Jobs, sources: Sequence[Source]) -> 
     `runs` have a piece for each job, and never end between a table and the piece after it.
     """
     table, end = jobs.table, 0
+    # Nearly all pieces are so much smaller that one comparison shows it, while a GPU waits.
+    largest_tables = max_table_bytes(table["heads"].astype(np.int64) * table["quads"])
+    safe_sizes = np.where(jobs.numbers > 0, stored_bytes(table) - largest_tables, largest_tables)
+    limits = safe_sizes.tolist()
     for run in runs:
         first, end = end, end + len(run.sizes)
+        if all(map(operator.le, run.sizes, limits[first:end])):
+            yield run
+            continue
         (larger,) = outgrown(np.array(run.sizes), jobs, first).nonzero()
         if not len(larger):
             yield run
