@@ -49,14 +49,17 @@ INLINE int channel_exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) 
   return channel_of(pairs_of(work, job, c / 4), c % 4) >= 0;
 }
 
-#define BLOCKS_AT_ONCE ROWS_IN_FLIGHT
+#define BLOCKS_AT_ONCE (2 * ROWS_IN_FLIGHT)
 
-// Merges the moments of channel `i` of lane `l` over all blocks, by Chan's formula for variances.
-// The correlation is 1 - mean(change^2) / (2 * variance). With a single token there is no
-// deviation, and the value's magnitude stands in for it.
+// Merges the moments of channel `i` of lane `l` over all blocks. Their means are taken about the
+// first that counts, since a channel's mean can dwarf its deviation. The correlation is
+// 1 - mean(change^2) / (2 * variance). With a single token there is no deviation, and the value's
+// magnitude stands in for it.
+//
+// The loop has no branch, and so no division, or the GPU's compiler would put each load off.
 INLINE Tkv2Channel merge_moments(const Tkv2Moments* tiles, uint32_t blocks, uint32_t strips,
                                  uint32_t i, uint32_t l) {
-  double rows = 0, mean = 0, squares = 0, changes = 0;
+  double rows = 0, base = 0, last = 0, sum = 0, squares = 0, changes = 0;
   NO_UNROLL for (uint32_t first = 0; first < blocks; first += BLOCKS_AT_ONCE) {
     struct {
       float mean, squares, changes, scale;
@@ -69,18 +72,20 @@ INLINE Tkv2Channel merge_moments(const Tkv2Moments* tiles, uint32_t blocks, uint
       loaded[b].rows = tile->rows;
     }
     UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
-      // An empty block adds nothing. With a branch here, the compiler would put the loads off.
-      if (first + b >= blocks) loaded[b].rows = 0, loaded[b].squares = loaded[b].changes = 0;
+      const double exists = first + b < blocks, count = exists * loaded[b].rows;
       const double reciprocal = reciprocal_of_power(loaded[b].scale);
-      const double unscale = reciprocal * reciprocal, gap = loaded[b].mean - mean;
-      const double share = loaded[b].rows / MAX(rows + loaded[b].rows, 1);
-      squares += MAX(loaded[b].squares, 0) * unscale + gap * gap * rows * share;
+      const double unscale = exists * reciprocal * reciprocal;
+      base = rows ? base : loaded[b].mean;
+      const double offset = count ? loaded[b].mean - base : last;
+      sum += count * offset;
+      squares += MAX(loaded[b].squares, 0) * unscale + count * offset * offset;
       // The gap between the means stands in for the jump from one tile to the next.
-      changes += loaded[b].changes * unscale + (rows && loaded[b].rows ? gap * gap : 0);
-      mean += gap * share;
-      rows += loaded[b].rows;
+      changes += loaded[b].changes * unscale + (offset - last) * (offset - last);
+      rows += count, last = offset;
     }
   }
+  const double mean_offset = sum / MAX(rows, 1), mean = base + mean_offset;
+  squares = MAX(squares - mean_offset * sum, 0);
   Tkv2Channel channel = {0, (float)fabs(mean), 0};
   if (rows > 1) channel.mean = (float)mean, channel.deviation = (float)sqrt(squares / rows);
   if (squares > 0 && rows > 1)
