@@ -107,7 +107,7 @@ INLINE int close_reader(WordReader* reader) {
 // memory. Once they fill the buffer's upper part, that goes to global memory, and the words below
 // it move up.
 #define SPILL_BYTES (2 * RANS_BURST_WORDS)
-#define FLUSH_BYTES (2 * SPILL_BYTES)
+#define FLUSH_BYTES (4 * SPILL_BYTES)
 #define WRITER_BYTES (SPILL_BYTES + FLUSH_BYTES)
 static_assert(WRITER_BYTES == TKV2_WRITER_BYTES);
 
@@ -157,8 +157,7 @@ INLINE void ensure_room(WordWriter* writer) {
   writer->end -= FLUSH_BYTES, writer->place += FLUSH_BYTES;
 }
 
-// The store is predicated, so that the warp does not branch. The result is in a register of its
-// own, or the next step would have to wait until the store has read the old one.
+// The store is predicated, so that the warp does not branch.
 INLINE Uints renormalise_out(WordWriter* writer, Uints state, Mask full) {
   const uint32_t ballot = __ballot_sync(ALL_LANES, full);
   writer->place -= 2 * __popc(join_ballots(writer->ballot, ballot, writer->lanes_before));
@@ -166,7 +165,7 @@ INLINE Uints renormalise_out(WordWriter* writer, Uints state, Mask full) {
   asm volatile(
       "{ .reg .pred full; setp.ne.u32 full, %2, 0; @full st.shared.u16 [%1], %0; }" ::"r"(state),
       "r"(writer->place), "r"((uint32_t)full));
-  return state >> (full ? 16 : 0);
+  return full ? state >> 16 : state;
 }
 
 INLINE uint32_t close_writer(WordWriter* writer) {

@@ -40,7 +40,10 @@ KERNEL(tkv2_tabulate, 1024) {
     return job.summary + (job.tokens != 0) <= blockIdx.x;  // An array's table is its first job.
   });
   const uint32_t place = job->place - launch.first_place;
-  if (place < PLACES) tabulate(&launch.work, job, places.at[place].gain);
+  if (place >= PLACES) return;
+  tabulate(&launch.work, job, places.at[place].gain);
+  ONE_THREAD if (bits_of(launch.work.summaries[job->summary].peak) >= F32_INFINITY)
+      launch.status[1] = 1;
 }
 
 // A warp writes its tile at the end of the tile's room in `scratch`.

@@ -27,7 +27,7 @@ enum {
   TKV2_COARSE_STEP = 2,  // in spreads; at steps beyond it, fewer and fewer rows count as small
   TKV2_STORED_HEAD = 8,  // the zero bytes that begin a stored piece, whose elements are not coded
   TKV2_MEASURE_BYTES = 4608,  // the shared memory that a warp needs for measuring
-  TKV2_WRITER_BYTES = 768,    // and for gathering its rANS words (common/words.cuh)
+  TKV2_WRITER_BYTES = 1280,   // and for gathering its rANS words (common/words.cuh)
   TKV2_TILE_SET = 4,  // a thread block gets so many neighbouring tiles at a time (tkv2/launch.cuh)
   // The modes of a table. The first two are "quantised", and the last two "exact".
   TKV2_PLAIN = 0,     // values are rounded to multiples of the step
@@ -144,10 +144,10 @@ typedef struct {
   Tkv2Work work;
   uint32_t first_job, end_job, first_tile, end_tile, first_place;
   uint32_t room;     // for encoders: the bytes that each tile has in `scratch`; a multiple of 8
-  uint32_t* status;  // the faults, then the digest
+  uint32_t* status;  // the faults, then the digest or, for encoders, 1 if a value is not finite
   // Only encoders use the rest.
   uint8_t* scratch;      // gets each tile at the end of its room
   uint32_t* tile_bytes;  // gets what `encode_tile` returns for each tile
   uint8_t* packed;       // gets the pieces, back to back
-  uint64_t* index;       // gets each piece's size and checksum
+  uint64_t* index;  // gets a word that is 0 if `status` is, then each piece's size and checksum
 } Tkv2Launch;

@@ -83,5 +83,7 @@ INLINE void pack_piece(const Tkv2Launch& launch, uint32_t number) {
       checksum = xxh3_short(piece, words);
     }
   }
-  if (threadIdx.x == 0) launch.index[2 * number] = size, launch.index[2 * number + 1] = checksum;
+  if (threadIdx.x) return;
+  if (!number) launch.index[0] = launch.status[0] | launch.status[1];
+  launch.index[1 + 2 * number] = size, launch.index[2 + 2 * number] = checksum;
 }

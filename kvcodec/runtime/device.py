@@ -66,8 +66,9 @@ class Download(NamedTuple):
     arrived: "torch.cuda.Event"
 
     def result(self) -> Records:
+        view = self.words.numpy()  # It is made first, while there is time to spare.
         self.arrived.synchronize()
-        return self.words.numpy()
+        return view
 
 
 class DeviceBytes(NamedTuple):

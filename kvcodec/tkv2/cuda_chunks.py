@@ -72,7 +72,7 @@ class CudaChunkEncoding(CudaStages):
 
     def _runs(self, packed: DeviceBytes, index: Download, summaries: Download) -> list[Run | None]:
         """Cuts a batch into its chunks, and leaves out those that need more than one attempt."""
-        sizes, checksums = index.result().view(np.uint64).reshape(-1, 2).T
+        sizes, checksums = index.result()[1:].view(np.uint64).reshape(-1, 2).T
         is_unfit = (sizes == 0) | outgrown(sizes.astype(np.int64), self.jobs, first_job=0)
         sizes, checksums = (each.reshape(-1, self._jobs_each) for each in (sizes, checksums))
         is_unfit = is_unfit.reshape(sizes.shape).any(1)

@@ -76,7 +76,7 @@ class CudaStages(EncodingWork):
         buffers = {name: self._gpu.temporary(size) for name, size in sizes.items()}
         # `pack` writes each piece's size and checksum straight to the host. A copy between the
         # kernels would leave the GPU idle. So its work must be awaited before this is dropped.
-        buffers["index"] = pinned(2 * jobs, sys.modules["torch"].int64)
+        buffers["index"] = pinned(1 + 2 * jobs, sys.modules["torch"].int64)
         fill(self._launch, room=room, **{name: each.data_ptr() for name, each in buffers.items()})
         return buffers
 
@@ -97,9 +97,9 @@ class CudaStages(EncodingWork):
         self._gpu.launch_for(self.places, kernel, grid, stream, launch)
 
     def _pack(self, first_job: int, end_job: int, index: "torch.Tensor") -> Download:
-        """Queues the last stage. Its result has a size and a checksum for each piece."""
+        """Queues the last stage. Its result is the `index` of a Tkv2Launch."""
         self._start("pack", first_job, end_job)
-        return Download(index[: 2 * (end_job - first_job)], self._gpu.stream.record_event())
+        return Download(index[: 1 + 2 * (end_job - first_job)], self._gpu.stream.record_event())
 
     def _fetch_summaries(self) -> list[Download]:
         return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
@@ -148,16 +148,14 @@ class CudaEncoding(CudaStages, Encoding):
         buffers = self._batch_buffers(batches, room)
         try:
             self._start("encode", *batches[0])
-            summaries = self._fetch_summaries()
             for (first, end), following in zip(batches, [*batches[1:], None], strict=True):
                 index = self._pack(first, end, buffers["index"])
                 if following:  # it runs while this batch is copied out
                     self._start("encode", *following)
-                if not first:  # they are looked at only now, so that the GPU has not had to wait
-                    self._summaries(*summaries)
-                summaries.clear()  # Freeing pinned memory takes time, which here is spare.
                 words = index.result().view(np.uint64)
-                sizes, checksums = self.checked_sizes(words[::2]).tolist(), words[1::2].tolist()
+                if words[0] and not first:  # A slot may be missing, or a value not finite.
+                    self._summaries(*self._fetch_summaries())
+                sizes, checksums = self.checked_sizes(words[1::2]).tolist(), words[2::2].tolist()
                 if not all(sizes):
                     return
                 yield Run(DeviceBytes(buffers["packed"], sum(sizes), gpu.stream), sizes, checksums)

@@ -99,7 +99,7 @@ def test_each_grid_fits_its_gpu(tiles, shared):
     assert window == (512 if shared < 100 << 10 else 1024)
     for grid, table_bytes, warp_bytes in [
         (decoding_grid(tiles, decoding, gpu, window), decoding, 2 * window),
-        (encoding_grid(tiles, encoding, gpu), encoding, 768),
+        (encoding_grid(tiles, encoding, gpu), encoding, lib.TKV2_WRITER_BYTES),
         (measuring_grid(tiles, gpu), 0, lib.TKV2_MEASURE_BYTES),
     ]:
         assert grid.blocks == min(-(-tiles // 4), gpu.processors)  # tiles are dealt out in fours
