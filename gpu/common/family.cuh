@@ -66,6 +66,8 @@ INLINE Entry look_up_entry(Family family, Uints table, Uints index) {
 }
 
 INLINE Uints escape_mark(Entry entry) { return entry.fields & 1 << 7; }
+
+// This is f * 2^22 - 1, modulo 2^32.
 INLINE Uints highest_state(Entry entry) { return (entry.fields >> 22) * DOWN_FROM_TOP - 1; }
 
 // Takes the step x / f * M + x % f + c, as x + c + x / f * (M - f). It divides by multiplying with

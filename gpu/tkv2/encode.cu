@@ -42,8 +42,8 @@ KERNEL(tkv2_tabulate, 1024) {
   const uint32_t place = job->place - launch.first_place;
   if (place >= PLACES) return;
   tabulate(&launch.work, job, places.at[place].gain);
-  ONE_THREAD if (bits_of(launch.work.summaries[job->summary].peak) >= F32_INFINITY)
-      launch.status[1] = 1;
+  const Tkv2Summary* summary = launch.work.summaries + job->summary;  // Thread 0 wrote it.
+  if (threadIdx.x == 0 && bits_of(summary->peak) >= F32_INFINITY) launch.status[1] = 1;
 }
 
 // A warp writes its tile at the end of the tile's room in `scratch`.

@@ -244,8 +244,8 @@ INLINE void find_median_jump(Uints jumps[JUMPS_EACH][VECS], Tkv2Moments* out) {
   NO_UNROLL for (uint32_t bit = 1u << 30; bit >= 1u << 20; bit >>= 1) {
     if (2 * count_jumps(jumps, median | bit) > moving) median |= bit;
   }
-  ONE_LANE out->median_jump = float_of(median) * reciprocal_of_power(out->scale),
-           out->moving = moving;
+  const float median_jump = float_of(median) * reciprocal_of_power(out->scale);
+  ONE_LANE out->median_jump = median_jump, out->moving = moving;
 }
 
 // Stops counting the tokens on both sides of each outlying jump, if at least three tokens remain.

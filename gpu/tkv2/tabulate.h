@@ -67,14 +67,15 @@ INLINE Tkv2Channel merge_moments(const Tkv2Moments* tiles, uint32_t blocks, uint
     } loaded[BLOCKS_AT_ONCE];  // all at once, so that the loads overlap
     UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
       const Tkv2Moments* tile = tiles + (uint64_t)MIN(first + b, blocks - 1) * strips;
-      loaded[b].mean = tile->mean[i][l], loaded[b].squares = tile->squares[i][l];
-      loaded[b].changes = tile->changes[i][l], loaded[b].scale = tile->scale;
-      loaded[b].rows = tile->rows;
+      const uint32_t exists = -(uint32_t)(first + b < blocks);  // Other blocks are made empty.
+      loaded[b].mean = tile->mean[i][l], loaded[b].scale = tile->scale;
+      loaded[b].squares = float_of(bits_of(tile->squares[i][l]) & exists);
+      loaded[b].changes = float_of(bits_of(tile->changes[i][l]) & exists);
+      loaded[b].rows = tile->rows & exists;
     }
     UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
-      const double exists = first + b < blocks, count = exists * loaded[b].rows;
-      const double reciprocal = reciprocal_of_power(loaded[b].scale);
-      const double unscale = exists * reciprocal * reciprocal;
+      const double count = loaded[b].rows, reciprocal = reciprocal_of_power(loaded[b].scale);
+      const double unscale = reciprocal * reciprocal;
       base = rows ? base : loaded[b].mean;
       const double offset = count ? loaded[b].mean - base : last;
       sum += count * offset;

@@ -1,0 +1,54 @@
+"""Arrays of many tiles: merging their moments, packing them into pieces, and refusing them."""
+
+import pytest
+import torch
+from support.caches import moved, real
+
+import kvcodec
+from kvcodec import KVCache, KVCodecError, compress
+from kvcodec.coding.sources import sources_of
+from kvcodec.tkv2 import batching
+from kvcodec.tkv2.coder import spreads
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 3, 8, 9, 19])
+@pytest.mark.parametrize("zero_blocks", [[], [0], [1, 2], [-1]], ids=str)
+def test_the_spread_covers_all_blocks_even_beside_a_huge_mean(blocks, zero_blocks, device):
+    noise = torch.randn(blocks + 3, 256, 16, generator=torch.Generator().manual_seed(blocks))
+    x = noise + 2**18 + 0.2 * torch.arange(blocks + 3)[:, None, None]  # The mean drifts.
+    x[zero_blocks] = 0
+    x = x.reshape(1, -1, 16)
+    counted = x[0, x[0].any(1)].double()
+    _, sources = sources_of(moved(KVCache([x], start=64), device), None)
+    expected = counted.var(0, correction=0).mean().sqrt().item()
+    assert spreads(sources, 1) == pytest.approx([expected], rel=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocks", [1, 2, 3, 8, 9])
+def test_a_gpu_keeps_infinities_and_huge_values_as_the_cpu_does(blocks):
+    x = real(2, 256 * blocks, 64)
+    x[0, -200:, 1] *= 1e30
+    x[0, -9, 3], x[1, 5, 7], x[1, -30:, 9] = torch.inf, torch.nan, -torch.inf
+    cache = KVCache([x])
+    assert compress(moved(cache, "cuda"), lossless=True) == compress(cache, lossless=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"lossless": True}], ids=str)
+def test_a_gpu_packs_pieces_of_any_count_of_tiles_and_any_size(options):
+    counts = [real(heads, tokens, 128) for heads in (31, 32, 33, 131) for tokens in (9, 300)]
+    # A GPU hashes 93 KB in a round. These pieces end all around the first two rounds.
+    sizes = [real(2, tokens, 128) for tokens in range(60, 900, 3)]
+    cache = KVCache([x.bfloat16() for x in counts + sizes])
+    assert compress(moved(cache, "cuda"), **options) == compress(cache, **options)
+
+
+def test_a_nan_in_the_last_batch_is_refused_before_anything_is_written(device, monkeypatch):
+    monkeypatch.setattr(batching, "MIN_WORKING_BYTES", 1 << 18)
+    cache = KVCache([real(2, 600, 64, skip=layer) for layer in range(9)])
+    cache.keys[8][1, 599, 63] = torch.nan
+    out = bytearray(kvcodec.max_size(cache))
+    with pytest.raises(KVCodecError, match="layer 8, head 1, token 599"):
+        kvcodec.compress_into(out, moved(cache, device))
+    assert not any(out)
