@@ -153,13 +153,20 @@ int tkv1_plan_batch(Tkv1Plan* plan, int64_t job_count);
 int tkv1_decode_lanes(int path, const Tkv1Tables* tables, int64_t first, int64_t end,
                       const Place* places, SlotMap slots, int decode_only, uint32_t* status);
 
+// How a piece's decoded values, in the array's own type and without its scale, differ from the
+// array's.
+typedef struct {
+  double squares, largest;  // the sum of the squared differences, and the largest magnitude
+} Tkv2Errors;
+
 // In TKV2's functions, [first, end) is a range of the work's jobs.
 
 // Fills in the moments and the row sizes of the jobs' tiles.
 void tkv2_measure(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end);
-// Writes the jobs' pieces one after another, and sets `sizes`.
+// Writes the jobs' pieces one after another, and sets `sizes`. It also sets `errors`, unless that
+// is null. Both have an entry for each job from `first` on.
 int tkv2_encode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
-                uint8_t* out, int64_t room, int64_t* sizes);
+                uint8_t* out, int64_t room, int64_t* sizes, Tkv2Errors* errors);
 // Decodes the jobs into their places.
 void tkv2_decode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
                  uint32_t* status);

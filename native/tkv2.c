@@ -34,11 +34,12 @@ void tkv2_tabulate(const Tkv2Work* work, const Place* places, int64_t job) {
 }
 
 int tkv2_encode(int path, const Tkv2Work* work, const Place* places, int64_t first, int64_t end,
-                uint8_t* out, int64_t room, int64_t* sizes) {
+                uint8_t* out, int64_t room, int64_t* sizes, Tkv2Errors* errors) {
   for (const Tkv2Job* job = work->jobs + first; job < work->jobs + end; job++) {
-    const int64_t size = paths[path]->encode(work, job, places + job->place, out, room);
+    const int64_t size = paths[path]->encode(work, job, places + job->place, out, room, errors);
     if (size < 0) return size;
     *sizes++ = size, out += size, room -= size;
+    if (errors) errors++;
   }
   return DONE;
 }

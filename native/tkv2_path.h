@@ -11,7 +11,7 @@
 typedef struct {
   void (*measure)(const Tkv2Work* work, const Tkv2Job* job, const Place* place);
   int64_t (*encode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint8_t* out,
-                    int64_t room);
+                    int64_t room, Tkv2Errors* errors);
   void (*decode)(const Tkv2Work* work, const Tkv2Job* job, const Place* place, uint32_t* status);
   void (*rebuild)(const Tkv2Work* work, const ProfileRows* from, const Tkv2Job* job,
                   const Place* place, uint32_t* status);

@@ -10,6 +10,7 @@
 #include "tkv2/decode_tile.h"
 #include "tkv2/encode_tile.h"
 #include "tkv2/measure.h"
+#include "tkv2_errors.h"
 
 // A value takes at most a symbol of 10 bits, an escape's 37, 23 raw bits, a sink's 4 and a small
 // row's 16. That is 90 bits, so 12 bytes also leave room for the states, the masks and the footer.
@@ -30,24 +31,32 @@ static void measure(const Tkv2Work* work, const Tkv2Job* job, const Place* place
     measure_tile(work, job, tile, place, &scratch);
 }
 
-// Writes the job's piece, and gives its size or a negative status.
+typedef struct {
+  uint8_t tile[MAX_TILE_BYTES];
+  TileRecord record;
+} EncodeScratch;
+
+// Writes the job's piece, and gives its size or a negative status. `errors` may be null.
 static int64_t encode(const Tkv2Work* work, const Tkv2Job* given, const Place* place, uint8_t* out,
-                      int64_t room) {
+                      int64_t room, Tkv2Errors* errors) {
+  if (errors) *errors = (Tkv2Errors){0, 0};
   Tkv2Job job = *given;
   job.table_bytes = work->summaries[job.summary].table_bytes;
   const uint32_t tiles = tiles_of(&job);
   int64_t size = job.tokens ? padded(4 * tiles) : job.table_bytes;
   if (size > room) return NO_ROOM;
   if (!job.tokens) return memcpy(out, work->bytes + job.table, size), size;
-  uint8_t* scratch = malloc(MAX_TILE_BYTES);
+  EncodeScratch* scratch = aligned_alloc(_Alignof(EncodeScratch), sizeof(EncodeScratch));
   if (!scratch) return NO_MEMORY;
+  TileRecord* record = errors ? &scratch->record : 0;
   memset(out, 0, size);
   char* addresses[GROUP];
   for (uint32_t tile = 0; tile < tiles; tile++) {
-    const uint32_t used = encode_tile(work, work->family, &job, tile, place, addresses, 0, scratch,
-                                      MAX_TILE_BYTES, 0);
+    const uint32_t used = encode_tile(work, work->family, &job, tile, place, addresses, 0,
+                                      scratch->tile, MAX_TILE_BYTES, record);
     if (!used || size + padded(used) > room) return free(scratch), used ? NO_ROOM : DAMAGED;
-    memcpy(out + size, scratch + MAX_TILE_BYTES - padded(used), padded(used));
+    if (errors) add_tile_errors(work, &job, tile, place, record, errors);
+    memcpy(out + size, scratch->tile + MAX_TILE_BYTES - padded(used), padded(used));
     size += padded(used);
     ((uint32_t*)out)[tile] = size - used;  // odd, which is HAS_TRAILER, if the tile has one
   }

@@ -1,7 +1,7 @@
 """One cache on its way into a container: its coder, the search for a rate, and its pieces."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -11,6 +11,8 @@ from kvcodec import container
 from kvcodec.cache import KVCache
 from kvcodec.codec.coders import coder_for_writing
 from kvcodec.codec.exact import exact_runs
+from kvcodec.codec.quality import Errors
+from kvcodec.codec.round_trip import RoundTrip
 from kvcodec.coding.options import CodingKeywords, CodingOptions
 from kvcodec.coding.outputs import BufferOutput, BytesOutput
 from kvcodec.coding.protocols import Encoder
@@ -83,29 +85,43 @@ class Compression:
         container.write(out, header, extrapolated())
         return out.result()
 
-    def write_framed(
-        self,
-        out: Output,
-        origin: Origin,
-        frame: HostBytes,
-        watch: Callable[[Header, Iterator[Run]], Iterator[Run]] = lambda _, runs: runs,
-    ) -> None:
-        """Writes the cache, and behind it the rest of the file that it came from.
+    def write_framed(self, out: Output, origin: Origin, frame: HostBytes) -> None:
+        """Writes the cache, and behind it the rest of the file that it came from."""
+        self._header = replace(self._header, origin=origin)
+        _write_with_frame(out, *self.coding(), frame)
 
-        The runs pass through `watch` on their way. Afterwards, `encoder` is what coded them.
+    def write_measured(self, out: Output, origin: Origin, frame: HostBytes) -> Errors:
+        """Does what `write_framed` does, and returns what `measure_errors` would.
+
+        It serves only plain TKV2, for a cache whose arrays are on the host, aligned and not paged.
+        Lossless pieces are decoded and compared before they are written.
         """
         self._header = replace(self._header, origin=origin)
-        header, runs = self.coding()
-        out.write(container.write(out, header, watch(header, runs)), frame)
-        out.finish()
+        if self._options.setting.name == "lossless":
+            header, runs = self.coding()
+            round_trip = RoundTrip(self._cache, thread_count(self._options.threads))
+            _write_with_frame(out, header, round_trip.watch(header, runs), frame)
+            return Errors(relative=0.0, worst_relative=0.0, largest=0.0)
+        encoder = tkv2.encoder(self._header, self._sources, self._options)
+        coarseness = self._coarseness(encoder)
+        encoder.track_errors()  # only now, to keep the search for a rate fast
+        _write_with_frame(out, *self._coded(encoder, coarseness), frame)
+        return Errors.of(self._header.layout.arrays, encoder.errors())
 
     def coding(self) -> tuple[Header, Iterator[Run]]:
         """Returns the header, and the pieces on the device that codes them."""
-        self.encoder = encoder = self._coder.encoder(self._header, self._sources, self._options)
-        setting, coarseness = self._options.setting, None
-        if setting.name == "bits":
-            size_at, values = partial(self._size_at, encoder), self._header.layout.size
-            coarseness = finest_within(size_at, setting.value, values, encoder.knob)
+        encoder = self._coder.encoder(self._header, self._sources, self._options)
+        return self._coded(encoder, self._coarseness(encoder))
+
+    def _coarseness(self, encoder: Encoder) -> float | None:
+        """Searches for the one that `bits` asks for. Other settings need none."""
+        setting = self._options.setting
+        if setting.name != "bits":
+            return None
+        size_at, values = partial(self._size_at, encoder), self._header.layout.size
+        return finest_within(size_at, setting.value, values, encoder.knob)
+
+    def _coded(self, encoder: Encoder, coarseness: float | None) -> tuple[Header, Iterator[Run]]:
         header, runs = encoder.encode(coarseness)
         header = self._with_exact(header)
         runs = chain(runs, exact_runs(self._cache, header, self._options.threads))
@@ -130,3 +146,8 @@ class Compression:
             done += len(run.sizes)
             if self._progress:
                 self._progress(done, header.piece_count)
+
+
+def _write_with_frame(out: Output, header: Header, runs: Iterator[Run], frame: HostBytes) -> None:
+    out.write(container.write(out, header, runs), frame)
+    out.finish()

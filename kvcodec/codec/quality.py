@@ -14,6 +14,7 @@ from kvcodec.layout import ArrayLayout
 from kvcodec.runtime.arrays import Buffer, as_tensor, device_of
 from kvcodec.runtime.threads import Progress, thread_count
 from kvcodec.tkv2.coder import spreads
+from kvcodec.tkv2.encoding import ArrayErrors
 
 _VALUES_AT_A_TIME = 1 << 18  # their f64 copies stay in the processor's cache
 
@@ -26,21 +27,17 @@ class Errors(NamedTuple):
     largest: float  # absolute, of any value
 
     @staticmethod
-    def of(
-        arrays: Sequence[ArrayLayout],
-        spreads: Sequence[float],
-        squares: Sequence[float],
-        largest: Sequence[float],
-    ) -> "Errors":
-        """Takes each array's spread, its sum of squared errors, and its largest unscaled error."""
+    def of(arrays: Sequence[ArrayLayout], errors: Sequence[ArrayErrors]) -> "Errors":
+        """Sums up the errors of all arrays."""
+        pairs = list(zip(arrays, errors, strict=True))
         shares = [
-            math.sqrt(total / array.size) / spread
-            for array, spread, total in zip(arrays, spreads, squares, strict=True)
-            if spread and array.size
+            math.sqrt(own.squares / array.size) / own.spread
+            for array, own in pairs
+            if own.spread and array.size
         ]
         relative = math.sqrt(sum(share**2 for share in shares) / max(len(shares), 1))
-        scaled = (own * (array.scale or 1) for array, own in zip(arrays, largest, strict=True))
-        return Errors(relative, max(shares, default=0.0), max(scaled))
+        largest = max(own.largest * (array.scale or 1) for array, own in pairs)
+        return Errors(relative, max(shares, default=0.0), largest)
 
 
 def not_exact(array: ArrayLayout) -> KVCodecError:
@@ -84,5 +81,5 @@ def measure_errors(
     decode_sections(
         data, compare, profile=profile, device=device, threads=threads, progress=progress
     )
-    sums, maxima = list(map(math.fsum, squares.values())), list(map(max, largest.values()))
-    return Errors.of(layout.arrays, scales, sums, maxima)
+    sums, maxima = map(math.fsum, squares.values()), map(max, largest.values())
+    return Errors.of(layout.arrays, list(map(ArrayErrors, scales, sums, maxima)))

@@ -1,30 +1,28 @@
-"""Measures the error of plain TKV2 on the CPU as its pieces are coded, by decoding each again.
+"""Checks lossless TKV2 on the CPU as its pieces are coded, by decoding each again.
 
-It gives the figures of `quality.measure_errors`, which is its reference and serves all other ways
-of coding. But it needs neither torch nor another pass over the cache and the bytes.
+`quality.measure_errors` makes the same check for all other ways of coding. This one needs neither
+torch nor another pass over the cache and the bytes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from kvcodec.cache import KVCache
-from kvcodec.codec.quality import Errors, not_exact
+from kvcodec.codec.quality import not_exact
 from kvcodec.coding.placement import PLACE, place_of
 from kvcodec.container import Header, Run
 from kvcodec.errors import KVCodecError
 from kvcodec.runtime.arrays import as_bytes
 from kvcodec.runtime.device import DeviceBytes
-from kvcodec.runtime.native import checked, fill, lib, pointer, struct_dtype
+from kvcodec.runtime.native import checked, fill, lib, pointer
 from kvcodec.runtime.threads import Crew, Job, split
 from kvcodec.tkv2.cpu import chosen_path, decoding_work
 from kvcodec.tkv2.jobs import TILE_VALUES, make_jobs
 
-_DIFFERENCE = struct_dtype("Difference")
-
 
 class RoundTrip:
-    """Compares a cache, whose arrays are on the host and aligned, with its coded pieces."""
+    """Compares a cache, whose arrays are on the host and aligned, with its lossless pieces."""
 
     def __init__(self, cache: KVCache, threads: int) -> None:
         self._cache, self._threads = cache, threads  # C reads the cache by its addresses.
@@ -34,8 +32,8 @@ class RoundTrip:
     def watch(self, header: Header, runs: Iterator[Run]) -> Iterator[Run]:
         """Passes all of the cache's runs on, each after it has been decoded and compared."""
         self._jobs = jobs = make_jobs(header.spans, with_tables=False, rotate=True)
-        self._differences = np.zeros(len(jobs.table), _DIFFERENCE)
-        self._work = decoding_work(jobs, "lossless" in header.setting)
+        self._changed = np.zeros(len(jobs.table), np.uint8)
+        self._work = decoding_work(jobs, lossless=True)
         # For each job, the numbers of its table piece and of its own piece.
         tables = header.spans.table["table_piece"][jobs.spans]
         pieces = tables + jobs.numbers
@@ -63,17 +61,8 @@ class RoundTrip:
                 yield run
 
     def _compare(self, share: Job) -> None:
-        work, originals, differences = map(
-            pointer, (self._work, self._originals, self._differences)
-        )
-        if checked(lib.tkv2_round_trip(chosen_path(), work, originals, *share, differences)):
+        work, originals, changed = map(pointer, (self._work, self._originals, self._changed))
+        if checked(lib.tkv2_round_trip(chosen_path(), work, originals, *share, changed)):
             raise KVCodecError("a piece that was just coded does not decode; this is a bug")
-        for index in np.flatnonzero(self._differences["changed"][slice(*share)]):
+        for index in np.flatnonzero(self._changed[slice(*share)]):
             raise not_exact(self._arrays[self._jobs.spans[share[0] + index]])
-
-    def errors(self, spreads: Sequence[float]) -> Errors:
-        """Returns the figures, once `watch` has ended. `spreads` has one for each array."""
-        squares, largest = np.zeros((2, len(self._arrays)))
-        np.add.at(squares, self._jobs.spans, self._differences["squares"])
-        np.maximum.at(largest, self._jobs.spans, self._differences["largest"])
-        return Errors.of(self._arrays, spreads, squares.tolist(), largest.tolist())

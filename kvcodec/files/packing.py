@@ -3,10 +3,8 @@
 import json
 from typing import NamedTuple, Unpack
 
-from kvcodec.cache import KVCache
 from kvcodec.codec.compression import Compression, Options
 from kvcodec.codec.quality import Errors, measure_errors
-from kvcodec.codec.round_trip import RoundTrip
 from kvcodec.coding.outputs import FileOutput
 from kvcodec.coding.profile_argument import checked_transform
 from kvcodec.container import checksum
@@ -18,14 +16,13 @@ from kvcodec.files import formats, frames
 from kvcodec.files.contents import Contents, Hints
 from kvcodec.files.geometry import Geometry, RopeChoice, settle
 from kvcodec.layout import MAX_CHANNELS, Layout
-from kvcodec.runtime.arrays import HostBytes, resolve_device
+from kvcodec.runtime.arrays import resolve_device
 from kvcodec.runtime.atomic import check_output, protect_inputs
 from kvcodec.runtime.device import DeviceBytes
 from kvcodec.runtime.large_outputs import LargeOutput
 from kvcodec.runtime.paths import STREAM, StrPath, naming
-from kvcodec.runtime.threads import Progress, thread_count
+from kvcodec.runtime.threads import Progress
 from kvcodec.runtime.workspace import Workspace
-from kvcodec.tkv2 import coder as tkv2
 
 _MAX_METADATA_BYTES = 1 << 20  # More is left out of the header. The frame has all of it anyway.
 
@@ -54,7 +51,7 @@ def compress_file(
     overwrite: bool = True,
     **options: Unpack[Options],
 ) -> Packed:
-    """Writes a .kvc, by default with loss, and decodes it again to measure the error made.
+    """Writes a .kvc, by default with loss, and measures the error made.
 
     The string "-" stands for standard input or output. See `load` for `keys`, `values`, `axes`
     and `heads`, and `compress` for the other options.
@@ -105,7 +102,8 @@ def compress_file(
             if in_one_pass:
                 output = _HostOutput(LargeOutput(file, write_behind=out != STREAM))
                 with naming(source):
-                    errors = _write_and_measure(cache, options, output, origin, frame.data)
+                    coding = Compression(cache, **options)
+                    errors = coding.write_measured(output, origin, frame.data)
             else:
                 with naming(source):
                     coding = Compression(cache, **options | Options(progress=_half(progress, 0)))
@@ -135,19 +133,6 @@ class _HostOutput(NamedTuple):
 
     def finish(self) -> None:
         """Nothing is buffered."""
-
-
-def _write_and_measure(
-    cache: KVCache, options: Options, out: _HostOutput, origin: Origin, frame: HostBytes
-) -> Errors:
-    """Codes with plain TKV2 on the CPU, and decodes each piece again before it is written."""
-    coding = Compression(cache, **options)
-    round_trip = RoundTrip(cache, thread_count(options.get("threads")))
-    coding.write_framed(out, origin, frame, round_trip.watch)
-    if options.get("lossless"):
-        return Errors(relative=0.0, worst_relative=0.0, largest=0.0)
-    assert isinstance(coding.encoder, tkv2.Encoder)
-    return round_trip.errors(coding.encoder.spreads())
 
 
 def _require_few_channels(layout: Layout, file_bytes: int) -> None:

@@ -21,7 +21,7 @@ from kvcodec.tkv2.cuda_chunks import CudaChunkEncoding
 from kvcodec.tkv2.cuda_decoding import CudaTileDecoder
 from kvcodec.tkv2.cuda_encoding import CudaEncoding
 from kvcodec.tkv2.cuda_stored import Incompressible, stored_batches
-from kvcodec.tkv2.encoding import EmptyArrays, Encoding, Mode, likely_room
+from kvcodec.tkv2.encoding import ArrayErrors, EmptyArrays, Encoding, Mode, likely_room
 from kvcodec.tkv2.jobs import BLOCK, LANES, QUAD, max_table_bytes
 
 _PIECE_TOKENS = 4 * BLOCK
@@ -60,9 +60,19 @@ class Encoder:
         setting = self._setting.at(coarseness)
         return self._header, (run for each in self._encodings for run in each.runs(setting))
 
-    def spreads(self) -> list[float]:
-        """Returns each array's spread. It remakes the tables, so no runs may be under way."""
-        return [spread for each in self._encodings for spread in each.spreads()]
+    def track_errors(self) -> None:
+        """Makes the runs that follow measure their errors. All arrays must be on the host."""
+        for each in self._on_host():
+            each.track_errors()
+
+    def errors(self) -> list[ArrayErrors]:
+        """Returns each array's, once all runs have been taken after `track_errors`."""
+        return [errors for each in self._on_host() for errors in each.errors()]
+
+    def _on_host(self) -> Iterator[CpuEncoding | EmptyArrays]:
+        for each in self._encodings:
+            assert isinstance(each, CpuEncoding | EmptyArrays)
+            yield each
 
 
 encoder = Encoder

@@ -17,15 +17,17 @@ from kvcodec.container.pieces import needed_pieces, piece_sizes
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.runtime.arrays import Bytes, Records, Words
-from kvcodec.runtime.native import checked, fill, lib, new_struct, pointer
+from kvcodec.runtime.native import checked, ffi, fill, lib, new_struct, pointer, struct_dtype
 from kvcodec.runtime.threads import Job, Progress, in_order, split
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import job_ranges
 from kvcodec.tkv2.decoding import checked_offsets, decoding_jobs
-from kvcodec.tkv2.encoding import SUMMARY, Encoding, Mode, likely_room, setting_fields
+from kvcodec.tkv2.encoding import SUMMARY, ArrayErrors, Encoding, Mode, likely_room, setting_fields
 from kvcodec.tkv2.jobs import TILE_VALUES, Jobs
+from kvcodec.tkv2.stored import outgrown
 
 PATHS = ("portable", "avx2", "avx512")  # as in native/api.h
+_ERRORS = struct_dtype("Tkv2Errors")
 
 
 def chosen_path() -> int:
@@ -58,6 +60,7 @@ class CpuEncoding(Encoding):
         self.addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
         self._work = new_struct("Tkv2Work", slots=slot_map(self.slots), **self.addresses)
         self._arguments = (pointer(self._work), pointer(self.places))
+        self._errors: Records | None = None  # of each job's piece, if they are tracked
         list(in_order(self._measure, self._ranges, threads))
 
     def _measure(self, jobs: Job) -> None:
@@ -72,6 +75,18 @@ class CpuEncoding(Encoding):
     def contents(self, buffer: str) -> Bytes:
         return self._buffers[buffer]
 
+    def track_errors(self) -> None:
+        """Makes the runs that follow measure their errors, which takes some more time."""
+        self._errors = np.zeros(len(self.jobs.table), _ERRORS)
+
+    def errors(self) -> list[ArrayErrors]:
+        """Returns each array's, once all runs have been taken after `track_errors`."""
+        assert self._errors is not None
+        spreads = self.contents("summaries").view(SUMMARY)["spread"]
+        squares = np.add.reduceat(self._errors["squares"], self.table_jobs)
+        largest = np.maximum.reduceat(self._errors["largest"], self.table_jobs)
+        return list(map(ArrayErrors, spreads.tolist(), squares.tolist(), largest.tolist()))
+
     def coded_runs(self, setting: Setting) -> Iterator[Run]:
         self.summarise(setting)
         yield from in_order(lambda jobs: self._encode(setting, *jobs), self._ranges, self._threads)
@@ -80,16 +95,20 @@ class CpuEncoding(Encoding):
         tiles = int(self.jobs.first_tiles[end] - self.jobs.first_tiles[first])
         sizes = np.empty(end - first, np.int64)
         room = likely_room(setting, self.arrays) * (tiles + 1)
+        errors = ffi.NULL if self._errors is None else pointer(self._errors[first:end])
         while True:
             out = np.empty(room, np.uint8)
             status = lib.tkv2_encode(
-                self._path, *self._arguments, first, end, pointer(out), room, pointer(sizes)
+                self._path, *self._arguments, first, end, pointer(out), room, pointer(sizes), errors
             )
             if checked(status) == lib.DONE:
                 break
             if status != lib.NO_ROOM:
                 raise KVCodecError("the cache changed while it was being compressed")
             room *= 4
+        if self._errors is not None:
+            # `runs` replaces these by stored pieces, which are exact.
+            self._errors[first:end][outgrown(sizes, self.jobs, first)] = 0
         bounds = [0, *self.checked_sizes(sizes).cumsum().tolist()]
         checksums = [checksum(out[start:stop].data) for start, stop in pairwise(bounds)]
         return Run(out[: bounds[-1]], sizes.tolist(), checksums)

@@ -51,6 +51,14 @@ def likely_room(setting: Setting, arrays: Sequence[ArrayLayout]) -> int:
     return padded(int(QUAD * LANES * tokens * bits / 8) + _TILE_OVERHEAD_BYTES)
 
 
+class ArrayErrors(NamedTuple):
+    """How far an array's decoded values, in its own type and without its scale, are from it."""
+
+    spread: float = 0.0  # what `error` is a share of
+    squares: float = 0.0  # the sum of the squared errors
+    largest: float = 0.0
+
+
 class EmptyArrays:
     """Stands in for an `Encoding` of arrays without tokens, which need no work and no tables."""
 
@@ -59,6 +67,12 @@ class EmptyArrays:
 
     def runs(self, setting: Setting) -> Iterator[Run]:
         yield Run.of([EMPTY_TABLE] * self._count)
+
+    def track_errors(self) -> None:
+        """There are no values, and so no errors."""
+
+    def errors(self) -> list[ArrayErrors]:
+        return [ArrayErrors()] * self._count
 
     def spreads(self) -> list[float]:
         return [0.0] * self._count

@@ -1,13 +1,12 @@
-"""Decoding each piece as it is coded gives the figures of `measure_errors`."""
+"""Lossy pieces are measured as they are coded, and lossless ones are decoded and compared."""
 
 import pytest
 import torch
 from support.caches import real
+from support.measured import checked_errors, measured
 
-import kvcodec
 from kvcodec import KVCache, KVCodecError, Rope
 from kvcodec.codec.compression import Compression
-from kvcodec.codec.quality import measure_errors
 from kvcodec.codec.round_trip import RoundTrip
 from kvcodec.container import Run
 from kvcodec.runtime.native import lib
@@ -48,35 +47,53 @@ def short_lived(runs):
         data[:] = bytes(len(data))
 
 
-def round_trip(cache, compared=None, threads=3, **options):
-    coding, trip = (
-        Compression(cache, threads=threads, **options),
-        RoundTrip(compared or cache, threads),
-    )
-    header, runs = coding.coding()
-    for _ in trip.watch(header, short_lived(runs)):
+def round_trip(cache, compared):
+    header, runs = Compression(cache, threads=3, lossless=True).coding()
+    for _ in RoundTrip(compared, 3).watch(header, short_lived(runs)):
         pass
-    return trip.errors(coding.encoder.spreads())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("options", [{}, {"max_error": 0.3}, {"bits": 5}, {"error": 1e-4}])
 def test_the_figures_are_those_of_the_reference(dtype, options):
-    cache = ragged(dtype)
-    expected = measure_errors(cache, kvcodec.compress(cache, **options))
-    found = round_trip(cache, **options)
-    assert found == pytest.approx(expected, rel=1e-12, abs=0)
-    assert found.largest == expected.largest
+    found = checked_errors(ragged(dtype), threads=3, **options)
     assert found.largest > 0 or "error" in options
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_they_depend_on_neither_instruction_set_nor_threads(dtype, monkeypatch):
-    cache, found = ragged(dtype), {round_trip(ragged(dtype), threads=1)}
+    cache, found = ragged(dtype), {measured(ragged(dtype), threads=1)}
     for path in PATHS[: lib.best_path() + 1]:
         monkeypatch.setenv("KVCODEC_CPU", path)
-        found.add(round_trip(cache))
+        found.add(measured(cache, threads=3))
     assert len(found) == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_values_at_the_limit_of_their_type_are_clamped_as_by_a_decoder(dtype):
+    limit = torch.finfo(dtype).max
+    x = (real(2, 300, 64).double() * limit / 2).clamp(-limit, limit)
+    checked_errors(KVCache([x.to(dtype)]), error=0.3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_errors_whose_squares_are_below_f32_count(dtype):
+    assert checked_errors(KVCache([(real(2, 300, 64) * 1e-30).to(dtype)])).relative > 0.05
+
+
+def test_a_run_that_outgrows_its_room_is_counted_once(monkeypatch):
+    monkeypatch.setattr("kvcodec.tkv2.cpu.likely_room", lambda *_: 1024)
+    checked_errors(ragged(torch.bfloat16))
+
+
+def test_a_lossless_file_is_decoded_as_it_is_written(monkeypatch):
+    cache = ragged(torch.bfloat16)
+    assert measured(cache, lossless=True)[1] == (0, 0, 0)
+    other = ragged(torch.bfloat16)
+    other.keys[0][0, 0, 0, 0] += 1
+    monkeypatch.setattr("kvcodec.codec.compression.RoundTrip", lambda _, n: RoundTrip(other, n))
+    with pytest.raises(KVCodecError, match="did not come back bit for bit"):
+        measured(cache, lossless=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:4])
@@ -84,15 +101,15 @@ def test_they_depend_on_neither_instruction_set_nor_threads(dtype, monkeypatch):
 def test_lossless_pieces_must_match_in_every_bit(dtype, layer):
     cache, other = ragged(dtype), ragged(dtype)
     cache.keys[0][0, 0, 9, 0] = other.keys[0][0, 0, 9, 0] = torch.nan
-    assert round_trip(cache, other, lossless=True).largest == 0
+    round_trip(cache, other)
     other.keys[layer].view(getattr(torch, f"int{8 * dtype.itemsize}"))[-1, -1, -1, -1] ^= 1
     with pytest.raises(KVCodecError, match=f"{layer}.* did not come back bit for bit"):
-        round_trip(cache, other, lossless=True)
+        round_trip(cache, other)
 
 
 def test_a_piece_that_does_not_decode_is_reported():
     cache = KVCache([real(2, 600, 64)])
-    header, runs = Compression(cache, threads=1).coding()
+    header, runs = Compression(cache, threads=1, lossless=True).coding()
     (run,) = runs
     damaged = bytearray(run.data)
     damaged[-2000:-1000] = bytes(1000)

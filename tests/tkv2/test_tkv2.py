@@ -6,6 +6,7 @@ import torch
 import xxhash
 import zstandard
 from support.caches import arrays, assert_same, moved, pieces_of, real, resealed, rotated, same_bits
+from support.measured import checked_errors
 from support.tkv2_reference import decode_array, is_stored, tiles_of
 
 import kvcodec
@@ -112,6 +113,12 @@ def test_the_cases_reach_every_part_of_the_format():
     both = (False, True)
     assert seen >= {("stored", True), ("stored", False, True), ("signs", 1), ("shrunk", True)}
     assert seen >= {("rows", zeros, small) for zeros in both for small in both}
+
+
+@each_case
+@pytest.mark.parametrize("engine", PATHS, indirect=True)
+def test_the_encoder_measures_the_errors_that_decoding_shows(cache, options, engine):
+    checked_errors(cache, **options)
 
 
 @each_case
