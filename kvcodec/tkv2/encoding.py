@@ -230,4 +230,5 @@ def _survey(job: np.void, spread: float, sizes: Halves, limits: Floats) -> Surve
         sizes = sizes * (np.arange(parts) < used[:, None])[..., None, None]
         with np.errstate(over="ignore"):  # such a row is not small
             peaks, sums = sizes[..., 0].max(1), to_bf16(from_bf16(sizes[..., 1]).sum(1))
-    return Survey(spread, peaks, sums, limits[:heads] * np.float32(quads))
+    with np.errstate(over="ignore"):  # An infinite limit is right: every finite sum is below it.
+        return Survey(spread, peaks, sums, limits[:heads] * np.float32(quads))

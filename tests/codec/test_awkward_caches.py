@@ -160,3 +160,9 @@ def test_a_model_too_deep_for_one_launch(codec, device):
     cache = KVCache(layers, layers[::-1])
     back = decompress(compress(moved(cache, device), codec=codec, max_error=0.01), device=device)
     assert all(rms(a, b) < 0.01 for a, b in zip(arrays(cache), arrays(back), strict=True))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_limit_for_small_rows_beyond_f32_gives_no_warning(device):
+    x = real(1, 40, 128).clamp(-3, 3) * 1e38
+    assert round_trip(KVCache([x]), device, codec="tkv1").keys[0].isfinite().all()
