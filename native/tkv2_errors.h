@@ -20,16 +20,24 @@ INLINE void add_error(LaneErrors* errors, uint32_t lane, float decoded, float or
   errors->largest[lane] = MAX(error, errors->largest[lane]);
 }
 
+// Rounds to f16 or fp8, ties to even, as `widen` of `narrow` would (common/rows.h). Adding a power
+// of two whose last place in f32 is that of `x` in the narrow type makes the adder do the rounding.
+INLINE Floats rounded_to_narrow(Floats x, uint32_t dtype) {
+  const uint32_t mantissa = mantissa_bits(dtype);
+  const uint32_t bias = (1u << (element_bits(dtype) - mantissa - 2)) - 1;
+  // Subnormals have the last place of the smallest normal number, whose field in f32 is 128 - bias.
+  const Uints exponent = max(as_uints(x) & F32_INFINITY, splat((128 - bias) << 23));
+  const Floats anchor = as_floats((exponent + ((23 - mantissa) << 23)) | (as_uints(x) & 1u << 31));
+  return x + anchor - anchor;
+}
+
 // Gives the values that `store_values` would leave in rows of this type.
 INLINE void round_to_type(uint32_t dtype, Floats values[4][VECS]) {
   EACH_CHANNEL_VEC(i, k) values[i][k] = clamp(values[i][k], largest_finite(dtype));
   if (dtype == BFLOAT16)
     EACH_CHANNEL_VEC(i, k) values[i][k] = as_floats(rounded_to_bf16(values[i][k]) & 0xffff0000);
-  else if (dtype == FLOAT16)
-    EACH_CHANNEL_VEC(i, k) values[i][k] = from_f16(to_f16s(values[i][k], splat_float(0)));
   else if (dtype != FLOAT32)
-    EACH_CHANNEL_LANE(i, l)
-      LANE(values[i], l) = element_to_value(value_to_element(LANE(values[i], l), dtype), dtype);
+    EACH_CHANNEL_VEC(i, k) values[i][k] = rounded_to_narrow(values[i][k], dtype);
 }
 
 // Loads each lane's bits for the group's zero rows and small rows, which the trailer gives.
