@@ -6,7 +6,7 @@ logarithm of how much undoing it shrinks their variance.
 
 The search has three stages:
 
-1. `_Sample.scan` rates every pairing, base and linear scaling at once, from one FFT of the first
+1. `_Pairs.scan` rates every pairing, base and linear scaling at once, from one FFT of the first
    tokens of a few layers.
 2. `_refine` measures the best of those on tokens from the whole sequence, and tries other scalings.
 3. `_find` gives each layer the candidate that suits it, or no RoPE.
@@ -37,6 +37,7 @@ from kvcodec.runtime.host_arrays import as_doubles
 from kvcodec.runtime.mappings import release_mapped_memory
 
 _Complex = npt.NDArray[np.complex64]
+_Positions = tuple[int, ...]  # a tuple, so that `lru_cache` can hash it
 
 _MIN_TOKENS, _MAX_DIM = 12, 1024  # Shorter or wider arrays are not searched.
 _HEADS, _TOKENS, _BINS = 4, 256, 1024  # the size of a sample, and of its spectrum
@@ -77,6 +78,8 @@ class Fit(NamedTuple):
 def _gathered(array: Array, tokens: Integers) -> Doubles:
     if is_tensor(array) and array.itemsize == 1:  # torch 2.9 cannot index fp8
         array = array.view(sys.modules["torch"].uint8)[:, tokens].view(array.dtype)
+    elif isinstance(array, np.ndarray):  # NumPy would copy bf16 slowly, byte by byte.
+        array = array.view(f"u{array.itemsize}")[:, tokens].view(array.dtype)
     else:
         array = array[:, tokens]
     release_mapped_memory()  # In a mapped file, each scattered row brings its neighbours with it.
@@ -87,7 +90,7 @@ class _Sample(NamedTuple):
     """A few heads and tokens of one layer's keys."""
 
     rows: Floats  # [heads, tokens, dim], each of length 1 so that no token outweighs the rest
-    positions: Integers
+    positions: _Positions
 
     @staticmethod
     def of(array: Array, *, scattered: bool) -> "_Sample":
@@ -100,7 +103,7 @@ class _Sample(NamedTuple):
         rows = _gathered(array[:_HEADS], positions + SINKS)
         rows = np.where(np.isfinite(rows), rows, 0)
         rows /= np.maximum(np.linalg.norm(rows, axis=2, keepdims=True), 1e-300)
-        return _Sample(rows.astype(np.float32), positions)
+        return _Sample(rows.astype(np.float32), tuple(positions.tolist()))
 
     @property
     def noise(self) -> float:
@@ -108,30 +111,55 @@ class _Sample(NamedTuple):
         heads, tokens, dim = self.rows.shape
         return _NOISE_FLOOR + _NOISE_SCALE / (tokens * math.sqrt(heads * dim))
 
-    def pairs(self, rope: Rope) -> tuple[_Complex, Doubles]:
-        """Returns complex `[heads, pairs, tokens]` of mean square 1, and the pairs' frequencies."""
-        first, second, frequencies = rope.pairs(self.rows.shape[2])
-        z = (self.rows[..., first] + 1j * self.rows[..., second]).transpose(0, 2, 1)
-        rms = np.sqrt(np.mean(np.abs(z) ** 2, 2, keepdims=True) + 1e-30)
-        return z * (1 / rms), frequencies  # NumPy divides complex numbers slowly.
+    def paired(self, rope: Rope) -> "_Pairs":
+        """Pairs the channels as this RoPE does. Its frequencies play no part."""
+        heads, tokens, dim = self.rows.shape
+        first, second, _ = rope.pairs(dim)
+        z, channels = np.empty((heads, len(first), tokens), np.complex64), self.rows.mT
+        z.real, z.imag = channels[:, first], channels[:, second]
+        mean_squares = np.vecdot(z, z).real[..., None] / tokens
+        z *= 1 / np.sqrt(mean_squares + 1e-30)  # NumPy divides complex numbers slowly.
+        return _Pairs(z, self.positions, dim, float(_log_shrink(z.mean(2)).sum()))
 
     def gain(self, rope: Rope | None) -> float:
-        if rope is None:
-            return 0.0
-        z, frequencies = self.pairs(rope)
-        angles = (frequencies[:, None] * self.positions % (2 * np.pi)).astype(np.float32)
-        unrotated = z * (np.cos(angles) - 1j * np.sin(angles))
-        return (_log_shrink(unrotated.mean(2)) - _log_shrink(z.mean(2))).sum() / self.pair_count
+        return 0.0 if rope is None else self.paired(rope).gain(rope)
 
-    def scan(self, pairing: Rope) -> Doubles:
+
+class _Pairs(NamedTuple):
+    """A sample's channels as complex numbers, for all the RoPEs that pair them alike."""
+
+    z: _Complex  # [heads, pairs, tokens], each pair of mean square 1
+    positions: _Positions
+    dim: int
+    plain_shrink: float  # the sum of `_log_shrink` over the pairs, with no RoPE undone
+
+    def gain(self, rope: Rope) -> float:
+        # `vecdot` conjugates its first argument, which undoes the rotations.
+        sums = np.vecdot(_rotations(rope, self.dim, self.positions), self.z)
+        shrink = float(_log_shrink(sums * (1 / len(self.positions))).sum())
+        return (shrink - self.plain_shrink) / self.full_count
+
+    def scan(self) -> Floats:
         """Returns rough gains as `[linear factors, bases]`. The tokens must be consecutive."""
-        z, _ = self.pairs(pairing)
-        spectra = _log_shrink(np.fft.fft(z, _BINS) * (1 / z.shape[2])).sum(0)
-        return (spectra.take(_bins(len(spectra))).sum(2) - spectra[:, 0].sum()) / self.pair_count
+        # NumPy uses vectors of f32 only if it need not pad, and only with this norm.
+        tokens, padded = len(self.positions), np.zeros((*self.z.shape[:2], _BINS), np.complex64)
+        padded[..., :tokens] = self.z * (_BINS / tokens)
+        means = np.fft.fft(padded, norm="forward").astype(np.complex64, copy=False)
+        spectra = _log_shrink(means).sum(0)
+        return (spectra.take(_bins(len(spectra))).sum(2) - self.plain_shrink) / self.full_count
 
     @property
-    def pair_count(self) -> int:
-        return len(self.rows) * (self.rows.shape[2] // 2)
+    def full_count(self) -> int:
+        """How many pairs the sample would have with a RoPE of full width."""
+        return len(self.z) * (self.dim // 2)
+
+
+@lru_cache(maxsize=_MAX_ROPES)  # Layers of the same shape are sampled at the same positions.
+def _rotations(rope: Rope, dim: int, positions: _Positions) -> _Complex:
+    """Returns how the RoPE turns each pair, as `[pairs, tokens]` of magnitude 1."""
+    _, _, frequencies = rope.pairs(dim)
+    angles = (frequencies[:, None] * np.array(positions) % (2 * np.pi)).astype(np.float32)
+    return np.cos(angles) + 1j * np.sin(angles)
 
 
 @lru_cache(maxsize=16)
@@ -219,7 +247,7 @@ def _candidates(arrays: list[Array]) -> list[Rope]:
     dims = [None, *sorted(dim for dim in parts if 4 <= dim < width and not dim % 2)]
     pairings = [Rope(1, dim=dim, interleaved=each) for dim in dims for each in (False, True)]
     starts = [_Sample.of(array, scattered=False) for array in arrays]
-    scans = np.array([[sample.scan(pairing) for pairing in pairings] for sample in starts])
+    scans = np.array([[sample.paired(pairing).scan() for pairing in pairings] for sample in starts])
     samples = [_Sample.of(array, scattered=True) for array in arrays]
     noise = np.array([sample.noise for sample in samples])
     own_best = scans.max((1, 2, 3))
@@ -255,9 +283,10 @@ def _refine(samples: list[_Sample], pairing: Rope, scan: Doubles) -> _Candidate:
         _BASES[scan[row].argsort()[-_FINALISTS:]].tolist(),
     )
     bases = sorted({*best_bases, *_USUAL_BASES})
+    paired = [sample.paired(pairing) for sample in samples]
 
     def gain(rope: Rope) -> float:
-        return sum(sample.gain(rope) for sample in samples) / len(samples)
+        return sum(pairs.gain(rope) for pairs in paired) / len(paired)
 
     def scaled(base: float, scaling: Settings) -> Rope:
         dim = pairing.dim or samples[0].rows.shape[2]
