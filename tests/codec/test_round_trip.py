@@ -1,5 +1,7 @@
 """Lossy pieces are measured as they are coded, and lossless ones are decoded and compared."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from support.caches import real
@@ -49,8 +51,8 @@ def short_lived(runs):
 
 def round_trip(cache, compared):
     header, runs = Compression(cache, threads=3, lossless=True).coding()
-    for _ in RoundTrip(compared, 3).watch(header, short_lived(runs)):
-        pass
+    with closing(runs):  # A refusal must not leave the encoder's threads to the garbage collector.
+        list(RoundTrip(compared, 3).watch(header, short_lived(runs)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -73,7 +75,8 @@ def test_they_depend_on_neither_instruction_set_nor_threads(dtype, monkeypatch):
 def test_values_at_the_limit_of_their_type_are_clamped_as_by_a_decoder(dtype):
     limit = torch.finfo(dtype).max
     x = (real(2, 300, 64).double() * limit / 2).clamp(-limit, limit)
-    checked_errors(KVCache([x.to(dtype)]), error=0.3)
+    for error in (0.1, 0.2, 0.4):  # Whether the limit is rounded upwards depends on the step.
+        checked_errors(KVCache([x.to(dtype)]), error=error)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -93,7 +96,7 @@ def test_a_lossless_file_is_decoded_as_it_is_written(monkeypatch):
     other.keys[0][0, 0, 0, 0] += 1
     monkeypatch.setattr("kvcodec.codec.compression.RoundTrip", lambda _, n: RoundTrip(other, n))
     with pytest.raises(KVCodecError, match="did not come back bit for bit"):
-        measured(cache, lossless=True)
+        measured(cache, lossless=True, threads=1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:4])
