@@ -64,7 +64,7 @@ def in_order(
             yield work(item)
         return
     # A pool for each call leaves no threads behind for a forked child to miss.
-    pool = ThreadPoolExecutor(threads)
+    pool, reader = ThreadPoolExecutor(threads), threading.get_ident()
     try:
         running: deque[Future[Result]] = deque()
         for item in items:
@@ -79,7 +79,9 @@ def in_order(
         while running:
             yield running.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        # If the reader gave up, the garbage collector may close this in any thread. That could be
+        # one of the pool's, or one that holds the lock which joining a thread needs.
+        pool.shutdown(wait=threading.get_ident() == reader, cancel_futures=True)
 
 
 class Crew:

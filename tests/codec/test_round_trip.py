@@ -1,7 +1,5 @@
 """Lossy pieces are measured as they are coded, and lossless ones are decoded and compared."""
 
-from contextlib import closing
-
 import pytest
 import torch
 from support.caches import real
@@ -51,8 +49,7 @@ def short_lived(runs):
 
 def round_trip(cache, compared):
     header, runs = Compression(cache, threads=3, lossless=True).coding()
-    with closing(runs):  # A refusal must not leave the encoder's threads to the garbage collector.
-        list(RoundTrip(compared, 3).watch(header, short_lived(runs)))
+    list(RoundTrip(compared, 3).watch(header, short_lived(runs)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

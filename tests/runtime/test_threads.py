@@ -38,3 +38,19 @@ def test_work_goes_on_when_python_begins_to_exit(monkeypatch):
     first = next(results)
     monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
     assert [first, *results] == list(range(20, 0, -1))
+
+
+def test_an_abandoned_map_can_be_collected_in_any_thread():
+    """Here it is closed in one of its own threads, for which it must not wait."""
+    abandoned, closed = threading.Event(), threading.Event()
+
+    def work(item):
+        if item == 1:
+            abandoned.wait()
+            results.close()
+            closed.set()
+
+    results = in_order(work, range(9), 2)
+    next(results)
+    abandoned.set()
+    assert closed.wait(10)
