@@ -55,11 +55,9 @@ INLINE int channel_exists(const Tkv2Work* work, const Tkv2Job* job, uint32_t c) 
 // first that counts, since a channel's mean can dwarf its deviation. The correlation is
 // 1 - mean(change^2) / (2 * variance). With a single token there is no deviation, and the value's
 // magnitude stands in for it.
-//
-// The loop has no branch, and so no division, or the GPU's compiler would put each load off.
 INLINE Tkv2Channel merge_moments(const Tkv2Moments* tiles, uint32_t blocks, uint32_t strips,
                                  uint32_t i, uint32_t l) {
-  double rows = 0, base = 0, last = 0, sum = 0, squares = 0, changes = 0;
+  double rows = 0, base = 0, sum = 0, squares = 0, changes = 0;
   NO_UNROLL for (uint32_t first = 0; first < blocks; first += BLOCKS_AT_ONCE) {
     struct {
       float mean, squares, changes, scale;
@@ -73,16 +71,23 @@ INLINE Tkv2Channel merge_moments(const Tkv2Moments* tiles, uint32_t blocks, uint
       loaded[b].changes = float_of(bits_of(tile->changes[i][l]) & exists);
       loaded[b].rows = tile->rows & exists;
     }
+    double gap_times_rows[BLOCKS_AT_ONCE], rows_before[BLOCKS_AT_ONCE];
     UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
       const double count = loaded[b].rows, reciprocal = reciprocal_of_power(loaded[b].scale);
       const double unscale = reciprocal * reciprocal;
       base = rows ? base : loaded[b].mean;
-      const double offset = count ? loaded[b].mean - base : last;
-      sum += count * offset;
+      const double offset = count ? loaded[b].mean - base : 0;
+      gap_times_rows[b] = count ? offset * rows - sum : 0, rows_before[b] = rows;
+      rows += count, sum += count * offset;
       squares += MAX(loaded[b].squares, 0) * unscale + count * offset * offset;
-      // The gap between the means stands in for the jump from one tile to the next.
-      changes += loaded[b].changes * unscale + (offset - last) * (offset - last);
-      rows += count, last = offset;
+      changes += loaded[b].changes * unscale;
+    }
+    // A tile's first token is predicted by the mean alone. The gap between the tile's mean and that
+    // of all earlier tiles stands in for its change. A division in the loop above would be a
+    // branch, and the GPU's compiler would put the loads off until after it.
+    UNROLL_ON_GPU for (uint32_t b = 0; b < BLOCKS_AT_ONCE; b++) {
+      const double gap = gap_times_rows[b] / MAX(rows_before[b], 1);
+      changes += gap * gap;
     }
   }
   const double mean_offset = sum / MAX(rows, 1), mean = base + mean_offset;

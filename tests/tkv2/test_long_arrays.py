@@ -1,5 +1,6 @@
 """Arrays of many tiles: merging their moments, packing them into pieces, and refusing them."""
 
+import numpy as np
 import pytest
 import torch
 from support.caches import moved, real
@@ -52,3 +53,12 @@ def test_a_nan_in_the_last_batch_is_refused_before_anything_is_written(device, m
     with pytest.raises(KVCodecError, match="layer 8, head 1, token 599"):
         kvcodec.compress_into(out, moved(cache, device))
     assert not any(out)
+
+
+def test_a_drifting_mean_stays_cheap_among_many_zero_tokens(device):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 8192, 64), np.float32).cumsum(1) / 90
+    x[:, rng.random(8192) < 0.9] = 0
+    data = compress(moved(KVCache([torch.from_numpy(x)]), device), max_error=0.01)
+    # A model that trusts the prediction too much takes 15 bits, since a zero row resets that.
+    assert 8 * len(data) / np.count_nonzero(x) < 13
