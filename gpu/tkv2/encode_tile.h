@@ -52,12 +52,6 @@ INLINE void record_integers(TileEncoder* e, Uints n[4][VECS]) {
   EACH_CHANNEL_VEC(i, k) e->record->integers[t][i][k] = n[i][k];
 }
 
-INLINE void record_sink(TileEncoder* e, Floats values[4][VECS]) {
-  Uints fine[4][VECS];
-  EACH_CHANNEL_VEC(i, k) fine[i][k] = round_even(values[i][k] * (float)(1 << SINK_BITS));
-  record_integers(e, fine);
-}
-
 // Sets up the group of token `t`, which is the first there to be read.
 INLINE void open_group(TileEncoder* e, uint32_t t, int rotated, int access) {
   uint32_t faults = 0;  // the slots were checked when the rows were measured
@@ -92,14 +86,14 @@ INLINE void drop_known_bits(const Model* model, int has_zeros, Uints residuals[4
 }
 
 // Writes the bits that a sink has after the binary point, and gives its integers.
-INLINE void write_sink_bits(WordWriter* writer, Uints* states, const Model* model,
-                            Floats values[4][VECS], Uints n[4][VECS]) {
-  ensure_room(writer);
+INLINE void write_sink_bits(TileEncoder* e, Floats values[4][VECS], Uints n[4][VECS]) {
+  EACH_CHANNEL_VEC(i, k) n[i][k] = round_even(values[i][k] * (float)(1 << SINK_BITS));
+  record_integers(e, n);
+  ensure_room(&e->writer);
   UNROLL_ON_GPU for (int i = 3; i >= 0; i--) {
     Uints count[VECS];
-    EACH_VEC(k) count[k] = where_present(model, i, k, SINK_BITS);
-    EACH_VEC(k) n[i][k] = round_even(values[i][k] * (float)(1 << SINK_BITS)) + half_of(count[k]);
-    write_bits(writer, states, count, n[i]);
+    EACH_VEC(k) count[k] = where_present(&e->model, i, k, SINK_BITS), n[i][k] += half_of(count[k]);
+    write_bits(&e->writer, e->states, count, n[i]);
     EACH_VEC(k) n[i][k] = (Uints)((Ints)n[i][k] >> SINK_BITS);
   }
 }
@@ -194,10 +188,10 @@ INLINE void encode_quantised(int access, TileEncoder* e) {
   }
   // The sinks, and the token after them, are not predicted. The encoder's sinks lie in one group.
   NO_UNROLL for (uint32_t t = MIN(sinks, last) + 1; t--;) {
-    if (t < sinks) next_values(e, t, rotated, access, values), record_sink(e, values);
+    if (t < sinks) next_values(e, t, rotated, access, values);
     if (has_zeros) skip_zero_rows(model, e->zeros, t, 0);
     if (t < sinks)
-      write_sink_bits(&e->writer, e->states, model, values, n);
+      write_sink_bits(e, values, n);
     else
       drop_known_bits(model, has_zeros, n);
     write_residuals(&e->writer, e->states, model, e->family, n);
