@@ -149,5 +149,5 @@ typedef struct {
   uint8_t* scratch;      // gets each tile at the end of its room
   uint32_t* tile_bytes;  // gets what `encode_tile` returns for each tile
   uint8_t* packed;       // gets the pieces, back to back
-  uint64_t* index;  // gets a word that is 0 if `status` is, then each piece's size and checksum
+  uint64_t* index;       // gets a copy of `status`, then each piece's size and checksum
 } Tkv2Launch;

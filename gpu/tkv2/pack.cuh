@@ -84,6 +84,6 @@ INLINE void pack_piece(const Tkv2Launch& launch, uint32_t number) {
     }
   }
   if (threadIdx.x) return;
-  if (!number) launch.index[0] = launch.status[0] | launch.status[1];
+  if (!number) launch.index[0] = launch.status[0] | (uint64_t)launch.status[1] << 32;
   launch.index[1 + 2 * number] = size, launch.index[2 + 2 * number] = checksum;
 }

@@ -214,7 +214,7 @@ def chunk_batches(
     def batches() -> Generator[list[Run | None], None, None]:
         try:
             for batch, packed in _batches(encoder, len(starts), size.blocks // unit, encode):
-                chunks.require_slots(statuses.pop(batch.start))
+                chunks.require_slots(statuses.pop(batch.start).result())
                 each = [slice(n * unit, (n + 1) * unit) for n in range(len(batch))]
                 yield [
                     None if packed.is_unfit[n].any() else encoder.run_of(packed, n) for n in each

@@ -1,9 +1,10 @@
 """GPU memory and streams, borrowed from torch and kept safe whichever streams the caller uses."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from kvcodec.errors import KVCodecError
 from kvcodec.runtime import cuda, staging
 from kvcodec.runtime.arithmetic import ceil_div, round_up
 from kvcodec.runtime.arrays import Bytes, Records, device_of
+from kvcodec.runtime.native import copied, fill
 from kvcodec.runtime.threads import made_once
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ CHECKSUM_THREADS = 1024  # as in gpu/common/xxh3.cuh
 _SMALL_COPY_BYTES = 1 << 16  # the driver takes so much over at once, even from pageable memory
 _TABLE_ALIGNMENT = 256  # as that of an allocation
 _STATUS_BYTES = 8
+
+Launcher: TypeAlias = Callable[[], None]  # It queues one kernel.
 
 
 def on_device(device: str, table: Records) -> "torch.Tensor":
@@ -66,9 +70,8 @@ class Download(NamedTuple):
     arrived: "torch.cuda.Event"
 
     def result(self) -> Records:
-        view = self.words.numpy()  # It is made first, while there is time to spare.
         self.arrived.synchronize()
-        return view
+        return self.words.numpy()
 
 
 class DeviceBytes(NamedTuple):
@@ -204,12 +207,21 @@ class DeviceWork:
     def launch_for(
         self, places: Records, kernel: cuda.Kernel, grid: cuda.Grid, stream: int, *structs: Records
     ) -> None:
-        """Queues a kernel whose parameters are `structs` and then the `Places`.
+        """Queues a kernel whose parameters are `structs` and then the `Places`."""
+        for launch in self.launches_for(places, kernel, grid, stream, *structs):
+            launch()
+
+    def launches_for(
+        self, places: Records, kernel: cuda.Kernel, grid: cuda.Grid, stream: int, *structs: Records
+    ) -> list[Launcher]:
+        """Prepares what `launch_for` does, with the first struct as it is now.
 
         A model with more arrays than one launch can carry takes several. The first struct's
         `first_place` tells each which arrays are its own.
         """
+        launches: list[Launcher] = []
         if grid.blocks:
             for first_place, group in place_groups(places, self._capacity).items():
-                structs[0]["first_place"] = first_place
-                kernel.launch(grid, stream, *structs, group)
+                own = fill(copied(structs[0]), first_place=first_place)
+                launches.append(partial(kernel.launch, grid, stream, own, *structs[1:], group))
+        return launches

@@ -109,9 +109,9 @@ class CpuEncoding(Encoding):
         if self._errors is not None:
             # `runs` replaces these by stored pieces, which are exact.
             self._errors[first:end][outgrown(sizes, self.jobs, first)] = 0
-        bounds = [0, *self.checked_sizes(sizes).cumsum().tolist()]
+        bounds = [0, *sizes.cumsum().tolist()]
         checksums = [checksum(out[start:stop].data) for start, stop in pairwise(bounds)]
-        return Run(out[: bounds[-1]], sizes.tolist(), checksums)
+        return Run(out[: bounds[-1]], self.checked_sizes(sizes.tolist()), checksums)
 
 
 def decoding_work(jobs: Jobs, lossless: bool) -> Records:

@@ -11,6 +11,7 @@ import numpy as np
 from kvcodec.coding.rate import DEFAULT_SETTING, Setting
 from kvcodec.coding.sources import Source
 from kvcodec.container import Run
+from kvcodec.runtime.arrays import Floats, Records
 from kvcodec.runtime.device import DeviceBytes, Download
 from kvcodec.runtime.native import fill
 from kvcodec.tkv2.cuda_encoding import CudaStages
@@ -44,12 +45,14 @@ class CudaChunkEncoding(CudaStages):
             self._encode(batches[0])
             for batch, following in zip(batches, [*batches[1:], None], strict=True):
                 jobs = len(batch) * self._jobs_each
-                index = self._pack(0, jobs, buffers["index"])
-                status, summaries = self._fetch_summaries()
+                self._start("pack", 0, jobs)
+                summaries = gpu.fetch(self._buffers["summaries"])
                 if following:  # it runs while this batch is copied out
                     self._encode(following)
-                self.require_slots(status)
-                yield self._runs(DeviceBytes(buffers["packed"], 0, gpu.stream), index, summaries)
+                peaks = summaries.result().view(SUMMARY)["peak"]  # `pack` is then done too.
+                index = buffers["index"].numpy().view(np.uint64)[: 1 + 2 * jobs]
+                self.require_slots(index.view(np.uint32))
+                yield self._runs(DeviceBytes(buffers["packed"], 0, gpu.stream), index, peaks)
         finally:
             self.wait()  # The caller may reuse the cache, even after an early end.
 
@@ -70,15 +73,14 @@ class CudaChunkEncoding(CudaStages):
         self.measure(starts)
         self._start("encode", 0, len(starts) * self._jobs_each)
 
-    def _runs(self, packed: DeviceBytes, index: Download, summaries: Download) -> list[Run | None]:
+    def _runs(self, packed: DeviceBytes, index: Records, peaks: Floats) -> list[Run | None]:
         """Cuts a batch into its chunks, and leaves out those that need more than one attempt."""
-        sizes, checksums = index.result()[1:].view(np.uint64).reshape(-1, 2).T
+        sizes, checksums = index[1:].reshape(-1, 2).T
         is_unfit = (sizes == 0) | outgrown(sizes.astype(np.int64), self.jobs, first_job=0)
         sizes, checksums = (each.reshape(-1, self._jobs_each) for each in (sizes, checksums))
         is_unfit = is_unfit.reshape(sizes.shape).any(1)
         if not self.lossless:
-            peaks = summaries.result().view(SUMMARY)["peak"].reshape(self._chunks, -1)
-            is_unfit |= ~np.isfinite(peaks[: len(sizes)]).all(1)
+            is_unfit |= ~np.isfinite(peaks.reshape(self._chunks, -1)[: len(sizes)]).all(1)
         # The pieces after a tile that did not fit lie where the sizes do not tell.
         is_unfit |= np.logical_or.accumulate((sizes == 0).any(1))
         runs: list[Run | None] = []

@@ -6,6 +6,8 @@ in batches, which bounds the memory and lets one batch be copied out while the n
 
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,11 +24,11 @@ from kvcodec.runtime.device import (
     CHECKSUM_THREADS,
     DeviceBytes,
     DeviceWork,
-    Download,
+    Launcher,
     on_device,
     pinned,
 )
-from kvcodec.runtime.native import fill, new_struct
+from kvcodec.runtime.native import copied, fill, new_struct
 from kvcodec.runtime.threads import Job, made_once
 from kvcodec.tkv2 import family
 from kvcodec.tkv2.batching import encoding_batches, encoding_grid, measuring_grid
@@ -45,6 +47,11 @@ _MAX_ROOM = 32 * TILE_VALUES  # several times what any tile takes that stays as 
 def _constants_on(device: str, lossless: bool) -> "dict[str, torch.Tensor]":
     tables = {"family": family.cuda_encoding_table(lossless), "class_bounds": family.class_bounds()}
     return {name: on_device(device, table) for name, table in tables.items()}
+
+
+def _queue(launches: Sequence[Launcher]) -> None:
+    for launch in launches:
+        launch()
 
 
 class CudaStages(EncodingWork):
@@ -80,13 +87,14 @@ class CudaStages(EncodingWork):
         fill(self._launch, room=room, **{name: each.data_ptr() for name, each in buffers.items()})
         return buffers
 
-    def _start(self, stage: str, first_job: int, end_job: int) -> None:
+    def _prepared(self, stage: str, first_job: int, end_job: int) -> list[Launcher]:
+        """Returns the launches of one stage for these jobs, on the current stream."""
         launch, kernel, stream = self._launch, self._kernels[stage], self._gpu.enter_stream()
         first_tile, end_tile = (int(self.jobs.first_tiles[job]) for job in (first_job, end_job))
         fill(launch, first_job=first_job, end_job=end_job, first_tile=first_tile, end_tile=end_tile)
         if stage == "pack":  # it reads no rows, and so takes no places
-            kernel.launch(cuda.Grid(end_job - first_job, CHECKSUM_THREADS), stream, launch)
-            return
+            grid = cuda.Grid(end_job - first_job, CHECKSUM_THREADS)
+            return [partial(kernel.launch, grid, stream, copied(launch))]
         tiles, card = end_tile - first_tile, cuda.gpu(self._gpu.device)
         if stage == "measure":
             grid = measuring_grid(tiles, card)
@@ -94,18 +102,13 @@ class CudaStages(EncodingWork):
             grid = cuda.Grid(int(self.jobs.spans[end_job - 1]) + 1, _TABULATE_THREADS)
         else:
             grid = encoding_grid(tiles, self._buffers["family"].nbytes, card)
-        self._gpu.launch_for(self.places, kernel, grid, stream, launch)
+        return self._gpu.launches_for(self.places, kernel, grid, stream, launch)
 
-    def _pack(self, first_job: int, end_job: int, index: "torch.Tensor") -> Download:
-        """Queues the last stage. Its result is the `index` of a Tkv2Launch."""
-        self._start("pack", first_job, end_job)
-        return Download(index[: 1 + 2 * (end_job - first_job)], self._gpu.stream.record_event())
+    def _start(self, stage: str, first_job: int, end_job: int) -> None:
+        _queue(self._prepared(stage, first_job, end_job))
 
-    def _fetch_summaries(self) -> list[Download]:
-        return [self._gpu.fetch(words) for words in (self._gpu.status, self._buffers["summaries"])]
-
-    def require_slots(self, status: Download) -> None:
-        if status.result()[0]:
+    def require_slots(self, status: Records) -> None:
+        if status[0]:
             raise KVCodecError("a slot does not exist; only decoding skips a slot of -1")
 
 
@@ -116,7 +119,7 @@ class CudaEncoding(CudaStages, Encoding):
 
     def summarise(self, setting: Setting) -> Records:
         self._tabulate(setting)
-        return self._summaries(*self._fetch_summaries())
+        return self._summaries()
 
     def contents(self, buffer: str) -> Bytes:
         return self._gpu.fetch(self._buffers[buffer]).result().view(np.uint8)
@@ -136,8 +139,9 @@ class CudaEncoding(CudaStages, Encoding):
         fill(self._launch["work"], setting=setting_fields(setting))
         self._start("tabulate", 0, len(self.jobs.table))
 
-    def _summaries(self, status: Download, summaries: Download) -> Records:
-        self.require_slots(status)
+    def _summaries(self) -> Records:
+        status, summaries = map(self._gpu.fetch, (self._gpu.status, self._buffers["summaries"]))
+        self.require_slots(status.result())
         return self.checked(summaries.result().view(SUMMARY))
 
     def _batches(self, first_job: int, room: int) -> Iterator[Run]:
@@ -146,16 +150,22 @@ class CudaEncoding(CudaStages, Encoding):
         raw_size = sum(source.layout.nbytes for source in self.sources)
         batches = encoding_batches(first_tiles, first_job, room, raw_size)
         buffers = self._batch_buffers(batches, room)
+        index, packed = buffers["index"].numpy().view(np.uint64), sys.modules["torch"].cuda.Event()
         try:
             self._start("encode", *batches[0])
-            for (first, end), following in zip(batches, [*batches[1:], None], strict=True):
-                index = self._pack(first, end, buffers["index"])
-                if following:  # it runs while this batch is copied out
-                    self._start("encode", *following)
-                words = index.result().view(np.uint64)
+            # A batch can be packed only once the one before has been taken, and the GPU then waits
+            # for the host. So all launches are prepared now, while it has work to do.
+            packing = [self._prepared("pack", *batch) for batch in batches]
+            encoding = [self._prepared("encode", *batch) for batch in batches[1:]]
+            for (first, end), pack, encode_next in zip_longest(batches, packing, encoding):
+                _queue(pack)
+                packed.record(gpu.stream)
+                _queue(encode_next or ())  # It runs while this batch is copied out.
+                packed.synchronize()
+                words = index[: 1 + 2 * (end - first)].tolist()
                 if words[0] and not first:  # A slot may be missing, or a value not finite.
-                    self._summaries(*self._fetch_summaries())
-                sizes, checksums = self.checked_sizes(words[1::2]).tolist(), words[2::2].tolist()
+                    self._summaries()
+                sizes, checksums = self.checked_sizes(words[1::2]), words[2::2]
                 if not all(sizes):
                     return
                 yield Run(DeviceBytes(buffers["packed"], sum(sizes), gpu.stream), sizes, checksums)

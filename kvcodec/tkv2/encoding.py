@@ -210,8 +210,8 @@ class Encoding(EncodingWork, ABC):
                 self.sources[index].refuse_not_finite()
         return summaries
 
-    def checked_sizes(self, sizes: Records) -> Records:
-        if sizes.max() > MAX_PIECE_BYTES:
+    def checked_sizes(self, sizes: list[int]) -> list[int]:
+        if max(sizes) > MAX_PIECE_BYTES:
             raise KVCodecError(
                 "a piece of this cache is over 4 GB; compress fewer sequences at once"
             )
