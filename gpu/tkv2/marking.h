@@ -59,19 +59,28 @@ INLINE void write_small_rows(const Tkv2Work* work, const Tile* tile, const Place
     char* head = head_address(place, (tile->first_lane + l) / job->quads);
     const Tkv2RowSize* sizes = row_sizes_of(work, tile, head_of(tile, l));
     SmallRowCursor cursor = start_small_rows(tile, trailer, l);
+    // A channel that does not exist loads channel 0, so that no branch keeps the loads apart.
+    int64_t offsets[4];
+    uint32_t present = 0;
+    EACH_CHANNEL(i) {
+      offsets[i] = MAX(channel_of(pairs, i), 0) * place->channel_stride;
+      present |= (channel_of(pairs, i) < 0 ? 0 : 255u) << 8 * i;
+    }
     while (next_small_row(&cursor)) {
       uint32_t word = 0, faults = 0;  // the slots were checked when the rows were measured
       const char* row =
           row_address(place, work->slots, head, job->row + tile->first + cursor.token, &faults);
+      float values[4] = {0};
+      if (row && place->dtype == BFLOAT16)
+        EACH_CHANNEL(i) values[i] = load_value(row + offsets[i], BFLOAT16);
+      else if (row)
+        EACH_CHANNEL_SELDOM(i) values[i] = load_value(row + offsets[i], place->dtype);
       const float unit = peak_of(sizes[cursor.token]) / SMALL_ROW_UNITS;
       EACH_CHANNEL_SELDOM(i) {
-        const int32_t channel = channel_of(pairs, i);
-        if (!row || channel < 0) continue;
-        const float x = load_value(row + channel * place->channel_stride, place->dtype) / unit;
-        word |= ((int32_t)rintf(fminf(fmaxf(x, -SMALL_ROW_UNITS), SMALL_ROW_UNITS)) & 255u)
-                << 8 * i;
+        const float units = fminf(fmaxf(values[i] / unit, -SMALL_ROW_UNITS), SMALL_ROW_UNITS);
+        word |= ((int32_t)rintf(units) & 255u) << 8 * i;
       }
-      trailer->rows[cursor.unit_at + cursor.offset] = word;
+      trailer->rows[cursor.unit_at + cursor.offset] = word & present;
       if (cursor.offset == 1) trailer->rows[cursor.unit_at] = bits_of(unit);
     }
   }
