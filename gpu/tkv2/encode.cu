@@ -46,6 +46,17 @@ KERNEL(tkv2_tabulate, 1024) {
   if (threadIdx.x == 0 && bits_of(summary->peak) >= F32_INFINITY) launch.status[1] = 1;
 }
 
+// Orders a launch's tiles as those of every other array, and then those of the arrays between.
+// Undoing RoPE makes keys slower than values. A launch has only about one tile for each warp, so in
+// their own order, some SMs would get keys alone. If arrays differ in size, any order does as well.
+INLINE uint32_t keys_before_values(const Tkv2Launch& launch, uint32_t index) {
+  const uint32_t each = launch.array_tiles;
+  const uint32_t half = (launch.end_tile - launch.first_tile) / each / 2 * each;
+  if (index >= 2 * half) return index;
+  const uint32_t is_second = index >= half, rest = index - is_second * half;
+  return (2 * (rest / each) + is_second) * each + rest % each;
+}
+
 // A warp writes its tile at the end of the tile's room in `scratch`.
 // The launcher gives dynamic shared memory for the family's entries, then WRITER_BYTES for each
 // warp, then GROUP row addresses for each warp.
@@ -56,9 +67,11 @@ KERNEL(tkv2_encode, 1024, 1) {
   const Family family = family_at(shared, launch.work.setting.lossless);
   uint8_t* buffers = (uint8_t*)(shared + FAMILY_ENTRY_WORDS);
   char** addresses = (char**)(buffers + blockDim.x / 32 * WRITER_BYTES) + warp * GROUP;
-  EACH_TILE(tile, launch) {
+  EACH_TILE(dealt, launch) {
+    const uint32_t index = keys_before_values(launch, dealt - launch.first_tile);
+    const uint32_t tile = launch.first_tile + index;
     Tkv2Job job = *job_of(launch, tile);
-    const uint32_t place = job.place - launch.first_place, index = tile - launch.first_tile;
+    const uint32_t place = job.place - launch.first_place;
     if (place >= PLACES) continue;
     job.table_bytes = launch.work.summaries[job.summary].table_bytes;
     const uint32_t size =

@@ -146,6 +146,7 @@ typedef struct {
   uint32_t room;     // for encoders: the bytes that each tile has in `scratch`; a multiple of 8
   uint32_t* status;  // the faults, then the digest or, for encoders, 1 if a value is not finite
   // Only encoders use the rest.
+  uint32_t array_tiles;  // how many tiles the first array has
   uint8_t* scratch;      // gets each tile at the end of its room
   uint32_t* tile_bytes;  // gets what `encode_tile` returns for each tile
   uint8_t* packed;       // gets the pieces, back to back

@@ -72,6 +72,7 @@ class CudaStages(EncodingWork):
         self.addresses = {name: buffer.data_ptr() for name, buffer in self._buffers.items()}
         work = {"jobs": jobs, "pairs": pairs, "slots": slot_map(self.slots), **self.addresses}
         self._launch = new_struct("Tkv2Launch", work=work, status=gpu.status_address)
+        self._launch["array_tiles"] = self.jobs.first_tiles[self.jobs.spans.searchsorted(1)]
 
     def _batch_buffers(self, batches: Sequence[Job], room: int) -> "dict[str, torch.Tensor]":
         """Gives the launches what `encode` and `pack` need for any one of these batches."""
