@@ -13,8 +13,6 @@ from kvcodec.runtime.device import CHECKSUM_THREADS, DeviceWork, pinned
 from kvcodec.runtime.native import lib, pointer
 
 _MAX_THREADS = 16
-# The bus takes as long for this share of the bytes as a GPU takes to check and decode the others.
-_HEAD_START_SHARE = 0.3
 # The host looks how far the bus has come after each thread has taken about so many bytes. Each
 # such turn starts its threads anew, so shorter ones are slower.
 _TURN_BYTES, _MAX_TURN_THREADS = 16 << 20, 8
@@ -45,23 +43,23 @@ def checksums_on_host(addresses: Integers, sizes: Integers, threads: int) -> Rec
 
 
 def last_checksums(
-    addresses: Integers, offsets: Integers, held: int, arrived: Callable[[], int], threads: int
+    addresses: Integers, offsets: Integers, held: int, for_gpu: Callable[[], int], threads: int
 ) -> Records:
     """Has the host check the last of some pieces that are being uploaded. The rest are the GPU's.
 
     No row may be written before every checksum is known. With the host's help, that is before the
-    upload ends, so decoding overlaps it. The host stops at the first piece that has arrived.
+    upload ends, so decoding overlaps it.
 
     Args:
         addresses: of all pieces, in host memory.
         offsets: where each would start if they lay back to back, and lastly their size.
         held: how many of the first pieces the GPU has room for.
-        arrived: tells how many are there.
+        for_gpu: tells how many the host is to leave to it, which grows as they arrive.
     """
     sizes, turn_threads = np.diff(offsets), min(threads, _MAX_TURN_THREADS)
     found = [checksums_on_host(addresses[held:], sizes[held:], min(threads, _MAX_THREADS))]
-    lowest, end = int(offsets.searchsorted(int((1 - _HEAD_START_SHARE) * offsets[-1]))), held
-    while end > (lowest := max(lowest, arrived())):
+    end = held
+    while end > (lowest := for_gpu()):
         after_first = int(offsets.searchsorted(offsets[end] - turn_threads * _TURN_BYTES, "right"))
         turn = slice(max(after_first - 1, lowest), end)
         found.append(checksums_on_host(addresses[turn], sizes[turn], turn_threads))

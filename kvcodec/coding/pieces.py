@@ -9,7 +9,16 @@ import numpy as np
 
 from kvcodec.coding.checksums import checksums_on_gpu, last_checksums
 from kvcodec.coding.options import DecodingOptions
-from kvcodec.coding.uploads import Upload, buffers_for, copies_of, held_bytes, is_one_upload
+from kvcodec.coding.uploads import (
+    Upload,
+    buffers_for,
+    copies_of,
+    count_within,
+    gpu_checked_bytes,
+    held_bytes,
+    is_one_upload,
+    with_leading_joined,
+)
 from kvcodec.container.pieces import NeededPieces, StoredRun, require_checksums, verify_pieces
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError
@@ -71,35 +80,55 @@ class PieceUploads:
     A reusable decoder keeps them all there. Otherwise large bytes pass through a ring of buffers,
     in parts, so that each upload overlaps the decoding of the one before it. If their checksums are
     to be checked, the ring holds as many as it may, and mostly all.
-    The first copy starts at once. Upload the decoder's tables next, and then call `settle`.
 
-    Args:
-        offsets: where each piece starts, and lastly their size.
-        cut: cuts the decoder's `jobs` into uploads, if there are to be several.
+    The bus is kept busy while the decoder is set up, in this order: make this object, call `start`,
+    upload the decoder's tables, and call `settle`.
     """
 
     def __init__(
-        self,
-        gpu: DeviceWork,
-        selection: Selection,
-        needed: NeededPieces,
-        offsets: Integers,
-        cut: Callable[[], list[Upload]],
-        jobs: int,
-        options: DecodingOptions,
+        self, gpu: DeviceWork, selection: Selection, needed: NeededPieces, options: DecodingOptions
     ) -> None:
         # A decoder owns its uploads. A cycle would keep their buffers until the collector runs.
         self._gpu: DeviceWork = weakref.proxy(gpu)
-        self._needed, self._offsets, self._options = needed, offsets, options
-        self._sources = [selection.containers[run.chunk].address(run.first) for run in needed.runs]
-        self._run_offsets = offsets[needed.run_starts].tolist()
+        self._needed, self._options = needed, options
+        self._sources, self._run_offsets = [], [0]
+        for chunk, first, end in needed.runs:
+            stored = selection.containers[chunk]
+            self._sources.append(stored.address(first))
+            self._run_offsets.append(
+                self._run_offsets[-1] + stored.bounds[end] - stored.bounds[first]
+            )
         size, raw_size = self._run_offsets[-1], selection.result(None).nbytes
-        is_small = is_one_upload(size, reusable=options.reusable)
-        self.uploads = [Upload(0, jobs, start=0, end=size)] if is_small else cut()
-        try:
-            self._allocate(held_bytes(raw_size, options.gpu_bytes) if options.verify else 0)
-        except KVCodecError:  # The GPU is short of memory, so the host checks more.
-            self._allocate(0)
+        self._is_one = is_one_upload(size, reusable=options.reusable)
+        self._held = held_bytes(raw_size, options.gpu_bytes) if options.verify else 0
+        self._sent_ahead = 0  # how many of the first bytes are on their way before `start`
+        if not self._is_one and size <= self._held:
+            try:
+                self._allocate(size)
+            except KVCodecError:  # The GPU is short of memory, so the host checks more.
+                self._held = 0
+                return
+            self._sent_ahead = gpu_checked_bytes(size)
+            self._copy(self._between(0, self._sent_ahead, self._address), gpu.stream)
+
+    def start(self, offsets: Integers, cut: Callable[[], list[Upload]], jobs: int) -> None:
+        """Sets `uploads`, and sends the first.
+
+        Args:
+            offsets: where each piece starts, and lastly their size.
+            cut: cuts the decoder's `jobs` into uploads, if there are to be several.
+        """
+        gpu, size, self._offsets = self._gpu, self._run_offsets[-1], offsets
+        self.uploads = [Upload(0, jobs, start=0, end=size)] if self._is_one else cut()
+        self._for_gpu = count_within(self.uploads, gpu_checked_bytes(size))
+        if self._sent_ahead:
+            self.uploads, self._for_gpu = with_leading_joined(self.uploads, self._for_gpu), 1
+            self._ring = [upload.start for upload in self.uploads]
+        else:
+            try:
+                self._make_ring(self._held)
+            except KVCodecError:
+                self._make_ring(held=0)
         self._arrived: list[torch.cuda.Event] = []  # one for each of several uploads
         self._copy(self._transfers(0), gpu.stream)
         if len(self.uploads) > 1:
@@ -133,8 +162,7 @@ class PieceUploads:
         if len(self._ring) < len(self.uploads):
             return
         if (count := self._count_arrived()) > 1:
-            last = self.uploads[count - 1]
-            self.uploads[:count] = [self.uploads[0]._replace(end_job=last.end_job, end=last.end)]
+            self.uploads = with_leading_joined(self.uploads, count)
             del self._ring[1:count], self._arrived[: count - 1]
 
     def arrivals(self) -> Iterator[int]:
@@ -150,19 +178,26 @@ class PieceUploads:
                 self._copying.wait_stream(self._gpu.stream)
                 self._send_up_to(index + len(self._ring) + 1)
 
-    def _allocate(self, held: int) -> None:
-        offsets, self.gpu_bytes = buffers_for(self.uploads, held)
-        address = self._gpu.allocate(round_up(self.gpu_bytes, _WIDEST_LOAD)).data_ptr()
-        self._ring = [address + offset for offset in offsets]
+    def _allocate(self, size: int) -> None:
+        self._address = self._gpu.allocate(round_up(size, _WIDEST_LOAD)).data_ptr()
+        self.gpu_bytes = size
+
+    def _make_ring(self, held: int) -> None:
+        self._ring, size = buffers_for(self.uploads, held)
+        self._allocate(size)
 
     def _base(self, index: int) -> int:
-        return self._ring[index % len(self._ring)] - self.uploads[index].start
+        return self._address + self._ring[index % len(self._ring)] - self.uploads[index].start
 
     def _transfers(self, index: int) -> list[staging.Transfer]:
-        buffer = self._ring[index % len(self._ring)]
+        upload = self.uploads[index]
+        return self._between(max(upload.start, self._sent_ahead), upload.end, self._base(index))
+
+    def _between(self, start: int, end: int, base: int) -> list[staging.Transfer]:
+        """Returns the transfers of bytes `[start, end)`, such that byte 0 would lie at `base`."""
         return [
-            staging.Transfer(buffer + target, self._sources[run] + source, size)
-            for run, source, target, size in copies_of(self.uploads[index], self._run_offsets)
+            staging.Transfer(base + start + target, self._sources[run] + source, size)
+            for run, source, target, size in copies_of(start, end, self._run_offsets)
         ]
 
     def _copy(self, transfers: list[staging.Transfer], stream: "torch.cuda.Stream") -> None:
@@ -195,7 +230,7 @@ class PieceUploads:
             on_host,
             offsets,
             firsts[-1],
-            lambda: firsts[self._count_arrived()],
+            lambda: firsts[min(max(self._count_arrived(), self._for_gpu), len(held))],
             self._options.threads,
         )
         count = len(on_host) - len(last)

@@ -5,6 +5,7 @@ This is arithmetic alone, so that it is tested without a GPU.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from kvcodec.runtime.arrays import Integers
 MIN_UPLOAD_BYTES = 12 << 20  # a smaller upload is over before the host has queued the next
 UPLOAD_BUFFERS = 3  # one is being decoded, one is being filled, and one keeps the bus busy
 _HELD_SHARE = 0.25  # of the raw cache's size; a decode may always hold so many bytes to check them
+# A GPU checks this share of the bytes, even if the host has time for them. It then decodes them
+# while the rest arrive.
+_GPU_CHECKED_SHARE = 0.72
 
 
 class Upload(NamedTuple):
@@ -55,6 +59,23 @@ def held_bytes(raw_size: int, gpu_bytes: int) -> int:
     return max(int(_HELD_SHARE * raw_size), gpu_bytes)
 
 
+def gpu_checked_bytes(size: int) -> int:
+    return int(_GPU_CHECKED_SHARE * size)
+
+
+def count_within(uploads: Sequence[Upload], size: int) -> int:
+    """Counts the uploads that lie in the first `size` bytes. The first one always counts."""
+    return max(bisect_right(uploads, size, key=attrgetter("end")), 1)
+
+
+def with_leading_joined(uploads: Sequence[Upload], count: int) -> list[Upload]:
+    last = uploads[count - 1]
+    return [
+        Upload(uploads[0].first_job, last.end_job, uploads[0].start, last.end),
+        *uploads[count:],
+    ]
+
+
 def buffers_for(uploads: Sequence[Upload], held: int) -> Buffers:
     """Gives each upload a place: its own if all fit `held` bytes, or else one in a ring."""
     if uploads[-1].end <= held or len(uploads) <= UPLOAD_BUFFERS:
@@ -78,10 +99,13 @@ def uploads_from(first_jobs: Iterable[int], job_offsets: Integers, size: int) ->
     return list(map(Upload, cuts, cuts[1:], bounds, bounds[1:]))
 
 
-def copies_of(upload: Upload, run_offsets: Sequence[int]) -> Iterator[Copy]:
-    """`run_offsets` has where each run starts among the needed bytes, and lastly their size."""
-    for run in range(bisect_right(run_offsets, upload.start) - 1, len(run_offsets) - 1):
-        start, end = max(run_offsets[run], upload.start), min(run_offsets[run + 1], upload.end)
-        if start >= end:
+def copies_of(start: int, end: int, run_offsets: Sequence[int]) -> Iterator[Copy]:
+    """Covers the needed bytes `[start, end)`.
+
+    `run_offsets` has where each run starts among those, and lastly their size.
+    """
+    for run in range(bisect_right(run_offsets, start) - 1, len(run_offsets) - 1):
+        first, last = max(run_offsets[run], start), min(run_offsets[run + 1], end)
+        if first >= last:
             break
-        yield Copy(run, start - run_offsets[run], start - upload.start, end - start)
+        yield Copy(run, first - run_offsets[run], first - start, last - first)

@@ -113,7 +113,8 @@ class BlockDecoder(Decoder):
             cut = partial(cut_uploads, block_offsets, size, max_uploads=1)
         else:
             cut = partial(self._cut, block_offsets, size)
-        self._pieces = pieces = PieceUploads(gpu, selection, needed, offsets, cut, blocks, options)
+        self._pieces = pieces = PieceUploads(gpu, selection, needed, options)
+        pieces.start(offsets, cut, blocks)
         self._ranges = [range(each.first_job, each.end_job) for each in pieces.uploads]
         return offsets[:-1]
 

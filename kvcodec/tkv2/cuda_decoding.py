@@ -32,12 +32,12 @@ class CudaTileDecoder(CudaDecoder):
     def __init__(self, selection: Selection, options: DecodingOptions, max_uploads: int) -> None:
         super().__init__(options.device, len(selection.arrays))
         decoding, needed = decoding_jobs(selection), needed_pieces(selection)
+        self._pieces = PieceUploads(self, selection, needed, options)
         self._jobs, self._lossless = decoding.jobs, decoding.lossless
         self._reusable, sizes = options.reusable, piece_sizes(selection, needed)
         offsets = checked_offsets(sizes, decoding.min_sizes)
         cut = partial(cut_uploads, offsets[decoding.tables], int(offsets[-1]), max_uploads)
-        jobs = len(decoding.tables)
-        self._pieces = PieceUploads(self, selection, needed, offsets, cut, jobs, options)
+        self._pieces.start(offsets, cut, len(decoding.tables))
         jobs, pairs = self.upload([decoding.table_for(offsets, sizes), self._jobs.pairs])
         self._work = {
             "jobs": jobs,

@@ -32,20 +32,20 @@ def test_the_hosts_checksums_are_xxh3_at_any_address(threads):
 
 
 @pytest.mark.parametrize(
-    ("held", "arrivals", "expected"),
+    ("held", "for_gpu", "expected"),
     [
-        (100, [0] * 9, 30),  # enough for decoding to start early
+        (100, [70] * 9, 30),  # enough for decoding to start early
         (100, [0, 10, 95], 8),  # two turns, after which the rest had arrived
         (100, [100], 0),
-        (30, [0], 70),  # all that the GPU has no room for
+        (30, [30], 70),  # all that the GPU has no room for
     ],
 )
-def test_the_host_checks_the_last_pieces_of_an_upload(held, arrivals, expected, monkeypatch):
+def test_the_host_checks_the_last_pieces_of_an_upload(held, for_gpu, expected, monkeypatch):
     monkeypatch.setattr(checksums, "_TURN_BYTES", 128)
     pieces = np.random.default_rng(0).integers(0, 256, (100, 64), np.uint8)
     offsets = 64 * np.arange(101)
     addresses = pieces.ctypes.data + offsets[:-1]
-    found = checksums.last_checksums(addresses, offsets, held, iter(arrivals).__next__, threads=2)
+    found = checksums.last_checksums(addresses, offsets, held, iter(for_gpu).__next__, threads=2)
     assert found.tolist() == list(map(xxhash.xxh3_64_intdigest, pieces[100 - expected :]))
 
 

@@ -57,7 +57,7 @@ def test_an_uploads_copies_fill_it_with_its_bytes(seed, monkeypatch):
     runs = np.split(stored, run_offsets[1:-1])
     for upload in cut_uploads(tables, len(stored), 5):
         buffer = np.zeros(upload.end - upload.start, np.uint8)
-        for run, source, target, size in copies_of(upload, run_offsets):
+        for run, source, target, size in copies_of(upload.start, upload.end, run_offsets):
             assert source + size <= len(runs[run]) and target + size <= len(buffer)
             buffer[target : target + size] += runs[run][source : source + size]
         assert np.array_equal(buffer, stored[upload.start : upload.end])
