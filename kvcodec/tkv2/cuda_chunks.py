@@ -46,7 +46,7 @@ class CudaChunkEncoding(CudaStages):
             for batch, following in zip(batches, [*batches[1:], None], strict=True):
                 jobs = len(batch) * self._jobs_each
                 self._start("pack", 0, jobs)
-                summaries = gpu.fetch(self._buffers["summaries"])
+                summaries = self._fetch("summaries")
                 if following:  # it runs while this batch is copied out
                     self._encode(following)
                 peaks = summaries.result().view(SUMMARY)["peak"]  # `pack` is then done too.

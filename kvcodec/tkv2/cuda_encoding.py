@@ -5,9 +5,9 @@ in batches, which bounds the memory and lets one batch be copied out while the n
 """
 
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,9 +24,11 @@ from kvcodec.runtime.device import (
     CHECKSUM_THREADS,
     DeviceBytes,
     DeviceWork,
+    Download,
     Launcher,
     on_device,
     pinned,
+    table_offsets,
 )
 from kvcodec.runtime.native import copied, fill, new_struct
 from kvcodec.runtime.threads import Job, made_once
@@ -65,11 +67,12 @@ class CudaStages(EncodingWork):
             for stage in _STAGES
         }
         jobs, pairs = gpu.upload([self.jobs.table, self.jobs.pairs])
-        self._buffers = {
-            **_constants_on(device, mode.lossless),
-            **{name: gpu.allocate(size) for name, size in self.buffer_sizes.items()},
-        }
-        self.addresses = {name: buffer.data_ptr() for name, buffer in self._buffers.items()}
+        *offsets, size = table_offsets(list(self.buffer_sizes.values()))
+        self._memory = gpu.allocate(size)  # for all the buffers
+        self._offsets = dict(zip(self.buffer_sizes, offsets, strict=True))
+        self._constants, start = _constants_on(device, mode.lossless), self._memory.data_ptr()
+        self.addresses = {name: table.data_ptr() for name, table in self._constants.items()}
+        self.addresses |= {name: start + offset for name, offset in self._offsets.items()}
         work = {"jobs": jobs, "pairs": pairs, "slots": slot_map(self.slots), **self.addresses}
         self._launch = new_struct("Tkv2Launch", work=work, status=gpu.status_address)
         self._launch["array_tiles"] = self.jobs.first_tiles[self.jobs.spans.searchsorted(1)]
@@ -102,11 +105,15 @@ class CudaStages(EncodingWork):
         elif stage == "tabulate":
             grid = cuda.Grid(int(self.jobs.spans[end_job - 1]) + 1, _TABULATE_THREADS)
         else:
-            grid = encoding_grid(tiles, self._buffers["family"].nbytes, card)
+            grid = encoding_grid(tiles, self._constants["family"].nbytes, card)
         return self._gpu.launches_for(self.places, kernel, grid, stream, launch)
 
     def _start(self, stage: str, first_job: int, end_job: int) -> None:
         _queue(self._prepared(stage, first_job, end_job))
+
+    def _fetch(self, buffer: str) -> Download:
+        first = self._offsets[buffer] // 4
+        return self._gpu.fetch(self._memory[first : first + self.buffer_sizes[buffer] // 4])
 
     def require_slots(self, status: Records) -> None:
         if status[0]:
@@ -123,7 +130,7 @@ class CudaEncoding(CudaStages, Encoding):
         return self._summaries()
 
     def contents(self, buffer: str) -> Bytes:
-        return self._gpu.fetch(self._buffers[buffer]).result().view(np.uint8)
+        return self._fetch(buffer).result().view(np.uint8)
 
     def coded_runs(self, setting: Setting) -> Iterator[Run]:
         self._tabulate(setting)
@@ -141,7 +148,7 @@ class CudaEncoding(CudaStages, Encoding):
         self._start("tabulate", 0, len(self.jobs.table))
 
     def _summaries(self) -> Records:
-        status, summaries = map(self._gpu.fetch, (self._gpu.status, self._buffers["summaries"]))
+        status, summaries = self._gpu.fetch(self._gpu.status), self._fetch("summaries")
         self.require_slots(status.result())
         return self.checked(summaries.result().view(SUMMARY))
 
@@ -156,12 +163,13 @@ class CudaEncoding(CudaStages, Encoding):
             self._start("encode", *batches[0])
             # A batch can be packed only once the one before has been taken, and the GPU then waits
             # for the host. So all launches are prepared now, while it has work to do.
-            packing = [self._prepared("pack", *batch) for batch in batches]
-            encoding = [self._prepared("encode", *batch) for batch in batches[1:]]
-            for (first, end), pack, encode_next in zip_longest(batches, packing, encoding):
-                _queue(pack)
+            packing = deque(self._prepared("pack", *batch) for batch in batches)
+            encoding = deque(self._prepared("encode", *batch) for batch in batches[1:])
+            for first, end in batches:
+                _queue(packing.popleft())
                 packed.record(gpu.stream)
-                _queue(encode_next or ())  # It runs while this batch is copied out.
+                if encoding:  # The next batch is coded while this one is copied out.
+                    _queue(encoding.popleft())
                 packed.synchronize()
                 words = index[: 1 + 2 * (end - first)].tolist()
                 if words[0] and not first:  # A slot may be missing, or a value not finite.
