@@ -95,9 +95,8 @@ class PieceUploads:
         for chunk, first, end in needed.runs:
             stored = selection.containers[chunk]
             self._sources.append(stored.address(first))
-            self._run_offsets.append(
-                self._run_offsets[-1] + stored.bounds[end] - stored.bounds[first]
-            )
+            run_size = stored.bounds[end] - stored.bounds[first]
+            self._run_offsets.append(self._run_offsets[-1] + run_size)
         size, raw_size = self._run_offsets[-1], selection.result(None).nbytes
         self._is_one = is_one_upload(size, reusable=options.reusable)
         self._held = held_bytes(raw_size, options.gpu_bytes) if options.verify else 0
@@ -119,7 +118,7 @@ class PieceUploads:
             cut: cuts the decoder's `jobs` into uploads, if there are to be several.
         """
         gpu, size, self._offsets = self._gpu, self._run_offsets[-1], offsets
-        self.uploads = [Upload(0, jobs, start=0, end=size)] if self._is_one else cut()
+        self.uploads = [Upload(0, jobs, start=0, end=size)] if self._is_one or not jobs else cut()
         self._for_gpu = count_within(self.uploads, gpu_checked_bytes(size))
         if self._sent_ahead:
             self.uploads, self._for_gpu = with_leading_joined(self.uploads, self._for_gpu), 1

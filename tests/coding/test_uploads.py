@@ -52,16 +52,18 @@ class Event:
 
 
 class Gpu:
-    device = "cuda:0"
+    device, free = "cuda:0", 1 << 40
 
-    def __init__(self, rng, monkeypatch):
-        self.stream, copying, is_pageable = Stream(rng), Stream(rng), rng.random() < 0.5
+    def __init__(self, rng, monkeypatch, is_pageable):
+        self.stream, copying = Stream(rng), Stream(rng)
         monkeypatch.setattr(pieces, "copy_stream", lambda *_: copying)
         monkeypatch.setattr(pieces, "checksums_on_gpu", self.checksums)
         monkeypatch.setattr(cuda, "is_pageable", lambda *_: is_pageable)
         monkeypatch.setattr(staging, "copy", self.copy)
 
     def allocate(self, size):
+        if size > self.free:
+            raise KVCodecError("no room")
         self.memory = torch.zeros(size, dtype=torch.uint8)
         return self.memory
 
@@ -94,17 +96,17 @@ def chunks():
     ]
 
 
-def settled(chunks, seed, monkeypatch):
+def settled(chunks, seed, monkeypatch, gpu_bytes=None):
     """Returns the GPU, the uploads, and each job's pieces as (offset, size, checksum)."""
     monkeypatch.setattr(uploads, "MIN_UPLOAD_BYTES", 1 << 10)
     monkeypatch.setattr(checksums, "_TURN_BYTES", 1 << 11)
     rng = np.random.default_rng(seed)
-    gpu, selection = Gpu(rng, monkeypatch), Selection(chunks)
+    gpu, selection = Gpu(rng, monkeypatch, is_pageable=rng.random() < 0.5), Selection(chunks)
     needed, jobs = needed_pieces(selection), decoding_jobs(selection)
     sizes = piece_sizes(selection, needed)
     offsets = checked_offsets(sizes, jobs.min_sizes)
     cut = partial(uploads.cut_uploads, offsets[jobs.tables], int(offsets[-1]), 1 + seed % 12)
-    gpu_bytes = int(rng.integers(2 * offsets[-1]))
+    gpu_bytes = gpu_bytes or int(rng.integers(2 * offsets[-1]))
     options = DecodingOptions(gpu.device, True, 2, reusable=False, gpu_bytes=gpu_bytes)
     monkeypatch.setattr(uploads, "_HELD_SHARE", 0)
     result = pieces.PieceUploads(gpu, selection, needed, options)
@@ -119,9 +121,7 @@ def settled(chunks, seed, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("seed", range(36))
-def test_each_job_finds_its_pieces_when_its_turn_comes(chunks, seed, monkeypatch):
-    gpu, result, jobs = settled(chunks, seed, monkeypatch)
+def require_intact(gpu, result, jobs):
     result.join_arrived()
     intact = []
 
@@ -138,6 +138,33 @@ def test_each_job_finds_its_pieces_when_its_turn_comes(chunks, seed, monkeypatch
         gpu.stream.queue.append(partial(decode, base, jobs[upload.first_job : upload.end_job]))
     gpu.stream.synchronize()
     assert intact == [True] * len(jobs)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_each_job_finds_its_pieces_when_its_turn_comes(chunks, seed, monkeypatch):
+    require_intact(*settled(chunks, seed, monkeypatch))
+
+
+def test_most_bytes_are_on_their_way_before_the_uploads_are_cut(chunks, monkeypatch):
+    monkeypatch.setattr(uploads, "MIN_UPLOAD_BYTES", 1 << 10)
+    gpu, selection = Gpu(None, monkeypatch, is_pageable=False), Selection(chunks)
+    options = DecodingOptions(gpu.device, True, 2, reusable=False)
+    pieces.PieceUploads(gpu, selection, needed_pieces(selection), options)
+    gpu.stream.synchronize()
+    stored = np.concatenate([each.pieces(0, len(each.sizes)) for each in selection.containers])
+    assert np.array_equal(gpu.memory[: len(stored) // 2], stored[: len(stored) // 2])
+
+
+@pytest.mark.parametrize("seed", [11, 23, 35, 47, 59])
+def test_a_gpu_without_room_for_all_bytes_gets_them_in_parts(chunks, seed, monkeypatch):
+    monkeypatch.setattr(Gpu, "free", sum(map(len, chunks)) * 3 // 4)
+    require_intact(*settled(chunks, seed, monkeypatch, gpu_bytes=1 << 30))
+
+
+def test_tables_alone_are_one_upload_however_large(chunks, monkeypatch):
+    monkeypatch.setattr(pieces, "is_one_upload", lambda *_, **__: False)
+    _, result, jobs = settled(chunks[:1], 0, monkeypatch)
+    assert (len(result.uploads), jobs) == (1, [])
 
 
 def test_damage_to_any_piece_is_found_before_the_first_job(chunks, monkeypatch):
