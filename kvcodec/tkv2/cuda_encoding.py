@@ -176,7 +176,9 @@ class CudaEncoding(CudaStages, Encoding):
                     self._summaries()
                 sizes, checksums = self.checked_sizes(words[1::2]), words[2::2]
                 if not all(sizes):
+                    gpu.stream.synchronize()
                     return
                 yield Run(DeviceBytes(buffers["packed"], sum(sizes), gpu.stream), sizes, checksums)
-        finally:
-            gpu.stream.synchronize()
+        except BaseException:
+            gpu.stream.synchronize()  # The kernels must not outlast the cache, or `index`.
+            raise

@@ -45,6 +45,16 @@ def test_a_gpu_packs_pieces_of_any_count_of_tiles_and_any_size(options):
     assert compress(moved(cache, "cuda"), **options) == compress(cache, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("arrays", [2, 3, 7, 40])
+@pytest.mark.parametrize("first_heads", [1, 3, 5])
+def test_a_gpu_encodes_each_tile_once_whatever_the_arrays_sizes(arrays, first_heads, monkeypatch):
+    monkeypatch.setattr(batching, "MIN_WORKING_BYTES", 1 << 21)
+    keys = [real(3 if layer else first_heads, 1100, 128, skip=layer) for layer in range(arrays)]
+    cache = KVCache([x.bfloat16() for x in keys])
+    assert compress(moved(cache, "cuda")) == compress(cache)
+
+
 def test_a_nan_in_the_last_batch_is_refused_before_anything_is_written(device, monkeypatch):
     monkeypatch.setattr(batching, "MIN_WORKING_BYTES", 1 << 18)
     cache = KVCache([real(2, 600, 64, skip=layer) for layer in range(9)])
