@@ -162,7 +162,7 @@ def _write(tensor: "torch.Tensor", out: ExactArray) -> None:
     if isinstance(out, PickedRows):
         out.write(tensor)
     elif isinstance(out, np.ndarray):  # By way of bytes, as torch gives NumPy no bf16 or fp8.
-        data = tensor.reshape(-1).clone().view(torch.uint8).numpy()
-        out[...] = data.view(out.dtype).reshape(out.shape)
+        flat = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
+        out[...] = flat.view(torch.uint8).numpy().view(out.dtype).reshape(out.shape)
     else:
         out.detach().copy_(tensor)

@@ -98,7 +98,8 @@ class Source(NamedTuple):
 
         own = self.own_slots
         rows = self.array[..., t0:t1, :] if own is None else self._gathered(own, t0, t1)
-        return as_tensor(rows).cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
+        flat = as_tensor(rows).cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return flat.view(torch.uint8).numpy().tobytes()
 
     def _gathered(self, own: Slots, t0: int, t1: int) -> Array:
         """Copies rows of pages to the host. The slots were checked when the array was measured."""

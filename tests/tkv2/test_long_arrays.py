@@ -72,3 +72,9 @@ def test_a_drifting_mean_stays_cheap_among_many_zero_tokens(device):
     data = compress(moved(KVCache([torch.from_numpy(x)]), device), max_error=0.01)
     # A model that trusts the prediction too much takes 15 bits, since a zero row resets that.
     assert 8 * len(data) / np.count_nonzero(x) < 13
+
+
+def test_a_last_piece_of_one_strided_element_is_stored(device):
+    x = torch.randn(1, 1025, 3, generator=torch.Generator().manual_seed(0))[..., ::3]
+    data = compress(KVCache([x.to(device)]))
+    assert kvcodec.decompress(data).keys[0][0, -1] == x[0, -1]
