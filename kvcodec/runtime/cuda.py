@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import json
 import os
+import subprocess
 import sys
 import threading
 from array import array
@@ -91,8 +93,9 @@ def compile_kernels(file: str, architecture: int, defines: tuple[str, ...] = ())
     version = _nvrtc_version()
     target = target_architecture(architecture, _call(nvrtc.nvrtcGetSupportedArchs), version)
     folder = source_folder()
-    headers = {str(p.relative_to(folder)): p.read_bytes() for p in sorted(folder.rglob("*.*h"))}
-    source = (folder / file).read_bytes()
+    paths = sorted(folder.rglob("*.*h"))
+    headers = {str(each.relative_to(folder)): each.read_text("utf-8") for each in paths}
+    source = (folder / file).read_text("utf-8")
     options = [*_OPTIONS, f"--gpu-architecture=sm_{target}", *(f"-D{d}" for d in defines)]
     key = hashlib.sha256(repr((source, headers, options, version)).encode()).hexdigest()
     path = _cache_folder() / f"{Path(file).stem}-{key[:32]}.cubin"
@@ -100,7 +103,7 @@ def compile_kernels(file: str, architecture: int, defines: tuple[str, ...] = ())
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
-    cubin = _compile(nvrtc, file, source, headers, options)
+    cubin = _compile(file, source, headers, options)
     with contextlib.suppress(OSError, KVCodecError):  # a read-only home costs time, nothing more
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as out:
@@ -114,22 +117,23 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "kvcodec"
 
 
-def _compile(
-    nvrtc: ModuleType, file: str, source: bytes, headers: dict[str, bytes], options: list[str]
-) -> bytes:
-    names, texts = [name.encode() for name in headers], list(headers.values())
-    program = _call(nvrtc.nvrtcCreateProgram, source, file.encode(), len(names), texts, names)
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        if status:
-            log = bytearray(_call(nvrtc.nvrtcGetProgramLogSize, program))
-            _call(nvrtc.nvrtcGetProgramLog, program, log)
-            raise KVCodecError(f"NVRTC could not compile {file}:\n{log[:-1].decode()}")
-        cubin = bytearray(_call(nvrtc.nvrtcGetCUBINSize, program))
-        _call(nvrtc.nvrtcGetCUBIN, program, cubin)
-        return bytes(cubin)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+def _compile(file: str, source: str, headers: dict[str, str], options: list[str]) -> bytes:
+    """Runs this process's NVRTC in a new process, for the reason that compiler.py gives."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    job = {"file": file, "source": source, "headers": headers, "options": options}
+    job["library"] = load_nvidia_dynamic_lib("nvrtc").abs_path
+    done = subprocess.run(
+        [sys.executable, "-I", "-S", Path(__file__).with_name("compiler.py")],
+        input=json.dumps(job).encode(),
+        capture_output=True,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # or NVRTC would start the driver
+        check=False,
+    )
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace") or f"its exit status was {done.returncode}"
+        raise KVCodecError(f"NVRTC could not compile {file}:\n{reason.rstrip()}")
+    return done.stdout
 
 
 class Gpu(NamedTuple):

@@ -1,5 +1,7 @@
 """Compiling, which needs no GPU; and streams and graphs, which do."""
 
+import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -68,6 +70,26 @@ def test_the_disk_cache_follows_headers_and_survives_damage(kernel_cache, tmp_pa
     (tmp_path / "a.h").write_text("#define N missing_name")
     with pytest.raises(KVCodecError, match="missing_name"):
         cuda.compile_kernels("a.cu", 90)
+
+
+def test_a_kernel_does_not_depend_on_what_else_the_process_has_compiled(tmp_path):
+    script = """
+import hashlib, sys
+from cuda.bindings import nvrtc
+from kvcodec.runtime.cuda import compile_kernels
+if sys.argv[1] == "second":
+    _, program = nvrtc.nvrtcCreateProgram(b"__global__ void f() {}", b"f.cu", 0, [], [])
+    assert not nvrtc.nvrtcCompileProgram(program, 2, [b"-arch=sm_90", b"-Ofc=max"])[0]
+print(hashlib.sha256(compile_kernels("profile/rows.cu", 90, ("PLACES=64",))).hexdigest())
+"""
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script, name],
+            env=os.environ | {"KVCODEC_CACHE": str(tmp_path / name)},
+        )
+        for name in ("first", "second")
+    )
+    assert first == second
 
 
 def test_bound_launches_run_in_their_context_and_stop_at_an_error(monkeypatch):
