@@ -11,6 +11,7 @@ import ctypes
 import json
 import sys
 from collections.abc import Collection
+from pathlib import Path
 
 
 def _strings(texts: Collection[str]) -> "ctypes.Array[ctypes.c_char_p]":
@@ -31,6 +32,11 @@ def compile_source(
         call(f"Get{name}", program, buffer := ctypes.create_string_buffer(size.value))
         return buffer
 
+    # NVRTC 13.0 does not look beside itself for its second library, so that is loaded for it.
+    call("Version", ctypes.byref(major := ctypes.c_int()), ctypes.byref(minor := ctypes.c_int()))
+    builtins = Path(library).with_name(f"libnvrtc-builtins.so.{major.value}.{minor.value}")
+    if builtins.exists():
+        ctypes.CDLL(str(builtins))
     included = (len(headers), _strings(headers.values()), _strings(headers.keys()))
     call("CreateProgram", ctypes.byref(program), source.encode(), file.encode(), *included)
     if nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
