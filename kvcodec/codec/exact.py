@@ -19,7 +19,7 @@ from kvcodec.container import Container, Header, Run
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.layout import EXACT_ROWS, STATES, ExactLayout
-from kvcodec.runtime.arrays import as_tensor, is_tensor
+from kvcodec.runtime.arrays import as_tensor, element_bytes, is_tensor
 from kvcodec.runtime.picked import PickedRows
 from kvcodec.tkv2 import coder as tkv2
 
@@ -157,12 +157,9 @@ def _read(array: ExactArray) -> "torch.Tensor":
 
 
 def _write(tensor: "torch.Tensor", out: ExactArray) -> None:
-    import torch
-
     if isinstance(out, PickedRows):
         out.write(tensor)
     elif isinstance(out, np.ndarray):  # By way of bytes, as torch gives NumPy no bf16 or fp8.
-        flat = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
-        out[...] = flat.view(torch.uint8).numpy().view(out.dtype).reshape(out.shape)
+        out[...] = element_bytes(tensor).view(out.dtype).reshape(out.shape)
     else:
         out.detach().copy_(tensor)

@@ -19,6 +19,7 @@ from kvcodec.runtime.arrays import (
     SlotMap,
     as_tensor,
     device_of,
+    element_bytes,
 )
 from kvcodec.runtime.native import checked, lib, pointer
 
@@ -94,12 +95,9 @@ class Source(NamedTuple):
 
     def elements(self, t0: int, t1: int) -> bytes:
         """Returns tokens `[t0, t1)` as `[heads, tokens, dim]`, bit for bit."""
-        import torch
-
         own = self.own_slots
         rows = self.array[..., t0:t1, :] if own is None else self._gathered(own, t0, t1)
-        flat = as_tensor(rows).cpu().flatten().clone(memory_format=torch.contiguous_format)
-        return flat.view(torch.uint8).numpy().tobytes()
+        return element_bytes(rows).tobytes()
 
     def _gathered(self, own: Slots, t0: int, t1: int) -> Array:
         """Copies rows of pages to the host. The slots were checked when the array was measured."""

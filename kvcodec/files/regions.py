@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from kvcodec.errors import KVCodecError, brief
-from kvcodec.runtime.arrays import ITEM_SIZES, Array, Bytes, Integers, as_tensor
+from kvcodec.runtime.arrays import ITEM_SIZES, Array, Bytes, Integers, as_tensor, element_bytes
 from kvcodec.runtime.host_arrays import NUMPY_TYPES
 from kvcodec.runtime.mappings import release_mapped_memory
 from kvcodec.runtime.safetensors_index import DTYPE_SIZES
@@ -204,8 +204,7 @@ def write_in_order(file: IO[bytes], array: Array, dtype: str) -> None:
     import torch
 
     if math.prod(array.shape) <= _VALUES_AT_A_TIME:
-        flat = as_tensor(array).to("cpu", getattr(torch, dtype)).reshape(-1)
-        file.write(flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+        file.write(element_bytes(as_tensor(array).to("cpu", getattr(torch, dtype))).data)
         release_mapped_memory()
     elif len(array) == 1:
         write_in_order(file, array[0], dtype)

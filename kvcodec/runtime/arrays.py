@@ -117,6 +117,15 @@ def as_tensor(array: Array) -> "torch.Tensor":
     return bits.view(getattr(torch, dtype_name(array.dtype, EXACT_ITEM_SIZES)))
 
 
+def element_bytes(array: Array) -> Bytes:
+    """Returns a copy of an array's elements on the host, in row-major order and bit for bit."""
+    import torch
+
+    # Without the format, a copy of one element keeps its stride, and cannot be viewed as bytes.
+    flat = as_tensor(array).cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
 def from_bf16(bits: Halves) -> Floats:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
