@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,8 +24,6 @@ CHECKSUM_THREADS = 1024  # as in gpu/common/xxh3.cuh
 _SMALL_COPY_BYTES = 1 << 16  # the driver takes so much over at once, even from pageable memory
 _TABLE_ALIGNMENT = 256  # as that of an allocation
 _STATUS_BYTES = 8
-
-Launcher: TypeAlias = Callable[[], None]  # It queues one kernel.
 
 
 def on_device(device: str, table: Records) -> "torch.Tensor":
@@ -208,20 +205,24 @@ class DeviceWork:
         self, places: Records, kernel: cuda.Kernel, grid: cuda.Grid, stream: int, *structs: Records
     ) -> None:
         """Queues a kernel whose parameters are `structs` and then the `Places`."""
-        for launch in self.launches_for(places, kernel, grid, stream, *structs):
-            launch()
+        self.prepared_for(places, kernel, grid, stream, *structs)()
 
-    def launches_for(
+    def prepared_for(
         self, places: Records, kernel: cuda.Kernel, grid: cuda.Grid, stream: int, *structs: Records
-    ) -> list[Launcher]:
-        """Prepares what `launch_for` does, with the first struct as it is now.
+    ) -> Callable[[], None]:
+        """Returns a call that does what `launch_for` would, with the first struct as it is now.
 
         A model with more arrays than one launch can carry takes several. The first struct's
         `first_place` tells each which arrays are its own.
         """
-        launches: list[Launcher] = []
-        if grid.blocks:
-            for first_place, group in place_groups(places, self._capacity).items():
-                own = fill(copied(structs[0]), first_place=first_place)
-                launches.append(partial(kernel.launch, grid, stream, own, *structs[1:], group))
-        return launches
+        groups = place_groups(places, self._capacity) if grid.blocks else {}
+        launches = [
+            (fill(copied(structs[0]), first_place=first_place), *structs[1:], group)
+            for first_place, group in groups.items()
+        ]
+
+        def queue() -> None:
+            for parameters in launches:
+                kernel.launch(grid, stream, *parameters)
+
+        return queue

@@ -5,9 +5,9 @@ in batches, which bounds the memory and lets one batch be copied out while the n
 """
 
 import sys
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,7 +25,6 @@ from kvcodec.runtime.device import (
     DeviceBytes,
     DeviceWork,
     Download,
-    Launcher,
     on_device,
     pinned,
     table_offsets,
@@ -49,11 +48,6 @@ _MAX_ROOM = 32 * TILE_VALUES  # several times what any tile takes that stays as 
 def _constants_on(device: str, lossless: bool) -> "dict[str, torch.Tensor]":
     tables = {"family": family.cuda_encoding_table(lossless), "class_bounds": family.class_bounds()}
     return {name: on_device(device, table) for name, table in tables.items()}
-
-
-def _queue(launches: Sequence[Launcher]) -> None:
-    for launch in launches:
-        launch()
 
 
 class CudaStages(EncodingWork):
@@ -91,14 +85,14 @@ class CudaStages(EncodingWork):
         fill(self._launch, room=room, **{name: each.data_ptr() for name, each in buffers.items()})
         return buffers
 
-    def _prepared(self, stage: str, first_job: int, end_job: int) -> list[Launcher]:
-        """Returns the launches of one stage for these jobs, on the current stream."""
+    def _prepared(self, stage: str, first_job: int, end_job: int) -> Callable[[], None]:
+        """Returns a call that queues one stage for these jobs, on the current stream."""
         launch, kernel, stream = self._launch, self._kernels[stage], self._gpu.enter_stream()
         first_tile, end_tile = (int(self.jobs.first_tiles[job]) for job in (first_job, end_job))
         fill(launch, first_job=first_job, end_job=end_job, first_tile=first_tile, end_tile=end_tile)
         if stage == "pack":  # it reads no rows, and so takes no places
             grid = cuda.Grid(end_job - first_job, CHECKSUM_THREADS)
-            return [partial(kernel.launch, grid, stream, copied(launch))]
+            return partial(kernel.launch, grid, stream, copied(launch))
         tiles, card = end_tile - first_tile, cuda.gpu(self._gpu.device)
         if stage == "measure":
             grid = measuring_grid(tiles, card)
@@ -106,10 +100,10 @@ class CudaStages(EncodingWork):
             grid = cuda.Grid(int(self.jobs.spans[end_job - 1]) + 1, _TABULATE_THREADS)
         else:
             grid = encoding_grid(tiles, self._constants["family"].nbytes, card)
-        return self._gpu.launches_for(self.places, kernel, grid, stream, launch)
+        return self._gpu.prepared_for(self.places, kernel, grid, stream, launch)
 
     def _start(self, stage: str, first_job: int, end_job: int) -> None:
-        _queue(self._prepared(stage, first_job, end_job))
+        self._prepared(stage, first_job, end_job)()
 
     def _fetch(self, buffer: str) -> Download:
         first = self._offsets[buffer] // 4
@@ -163,13 +157,13 @@ class CudaEncoding(CudaStages, Encoding):
             self._start("encode", *batches[0])
             # A batch can be packed only once the one before has been taken, and the GPU then waits
             # for the host. So all launches are prepared now, while it has work to do.
-            packing = deque(self._prepared("pack", *batch) for batch in batches)
-            encoding = deque(self._prepared("encode", *batch) for batch in batches[1:])
-            for first, end in batches:
-                _queue(packing.popleft())
+            packs = [self._prepared("pack", *batch) for batch in batches]
+            encodes = [self._prepared("encode", *batch) for batch in batches[1:]]
+            for (first, end), pack, encode_next in zip_longest(batches, packs, encodes):
+                pack()
                 packed.record(gpu.stream)
-                if encoding:  # The next batch is coded while this one is copied out.
-                    _queue(encoding.popleft())
+                if encode_next:  # The next batch is coded while this one is copied out.
+                    encode_next()
                 packed.synchronize()
                 words = index[: 1 + 2 * (end - first)].tolist()
                 if words[0] and not first:  # A slot may be missing, or a value not finite.
