@@ -122,12 +122,10 @@ class PieceUploads:
         self._for_gpu = count_within(self.uploads, gpu_checked_bytes(size))
         if self._sent_ahead:
             self.uploads, self._for_gpu = with_leading_joined(self.uploads, self._for_gpu), 1
-            self._ring = [upload.start for upload in self.uploads]
-        else:
-            try:
-                self._make_ring(self._held)
-            except KVCodecError:
-                self._make_ring(held=0)
+        try:
+            self._make_ring(self._held)
+        except KVCodecError:
+            self._make_ring(held=0)
         self._arrived: list[torch.cuda.Event] = []  # one for each of several uploads
         self._copy(self._transfers(0), gpu.stream)
         if len(self.uploads) > 1:
@@ -183,7 +181,8 @@ class PieceUploads:
 
     def _make_ring(self, held: int) -> None:
         self._ring, size = buffers_for(self.uploads, held)
-        self._allocate(size)
+        if not self._sent_ahead:  # or else there is room for all of them already
+            self._allocate(size)
 
     def _base(self, index: int) -> int:
         return self._address + self._ring[index % len(self._ring)] - self.uploads[index].start
