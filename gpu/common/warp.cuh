@@ -139,10 +139,11 @@ INLINE void prefetch_word_pairs(const WordPair* word_pair, char* const* rows) {
 
 // These loads do not say that they are of global memory. The compiler must then start them before
 // the stores to shared memory that follow, and cannot put them off until just before their use.
+// They are streaming loads, so that rows leave L2 before the words that are coded from them.
 INLINE void load_word_pair(const WordPair* word_pair, const char* row, Uints words[2][VECS]) {
   words[0][0] = words[1][0] = 0;
   if (!word_pair->present) return;
-  asm volatile("ld.u32 %0, [%2]; ld.u32 %1, [%3];"
+  asm volatile("ld.cs.u32 %0, [%2]; ld.cs.u32 %1, [%3];"
                : "=&r"(words[0][0]), "=r"(words[1][0])
                : "l"(word_address(row, word_pair->first)),
                  "l"(word_address(row, word_pair->second)));

@@ -13,7 +13,8 @@ INLINE uint32_t front_bytes(const Tkv2Work& work, const Tkv2Job* job) {
 }
 
 // An input of common/xxh3.cuh that copies what it reads. It walks through a piece's parts, which
-// are its front and then its tiles. Sizes and indices are in words.
+// are its front and then its tiles. Sizes and indices are in words. Its loads and stores are
+// streaming ones, so that L2 keeps the tiles that are yet to be read.
 struct PieceParts {
   uint64_t* piece;
   uint32_t words, room;        // of the piece, and of each tile's room in `scratch`
@@ -27,9 +28,9 @@ struct PieceParts {
       end += padded(*next_bytes++) / 8, next_room += room;
       source = next_room - end;  // A tile lies at the end of its room.
     }
-    return source[index];
+    return __ldcs(source + index);
   }
-  __device__ void keep(uint32_t index, uint64_t word) const { piece[index] = word; }
+  __device__ void keep(uint32_t index, uint64_t word) const { __stcs(piece + index, word); }
   __device__ uint64_t copy(uint32_t index) { return piece[index] = load(index); }
   __device__ uint64_t last_stripe(uint32_t i) { return copy(words - 8 + i); }
 };
