@@ -71,7 +71,7 @@ INLINE void write_small_rows(const Tkv2Work* work, const Tile* tile, const Place
       const char* row =
           row_address(place, work->slots, head, job->row + tile->first + cursor.token, &faults);
       float values[4] = {0};
-      if (row && place->dtype == BFLOAT16)
+      if (row && place->dtype == BFLOAT16)  // With the type known, the four loads overlap.
         EACH_CHANNEL(i) values[i] = load_value(row + offsets[i], BFLOAT16);
       else if (row)
         EACH_CHANNEL_SELDOM(i) values[i] = load_value(row + offsets[i], place->dtype);
