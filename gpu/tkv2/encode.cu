@@ -5,9 +5,11 @@
 //   tkv2_encode     a warp to a tile             rows -> words in `scratch` (tkv2/encode_tile.h)
 //   tkv2_pack       a thread block to a piece    tiles -> pieces and checksums (tkv2/pack.cuh)
 //
-// tkv2/jobs.h describes the buffers. The launch bounds allow 64 registers a thread. The CPU twins,
-// which write the same bytes, are in native/tkv2_paths.h and native/tkv2.c.
+// All but the first start early (common/early_start.cuh). tkv2/jobs.h describes the buffers. The
+// launch bounds allow 64 registers a thread. The CPU twins, which write the same bytes, are in
+// native/tkv2_paths.h and native/tkv2.c.
 #include "common/cta.cuh"
+#include "common/early_start.cuh"
 #include "tkv2/launch.cuh"
 
 #include "tkv2/encode_tile.h"
@@ -36,6 +38,7 @@ KERNEL(tkv2_measure, 1024, 1) {
 
 // The launch's jobs start with the first array's.
 KERNEL(tkv2_tabulate, 1024) {
+  await_previous_kernel();
   const Tkv2Job* job = last_job(launch, [](const Tkv2Job& job) {
     return job.summary + (job.tokens != 0) <= blockIdx.x;  // An array's table is its first job.
   });
@@ -64,6 +67,7 @@ KERNEL(tkv2_encode, 1024, 1) {
   extern __shared__ __align__(16) uint32_t shared[];
   const uint32_t warp = warp_in_block();
   copy_to_shared(shared, launch.work.family, FAMILY_ENTRY_WORDS);
+  await_previous_kernel();
   const Family family = family_at(shared, launch.work.setting.lossless);
   uint8_t* buffers = (uint8_t*)(shared + FAMILY_ENTRY_WORDS);
   char** addresses = (char**)(buffers + blockDim.x / 32 * WRITER_BYTES) + warp * GROUP;
@@ -85,5 +89,6 @@ KERNEL(tkv2_encode, 1024, 1) {
 // A thread block takes a job.
 extern "C" __global__ void __launch_bounds__(XXH3_THREADS)
     tkv2_pack(const __grid_constant__ Tkv2Launch launch) {
+  await_previous_kernel();
   pack_piece(launch, blockIdx.x);
 }

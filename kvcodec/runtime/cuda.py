@@ -28,6 +28,7 @@ from kvcodec.runtime.native import ffi, lib
 
 OLDEST_ARCHITECTURE = 80
 WARP_THREADS = 32
+_EARLY_START_ARCHITECTURE = 90  # as in gpu/common/early_start.cuh
 _DIGEST_BYTES = 32  # a cached cubin follows its SHA-256
 # Unfused, so that floating-point results have the same bits as in C.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
@@ -238,8 +239,17 @@ class Grid(NamedTuple):
 
 
 class Kernel:
-    def __init__(self, device: str, file: str, name: str, defines: tuple[str, ...]) -> None:
+    """One function of a file in gpu/, loaded on a device.
+
+    With `starts_early`, it may start before the stream's previous kernel has ended. It must then
+    wait for that itself, as gpu/common/early_start.cuh describes.
+    """
+
+    def __init__(
+        self, device: str, file: str, name: str, defines: tuple[str, ...], starts_early: bool
+    ) -> None:
         self.device = device
+        self._starts_early = starts_early and gpu(device).architecture >= _EARLY_START_ARCHITECTURE
         with _loading, Current(device) as driver:
             module = _module(device, file, defines)
             self.function = _call(driver.cuModuleGetFunction, module, name.encode())
@@ -254,17 +264,32 @@ class Kernel:
     def launch(self, grid: Grid, stream: int, *parameters: Records) -> None:
         """Queues the kernel. Each parameter is an array whose bytes are passed by value."""
         addresses = array("Q", [parameter.ctypes.data for parameter in parameters])
-        shape, table = (
-            (grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared),
-            addresses.buffer_info()[0],
-        )
+        table, _ = addresses.buffer_info()
         with Current(self.device) as driver:
-            _call(driver.cuLaunchKernel, self.function, *shape, stream, table, 0)
+            if self._starts_early:
+                _call(driver.cuLaunchKernelEx, _early_start(grid, stream), self.function, table, 0)
+            else:
+                shape = (grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared)
+                _call(driver.cuLaunchKernel, self.function, *shape, stream, table, 0)
+
+
+def _early_start(grid: Grid, stream: int) -> object:
+    """Returns the configuration of what CUDA calls a programmatic dependent launch."""
+    driver = sys.modules[_DRIVER]
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = grid
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1
+    return config
 
 
 @cache
-def kernel(device: str, file: str, name: str, defines: tuple[str, ...] = ()) -> Kernel:
-    return Kernel(device, file, name, defines)
+def kernel(
+    device: str, file: str, name: str, defines: tuple[str, ...] = (), starts_early: bool = False
+) -> Kernel:
+    return Kernel(device, file, name, defines, starts_early)
 
 
 class Launch(NamedTuple):

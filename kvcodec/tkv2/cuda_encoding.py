@@ -50,16 +50,18 @@ def _constants_on(device: str, lossless: bool) -> "dict[str, torch.Tensor]":
     return {name: on_device(device, table) for name, table in tables.items()}
 
 
+def _kernel(gpu: DeviceWork, stage: str) -> cuda.Kernel:
+    name, starts_early = f"tkv2_{stage}", stage != _STAGES[0]
+    return cuda.kernel(gpu.device, "tkv2/encode.cu", name, gpu.defines, starts_early)
+
+
 class CudaStages(EncodingWork):
     """Owns the GPU's buffers, and launches the kernels."""
 
     def __init__(self, sources: Sequence[Source], mode: Mode, device: str) -> None:
         super().__init__(sources, mode)
         self._gpu = gpu = DeviceWork(device, len(sources))
-        self._kernels = {
-            stage: cuda.kernel(device, "tkv2/encode.cu", f"tkv2_{stage}", gpu.defines)
-            for stage in _STAGES
-        }
+        self._kernels = {stage: _kernel(gpu, stage) for stage in _STAGES}
         jobs, pairs = gpu.upload([self.jobs.table, self.jobs.pairs])
         *offsets, size = table_offsets(list(self.buffer_sizes.values()))
         self._memory = gpu.allocate(size)  # for all the buffers
