@@ -46,8 +46,10 @@ def test_the_encoders_kernels_wait_for_slow_ones_ahead_of_them(tmp_path, monkeyp
     for name in ("kernel", "_module"):
         monkeypatch.setattr(cuda, name, cache(getattr(cuda, name).__wrapped__))
 
-    for turn in range(3):  # Each finds the one before's results in its buffers.
-        on_host = KVCache([3**turn * real(2, 700, 64, skip=turn)])
+    # Each turn finds the last one's tables in its buffers. Its values are smaller, or a tile that
+    # was coded with those would outgrow its room and be coded again, which would hide the fault.
+    for turn in range(4):
+        on_host = KVCache([real(2, 700, 64) / 2**turn])
         on_gpu = moved(on_host, "cuda")
         torch.cuda._sleep(100_000_000)  # until all four kernels are queued
         assert kvcodec.compress(on_gpu) == kvcodec.compress(on_host)
