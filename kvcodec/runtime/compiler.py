@@ -3,11 +3,12 @@
 NVRTC keeps some options from one compilation for all later ones in its process. Beside another
 library that uses it, the same source would give a slower kernel, which the disk cache would keep.
 
-It reads the arguments of `compile_source` as JSON, and writes the cubin, or else fails with NVRTC's
-log. To start quickly, it imports only Python's own modules.
+It reads the arguments of `compile_source` as JSON. It writes the cubin's SHA-256 and then the
+cubin, or else fails with NVRTC's log. To start quickly, it imports only Python's own modules.
 """
 
 import ctypes
+import hashlib
 import json
 import sys
 from collections.abc import Collection
@@ -45,4 +46,5 @@ def compile_source(
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(compile_source(**json.load(sys.stdin)))
+    cubin = compile_source(**json.load(sys.stdin))
+    sys.stdout.buffer.write(hashlib.sha256(cubin).digest() + cubin)

@@ -29,7 +29,7 @@ from kvcodec.runtime.native import ffi, lib
 OLDEST_ARCHITECTURE = 80
 WARP_THREADS = 32
 _EARLY_START_ARCHITECTURE = 90  # as in gpu/common/early_start.cuh
-_DIGEST_BYTES = 32  # a cached cubin follows its SHA-256
+_DIGEST_BYTES = 32  # A cubin follows its SHA-256, both from the compiler and in the disk cache.
 # Unfused, so that floating-point results have the same bits as in C.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
 _DRIVER = "cuda.bindings.driver"
@@ -101,15 +101,18 @@ def compile_kernels(file: str, architecture: int, defines: tuple[str, ...] = ())
     key = hashlib.sha256(repr((source, headers, options, version)).encode()).hexdigest()
     path = _cache_folder() / f"{Path(file).stem}-{key[:32]}.cubin"
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+        if _is_whole(stored := path.read_bytes()):
             return stored[_DIGEST_BYTES:]
-    cubin = _compile(file, source, headers, options)
+    compiled = _compile(file, source, headers, options)
     with contextlib.suppress(OSError, KVCodecError):  # a read-only home costs time, nothing more
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as out:
-            out.write(hashlib.sha256(cubin).digest() + cubin)
-    return cubin
+            out.write(compiled)
+    return compiled[_DIGEST_BYTES:]
+
+
+def _is_whole(compiled: bytes) -> bool:
+    return hashlib.sha256(compiled[_DIGEST_BYTES:]).digest() == compiled[:_DIGEST_BYTES]
 
 
 def _cache_folder() -> Path:
@@ -124,15 +127,21 @@ def _compile(file: str, source: str, headers: dict[str, str], options: list[str]
 
     job = {"file": file, "source": source, "headers": headers, "options": options}
     job["library"] = load_nvidia_dynamic_lib("nvrtc").abs_path
-    done = subprocess.run(
-        [sys.executable, "-I", "-S", Path(__file__).with_name("compiler.py")],
-        input=json.dumps(job).encode(),
-        capture_output=True,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # or NVRTC would start the driver
-        check=False,
-    )
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace") or f"its exit status was {done.returncode}"
+    try:
+        done = subprocess.run(
+            [sys.executable or "", "-I", "-S", Path(__file__).with_name("compiler.py")],
+            input=json.dumps(job).encode(),
+            capture_output=True,
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # or NVRTC would start the driver
+            check=False,
+        )
+    except OSError as error:
+        raise KVCodecError(
+            f"the process that compiles {file} could not be started ({error}); "
+            "sys.executable must name a Python that this program may run"
+        ) from None
+    if not _is_whole(done.stdout):  # In a program that ignores SIGCHLD, every exit status is 0.
+        reason = done.stderr.decode(errors="replace") or f"it stopped with status {done.returncode}"
         raise KVCodecError(f"NVRTC could not compile {file}:\n{reason.rstrip()}")
     return done.stdout
 

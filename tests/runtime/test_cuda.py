@@ -1,6 +1,7 @@
 """Compiling, which needs no GPU; and streams and graphs, which do."""
 
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +71,24 @@ def test_the_disk_cache_follows_headers_and_survives_damage(kernel_cache, tmp_pa
     (tmp_path / "a.h").write_text("#define N missing_name")
     with pytest.raises(KVCodecError, match="missing_name"):
         cuda.compile_kernels("a.cu", 90)
+
+
+def test_a_failed_compilation_is_noticed_without_its_exit_status(kernel_cache):
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Every child then seems to succeed.
+    try:
+        with pytest.raises(KVCodecError, match="PLACES"):
+            cuda.compile_kernels("profile/rows.cu", 90)
+        assert not kernel_cache.exists()
+        assert cuda.compile_kernels("common/checksums.cu", 90).startswith(b"\x7fELF")
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+@pytest.mark.parametrize("python", [None, "", "/missing/python"])
+def test_a_compiler_that_cannot_start_is_explained(python, kernel_cache, monkeypatch):
+    monkeypatch.setattr(sys, "executable", python)
+    with pytest.raises(KVCodecError, match=r"could not be started.*sys\.executable"):
+        cuda.compile_kernels("common/checksums.cu", 90)
 
 
 def test_a_kernel_does_not_depend_on_what_else_the_process_has_compiled(tmp_path):
