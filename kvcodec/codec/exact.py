@@ -19,7 +19,7 @@ from kvcodec.container import Container, Header, Run
 from kvcodec.container.selection import Selection
 from kvcodec.errors import KVCodecError, brief
 from kvcodec.layout import EXACT_ROWS, STATES, ExactLayout
-from kvcodec.runtime.arrays import as_tensor, element_bytes, is_tensor
+from kvcodec.runtime.arrays import as_tensor, dense_elements, element_bytes, is_tensor
 from kvcodec.runtime.picked import PickedRows
 from kvcodec.tkv2 import coder as tkv2
 
@@ -146,10 +146,7 @@ def _flattened(tensor: "torch.Tensor", array: ExactLayout) -> "torch.Tensor":
     import torch
 
     shape, dtype = array.coded_form
-    flat = tensor.detach().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(getattr(torch, dtype)).view(shape)
+    return dense_elements(tensor).view(getattr(torch, dtype)).view(shape)
 
 
 def _read(array: ExactArray) -> "torch.Tensor":

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from kvcodec.errors import KVCodecError
+from kvcodec.runtime.arrays import dense_elements
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -189,10 +190,7 @@ def _plain_tensors(value: object) -> Iterator[Tensor]:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8)
+    return dense_elements(tensor).view(torch.uint8)
 
 
 def config_text(config: "PreTrainedConfig", ignored: Collection[str]) -> str:

@@ -117,13 +117,18 @@ def as_tensor(array: Array) -> "torch.Tensor":
     return bits.view(getattr(torch, dtype_name(array.dtype, EXACT_ITEM_SIZES)))
 
 
-def element_bytes(array: Array) -> Bytes:
-    """Returns a copy of an array's elements on the host, in row-major order and bit for bit."""
-    import torch
+def dense_elements(tensor: "torch.Tensor") -> "torch.Tensor":
+    """Returns a tensor flat and dense, so that it can be viewed as any type. It may be a view."""
+    flat = tensor.detach().reshape(-1)
+    if flat.stride() == (1,):
+        return flat
+    # Without the format, a copy of one element keeps its stride.
+    return flat.clone(memory_format=sys.modules["torch"].contiguous_format)
 
-    # Without the format, a copy of one element keeps its stride, and cannot be viewed as bytes.
-    flat = as_tensor(array).cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy()
+
+def element_bytes(array: Array) -> Bytes:
+    """Returns an array's elements on the host, in row-major order. They may share its memory."""
+    return dense_elements(as_tensor(array).cpu()).view(sys.modules["torch"].uint8).numpy()
 
 
 def from_bf16(bits: Halves) -> Floats:
